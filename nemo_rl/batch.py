@@ -1,0 +1,126 @@
+"""Ragged samples: what algorithms, trainers and rollouts pass to each other. There is no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Batch:
+    """Samples laid end to end.
+
+    Attributes:
+        lengths: [samples] the number of tokens in each sample.
+        tokens: [tokens, ...] fields, where entry i describes token i. `token_ids` and `token_loss_mask` are always
+            there. A sample's first token is predicted from nothing, so its mask is false.
+        samples: [samples, ...] fields. Samples with one `group` answer one prompt. Samples with one `unit` (a
+            preference pair) are adjacent, count as one in batch sizes, and are never parted.
+    """
+
+    lengths: Tensor
+    tokens: dict[str, Tensor]
+    samples: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def from_lists(
+        cls,
+        token_ids: Sequence[Sequence[int]],
+        token_loss_mask: Sequence[Sequence[bool]],
+        *,
+        group: Sequence[int] | None = None,
+        unit: Sequence[int] | None = None,
+        **per_token: Sequence[Sequence[float]],
+    ) -> "Batch":
+        """Build a batch from one list per sample. By default each sample is its own group and unit."""
+        lengths = [len(ids) for ids in token_ids]
+
+        def flatten(name: str, rows: Sequence[Sequence[Any]], dtype: torch.dtype) -> Tensor:
+            if [len(row) for row in rows] != lengths:
+                raise ValueError(f"{name} needs one entry for each token of each sample")
+            return torch.tensor([entry for row in rows for entry in row], dtype=dtype)
+
+        if any(len(mask) == 0 or mask[0] for mask in token_loss_mask):
+            raise ValueError("each sample needs a first token that is not trained on, since nothing predicts it")
+        tokens = {
+            "token_ids": flatten("token_ids", token_ids, torch.long),
+            "token_loss_mask": flatten("token_loss_mask", token_loss_mask, torch.bool),
+            **{name: flatten(name, rows, torch.float32) for name, rows in per_token.items()},
+        }
+        samples = {
+            name: torch.arange(len(lengths)) if ids is None else torch.tensor(ids, dtype=torch.long)
+            for name, ids in (("group", group), ("unit", unit))
+        }
+        return cls(torch.tensor(lengths, dtype=torch.long), tokens, samples)
+
+    @classmethod
+    def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
+        """Join batches with the same fields. Groups and units of different batches stay apart."""
+        samples = {name: torch.cat([b.samples[name] for b in batches]) for name in batches[0].samples}
+        origin = torch.cat([torch.full((len(b),), index) for index, b in enumerate(batches)])
+        for name in ("group", "unit"):
+            samples[name] = torch.stack([origin, samples[name]]).unique(dim=1, return_inverse=True)[1]
+        tokens = {name: torch.cat([b.tokens[name] for b in batches]) for name in batches[0].tokens}
+        return cls(torch.cat([b.lengths for b in batches]), tokens, samples)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def mask(self) -> Tensor:
+        """[tokens] true where a token is trained on."""
+        return self.tokens["token_loss_mask"]
+
+    @property
+    def starts(self) -> Tensor:
+        """[samples] the index of each sample's first token."""
+        return self.lengths.cumsum(0) - self.lengths
+
+    def rows(self, name: str) -> tuple[Tensor, ...]:
+        """A per-token field, cut into one tensor for each sample."""
+        return self.tokens[name].split(self.lengths.tolist())
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """[samples] -> [tokens], by repeating."""
+        return values.repeat_interleave(self.lengths, dim=0)
+
+    def per_sample(self, values: Tensor) -> Tensor:
+        """[tokens] -> [samples], by summing over the tokens that are trained on."""
+        owner = self.per_token(torch.arange(len(self), device=values.device))
+        return values.new_zeros(len(self)).index_add(0, owner, values.where(self.mask, 0))
+
+    def units(self) -> list[list[int]]:
+        """The sample indices of each unit, in order."""
+        sizes = self.samples["unit"].unique_consecutive(return_counts=True)[1]
+        return [part.tolist() for part in torch.arange(len(self)).split(sizes.tolist())]
+
+    def token_indices(self, indices: Sequence[int] | Tensor) -> Tensor:
+        """Where the tokens of the given samples stand in the per-token fields."""
+        indices = torch.as_tensor(indices, dtype=torch.long, device=self.lengths.device)
+        lengths = self.lengths[indices]
+        shift = (self.starts[indices] - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
+        return shift + torch.arange(len(shift), device=shift.device)
+
+    def select(self, indices: Sequence[int] | Tensor) -> "Batch":
+        """A copy of the given samples, in the given order."""
+        indices = torch.as_tensor(indices, dtype=torch.long, device=self.lengths.device)
+        where = self.token_indices(indices)
+        return Batch(
+            self.lengths[indices],
+            {name: values[where] for name, values in self.tokens.items()},
+            {name: values[indices] for name, values in self.samples.items()},
+        )
+
+    def split(self, size: int) -> list["Batch"]:
+        """Cut into batches of `size` units; the last may be smaller."""
+        units = self.units()
+        return [self.select([i for unit in units[at : at + size] for i in unit]) for at in range(0, len(units), size)]
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(
+            self.lengths.to(device),
+            {name: values.to(device) for name, values in self.tokens.items()},
+            {name: values.to(device) for name, values in self.samples.items()},
+        )

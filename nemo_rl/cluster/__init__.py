@@ -1,0 +1,1 @@
+"""Where work runs: in this process for one worker, in Ray actors for more."""

@@ -1,0 +1,14 @@
+"""How a worker shows that a long call is still moving."""
+
+_ticks = 0
+
+
+def tick() -> None:
+    """Record a unit of work, such as a micro-batch or a decoding step."""
+    global _ticks
+    _ticks += 1
+
+
+def ticks() -> int:
+    """The units of work that this process has recorded."""
+    return _ticks

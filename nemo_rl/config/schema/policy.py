@@ -1,0 +1,90 @@
+"""`policy`: the model, its optimizer and its layout."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from nemo_rl.config.schema.base import Section
+from nemo_rl.config.schema.generation import GenerationConfig
+
+
+class TokenizerConfig(Section):
+    name: str | None = None
+    """A Hub name or a folder. By default, the model's."""
+    chat_template: str | None = "default"
+    """`default` is the tokenizer's own, and null joins the contents as they are; else Jinja text or a `.jinja` path."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Passed to the template, such as `enable_thinking`."""
+
+
+class OptimizerConfig(Section):
+    name: str = "torch.optim.AdamW"
+    """An optimizer class, by dotted path or `file.py:name`."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Its arguments. `lr` is 5e-6 unless given."""
+
+
+class SchedulerConfig(Section):
+    name: str
+    """A scheduler class, by dotted path or `file.py:name`."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Its arguments."""
+
+
+class Milestones(Section):
+    milestones: list[NonNegativeInt]
+    """The steps at which each scheduler of a list hands over to the next."""
+
+
+class TokenBudgetConfig(Section):
+    enabled: bool = False
+    """Fill micro-batches up to a number of tokens rather than a number of samples."""
+    train_mb_tokens: PositiveInt | None = None
+    """Tokens in a training micro-batch. By default, `train_micro_batch_size` × `max_total_sequence_length`."""
+    logprob_mb_tokens: PositiveInt | None = None
+    """Tokens in a micro-batch with no gradient. By default, `logprob_batch_size` × `max_total_sequence_length`."""
+
+
+class PackingConfig(TokenBudgetConfig):
+    enabled: bool = True
+    """Fill micro-batches up to a number of tokens rather than a number of samples."""
+
+
+class DTensorConfig(Section):
+    enabled: Literal[True] = True
+    """Train on Automodel."""
+    activation_checkpointing: bool = False
+    """Compute each layer's activations again in the backward pass instead of keeping them."""
+
+
+class PolicyConfig(Section):
+    model_name: str
+    """A Hub name or a folder. The one key that has no default."""
+    hf_config_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Values that replace those of the model's `config.json`."""
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the model computes in; master weights are always fp32. `auto` is bfloat16 on a GPU that has it."""
+    max_total_sequence_length: int = Field(2048, ge=2)
+    """The most tokens in a sample, prompt included."""
+    train_global_batch_size: PositiveInt | None = None
+    """Samples in one optimizer step. By default, the whole rollout."""
+    train_micro_batch_size: PositiveInt = 1
+    """Samples in a worker's training micro-batch, or with a token budget, the number of longest samples that fit."""
+    logprob_batch_size: PositiveInt | None = None
+    """The same for passes with no gradient. By default, they are cut like training passes."""
+    logprob_chunk_size: PositiveInt | None = None
+    """Tokens whose logits exist at one time. By default, as many as make 128 MiB."""
+    sequence_packing: PackingConfig = PackingConfig()
+    dynamic_batching: TokenBudgetConfig = TokenBudgetConfig()
+    share_prefixes: bool = True
+    """Compute a group's prompt once in each micro-batch."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Clip the gradient to this norm; null does not clip."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    scheduler: SchedulerConfig | list[SchedulerConfig | Milestones] | None = None
+    """Stepped once for each rollout. A list runs in sequence, with `milestones` as its last item."""
+    refit_buffer_size_gb: PositiveFloat = 0.25
+    """The size, in GiB, of the buckets in which weights travel to the engine and to disk."""
+    dtensor_cfg: DTensorConfig = DTensorConfig()
+    generation: GenerationConfig = GenerationConfig()

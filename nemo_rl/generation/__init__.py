@@ -1,0 +1,1 @@
+"""The Generator: token ids in, token ids and log-probs out."""

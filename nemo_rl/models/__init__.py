@@ -1,0 +1,1 @@
+"""What is particular to a model: loading its config, its quirks, and attention over our token layout."""

@@ -1,0 +1,85 @@
+"""Finds a model on disk or on the Hub, and reads its config."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import UserError
+
+
+class ModelUnavailableError(UserError):
+    """A Hub model that this machine cannot fetch. Another machine may well be able to."""
+
+
+def model_folder(name: str, *, weights: bool = True) -> Path:
+    """The local folder of a model, downloaded if need be."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(name, ["*.json", "*.safetensors"] if weights else ["config.json", "generation_config.json"])
+    if not (folder / "config.json").is_file():
+        raise UserError(f"policy.model_name={name} has no config.json; name a model saved by transformers")
+    if weights and not any(folder.glob("*.safetensors")):
+        raise UserError(
+            f"policy.model_name={name} has no .safetensors weights; load it in transformers and use `save_pretrained`"
+        )
+    return folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+    except hub_errors.HFValidationError:
+        raise UserError(f"policy.model_name={name} is neither a folder nor a Hub name such as `org/model`") from None
+    except Exception as error:  # the Hub client raises several unrelated families, its HTTP library's among them
+        raise ModelUnavailableError(
+            f"policy.model_name={name} is not a folder and could not be fetched from the Hugging Face Hub "
+            f"({type(error).__name__}); check the name and the network, run `hf auth login` if the model is gated, "
+            "or name a local folder"
+        ) from error
+
+
+def load_config(policy: PolicyConfig) -> PreTrainedConfig:
+    """The model's config, with the recipe's overrides. No weights are fetched."""
+    folder = model_folder(policy.model_name, weights=False)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if policy.hf_config_overrides:
+            config = type(config).from_dict(_overridden(config.to_dict(), policy.hf_config_overrides))
+    except UserError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(f"policy.model_name={policy.model_name}: transformers refuses its config: {reason}") from error
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(
+            f"policy.model_name={policy.model_name} is a `{config.model_type}`, not a causal language model"
+        )
+    return config
+
+
+def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str = "policy.hf_config_overrides") -> dict:
+    values = dict(values)
+    for name, value in overrides.items():
+        if isinstance(value, dict) and isinstance(values.get(name), dict) and "model_type" in values[name]:
+            value = _overridden(values[name], value, f"{key}.{name}")
+        elif name in ("rope_scaling", "rope_theta") and values.get("rope_parameters"):  # their names before version 5
+            name, value = (
+                "rope_parameters",
+                values["rope_parameters"]
+                | ({name: value} if name == "rope_theta" else {"rope_type": value.get("type", "default"), **value}),
+            )
+        elif name not in values:
+            raise UserError(f"{key}.{name} is not in the model's config; its keys are {', '.join(sorted(values))}")
+        values[name] = value
+    return values
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """What `policy.precision` means on a device."""
+    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if precision == "bfloat16" or (precision == "auto" and native_bf16) else torch.float32

@@ -1,0 +1,1 @@
+"""Losses and advantage estimators: pure tensor functions that know nothing of ranks or micro-batches."""

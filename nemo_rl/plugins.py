@@ -1,0 +1,52 @@
+"""Loads what a recipe names by dotted path or `file.py:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from nemo_rl.errors import UserError
+
+
+def load(name: str, key: str) -> Any:
+    """The object that `name` points to. `key` is the recipe key that holds it, for messages."""
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not source or attribute == "py":
+        raise UserError(f"{key}={name} does not name an object; write `file.py:name` or `package.module.name`")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise UserError(f"{key}={name}: there is no file {Path(source).absolute()}")
+    try:
+        module = _import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        raise UserError(f"{key}={name}: importing {source} raised {describe(error)}") from error
+    if not hasattr(module, attribute):
+        raise UserError(f"{key}={name}: {source} defines no `{attribute}`")
+    return getattr(module, attribute)
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception from a user's code: its type, its text and the last line of theirs that ran."""
+    not_theirs = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<frozen")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that the file can import its neighbours
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

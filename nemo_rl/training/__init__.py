@@ -1,0 +1,1 @@
+"""The Trainer: packing, heads and back ends."""

@@ -1,0 +1,54 @@
+"""The Trainer as algorithms see it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from nemo_rl.batch import Batch
+from nemo_rl.metrics import Metrics
+from nemo_rl.objectives.interface import Head, Loss
+
+
+class Weights(Protocol):
+    """A trainer's current weights, for a generator to read."""
+
+    @property
+    def model(self) -> nn.Module | None:
+        """The live Hugging Face model, when the whole of it is in this process."""
+
+    def buckets(self) -> Iterator[Any]:
+        """Every tensor once, whole, on the CPU, in the compute precision and under its `state_dict` name in the
+        Hugging Face model; tied tensors come under their first name. A bucket is of bounded size. Passed to a
+        `Remote` call, it arrives as a `dict[str, Tensor]`."""
+        ...
+
+
+class Trainer(Protocol):
+    """A model on any number of workers. No result depends on micro-batch size, packing or layout."""
+
+    def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
+        """The head's [tokens] outputs, with no gradient."""
+        ...
+
+    def train(self, batch: Batch, loss: Loss) -> Metrics:
+        """One optimizer step for each `train_global_batch_size` units, then one scheduler step.
+
+        Returns `loss`, `grad_norm` (before clipping), `lr`, `skipped_updates` and the loss's own metrics.
+        """
+        ...
+
+    def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
+        """`loss` and the loss's own metrics. Nothing changes."""
+        ...
+
+    def reference(self) -> "Trainer":
+        """The model as it was before training, frozen, on the same workers."""
+        ...
+
+    def weights(self) -> Weights: ...
+
+    def export(self, folder: Path) -> None:
+        """Write weights and config as a folder that transformers loads."""
+        ...

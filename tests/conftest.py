@@ -1,0 +1,38 @@
+import functools
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("llama")` is the folder of a tiny random model; keywords change its config."""
+    from tests import tiny
+
+    @functools.cache
+    def folder(family="llama", **changes):
+        return tiny.save(tmp_path_factory.mktemp(family), family, **changes)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder of public datasets named by NEMO_RL_TEST_DATA. Tests that need it skip without it."""
+    folder = os.environ.get("NEMO_RL_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set NEMO_RL_TEST_DATA to a folder of public datasets")
+    return Path(folder)
