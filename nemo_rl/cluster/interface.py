@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
+from nemo_rl.errors import RunError
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -59,3 +61,7 @@ class Cluster:
 
     training: WorkerGroup
     generation: WorkerGroup
+
+
+class WorkerError(RunError):
+    """A worker raised, died or hung. The message names its rank and the cause."""

@@ -1,0 +1,46 @@
+"""The one worker that lives inside the driver: no Ray, a quick start, and a debugger works."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nemo_rl.cluster.interface import Rank
+from nemo_rl.cluster.network import stay_on_loopback
+
+
+class LocalRemote:
+    """An object in this process, behind the interface of a group's objects."""
+
+    def __init__(self, local: Any) -> None:
+        self.local = local
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        return [getattr(self.local, method)(*args)]
+
+    def scatter(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
+        (only,) = args
+        return self.call(method, *only)
+
+    def hold(self, method: str, *args: Any) -> list[Any]:
+        return self.call(method, *args)
+
+
+class LocalGroup:
+    """A group of one. The process group is shared by every `LocalGroup` and lasts as long as the process."""
+
+    size = 1
+
+    def __init__(self, device_type: str) -> None:
+        self.device_type = device_type
+        cuda = device_type == "cuda"
+        self._rank = Rank(0, 1, torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
+        if not dist.is_initialized():
+            stay_on_loopback()
+            # Both back ends where there is a GPU, so that a CPU group and a CUDA group can follow each other.
+            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    def create(self, factory: Callable[..., Any], *args: Any) -> LocalRemote:
+        return LocalRemote(factory(self._rank, *args))
