@@ -1,0 +1,65 @@
+"""Losses on preference pairs. A pair is a unit of two adjacent samples, the chosen one first."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.schema.supervised import DPOConfig
+from nemo_rl.objectives.interface import Loss, LossOutput, Sum, TokenLogprobs, Values
+
+
+class BradleyTerryLoss(Loss):
+    """Trains a reward model. A sample's reward is the value at its one trained token, the last."""
+
+    head = Values()
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        loss, metrics = _compare(batch.per_sample(outputs["values"].float()), batch, beta=1.0)
+        return LossOutput([Sum(loss, "units")], metrics)
+
+
+class DPOLoss(Loss):
+    """Bradley–Terry on log(policy / reference), plus a likelihood term on the chosen sample.
+
+    Reads `reference_logprobs` for each token.
+    """
+
+    head = TokenLogprobs()
+
+    def __init__(self, config: DPOConfig) -> None:
+        self.config = config
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        config = self.config
+        logprobs = outputs["logprobs"].float()
+        lengths = batch.per_sample(batch.mask.long()).clamp(min=1)
+
+        rewards = batch.per_sample(logprobs - batch.tokens["reference_logprobs"])
+        if config.preference_average_log_probs:
+            rewards = rewards / lengths
+        preference, metrics = _compare(rewards, batch, beta=config.reference_policy_kl_penalty)
+
+        nll = -batch.per_sample(logprobs)
+        if (
+            config.preference_average_log_probs
+            if config.sft_average_log_probs is None
+            else config.sft_average_log_probs
+        ):
+            nll = nll / lengths
+        sft = nll[::2].sum()
+
+        loss = config.preference_loss_weight * preference + config.sft_loss_weight * sft
+        metrics |= {"preference_loss": Sum(preference.detach(), "units"), "sft_loss": Sum(sft.detach(), "units")}
+        return LossOutput([Sum(loss, "units")], metrics)
+
+
+def _compare(rewards: Tensor, batch: Batch, beta: float) -> tuple[Tensor, dict[str, Sum]]:
+    """The sum over pairs of -log sigmoid(beta * margin), and its metrics, from [samples] rewards."""
+    if (batch.samples["unit"].unique_consecutive(return_counts=True)[1] != 2).any():
+        raise ValueError("a preference loss needs units of two adjacent samples, the chosen one first")
+    # A pair with no trained token is not in the denominator, so it must not add its ln 2.
+    counted = batch.per_sample(batch.mask.long()).view(-1, 2).any(dim=1)
+    chosen, rejected = rewards.view(-1, 2).unbind(dim=1)
+    metrics = {"accuracy": chosen > rejected, "rewards_chosen_mean": chosen, "rewards_rejected_mean": rejected}
+    loss = -logsigmoid(beta * (chosen - rejected)).where(counted, 0).sum()
+    return loss, {name: Sum(values.detach().float().sum(), "units") for name, values in metrics.items()}
