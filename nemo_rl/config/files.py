@@ -1,0 +1,103 @@
+"""Reads a recipe's YAML and the files that it inherits from."""
+
+import io
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+
+from nemo_rl.errors import UserError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_NODES = 10_000
+_REPLACE = "_override_"
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The recipe merged over its `defaults:`, with interpolations left as they are written."""
+    return _without_markers(_inherit(path, (), {}))
+
+
+def merge(base: Any, over: Any) -> Any:
+    """Mappings merge deeply, unless `over` has `_override_: true`. Anything else replaces."""
+    if not isinstance(base, dict) or not isinstance(over, dict) or over.get(_REPLACE) is True:
+        return over
+    return base | {key: merge(base.get(key), value) for key, value in over.items()}
+
+
+def _inherit(path: Path, heirs: tuple[Path, ...], done: dict[Path, dict[str, Any]]) -> dict[str, Any]:
+    if not path.is_file():
+        source = f"{heirs[-1]}: `defaults` names {path}, but there" if heirs else "There"
+        raise UserError(f"{source} is no recipe file {path.absolute()}")
+    if any(path.samefile(heir) for heir in heirs):
+        raise UserError(f"`defaults` goes round in a circle: {' -> '.join(map(str, (*heirs, path)))}")
+    if len(heirs) > MAX_DEPTH:
+        raise UserError(f"{heirs[0]}: `defaults` goes more than {MAX_DEPTH} files deep")
+    if path.resolve() not in done:
+        own = _parse(path)
+        bases = own.pop("defaults", None) or []
+        bases = bases if isinstance(bases, list) else [bases]
+        merged: dict[str, Any] = {}
+        for base in bases:
+            if not isinstance(base, str):
+                raise UserError(f"{path}: `defaults` holds {base!r}; write a path or a list of paths")
+            merged = merge(merged, _inherit(path.parent / Path(base).expanduser(), (*heirs, path), done))
+        done[path.resolve()] = merge(merged, own)
+    return done[path.resolve()]
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)  # as bytes, so that YAML's reader tells UTF-8 from UTF-16
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a recipe")
+    try:
+        _check_shape(path, content)
+        config = OmegaConf.load(io.BytesIO(content), max_yaml_expanded_nodes=MAX_NODES)
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise UserError(f"{path}:{line}: {error.reason}; save the file as UTF-8 text") from None
+    except yaml.MarkedYAMLError as error:
+        raise UserError(_syntax_message(path, content, error)) from None
+    except GrammarParseError as error:
+        raise UserError(f"{path}: {error.full_key} has a malformed `${{...}}`; write `\\${{` for plain text") from None
+    except (OmegaConfBaseException, ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {str(error).splitlines()[0]}") from None
+    return cast(dict[str, Any], OmegaConf.to_container(config))
+
+
+def _check_shape(path: Path, content: bytes) -> None:
+    """Looks at the flat stream of events first, since libyaml's recursive composer crashes on deep nesting."""
+    depth = 0
+    for event in yaml.parse(content, yaml.CSafeLoader):
+        where = f"{path}:{event.start_mark.line + 1}"
+        is_empty = isinstance(event, yaml.ScalarEvent) and not event.value
+        if depth == 0 and isinstance(event, yaml.ScalarEvent | yaml.SequenceStartEvent) and not is_empty:
+            raise UserError(f"{where}: a recipe is a mapping of sections, such as `policy:`")
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise UserError(f"{where}: nested more than {MAX_DEPTH} levels deep")
+
+
+def _syntax_message(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> str:
+    line = error.problem_mark.line if error.problem_mark else 0
+    text = b"".join(content.splitlines()[line : line + 1])
+    problem = (error.problem or "").split(" See http")[0]
+    if b"\t" in text[: len(text) - len(text.lstrip(b"\0 \t"))]:
+        problem = "the line is indented with a tab; use spaces"
+    elif error.context and error.context_mark:
+        problem += f" ({error.context} from line {error.context_mark.line + 1})"
+    return f"{path}:{line + 1}: {problem}"
+
+
+def _without_markers(node: Any) -> Any:
+    if isinstance(node, dict):
+        kept = {key: value for key, value in node.items() if not (key == _REPLACE and isinstance(value, bool))}
+        return {key: _without_markers(value) for key, value in kept.items()}
+    return [_without_markers(item) for item in node] if isinstance(node, list) else node

@@ -1,0 +1,201 @@
+"""NeMo-RL's keys that the schema lacks, and what becomes of each.
+
+The schema is consulted first, so a key that is added there needs no change here. A null value never asks for
+anything, whatever its rule.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Tunes speed or memory and cannot change results: accepted and listed."""
+
+
+class Only:
+    """Asks for something that is not built, unless it has one of these do-nothing values."""
+
+    def __init__(self, *values: Any) -> None:
+        self.values = values
+
+
+@dataclass(frozen=True)
+class Under:
+    """Inert, with all that it holds, unless the key `switch` is on: true or set, or else equal to `on`."""
+
+    switch: str
+    on: str | None = None
+    off: Any = False
+    """The value to suggest."""
+
+
+@dataclass(frozen=True)
+class Same:
+    """A second name for `key`: inert while the two agree."""
+
+    key: str
+
+
+type Rule = Hint | Only | Under | Same
+
+HINT = Hint()
+NOT_BUILT = Only()
+
+
+def _enabled(section: str, names: str) -> dict[str, Rule]:
+    return {name: Under(f"{section}.{name}.enabled".lstrip(".")) for name in names.split()}
+
+
+def _engine(name: str) -> Under:
+    return Under("policy.generation.backend", on=name, off="builtin")
+
+
+# Sections, then names within them; a space separates several. `*` stands for any other name.
+_TABLE: dict[str, dict[str, Rule]] = {
+    "": {
+        "data_plane": HINT,
+        "async_rl": NOT_BUILT,
+        **_enabled("", "checkpointing on_policy_distillation"),
+    },
+    "reward_penalties": {
+        "penalize_duplicated_reasoning penalize_empty_final_answer": Only(False),
+        "penalize_malformed_think_tag penalize_unwanted_tokens": Only(False),
+        "token_ids": Under("reward_penalties.penalize_unwanted_tokens"),
+    },
+    "checkpointing": {
+        "model_save_format": Only("safetensors"),
+        "save_consolidated": Only(False),
+        "save_optimizer": Only(True),
+        "checkpoint_must_save_by": NOT_BUILT,
+    },
+    "cluster": {"master_port_range_low master_port_range_high segment_size": HINT},
+    "logger": {
+        "wandb_enabled mlflow_enabled swanlab_enabled": Only(False),
+        "wandb": Under("logger.wandb_enabled"),
+        "mlflow": Under("logger.mlflow_enabled"),
+        "swanlab": Under("logger.swanlab_enabled"),
+        "monitor_gpus gpu_monitoring tensorboard": HINT,
+    },
+    "grpo": {
+        **_enabled("grpo", "async_grpo reward_scaling reward_shaping"),
+        "val_batch_size calculate_advantages_on_gpu deduplicate_multimodal_data": HINT,
+        "skip_reference_policy_logprobs_calculation": HINT,  # the pass is skipped whenever there is no KL term
+        "use_dynamic_sampling overlong_filtering zero_variance_prompt_filtering debug_payload_metrics": Only(False),
+        "penalize_invalid_tool_call penalize_malformed_thinking": Only(False),
+        "batch_multiplier max_rollout_turns": Only(1),
+        "val_start_at": Only(-1),
+        "dynamic_sampling_max_gen_batches": Under("grpo.use_dynamic_sampling"),
+        "invalid_tool_call_strategy": Under("grpo.penalize_invalid_tool_call"),
+        "num_val_generations_per_prompt": Same("grpo.val_num_generations_per_prompt"),
+        "advantage_clip_low advantage_clip_high seq_logprob_error_threshold": NOT_BUILT,
+        "invalid_tool_call_advantage malformed_thinking_advantage": NOT_BUILT,
+        "stop_at_validation_metric stop_at_validation_threshold": NOT_BUILT,
+    },
+    "grpo.adv_estimator": {
+        "name": Only("grpo"),
+        "normalize_rewards": Same("grpo.normalize_rewards"),
+        "use_leave_one_out_baseline": Same("grpo.use_leave_one_out_baseline"),
+        "minus_baseline": Only(True),
+        "reward_weights": NOT_BUILT,
+    },
+    "sft": {"only_unmask_final": Only(False)},
+    "sft dpo rm": {"val_micro_batch_size": HINT, "val_batches": Only(-1), "val_global_batch_size": NOT_BUILT},
+    "loss_fn": {
+        "disable_ppo_ratio force_on_policy_ratio sequence_level_importance_ratios use_cispo": Only(False),
+        "use_kl_in_reward use_on_policy_kl_approximation": Only(False),
+        "positive_example_nll_weight": Only(0),
+        "truncated_importance_sampling_ratio truncated_importance_sampling_ratio_min": NOT_BUILT,
+        "truncated_importance_sampling_type": Under("loss_fn.truncated_importance_sampling_ratio", off=None),
+        # Distillation's.
+        "alpha ce_loss_scale dynamic_loss_scaling exact_token_match_only gold_loss kd_loss_mode kl_type": NOT_BUILT,
+        "kl_loss_weight mixed_kl_weight normalize_teacher_by_vocab reverse_kl sum_weights_metric": NOT_BUILT,
+        "temperature uncommon_topk vocab_topk xtoken_loss zero_outside_topk": NOT_BUILT,
+    },
+    "data": {
+        "num_workers": HINT,
+        "add_bos add_eos add_generation_prompt": Only(True),
+        "use_multiple_dataloader add_system_prompt": Only(False),
+        "custom_dataloader num_prompts_per_dataloader": Under("data.use_multiple_dataloader"),
+        # Evaluation's, which has one dataset and no `train`.
+        "dataset_name env_name file_format problem_key solution_key processor repeat split": NOT_BUILT,
+        "prompt_file system_prompt_file": NOT_BUILT,
+    },
+    "data.train data.validation data.default": {
+        "processor": Only("math_hf_data_processor", "sft_processor"),
+        "repeat": Only(1),
+        "seed split max_samples download_dir allowed_problem_types": NOT_BUILT,
+        "characters_per_sample data_files text_key video_maintain_aspect_ratio video_target_num_patches": NOT_BUILT,
+    },
+    "env": {
+        "should_use_nemo_gym": Only(False),
+        "nemo_gym should_log_nemo_gym_responses should_mask_flagged_samples": Under("env.should_use_nemo_gym"),
+    },
+    "env.<name>": {
+        "num_workers": HINT,
+        "math_verify_impl": Only("hf_math_verify"),
+        "verifier_type": Only("math"),
+        "reward_functions cfg": NOT_BUILT,
+        # A reward model's.
+        "model_name tokenizer precision batch_size checkpoint_path max_model_len max_grad_norm processor": NOT_BUILT,
+        "resources reward_model_cfg dtensor_cfg dynamic_batching sequence_packing": NOT_BUILT,
+        "offload_optimizer_for_logprob": NOT_BUILT,
+    },
+    "policy": {
+        **_enabled("policy", "megatron_cfg draft router_replay reward_model_cfg"),
+        "generation_batch_size make_sequence_length_divisible_by offload_optimizer_for_logprob": HINT,
+        "is_vlm dequantize_base_checkpoint activation_checkpointing_enabled": Only(False),
+        "quant_cfg": NOT_BUILT,
+        "quant_batch_size quant_calib_data quant_calib_size": Under("policy.quant_cfg", off=None),
+        "quant_sequence_length disable_modelopt_layer_spec": Under("policy.quant_cfg", off=None),
+    },
+    "policy.tokenizer": {"use_fastokens": HINT, "video": NOT_BUILT},
+    "policy.sequence_packing": {"algorithm fuse_loss microbatch_order": HINT},
+    "policy.sequence_packing policy.dynamic_batching": {"sequence_length_round": HINT},
+    "policy.dtensor_cfg": {
+        **_enabled("policy.dtensor_cfg", "lora_cfg"),
+        "_v2 clear_cache_every_n_steps moe_parallelizer": HINT,
+        "tensor_parallel_size context_parallel_size expert_parallel_size": Only(1),
+        "pipeline_parallel_size dp_replicate_size": Only(1),
+        "sequence_parallel cpu_offload": Only(False),
+        "custom_parallel_plan": NOT_BUILT,
+    },
+    "policy.dtensor_cfg.automodel_kwargs": {"force_hf": HINT, "*": NOT_BUILT},
+    "policy.dtensor_cfg.env_vars": {"PYTORCH_CUDA_ALLOC_CONF": HINT, "*": NOT_BUILT},
+    "policy.dtensor_cfg.lora_cfg": {
+        "use_triton": HINT,
+        "dropout": Only(0),
+        "dropout_position": Only("post"),
+        "lora_A_init": Only("xavier"),
+    },
+    "policy.generation": {
+        "vllm_cfg vllm_kwargs": _engine("vllm"),
+        "sglang_cfg": _engine("sglang"),
+        "trtllm_cfg trtllm_kwargs": _engine("trtllm"),
+        "mcore_generation_config": _engine("megatron"),
+        "dynamo_cfg": _engine("dynamo"),
+        "port_range_low port_range_high": HINT,
+        "real_quant use_async_rollouts": Only(False),
+        "real_quant_export_cpu_offload real_quant_ignore": Under("policy.generation.real_quant"),
+        "refit_cfg": Under("policy.generation.refit_transport", off=None),
+        "bad_words quant_cfg refit_transport": NOT_BUILT,
+    },
+}
+
+RULES: dict[str, Rule] = {
+    f"{section}.{name}".lstrip("."): rule
+    for sections, rules in _TABLE.items()
+    for section in sections.split(" ")
+    for names, rule in rules.items()
+    for name in names.split()
+}
+
+MEANS_NULL: dict[str, tuple[int, ...]] = {
+    "policy.generation.top_k": (-1, 0),
+    "policy.generation.val_top_k": (-1, 0),
+    "policy.max_grad_norm": (0,),
+}
+"""Other ways in which NeMo-RL's recipes switch a key of the schema off."""
+
+NUMERIC = ("policy.optimizer.kwargs", "policy.scheduler.kwargs")
+"""Untyped mappings in which text such as "1e-6" is a number."""

@@ -1,0 +1,87 @@
+"""From a file and overrides to a checked recipe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+
+from nemo_rl.config import fields, files, interpolation
+from nemo_rl.config.overrides import apply
+from nemo_rl.config.schema.recipe import Recipe
+from nemo_rl.config.validation import Validation
+from nemo_rl.errors import UserError
+
+ALGORITHMS = ("grpo", "sft", "dpo", "rm")
+_NOT_BUILT = ("ppo", "distillation", "eval")
+
+
+class ConfigError(UserError):
+    """All that is wrong with a recipe."""
+
+    def __init__(self, problems: list[str], partial: Recipe | None = None) -> None:
+        super().__init__(problems, partial)
+        self.problems = problems
+        self.partial = partial
+        """The recipe with its bad keys at their defaults, for further checks. None if that makes no recipe."""
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n- ".join([f"The recipe has {len(self.problems)} problems:", *self.problems])
+
+
+@dataclass(frozen=True)
+class Loaded[R: Recipe]:
+    recipe: R
+    hints: list[str]
+    """Keys that are accepted and have no effect here, since they only tune NeMo-RL's speed or memory."""
+    resolved: dict[str, Any]
+    """What the files and overrides say, with nothing left to inherit or resolve. It loads to the same recipe."""
+
+    def to_yaml(self) -> str:
+        """`resolved`, for `config.yaml`. PyYAML's own dump would leave text such as "1e3" to come back as a number."""
+        return OmegaConf.to_yaml(self.resolved)
+
+
+def load_recipe[R: Recipe](path: str | Path, overrides: Sequence[str], recipe_class: type[R]) -> Loaded[R]:
+    defaults = fields.defaults_of(recipe_class)
+    tree, problems = _read(path, overrides, defaults)
+    tree = interpolation.resolve(tree, defaults, problems)
+    others = [name for name in (*ALGORITHMS, *_NOT_BUILT) if name in tree and name not in recipe_class.model_fields]
+    for name in others:
+        if tree.pop(name) is not None:
+            problems[name] = f"`{name}` is another algorithm's section; run its own command, or override with ~{name}"
+    validation = Validation(tree, recipe_class, problems)
+    if problems:
+        raise ConfigError(list(problems.values()), cast(R | None, validation.recipe))
+    return Loaded(cast(R, validation.recipe), validation.hints, interpolation.escape(tree))
+
+
+def algorithm_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
+    """The algorithm whose section the recipe has. With none it is GRPO, all of whose keys have defaults."""
+    tree, _ = _read(path, overrides, {})  # `load_recipe` reports bad overrides, together with the rest
+    found = [name for name in (*ALGORITHMS, *_NOT_BUILT) if name in tree]
+    found = [name for name in found if tree[name] is not None] or found
+    if len(found) > 1:
+        raise ConfigError([f"{path} has sections for {' and '.join(found)}; keep one, as with ~{found[-1]}"])
+    if found and found[0] in _NOT_BUILT:
+        raise ConfigError([f"{path} is a recipe for `{found[0]}`, which is not built"])
+    return found[0] if found else "grpo"
+
+
+def _read(
+    path: str | Path, overrides: Sequence[str], defaults: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    try:
+        tree = files.read(Path(path))
+    except UserError as error:
+        raise ConfigError([str(error)]) from None
+    problems = {}
+    for override in overrides:
+        try:
+            apply(tree, override, defaults)
+        except UserError as error:
+            problems[override] = str(error)
+    return tree, problems

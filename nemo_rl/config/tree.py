@@ -1,0 +1,26 @@
+"""Keys and values of a recipe while it is still plain mappings and lists."""
+
+import json
+from typing import Any
+
+type Key = tuple[str | int, ...]
+"""A path from the root. An integer is a position in a list."""
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def lookup(tree: Any, key: str, default: Any = None) -> Any:
+    for name in key.split("."):
+        if not isinstance(tree, dict) or name not in tree:
+            return default
+        tree = tree[name]
+    return tree
+
+
+def show(value: Any) -> str:
+    """A value as it is written in an override, cut short for a message."""
+    is_word = isinstance(value, str) and value.isprintable() and value[:1].isalpha() and " " not in value
+    text = value if is_word else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+    return text if len(text) <= 80 else text[:77] + "..."

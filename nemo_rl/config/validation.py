@@ -1,0 +1,222 @@
+"""Checks a resolved recipe against the schema and the table of NeMo-RL's keys, and finds every problem in one pass."""
+
+import difflib
+import logging
+import re
+from collections.abc import Iterable
+from types import NoneType
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from nemo_rl.config import fields
+from nemo_rl.config.files import merge
+from nemo_rl.config.keys import MEANS_NULL, NUMERIC, RULES, Hint, Only, Rule, Same, Under
+from nemo_rl.config.tree import Key, dotted, lookup, show
+from nemo_rl.errors import UserError
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_DROP: Any = object()
+"""In place of a value that the recipe object is not to get, so that its key takes the default."""
+
+
+class Validation:
+    """`recipe` is built from the sound keys alone, and is None if those are too few."""
+
+    def __init__(self, tree: dict[str, Any], schema: type[BaseModel], problems: dict[str, str]) -> None:
+        self.problems = problems
+        """One message for each key."""
+        self.hints: list[str] = []
+        self._schema = schema
+        self._values = merge(fields.defaults_of(schema), tree)
+        sound = self._section(tree, schema, ())
+        self.recipe = None if sound is _DROP else schema.model_validate(sound)
+
+    # Keys of the schema.
+
+    def _section(self, node: dict[str, Any], section: type[BaseModel], key: Key) -> Any:
+        known = fields.fields_of(section)
+        sound = {}
+        for name, value in node.items():
+            if name in known:
+                sound[name] = self._value(value, known[name].annotation, (*key, name))
+            elif section.model_config.get("extra") == "allow" and _pattern((*key, name)) not in RULES:
+                sound[name] = value
+            else:
+                self._foreign(value, (*key, str(name)))
+        for name, field in known.items():
+            if field.is_required() and node.get(name) is None and fields.sections(field.annotation):
+                sound[name] = self._value({}, field.annotation, (*key, name))  # to name the key that it lacks
+        return self._validate({name: value for name, value in sound.items() if value is not _DROP}, section, key)
+
+    def _value(self, value: Any, annotation: Any, key: Key) -> Any:
+        options, sections = fields.options(annotation), fields.sections(annotation)
+        mapped, listed = fields.item_type(annotation, dict), fields.item_type(annotation, list)
+        if isinstance(value, dict) and sections:
+            closest = max(sections, key=lambda section: len(value.keys() & fields.fields_of(section).keys()))
+            return self._section(value, closest, key)
+        if isinstance(value, dict) and key == ("env",):
+            return self._environments(value, mapped)
+        if _pattern(key) in NUMERIC:
+            value = _with_numbers(value)
+        if isinstance(value, list) and listed:
+            items = [self._value(item, listed, (*key, index)) for index, item in enumerate(value)]
+            return _DROP if any(item is _DROP for item in items) else items
+        if value is None and NoneType not in options and (sections or mapped) and isinstance(key[-1], str):
+            return _DROP  # a section with nothing in it
+        if isinstance(value, bool) and bool not in options and (int in options or float in options):
+            return self._refuse(key, f"{dotted(key)}={show(value)} should be a number")
+        return None if value in MEANS_NULL.get(_pattern(key), ()) else value
+
+    def _environments(self, node: dict[str, Any], annotation: Any) -> dict[str, Any]:
+        """NeMo-RL's bases carry environments that no dataset uses, and those are inert."""
+        data = self._values.get("data")
+        entries = [lookup(data, split) for split in ("train", "validation", "default")]
+        datasets = [item for entry in entries for item in (entry if isinstance(entry, list) else [entry])]
+        used = [lookup(dataset, "env_name") for dataset in datasets] + ["math"]
+        sound = {}
+        for name, value in node.items():
+            key = ("env", str(name))
+            if dotted(key) in RULES or not isinstance(value, dict | None):
+                self._foreign(value, key)
+            elif name in used or lookup(value, "reward_function") or lookup(value, "class_path"):
+                sound[name] = self._value(value or {}, annotation, key)
+                if name not in used:
+                    advice = f"set data.default.env_name={name} to use it"
+                    logging.getLogger(__name__).warning("No dataset is scored by env.%s; %s", name, advice)
+        return {name: value for name, value in sound.items() if value is not _DROP}
+
+    def _validate(self, sound: dict[str, Any], section: type[BaseModel], key: Key) -> Any:
+        """Drops the keys that pydantic refuses. Inner sections have been through this already."""
+        try:
+            section.model_validate(sound)
+            return sound
+        except UserError as error:
+            return self._refuse(key, str(error))
+        except ValidationError as error:
+            details = error.errors()
+        # Of a union's complaints, that of the member with the right shape says most.
+        for detail in sorted(details, key=lambda detail: (-len(detail["loc"]), detail["type"].endswith("_type"))):
+            where = (*key, *detail["loc"][:1])
+            if detail["type"] != "missing":
+                self._refuse(where, _message(where, sound.get(str(where[-1])) if detail["loc"] else _DROP, detail))
+            elif not any(f"{other}.".startswith(f"{dotted(where)}.") for other in self.problems):
+                self._refuse(where, f"{dotted(where)} is missing, and has no default")
+        refused = {detail["loc"][0] if detail["loc"] else None for detail in details}
+        if not refused <= sound.keys():
+            return _DROP
+        return self._validate({name: value for name, value in sound.items() if name not in refused}, section, key)
+
+    # Keys that the schema lacks.
+
+    def _foreign(self, value: Any, key: Key) -> None:
+        pattern = _pattern(key)
+        parent = RULES.get(_pattern(key[:-1]))
+        rule = RULES.get(pattern) or RULES.get(_pattern((*key[:-1], "*")))
+        if isinstance(parent, Under) and not self._is_on(parent):
+            self._check_switch_spelling([key[-1]], key[:-1], parent)
+        elif rule:
+            if value not in (None, {}, []):
+                self._apply(rule, value, key)
+        elif not any(other.startswith(f"{pattern}.") for other in RULES) or pattern in ("grpo", "loss_fn", "env"):
+            self._refuse(key, self._unknown(key))
+        elif isinstance(value, dict):
+            for name, child in value.items():
+                self._foreign(child, (*key, str(name)))
+        elif value is not None:
+            self._refuse(key, f"{dotted(key)}={show(value)} should be a mapping of keys")
+
+    def _apply(self, rule: Rule, value: Any, key: Key) -> None:
+        name = dotted(key)
+        match rule:
+            case Hint():
+                self.hints.append(name)
+            case Only() if value not in rule.values:
+                fix = f"{name}={show(rule.values[0])}" if rule.values else f"~{name}"
+                self._refuse(key, f"{name}={show(value)} asks for something that is not built; override with {fix}")
+            case Same() if value != (other := lookup(self._values, rule.key)):
+                self._refuse(key, f"{name}={show(value)} disagrees with {rule.key}={show(other)}; set both alike")
+            case Under() if self._is_on(rule):
+                found = f"{rule.switch}={show(lookup(self._values, rule.switch))}"
+                fix = f"{rule.switch}={show(rule.off)}"
+                self._refuse((rule.switch,), f"{found} asks for something that is not built; override with {fix}")
+            case Under() if rule.switch.startswith(f"{name}."):
+                if isinstance(value, dict):
+                    self._check_switch_spelling(value, key, rule)
+                elif value is not False:
+                    self._refuse(key, f"{name}={show(value)} should be a mapping of keys, such as {rule.switch}")
+
+    def _is_on(self, rule: Under) -> bool:
+        value = lookup(self._values, rule.switch)
+        return value == rule.on if rule.on else value not in (None, False, "false", "False")
+
+    def _check_switch_spelling(self, names: Iterable[Any], section: Key, rule: Under) -> None:
+        """A section whose switch is misspelt only looks switched off."""
+        for name in difflib.get_close_matches("enabled", [str(name) for name in names], cutoff=0.75):
+            if name != "enabled" and rule.switch == f"{dotted(section)}.enabled":
+                key = (*section, name)
+                self._refuse(key, f"{dotted(key)} is not a known key; did you mean {rule.switch}?")
+
+    def _unknown(self, key: Key) -> str:
+        pattern, name = _pattern(key), str(key[-1])
+        if "." in name:
+            return f"`{name}` is not a known key; in a file, nest each part of a dotted key under the one before"
+        known = [other for other, _ in fields.walk(self._schema)] + list(RULES)
+        known += sorted({other.rpartition(".")[0] for other in RULES})
+        known = [other for other in dict.fromkeys(known) if other not in ("", pattern) and "*" not in other]
+        section = pattern.rpartition(".")[0]
+
+        def likeness(other: str) -> float:
+            parent, _, last = other.rpartition(".")
+            return _ratio(name.lower(), last.lower()) + 0.2 * (parent == section) + 0.1 * _ratio(section, parent)
+
+        nearest = max(known, key=likeness)
+        if key[0] == "env" and len(key) > 1:
+            nearest = nearest.replace("<name>", str(key[1]))
+        return f"{dotted(key)} is not a known key; did you mean {nearest}?"
+
+    def _refuse(self, key: Key, message: str) -> Any:
+        self.problems.setdefault(dotted(key), message)
+        return _DROP
+
+
+def _pattern(key: Key) -> str:
+    """The key as the table writes it: with no positions in lists, and `<name>` for an environment's name."""
+    names = [name for name in key if isinstance(name, str)]
+    if len(names) > 2 and names[0] == "env":
+        names[1] = "<name>"
+    return ".".join(names)
+
+
+def _message(key: Key, value: Any, detail: ErrorDetails) -> str:
+    name = dotted(key)
+    text = detail["msg"].removeprefix("Value error, ")
+    if value is _DROP:  # a section's check of several keys together
+        return text if name in text else f"{name}: {text}"
+    if detail["type"] == "literal_error":
+        choices = re.split(", | or ", detail.get("ctx", {})["expected"])
+        choices = [choice.strip("'") if "'" in choice else choice.lower() for choice in choices]
+        return f"{name}={show(value)} is not supported; override with {name}={' or '.join(choices)}"
+    if detail["type"] in ("model_type", "dict_type"):
+        text = "Input should be a mapping of keys"
+    elif detail["type"] == "string_type" and isinstance(detail["input"], int | float):
+        text = "Input should be text; put it in quotes"
+    if not text.startswith("Input "):
+        return text if name in text else f"{name}={show(value)}: {text}"
+    item = "" if detail["input"] is value or detail["input"] == value else f": {show(detail['input'])}"
+    return f"{name}={show(value)}{item} {text.removeprefix('Input ').split(', unable')[0]}"
+
+
+def _with_numbers(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {name: _with_numbers(value) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_with_numbers(item) for item in node]
+    if isinstance(node, str) and _NUMBER.fullmatch(node):
+        return int(node) if node.isdigit() and len(node) < 20 else float(node)
+    return node
+
+
+def _ratio(first: str, second: str) -> float:
+    return difflib.SequenceMatcher(None, first[:100], second).ratio()
