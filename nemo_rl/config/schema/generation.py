@@ -1,6 +1,6 @@
 """`policy.generation`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -45,10 +45,10 @@ class GenerationConfig(Section):
     val_top_p: float | None = Field(None, gt=0, le=1)
     """Top-p in validation. By default, `top_p`."""
     stop_token_ids: list[NonNegativeInt] | None = None
-    """Ids that end a sample. By default, the tokenizer's end token and all those of the model's generation config."""
-    stop_strings: list[str] | None = None
+    """Ids that end a sample, besides the tokenizer's end token and all those of the model's configs."""
+    stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
     """Texts that end a sample. The token that completes one is kept."""
     ignore_eos: bool = False
-    """Go on past stop tokens, as benchmarks do."""
+    """Go on past the model's own end tokens, as benchmarks do. `stop_token_ids` and `stop_strings` still apply."""
     colocated: ColocatedConfig = ColocatedConfig()
     builtin_cfg: BuiltinConfig = BuiltinConfig()

@@ -1,0 +1,1 @@
+"""The built-in engine: any Hugging Face causal model, on a CPU or a GPU."""

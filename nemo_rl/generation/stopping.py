@@ -1,0 +1,66 @@
+"""What ends a sample before its length does."""
+
+import json
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.models.loading import model_folder
+
+
+class StopRule:
+    """The recipe's stop tokens and strings, and the model's own end tokens."""
+
+    def __init__(self, policy: PolicyConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+        generation = policy.generation
+        self.token_ids = set(generation.stop_token_ids or ())
+        vocabulary = config.get_text_config().vocab_size
+        if self.token_ids and max(self.token_ids) >= vocabulary:
+            raise UserError(
+                f"policy.generation.stop_token_ids has {max(self.token_ids)}, which the model can never sample; "
+                f"its ids are below {vocabulary}"
+            )
+        if not generation.ignore_eos:
+            self.token_ids.update(_end_tokens(policy, config, tokenizer))
+        self.strings = generation.stop_strings or []
+        self._tokenizer = tokenizer
+        self._known_ids = len(tokenizer)
+        # A token is at least a byte. One more, since some decoders drop the first token's leading space.
+        self._reach = 1 + max((len(string.encode()) for string in self.strings), default=0)
+
+    def ends(self, completion: Sequence[int]) -> bool:
+        """Whether the newest token ends this completion. Ask after every token."""
+        if completion[-1] in self.token_ids:
+            return True
+        if not self.strings:
+            return False
+        text = self._recent_text(completion)
+        return any(string in text for string in self.strings)
+
+    def _recent_text(self, completion: Sequence[int]) -> str:
+        # A model's vocabulary may be larger than its tokenizer's. The extra ids have no text.
+        known = (token for token in reversed(completion) if token < self._known_ids)
+        tail = list(islice(known, self._reach + 3))[::-1]
+        # Byte-fallback decoders garble a whole run of bytes that starts inside a character, so skip up to three.
+        text = ""
+        for start in range(max(len(tail) - self._reach, 0) + 1):
+            text = str(self._tokenizer.decode(tail[start:], clean_up_tokenization_spaces=False))
+            if not text.startswith("\N{REPLACEMENT CHARACTER}"):
+                break
+        return text
+
+
+def _end_tokens(policy: PolicyConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Iterable[int]:
+    sources = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+    file = model_folder(policy.model_name, weights=False) / "generation_config.json"
+    if file.is_file():
+        # Not through GenerationConfig, which also judges sampling settings that we do not use.
+        try:
+            sources.append(json.loads(file.read_bytes()).get("eos_token_id"))
+        except (ValueError, AttributeError) as error:
+            raise UserError(f"{file} is not a JSON object ({error}); repair or remove it") from None
+    for ids in sources:
+        yield from (token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
