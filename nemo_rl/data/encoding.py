@@ -1,0 +1,68 @@
+"""Turns a row into the kind of example that the algorithm needs, within the limits on length."""
+
+from typing import TYPE_CHECKING
+
+from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.chat import Chat
+from nemo_rl.data.examples import Conversation, Example, Kind, Pair, Prompt, Unusable
+from nemo_rl.data.layouts import Sample
+from nemo_rl.data.messages import Message
+from nemo_rl.data.sources import Source
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Encoder:
+    def __init__(
+        self,
+        data: DataConfig,
+        policy: PolicyConfig,
+        tokenizer: "PreTrainedTokenizerBase",
+        kind: Kind,
+        only_last_turn: bool,
+    ) -> None:
+        self._chat = Chat(tokenizer, policy.tokenizer.chat_template_kwargs, data)
+        self._kind, self._only_last_turn = kind, only_last_turn
+        total, inputs = policy.max_total_sequence_length, data.max_input_seq_length
+        self._limit = total - (kind == "prompt")  # A prompt must leave room for one token.
+        self._setting = f"policy.max_total_sequence_length={total}"
+        self._too_long = "the prompt leaves no room to generate"
+        if inputs and inputs < total:
+            self._limit, self._setting = inputs, f"data.max_input_seq_length={inputs}"
+            self._too_long = "the prompt is too long"
+
+    def encode(self, source: Source, index: int) -> Example:
+        (sample, columns), where = source.read(index), source.where(index)
+        if self._kind == "prompt":
+            ids, whole = self._chat.prompt(sample.context, sample.tools, self._limit)
+            if len(ids) > self._limit:
+                size = f"{len(ids):,}" if whole else f"over {len(ids):,}"
+                raise Unusable(self._too_long, f"it has {size} tokens; raise {self._setting}")
+            return Prompt(ids, sample.context, columns, source.env_name, where, sample.tools)
+        sides = [self._conversation(sample, reply, where) for reply in sample.replies]
+        if self._kind == "conversation":
+            return sides[0]
+        pair = Pair(sides[0], sides[1], where)
+        if pair.cut and pair.chosen.token_ids == pair.rejected.token_ids:
+            raise Unusable("the replies are the same once cut", f"raise {self._setting}")
+        return pair
+
+    def _conversation(self, sample: Sample, reply: list[Message], where: str) -> Conversation:
+        messages = sample.context + reply
+        turns = [
+            index
+            for index in range(len(sample.context), len(messages))
+            if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0
+        ]
+        if not turns:
+            raise Unusable("there is no assistant turn to train on")
+        turns = turns[-1:] if self._only_last_turn else turns
+        ids, mask = self._chat.conversation(messages, sample.tools, turns, self._limit)
+        cut = len(ids) > self._limit
+        if not any(mask[: self._limit]):
+            if cut:
+                raise Unusable("no trained token is left once it is cut", f"raise {self._setting}")
+            raise Unusable("the assistant's turns come to no tokens")
+        return Conversation(ids[: self._limit], mask[: self._limit], where, cut)

@@ -1,0 +1,57 @@
+"""What a dataset hands to an algorithm. `source` is where the row came from, as `file:line`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+type Kind = Literal["prompt", "conversation", "pair"]
+
+
+@dataclass
+class Prompt:
+    token_ids: list[int]
+    messages: list[dict[str, Any]]
+    columns: dict[str, Any]
+    """The row's other columns, and its answer as `ground_truth` (text, as typed) if the dataset has answers."""
+    env_name: str
+    source: str
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass
+class Conversation:
+    token_ids: list[int]
+    loss_mask: list[bool]
+    """Entry i says whether token i is trained on. The first never is, as nothing predicts it."""
+    source: str
+    cut: bool = False
+
+
+@dataclass
+class Pair:
+    chosen: Conversation
+    rejected: Conversation
+    source: str
+
+    @property
+    def cut(self) -> bool:
+        return self.chosen.cut or self.rejected.cut
+
+
+@dataclass
+class Dropped:
+    """A sound row that cannot be used."""
+
+    source: str
+    reason: str
+    """The same for all rows that are dropped alike, so that they can be counted."""
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.reason}" + (f" ({self.detail})" if self.detail else "")
+
+
+type Example = Prompt | Conversation | Pair
+
+
+class Unusable(Exception):
+    """Raised with a reason, and optionally a detail, to drop the row at hand."""

@@ -1,0 +1,35 @@
+"""Asks the Hub about a repository once, with a deadline: the libraries themselves retry for minutes."""
+
+from nemo_rl.errors import UserError
+
+TIMEOUT = 10
+
+
+class DataUnavailableError(UserError):
+    """A Hub dataset that may well exist but cannot be reached."""
+
+
+def why_unreachable(name: str, repo_type: str, key: str) -> str | None:
+    """None if the Hub serves `name`. A repository that the Hub denies is an error."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        url = hf_hub_url(name, "config.json" if repo_type == "model" else "README.md", repo_type=repo_type)
+        get_hf_file_metadata(url, timeout=TIMEOUT)
+    except errors.HFValidationError as error:
+        raise UserError(f"{key}={name} is neither a path that exists nor a Hub name") from error
+    except errors.GatedRepoError as error:
+        raise UserError(f"{key}={name} is gated; accept its terms on the Hub and set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise UserError(
+            f"{key}={name} is neither a path that exists nor a {repo_type} on the Hub; if it is private, set HF_TOKEN"
+        ) from error
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # The HTTP client, and so its errors, changes between versions of huggingface_hub.
+        return f"{type(error).__name__}: {first_line(error)}"
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]

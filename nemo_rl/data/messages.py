@@ -1,0 +1,134 @@
+"""Brings the ways people write text, turns and tools to the one that chat templates expect."""
+
+import ast
+import json
+import math
+import re
+from typing import Any
+
+from nemo_rl.data.readers.json_files import parse
+from nemo_rl.data.readers.rows import BadRow, fold, show
+
+type Message = dict[str, Any]
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
+}
+_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant):")
+
+
+def as_text(value: Any, column: str) -> str:
+    """Text, or a number as it was typed."""
+    if isinstance(value, str):
+        if not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError as error:
+                raise BadRow(f"`{column}` holds half of a character, {show(value[error.start])}; remove it") from error
+        return value
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if value is None or isinstance(value, dict | list | bytes) or (isinstance(value, float) and math.isnan(value)):
+        raise BadRow(f"`{column}` must be text, but it is {show(value)}")
+    return str(value)
+
+
+def as_structure(value: Any, column: str) -> Any:
+    """A list or a mapping, which a table's cell holds as JSON or as Python prints it."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse(value)
+    except BadRow as error:
+        try:
+            # NumPy prints an array of dicts with line breaks in place of commas.
+            return ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise BadRow(f"`{column}`: {error}") from error
+
+
+def as_turns(value: Any, role: str, column: str) -> list[Message]:
+    """The messages in a cell. Plain text is one message from `role`."""
+    if isinstance(value, str):
+        if value.startswith("\n\nHuman:"):
+            return _transcript(as_text(value, column))
+        if not _TURNS_AS_TEXT.match(value):
+            return [{"role": role, "content": as_text(value, column)}]
+        value = as_structure(value, column)
+    if isinstance(value, dict):
+        value = value.get("messages", [value])
+    if not isinstance(value, list):
+        return [{"role": role, "content": as_text(value, column)}]
+    return [_message(item, column) for item in value]
+
+
+def as_tools(value: Any, column: str) -> list[dict[str, Any]] | None:
+    """Tool schemas in OpenAI's form. Their parameters stay as written."""
+    tools = as_structure(value, column) if value else None
+    if not tools:
+        return None
+    tools = [as_structure(tool, column) for tool in (tools if isinstance(tools, list) else [tools])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow(f"`{column}` must be a list of tool schemas, but it is {show(value)}")
+    return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def _message(item: Any, column: str) -> Message:
+    if not isinstance(item, dict):
+        raise BadRow(f"`{column}` must hold messages with a role and content, but it holds {show(item)}")
+    if len(item) == 2 and item.get("role") in ("user", "assistant", "system") and type(item.get("content")) is str:
+        as_text(item["content"], column)
+        return item  # The usual case, kept short for the sake of large files.
+    message = {fold(key): value for key, value in item.items() if value is not None}
+    speaker = message.pop("role", None) or message.pop("from", None)
+    if fold(speaker) not in ROLES:
+        raise BadRow(f"a message in `{column}` has the role {show(speaker)}; use system, user, assistant or tool")
+    content = message.pop("content" if "content" in message else "value", None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if fold(speaker) in ("function_call", "tool_call"):
+        content, calls = None, content
+    if calls:
+        calls = as_structure(calls, column)
+        message["tool_calls"] = [_call(call, column) for call in (calls if isinstance(calls, list) else [calls])]
+    elif content is None:
+        raise BadRow(f"a message in `{column}` has no content: {show(item)}")
+    role = ROLES[fold(speaker)]
+    if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return {"role": role, "content": "" if content is None else _content(content, column)} | message
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _content(content: Any, column: str) -> str:
+    if not _is_parts(content):
+        return as_text(content, column)
+    if other := [part["type"] for part in content if "text" not in part]:
+        raise BadRow(f"a message in `{column}` has a part of type {show(other[0])}; only text is supported")
+    return "".join(as_text(part["text"], column) for part in content)
+
+
+def _call(call: Any, column: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(f"a tool call in `{column}` names no function: {show(call)}")
+    # OpenAI stores arguments as JSON text. Templates expect a mapping, and would quote the text a second time.
+    arguments = as_structure(function.get("arguments") or function.get("parameters") or {}, f"{column}: arguments")
+    identity = {"id": call["id"]} if "id" in call else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _transcript(text: str) -> list[Message]:
+    """Anthropic's `Human: ... Assistant: ...`, without the empty turn that asks for a reply."""
+    parts = _TRANSCRIPT_TURN.split(text)
+    turns = [
+        {"role": ROLES[speaker.lower()], "content": content.removeprefix(" ")}
+        for speaker, content in zip(parts[1::2], parts[2::2], strict=True)
+    ]
+    return turns if turns[-1]["content"] else turns[:-1]

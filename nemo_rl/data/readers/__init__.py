@@ -1,0 +1,1 @@
+"""Turns files and Hub datasets into rows. Imports neither torch nor transformers."""

@@ -1,0 +1,104 @@
+"""Finds the files that a path stands for, and picks each one's reader."""
+
+import glob
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from nemo_rl.data.readers import text
+from nemo_rl.data.readers.json_files import read_json
+from nemo_rl.data.readers.rows import Rows
+from nemo_rl.errors import UserError
+
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "metadata.json")
+SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
+    ("validation", "valid", "val", "dev", "eval"), "validation"
+)
+
+
+def find_files(data_path: str, splits: Sequence[str], subset: str | None = None, *, strict: bool = False) -> list[Path]:
+    """The files of a path or a glob, or a folder's files of the first of `splits` that it has. Empty if no such path.
+
+    A folder that is not divided into splits is taken whole, unless `strict` says that the split was asked for by name.
+    """
+    path = Path(data_path).expanduser()
+    if not path.exists():
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
+        files = [match for match in matches if match.is_file()]
+        return sorted([file for file in files if _is_data(file)] or files, key=_natural)
+    if not path.is_dir():
+        return [path]
+    if subset and (path / subset).is_dir():
+        path /= subset
+    files = [file for file in path.rglob("*") if _is_data(file) and not _hidden(file.relative_to(path))]
+    files.sort(key=_natural)
+    if not files:
+        raise UserError(f"{path} holds no data files ({', '.join(FORMATS)})")
+    if (path / "state.json").is_file():  # One split, saved by `datasets`.
+        return files
+    for split in splits:
+        if chosen := [file for file in files if _in_split(file.relative_to(path), split)]:
+            return _one_copy(chosen, path)
+    if strict or any(_in_split(file.relative_to(path), split) for file in files for split in SPLITS):
+        names = ", ".join(str(file.relative_to(path)) for file in files[:6])
+        raise UserError(f"{path} has no {' or '.join(splits)} split among {names}; set `split`, or name a file")
+    return _one_copy(files, path)
+
+
+def read_file(path: Path, *, encoding: str | None = None, headers: Collection[str] = ()) -> Rows:
+    """The content decides the format, not the name. `headers` are folded column names that mark a table's header."""
+    name = str(path)
+    try:
+        file = text.decompressed(path)
+        if text.peek(file, 6).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            from nemo_rl.data.readers.arrow_files import read_arrow
+
+            return read_arrow(file, name)
+        file = text.as_utf8(file, name, encoding)
+        start = text.peek(file, 4096).lstrip()
+        if b"\0" in start:
+            raise UserError(f"{name} is not text, Parquet or Arrow; save it as one of {', '.join(FORMATS)}")
+        if _format(path) not in (".csv", ".tsv") and (not start or start[:1] in b"{[" or "json" in _format(path)):
+            return read_json(file, name)
+        from nemo_rl.data.readers.csv_files import read_csv
+
+        return read_csv(file, name, headers)
+    except OSError as error:
+        raise UserError(f"{name} cannot be read: {error.strerror or error}") from error
+
+
+def _format(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def _is_data(path: Path) -> bool:
+    cached = path.name.startswith("cache-") and path.suffix == ".arrow"  # `datasets` leaves these beside its data.
+    return _format(path) in FORMATS and path.name not in METADATA and not cached and path.is_file()
+
+
+def _hidden(path: Path) -> bool:
+    return any(part.startswith((".", "__", "~$")) for part in path.parts)
+
+
+def _natural(path: Path) -> list[str]:
+    """Sorts part-2 before part-10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
+
+
+def _in_split(path: Path, split: str) -> bool:
+    wanted = SPLITS.get(split.lower())
+    names = [name for name, meaning in SPLITS.items() if meaning == wanted] or [re.escape(split)]
+    # OpenMathInstruct-2's train_1M is not part of its train, while train_1 is.
+    return bool(re.search(rf"(?<![a-z0-9])({'|'.join(names)})(?![a-z]|_\d+[km]\b)", str(path), re.IGNORECASE))
+
+
+def _one_copy(files: list[Path], folder: Path) -> list[Path]:
+    """Refuses a folder with the same table in two formats, whose rows would count twice."""
+    seen: dict[str, Path] = {}
+    for file in files:
+        stem = str(file)[: str(file).lower().rindex(_format(file))]
+        if seen.setdefault(stem, file) != file:
+            raise UserError(f"{folder} holds both {seen[stem].name} and {file.name}; name one, or give a glob")
+    return files

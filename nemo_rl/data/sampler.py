@@ -1,0 +1,81 @@
+"""Draws full batches in an order that depends only on the seed and the epoch."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from nemo_rl.data.dataset import Dataset
+from nemo_rl.data.examples import Dropped
+from nemo_rl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Sampler:
+    """Rows at an epoch's end that do not fill a batch sit that epoch out. `max_epochs=-1` sets no limit."""
+
+    def __init__(self, dataset: Dataset, batch_size: int, *, shuffle: bool, seed: int, max_epochs: int) -> None:
+        self._dataset, self._batch_size = dataset, batch_size
+        self._shuffle, self._seed, self._max_epochs = shuffle, seed, max_epochs
+        if len(dataset) < batch_size:
+            raise self._too_few(f"{len(dataset):,} training rows")
+        self.epoch, self._position = 0, 0
+        self._order: tuple[int, np.ndarray] | None = None
+        self._counts = {"cut": 0, "dropped": 0}
+
+    @property
+    def total_batches(self) -> int | None:
+        """An upper bound, as dropped rows are found only when they are drawn."""
+        return None if self._max_epochs < 0 else len(self._dataset) // self._batch_size * self._max_epochs
+
+    def next_batch(self) -> list[Any] | None:
+        """The dataset's next examples, or None once the epochs are used up."""
+        while self._max_epochs < 0 or self.epoch < self._max_epochs:
+            from_start, batch = self._position == 0, []
+            while len(batch) < self._batch_size and self._position < len(self._dataset):
+                example = self._dataset[self._index(self._position)]
+                self._position += 1
+                if isinstance(example, Dropped):
+                    self._counts["dropped"] += 1
+                else:
+                    batch.append(example)
+            if len(batch) == self._batch_size:
+                self._counts["cut"] += sum(getattr(example, "cut", False) for example in batch)
+                return batch
+            if from_start:
+                raise self._too_few(f"{len(batch):,} usable rows of {len(self._dataset):,}")
+            self.epoch, self._position = self.epoch + 1, 0
+        return None
+
+    def take_counts(self) -> dict[str, int]:
+        """Rows `cut` and `dropped` since the last call."""
+        counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
+        return counts
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "position": self._position, "rows": len(self._dataset)}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.epoch, self._position = state["epoch"], state["position"]
+        if state["rows"] != len(self._dataset):
+            self._position = 0
+            logger.warning(
+                f"The checkpoint was trained on {state['rows']:,} rows and there are now {len(self._dataset):,}, "
+                f"so epoch {self.epoch + 1} starts again"
+            )
+
+    def _index(self, position: int) -> int:
+        if not self._shuffle:
+            return position
+        if self._order is None or self._order[0] != self.epoch:
+            order = np.arange(len(self._dataset), dtype=np.uint32)
+            np.random.default_rng([self._seed % 2**64, self.epoch + 1]).shuffle(order)
+            self._order = self.epoch, order
+        return int(self._order[1][position])
+
+    def _too_few(self, rows: str) -> UserError:
+        return UserError(
+            f"{self._dataset.label} has {rows}, fewer than one batch of {self._batch_size}; add rows, or lower the "
+            "batch size (grpo.num_prompts_per_step, or policy.train_global_batch_size without generation)"
+        )

@@ -1,0 +1,90 @@
+"""Loads the tokenizer with the chat template that the recipe asks for."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.hub import first_line, why_unreachable
+from nemo_rl.data.readers.text import read_text
+from nemo_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+JOIN_CONTENTS = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+TEMPLATE_KEY = "policy.tokenizer.chat_template"
+
+
+class TokenizerUnavailableError(UserError):
+    """A tokenizer on the Hub that may well exist but cannot be reached."""
+
+
+def load_tokenizer(policy: PolicyConfig) -> "PreTrainedTokenizerBase":
+    name = policy.tokenizer.name or policy.model_name
+    key = "policy.model_name" if name == policy.model_name else "policy.tokenizer.name"
+    if not name:
+        raise UserError("policy.model_name is not set; give a Hub name or a folder")
+    template = _template(policy.tokenizer.chat_template)
+    tokenizer = _load(name, key)
+    if template is None and not tokenizer.chat_template:
+        logger.warning(f"{name} has no chat template, so messages are joined as they are; {TEMPLATE_KEY} can set one")
+        template = JOIN_CONTENTS
+    if template is not None:
+        tokenizer.chat_template = template
+    if tokenizer.pad_token is None and tokenizer.eos_token is not None:
+        tokenizer.pad_token = tokenizer.eos_token
+    _try_template(tokenizer, policy)
+    return tokenizer
+
+
+def _load(name: str, key: str) -> "PreTrainedTokenizerBase":
+    folder = Path(name).expanduser()
+    unreachable = None if folder.is_dir() else why_unreachable(name, "model", key)
+
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder if folder.is_dir() else name, local_files_only=bool(unreachable), trust_remote_code=False
+        )
+    except Exception as error:
+        if unreachable:
+            raise TokenizerUnavailableError(
+                f"{key}={name} is not a folder or in the cache, and the Hub cannot be reached ({unreachable})"
+            ) from error
+        raise UserError(f"{key}={name}: its tokenizer cannot be loaded ({first_line(error)})") from error
+    # Given a config and no tokenizer files, transformers 5 builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise UserError(f"{key}={name} holds no tokenizer; name one in policy.tokenizer.name")
+    return tokenizer
+
+
+def _template(setting: str | None) -> str | None:
+    """The Jinja text that replaces the tokenizer's own, if any."""
+    if setting is None:
+        return JOIN_CONTENTS
+    if setting.lower() == "default":
+        return None
+    if "{{" in setting or "{%" in setting:
+        return setting
+    if setting.endswith(".jinja"):
+        return read_text(setting, TEMPLATE_KEY)
+    raise UserError(f"{TEMPLATE_KEY}={setting} is not `default`, null, Jinja text or a path ending in .jinja")
+
+
+def _try_template(tokenizer: "PreTrainedTokenizerBase", policy: PolicyConfig) -> None:
+    question = "Is this shown?"
+    try:
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}],
+            tokenize=False,
+            add_generation_prompt=True,
+            **(policy.tokenizer.chat_template_kwargs or {}),
+        )
+    except Exception as error:
+        raise UserError(f"{TEMPLATE_KEY} fails on one user message: {first_line(error)}") from error
+    if question not in text:
+        raise UserError(f"{TEMPLATE_KEY} leaves out the user's message; it must print each `content` in `messages`")
