@@ -1,0 +1,1 @@
+"""Rewards. Nothing here imports torch, so that scorer processes start quickly."""

@@ -1,0 +1,33 @@
+"""The `arithmetic` environment: 1 when a finished reply's last number is the reference, else 0."""
+
+import re
+from decimal import Decimal
+
+from nemo_rl.environments.interface import Episode, Scorer
+from nemo_rl.errors import UserError
+
+# The minus of `12-5` is no sign, and a comma belongs to a number only between groups of three digits.
+_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+class ArithmeticScorer(Scorer):
+    """Takes time in proportion to the reply's length, so it needs no process of its own."""
+
+    def score(self, episodes: list[Episode]) -> list[float | None]:
+        return [float(_is_right(episode)) for episode in episodes]
+
+
+def _is_right(episode: Episode) -> bool:
+    reference = episode.ground_truth()
+    if not _NUMBER.fullmatch(reference):
+        raise UserError(
+            f"{episode.source}: the `arithmetic` environment needs a plain number as the reference answer, "
+            f"and this row has {reference!r:.80}; for other answers set `env_name: math`"
+        )
+    numbers = _NUMBER.findall(episode.reply)
+    # A reply that was cut off has given no answer, whatever number it happened to reach.
+    return episode.finish_reason == "stop" and bool(numbers) and _value(numbers[-1]) == _value(reference)
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(number.replace(",", "").replace("−", "-"))

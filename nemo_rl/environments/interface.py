@@ -1,0 +1,77 @@
+"""What is scored, and the two kinds of thing that score it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from nemo_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+type MessageLog = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One finished sample.
+
+    Attributes:
+        messages: the prompt's messages, and then the assistant's reply as text.
+        columns: the columns of the data row, with the reference answer as `ground_truth`.
+        source: the row's `file:line`, for messages.
+    """
+
+    env_name: str
+    messages: MessageLog
+    columns: dict[str, Any]
+    finish_reason: Literal["stop", "length"]
+    completion_ids: list[int]
+    source: str
+
+    @property
+    def reply(self) -> str:
+        return self.messages[-1]["content"]
+
+    def ground_truth(self) -> str:
+        """The reference answer as text, for the environments that cannot do without one."""
+        value = self.columns.get("ground_truth")
+        if not isinstance(value, str | int | float) or value != value or not str(value).strip():
+            raise UserError(
+                f"{self.source}: the `{self.env_name}` environment needs a reference answer, as text or a number, "
+                f"and this row has {value!r:.80}; fill it in, or set `output_key` to the column that holds it"
+            )
+        return str(value).strip()
+
+
+class Scorer(ABC):
+    """How a run sees an environment."""
+
+    @abstractmethod
+    def score(self, episodes: list[Episode]) -> list[float | None]:
+        """One finite reward for each episode, or None where it could not be scored."""
+
+    def close(self) -> None:  # noqa: B027
+        """End the scorer's processes, if it has any."""
+
+
+class EnvironmentReturn[Metadata](NamedTuple):
+    """The result of a step, with one entry for each conversation in every field.
+
+    Only `rewards` and `terminateds` are read. Each is a tensor, an array or a list.
+    """
+
+    observations: list[dict[str, str]]
+    metadata: list[Metadata]
+    next_stop_strings: list[list[str] | None] | list[None]
+    rewards: "Tensor | list[float] | list[float | None]"
+    terminateds: "Tensor | list[bool]"
+    answers: list[str | None] | None = None
+
+
+class EnvironmentInterface[Metadata](ABC):
+    """A user's environment, named by `env.<name>.class_path`. Its constructor is given `env.<name>.cfg`."""
+
+    @abstractmethod
+    def step(self, message_log_batch: list[MessageLog], metadata: list[Metadata]) -> EnvironmentReturn[Metadata]:
+        """Score each conversation's last message. `metadata` holds the columns of each one's data row."""

@@ -1,0 +1,90 @@
+"""The `math` environment: 1 when math-verify finds the reply's answer equal to the reference, else 0."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments.interface import Episode, Scorer
+from nemo_rl.environments.pool import Lost, Pool
+from nemo_rl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_FINAL_NUMBER = re.compile(r"####[ \t]*(-?\$?[\d.][\d.,/]*)\s*\Z")
+_SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}")
+
+
+class MathScorer(Scorer):
+    def __init__(self, key: str, config: EnvConfig) -> None:
+        self._key = key
+        timeout = config.timeout_seconds or 10
+        self._pool = Pool(key, load_verifier, config.num_workers or 8, timeout, config.startup_timeout_seconds)
+
+    def score(self, episodes: list[Episode]) -> list[float | None]:
+        for episode in episodes:
+            if not final_answer(episode.ground_truth()):
+                raise UserError(f"{episode.source}: the reference answer's last `####` or box is empty; fill it in")
+        results = self._pool.map([(episode.reply, episode.ground_truth()) for episode in episodes])
+        if lost := [(e.source, r.reason) for e, r in zip(episodes, results, strict=True) if isinstance(r, Lost)]:
+            message = "%s could not score %d of %d replies; on one to %s the verifier %s"
+            logger.warning(message, self._key, len(lost), len(episodes), *lost[0])
+        return [None if isinstance(result, Lost) else result for result in results]
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def load_verifier() -> Callable[[tuple[str, str]], float]:
+    """Runs in a scorer process, so that the driver never imports sympy."""
+    import math_verify
+
+    # math-verify's own time-outs would turn a slow answer into a wrong one. The pool keeps the time instead.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    parse = functools.partial(math_verify.parse, parsing_timeout=0)
+
+    @functools.lru_cache(maxsize=256)
+    def parse_reference(text: str) -> list:
+        if "####" not in text and "\\boxed" not in text and _is_prose(text) and (found := parse(text)):
+            return found
+        # Outside a box, math-verify would read `2\sqrt{3}` as 2 and `1, 2, 3` as 3.
+        return parse(f"\\boxed{{{final_answer(text)}}}")
+
+    def verify(pair: tuple[str, str]) -> float:
+        reply, reference = pair
+        # math-verify does not know GSM8K's marker, and would prefer a number that follows the word "answer".
+        if marked := _FINAL_NUMBER.search(reply):
+            reply = marked[1]
+        return float(math_verify.verify(parse_reference(reference), parse(reply), timeout_seconds=None))
+
+    verify(("\\boxed{x + \\frac{1}{2}}", "0.5 + x"))  # builds the parser's tables before any item's clock runs
+    return verify
+
+
+def final_answer(reference: str) -> str:
+    """The bare LaTeX of a reference: what follows a last-line `####`, or the last box's content, or all of it."""
+    _, marker, tail = reference.rpartition("####")
+    if marker and "\n" not in tail.strip():
+        reference = tail
+    if boxes := list(re.finditer(r"\\(?:boxed|fbox)\b\s*", reference)):
+        reference = _argument(reference[boxes[-1].end() :])
+    reference = " ".join(re.sub(r"(?<!\\)(\$|\\[][()])", "", reference).split())
+    return f"{Decimal(reference):f}" if _SCIENTIFIC.fullmatch(reference) else reference
+
+
+def _argument(latex: str) -> str:
+    """The argument of the command that `latex` follows: a group in braces, or the rest of the formula."""
+    depth = 0
+    if latex.startswith("{"):
+        for token in re.finditer(r"\\.|[{}]", latex):
+            depth += {"{": 1, "}": -1}.get(token[0], 0)
+            if depth == 0:
+                return latex[1 : token.start()]
+    return latex.partition("$")[0]
+
+
+def _is_prose(text: str) -> bool:
+    outside_commands = re.sub(r"\\[A-Za-z]+(\{[^{}]*\})?", " ", text)
+    return len(re.findall(r"(?<!\S)[A-Za-z]{2,}(?!\S)", outside_commands)) >= 3

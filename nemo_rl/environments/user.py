@@ -1,0 +1,185 @@
+"""A user's reward function or `EnvironmentInterface`, run in processes that can be killed."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import inspect
+import itertools
+import logging
+import math
+import reprlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nemo_rl import plugins
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments.interface import Episode, Scorer
+from nemo_rl.environments.pool import Lost, Pool
+from nemo_rl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MAX_LOST_BATCHES = 3
+
+
+class UserScorer(Scorer):
+    def __init__(self, key: str, config: EnvConfig) -> None:
+        self._key = key
+        self._lost_batches = 0
+        setup = functools.partial(_RewardFunction if config.reward_function else _Environment, key, config)
+        timeout = config.timeout_seconds or 600
+        self._pool = Pool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
+        try:
+            self._pool.start()
+        except BaseException:
+            self._pool.close()
+            raise
+
+    def score(self, episodes: list[Episode]) -> list[float | None]:
+        # A prompt's samples stay in one call, so that a reward can compare them.
+        groups = [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.source)]
+        size = math.ceil(len(groups) / self._pool.size)
+        parts = [list(itertools.chain(*part)) for part in itertools.batched(groups, size)]
+        results = self._pool.map(parts)
+
+        self._lost_batches = self._lost_batches + 1 if all(isinstance(result, Lost) for result in results) else 0
+        rewards = []
+        for part, result in zip(parts, results, strict=True):
+            if isinstance(result, Lost):
+                if self._lost_batches >= MAX_LOST_BATCHES:
+                    raise UserError(
+                        f"{self._key} has scored nothing in {MAX_LOST_BATCHES} batches in a row: the scorer "
+                        f"{result.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
+                    )
+                logger.warning("%s could not score %d replies: the scorer %s", self._key, len(part), result.reason)
+                result = [None] * len(part)
+            rewards += result
+        return rewards
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+class _UserCode:
+    """Calls a user's code in a scorer process, and words what goes wrong there."""
+
+    def __init__(self, key: str, name: str) -> None:
+        self.label = f"{key}={name}"
+        self.target = plugins.load(name, key)
+        self._runner = asyncio.Runner()  # one loop for all calls, since async clients are tied to their first loop
+
+    def call(self, function: Callable[[], Any], fix: str) -> Any:
+        try:
+            result = function()
+            if inspect.iscoroutine(result):
+                result = self._runner.run(result)
+            return list(result) if isinstance(result, Iterator) else result
+        except (Exception, SystemExit) as error:
+            text = plugins.describe(error)
+            text = text if len(text) <= 500 else f"{text[:250]} … {text[-250:]}"
+            raise UserError(f"{self.label} raised {text}; {fix}") from error
+
+    def as_list(self, values: Any, what: str, episodes: list[Episode]) -> list[Any]:
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple):
+            raise UserError(
+                f"{self.label} returned {reprlib.repr(values)} as its {what}; return a list, one for each completion"
+            )
+        if len(values) != len(episodes):
+            raise UserError(
+                f"{self.label} returned {len(values)} {what} for {len(episodes)} completions; "
+                "return one for each, in order, with a reward of None for what cannot be scored"
+            )
+        return list(values)
+
+    def rewards(self, values: Any, episodes: list[Episode]) -> list[float | None]:
+        return list(map(self._reward, self.as_list(values, "rewards", episodes), episodes))
+
+    def _reward(self, value: Any, episode: Episode) -> float | None:
+        if value is None:
+            return None
+        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            return float(value) if math.isfinite(value) else None  # unlike `float`, `isfinite` refuses text
+        raise UserError(
+            f"{self.label} returned {reprlib.repr(value)} as the reward of a reply to {episode.source}; "
+            "return a number, or None for what cannot be scored"
+        )
+
+
+class _RewardFunction(_UserCode):
+    """Calls `fn(prompts, completions, **columns)` by keyword, as TRL does."""
+
+    def __init__(self, key: str, config: EnvConfig) -> None:
+        super().__init__(f"{key}.reward_function", config.reward_function or "")
+        if not callable(self.target) or inspect.isclass(self.target):
+            raise UserError(f"{self.label} is not a function; name one, or name a class with {key}.class_path")
+        self._key = key
+        self._as_text = config.reward_input == "text"
+        self._parameters = inspect.signature(self.target).parameters
+
+    def __call__(self, episodes: list[Episode]) -> list[float | None]:
+        fix = "return None for what cannot be scored"
+        if not self._as_text:
+            fix += f". Each completion is a list of one message; for strings, set {self._key}.reward_input=text"
+        arguments = self._accepted(self._arguments(episodes))
+        return self.rewards(self.call(lambda: self.target(**arguments), fix), episodes)
+
+    def _arguments(self, episodes: list[Episode]) -> dict[str, list[Any]]:
+        names = dict.fromkeys(name for episode in episodes for name in episode.columns)
+        # Samples of one row share its objects, and a function that changes one must not change its neighbours.
+        arguments = {name: [copy.deepcopy(episode.columns.get(name)) for episode in episodes] for name in names}
+        if self._as_text:
+            prompts = ["\n\n".join(m.get("content") or "" for m in episode.messages[:-1]) for episode in episodes]
+        else:
+            prompts = [copy.deepcopy(episode.messages[:-1]) for episode in episodes]
+        arguments.setdefault("finish_reason", [episode.finish_reason for episode in episodes])
+        return arguments | {
+            "prompts": prompts,
+            "completions": [episode.reply if self._as_text else episode.messages[-1:] for episode in episodes],
+            "completion_ids": [episode.completion_ids for episode in episodes],
+        }
+
+    def _accepted(self, arguments: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        for name, parameter in self._parameters.items():
+            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if not variadic and parameter.default is parameter.empty and name not in arguments:
+                raise UserError(
+                    f"{self.label} takes `{name}`, which is not a column of the data; "
+                    f"give it a default, or use one of {', '.join(sorted(arguments))}"
+                )
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
+            return arguments
+        return {name: values for name, values in arguments.items() if name in self._parameters}
+
+
+class _Environment(_UserCode):
+    """Takes one step of an `EnvironmentInterface`."""
+
+    def __init__(self, key: str, config: EnvConfig) -> None:
+        super().__init__(f"{key}.class_path", config.class_path or "")
+        # NeMo-RL's environments are decorated with `ray.remote`. This process already is their actor.
+        cls: Any = getattr(self.target, "__ray_actor_class__", self.target)
+        if not inspect.isclass(cls) or not hasattr(cls, "step"):
+            raise UserError(
+                f"{self.label} is not a class with a `step` method; "
+                f"name an EnvironmentInterface, or name a function with {key}.reward_function"
+            )
+        arguments = [config.cfg] if config.cfg or inspect.signature(cls).parameters else []
+        self._environment = self.call(lambda: cls(*arguments), f"its constructor is given {key}.cfg as one dict")
+
+    def __call__(self, episodes: list[Episode]) -> list[float | None]:
+        logs = [copy.deepcopy(episode.messages) for episode in episodes]
+        metadata = [copy.deepcopy(episode.columns) for episode in episodes]
+        result = self.call(lambda: self._environment.step(logs, metadata), "give None for what cannot be scored")
+        if not (hasattr(result, "rewards") and hasattr(result, "terminateds")):
+            raise UserError(f"{self.label} returned {reprlib.repr(result)} from `step`; return an EnvironmentReturn")
+        for episode, terminated in zip(
+            episodes, self.as_list(result.terminateds, "terminateds", episodes), strict=True
+        ):
+            if not terminated:
+                raise UserError(
+                    f"{self.label} asked for another turn on {episode.source}, and episodes have only one; "
+                    "return `terminateds` that are all true"
+                )
+        return self.rewards(result.rewards, episodes)

@@ -1,0 +1,54 @@
+import re
+import subprocess
+
+import pytest
+
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments.registry import Environments, problems
+from nemo_rl.errors import UserError
+
+
+def test_each_episode_goes_to_its_own_environment(python_file, episode):
+    config = EnvConfig(reward_function=f"{python_file('def reward(n): return n')}:reward")
+    with Environments({"mine": config}, {"mine", "arithmetic"}) as environments:
+        episodes = [episode(n=7), episode(env="arithmetic"), episode(n=8), episode("5", env="arithmetic")]
+        assert environments.score(episodes) == [7, 1, 8, 0]
+        assert environments.score([]) == []
+
+
+def test_a_users_function_replaces_the_built_in_of_that_name(python_file, episode):
+    config = EnvConfig(reward_function=f"{python_file('def reward(): return [9]')}:reward")
+    with Environments({"math": config}, {"math"}) as environments:
+        assert environments.score([episode(env="math")]) == [9]
+
+
+def test_a_reward_that_no_dataset_uses_is_announced(caplog):
+    with Environments({"mine": EnvConfig(reward_function="mine.py:reward"), "math": EnvConfig()}, {"arithmetic"}):
+        assert caplog.messages == ["env.mine scores nothing, since no dataset has `env_name: mine`"]
+
+
+def test_an_unknown_name_is_refused_with_the_nearest():
+    with pytest.raises(UserError, match="env_name=maths is not an environment; did you mean math"):
+        Environments({}, {"maths"})
+
+
+def test_all_problems_are_found_without_running_anything(python_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(subprocess, "Popen")
+    python_file("raise SystemExit\ndef reward(): ...")
+    python_file("\n\nx = 1\ndef reward(:", "broken.py")
+    cases = {
+        "a": ({}, "env_name=a is not an environment"),
+        "b": ({"reward_function": "gone.py:reward"}, r"cannot read \S+/gone\.py: No such file"),
+        "c": ({"reward_function": "./mine.py:reward", "class_path": "mine.py:reward"}, "has both"),
+        "d": ({"reward_function": "mine.py:rewrad"}, "defines no `rewrad`"),
+        "e": ({"reward_function": "mine.py"}, "names no object"),
+        "f": ({"class_path": "no_such_package.envs.Mine"}, "no module no_such_package"),
+        "g": ({"reward_function": "broken.py:reward"}, r"broken\.py:2 is not valid Python"),
+        "h": ({"reward_function": "mine.py:reward", "cfg": {"a": 1}}, r"env\.h\.cfg is for"),
+        "math": ({"reward_input": "text"}, r"env\.math\.reward_input is for"),
+    }
+    configs = {name: EnvConfig(**keys) for name, (keys, _) in cases.items()}
+    for found, (_, expected) in zip(problems(configs, set(cases)), cases.values(), strict=True):
+        assert re.search(expected, found)
+    assert problems({"mine": EnvConfig(reward_function="mine.py:reward")}, {"mine", "math", "arithmetic"}) == []
