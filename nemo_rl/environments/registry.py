@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import importlib.util
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -14,8 +13,6 @@ from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.environments.maths import MathScorer
 from nemo_rl.environments.user import UserScorer
 from nemo_rl.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 BUILT_IN: dict[str, Callable[[str, EnvConfig], Scorer]] = {
     "math": MathScorer,
@@ -29,9 +26,6 @@ class Environments:
     def __init__(self, configs: dict[str, EnvConfig], names: set[str]) -> None:
         if found := problems(configs, names):
             raise UserError("\n".join(found))
-        for name in sorted(configs.keys() - names):
-            if _is_users(configs[name]):
-                logger.warning("env.%s scores nothing, since no dataset has `env_name: %s`", name, name)
         self._scorers: dict[str, Scorer] = {}
         with contextlib.ExitStack() as stack:
             for name in sorted(names):

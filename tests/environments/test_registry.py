@@ -22,11 +22,6 @@ def test_a_users_function_replaces_the_built_in_of_that_name(python_file, episod
         assert environments.score([episode(env="math")]) == [9]
 
 
-def test_a_reward_that_no_dataset_uses_is_announced(caplog):
-    with Environments({"mine": EnvConfig(reward_function="mine.py:reward"), "math": EnvConfig()}, {"arithmetic"}):
-        assert caplog.messages == ["env.mine scores nothing, since no dataset has `env_name: mine`"]
-
-
 def test_an_unknown_name_is_refused_with_the_nearest():
     with pytest.raises(UserError, match="env_name=maths is not an environment; did you mean math"):
         Environments({}, {"maths"})

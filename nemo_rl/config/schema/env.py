@@ -20,7 +20,7 @@ class EnvConfig(Section):
     """The argument of that class's constructor."""
     num_workers: PositiveInt | None = None
     """The most scorer processes, and never more than the cores. By default, 8 for `math` and 1 for a user's code."""
-    timeout_seconds: float | None = Field(None, gt=0, le=_WEEK)
+    timeout_seconds: float | None = Field(default=None, gt=0, le=_WEEK)
     """When a scorer process is killed. By default, 10 for one reply in `math` and 600 for one call of a user's code."""
-    startup_timeout_seconds: float = Field(300, gt=0, le=_WEEK)
+    startup_timeout_seconds: float = Field(default=300, gt=0, le=_WEEK)
     """How long a scorer process may take to import and construct its scorer."""

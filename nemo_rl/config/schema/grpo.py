@@ -48,11 +48,11 @@ class PolicyLossConfig(Section):
     """Bounds the log-ratio that enters the KL estimator."""
     kl_output_clamp_value: PositiveFloat | None = 10.0
     """Bounds each token's KL estimate."""
-    ratio_clip_min: float = Field(0.2, ge=0, le=1)
+    ratio_clip_min: float = Field(default=0.2, ge=0, le=1)
     """The ratio is clipped below at 1 minus this."""
     ratio_clip_max: NonNegativeFloat = 0.2
     """The ratio is clipped above at 1 plus this."""
-    ratio_clip_c: float | None = Field(None, gt=1)
+    ratio_clip_c: float | None = Field(default=None, gt=1)
     """Dual clipping: bounds the ratio where the advantage is negative."""
     token_level_loss: bool = True
     """Average over all tokens. If false, average within each sample and then over samples."""

@@ -8,7 +8,7 @@ from nemo_rl.config.schema.grpo import LoopConfig
 class SupervisedConfig(LoopConfig):
     """The keys of the algorithms that validate on a loss."""
 
-    val_batches: int = Field(-1, ge=-1)
+    val_batches: int = Field(default=-1, ge=-1)
     """The most batches taken from each validation set; -1 or 0 takes all."""
     val_global_batch_size: PositiveInt | None = None
     """Samples, or pairs, in a validation batch. By default, `policy.train_global_batch_size`."""
