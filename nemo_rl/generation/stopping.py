@@ -16,7 +16,7 @@ class StopRule:
 
     def __init__(self, policy: PolicyConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         generation = policy.generation
-        self.token_ids = set(generation.stop_token_ids or ())
+        self.token_ids: set[int] = set(generation.stop_token_ids or ())
         vocabulary = config.get_text_config().vocab_size
         if self.token_ids and max(self.token_ids) >= vocabulary:
             raise UserError(
