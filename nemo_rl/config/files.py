@@ -73,7 +73,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _check_shape(path: Path, content: bytes) -> None:
-    """Looks at the flat stream of events first, since libyaml's recursive composer crashes on deep nesting."""
+    """Looks at the flat stream of events first, since all that comes after recurses into the nesting."""
     depth = 0
     for event in yaml.parse(content, yaml.CSafeLoader):
         where = f"{path}:{event.start_mark.line + 1}"
@@ -91,6 +91,11 @@ def _syntax_message(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> 
     problem = (error.problem or "").split(" See http")[0]
     if b"\t" in text[: len(text) - len(text.lstrip(b"\0 \t"))]:
         problem = "the line is indented with a tab; use spaces"
+    elif "\N{NO-BREAK SPACE}".encode() in (recent := b"\n".join(content.splitlines()[: line + 1])):
+        line = recent.count(b"\n", 0, recent.rindex("\N{NO-BREAK SPACE}".encode()))
+        problem = f"the line has a no-break space, and then: {problem}; use a plain space"
+    elif text.startswith(b"```"):
+        problem = "the line is a Markdown fence; remove it"
     elif error.context and error.context_mark:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     return f"{path}:{line + 1}: {problem}"

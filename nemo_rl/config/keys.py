@@ -67,7 +67,7 @@ _TABLE: dict[str, dict[str, Rule]] = {
         "model_save_format": Only("safetensors"),
         "save_consolidated": Only(False),
         "save_optimizer": Only(True),
-        "checkpoint_must_save_by": NOT_BUILT,
+        "checkpoint_dir save_period keep_top_k metric_name higher_is_better checkpoint_must_save_by": NOT_BUILT,
     },
     "cluster": {"master_port_range_low master_port_range_high segment_size": HINT},
     "logger": {
@@ -99,8 +99,7 @@ _TABLE: dict[str, dict[str, Rule]] = {
         "minus_baseline": Only(True),
         "reward_weights": NOT_BUILT,
     },
-    "sft": {"only_unmask_final": Only(False)},
-    "sft dpo rm": {"val_micro_batch_size": HINT, "val_batches": Only(-1), "val_global_batch_size": NOT_BUILT},
+    "sft dpo rm": {"val_micro_batch_size": HINT},
     "loss_fn": {
         "disable_ppo_ratio force_on_policy_ratio sequence_level_importance_ratios use_cispo": Only(False),
         "use_kl_in_reward use_on_policy_kl_approximation": Only(False),
@@ -114,7 +113,6 @@ _TABLE: dict[str, dict[str, Rule]] = {
     },
     "data": {
         "num_workers": HINT,
-        "add_bos add_eos add_generation_prompt": Only(True),
         "use_multiple_dataloader add_system_prompt": Only(False),
         "custom_dataloader num_prompts_per_dataloader": Under("data.use_multiple_dataloader"),
         # Evaluation's, which has one dataset and no `train`.
@@ -123,8 +121,7 @@ _TABLE: dict[str, dict[str, Rule]] = {
     },
     "data.train data.validation data.default": {
         "processor": Only("math_hf_data_processor", "sft_processor"),
-        "repeat": Only(1),
-        "seed split max_samples download_dir allowed_problem_types": NOT_BUILT,
+        "download_dir allowed_problem_types": NOT_BUILT,
         "characters_per_sample data_files text_key video_maintain_aspect_ratio video_target_num_patches": NOT_BUILT,
     },
     "env": {
@@ -132,17 +129,16 @@ _TABLE: dict[str, dict[str, Rule]] = {
         "nemo_gym should_log_nemo_gym_responses should_mask_flagged_samples": Under("env.should_use_nemo_gym"),
     },
     "env.<name>": {
-        "num_workers": HINT,
         "math_verify_impl": Only("hf_math_verify"),
         "verifier_type": Only("math"),
-        "reward_functions cfg": NOT_BUILT,
+        "reward_functions": NOT_BUILT,
         # A reward model's.
         "model_name tokenizer precision batch_size checkpoint_path max_model_len max_grad_norm processor": NOT_BUILT,
         "resources reward_model_cfg dtensor_cfg dynamic_batching sequence_packing": NOT_BUILT,
         "offload_optimizer_for_logprob": NOT_BUILT,
     },
     "policy": {
-        **_enabled("policy", "megatron_cfg draft router_replay reward_model_cfg"),
+        **_enabled("policy", "megatron_cfg draft reward_model_cfg"),
         "generation_batch_size make_sequence_length_divisible_by offload_optimizer_for_logprob": HINT,
         "is_vlm dequantize_base_checkpoint activation_checkpointing_enabled": Only(False),
         "quant_cfg": NOT_BUILT,
@@ -155,10 +151,6 @@ _TABLE: dict[str, dict[str, Rule]] = {
     "policy.dtensor_cfg": {
         **_enabled("policy.dtensor_cfg", "lora_cfg"),
         "_v2 clear_cache_every_n_steps moe_parallelizer": HINT,
-        "tensor_parallel_size context_parallel_size expert_parallel_size": Only(1),
-        "pipeline_parallel_size dp_replicate_size": Only(1),
-        "sequence_parallel cpu_offload": Only(False),
-        "custom_parallel_plan": NOT_BUILT,
     },
     "policy.dtensor_cfg.automodel_kwargs": {"force_hf": HINT, "*": NOT_BUILT},
     "policy.dtensor_cfg.env_vars": {"PYTORCH_CUDA_ALLOC_CONF": HINT, "*": NOT_BUILT},
@@ -166,7 +158,6 @@ _TABLE: dict[str, dict[str, Rule]] = {
         "use_triton": HINT,
         "dropout": Only(0),
         "dropout_position": Only("post"),
-        "lora_A_init": Only("xavier"),
     },
     "policy.generation": {
         "vllm_cfg vllm_kwargs": _engine("vllm"),

@@ -3,12 +3,11 @@
 import difflib
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from types import NoneType
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 
 from nemo_rl.config import fields
 from nemo_rl.config.files import merge
@@ -29,6 +28,7 @@ class Validation:
         """One message for each key."""
         self.hints: list[str] = []
         self._schema = schema
+        self._used_environments = _environments_of(tree.get("data"))
         self._values = merge(fields.defaults_of(schema), tree)
         sound = self._section(tree, schema, ())
         self.recipe = None if sound is _DROP else schema.model_validate(sound)
@@ -71,18 +71,14 @@ class Validation:
 
     def _environments(self, node: dict[str, Any], annotation: Any) -> dict[str, Any]:
         """NeMo-RL's bases carry environments that no dataset uses, and those are inert."""
-        data = self._values.get("data")
-        entries = [lookup(data, split) for split in ("train", "validation", "default")]
-        datasets = [item for entry in entries for item in (entry if isinstance(entry, list) else [entry])]
-        used = [lookup(dataset, "env_name") for dataset in datasets] + ["math"]
         sound = {}
         for name, value in node.items():
             key = ("env", str(name))
             if dotted(key) in RULES or not isinstance(value, dict | None):
                 self._foreign(value, key)
-            elif name in used or lookup(value, "reward_function") or lookup(value, "class_path"):
+            elif name in self._used_environments or lookup(value, "reward_function") or lookup(value, "class_path"):
                 sound[name] = self._value(value or {}, annotation, key)
-                if name not in used:
+                if name not in self._used_environments:
                     advice = f"set data.default.env_name={name} to use it"
                     logging.getLogger(__name__).warning("No dataset is scored by env.%s; %s", name, advice)
         return {name: value for name, value in sound.items() if value is not _DROP}
@@ -114,12 +110,13 @@ class Validation:
         pattern = _pattern(key)
         parent = RULES.get(_pattern(key[:-1]))
         rule = RULES.get(pattern) or RULES.get(_pattern((*key[:-1], "*")))
-        if isinstance(parent, Under) and not self._is_on(parent):
-            self._check_switch_spelling([key[-1]], key[:-1], parent)
-        elif rule:
-            if value not in (None, {}, []):
+        if rule:
+            switched_off = isinstance(parent, Under) and not self._is_on(parent)
+            if value not in (None, {}, []) and not switched_off:
                 self._apply(rule, value, key)
-        elif not any(other.startswith(f"{pattern}.") for other in RULES) or pattern in ("grpo", "loss_fn", "env"):
+        elif pattern in ("loss_fn", "env"):
+            self._refuse(key, f"`{pattern}` is a section that this algorithm does not read; override with ~{pattern}")
+        elif not any(other.startswith(f"{pattern}.") for other in RULES):
             self._refuse(key, self._unknown(key))
         elif isinstance(value, dict):
             for name, child in value.items():
@@ -141,28 +138,22 @@ class Validation:
                 found = f"{rule.switch}={show(lookup(self._values, rule.switch))}"
                 fix = f"{rule.switch}={show(rule.off)}"
                 self._refuse((rule.switch,), f"{found} asks for something that is not built; override with {fix}")
-            case Under() if rule.switch.startswith(f"{name}."):
-                if isinstance(value, dict):
-                    self._check_switch_spelling(value, key, rule)
-                elif value is not False:
-                    self._refuse(key, f"{name}={show(value)} should be a mapping of keys, such as {rule.switch}")
+            case Under() if rule.switch == f"{name}.enabled" and isinstance(value, dict):
+                # A section whose switch is misspelt only looks switched off.
+                for near in difflib.get_close_matches("enabled", map(str, value.keys() - {"enabled"}), cutoff=0.75):
+                    self._refuse((*key, near), f"{name}.{near} is not a known key; did you mean {rule.switch}?")
+            case Under() if rule.switch == f"{name}.enabled" and value is not False:
+                self._refuse(key, f"{name}={show(value)} should be a mapping of keys, such as {rule.switch}")
 
     def _is_on(self, rule: Under) -> bool:
         value = lookup(self._values, rule.switch)
         return value == rule.on if rule.on else value not in (None, False, "false", "False")
 
-    def _check_switch_spelling(self, names: Iterable[Any], section: Key, rule: Under) -> None:
-        """A section whose switch is misspelt only looks switched off."""
-        for name in difflib.get_close_matches("enabled", [str(name) for name in names], cutoff=0.75):
-            if name != "enabled" and rule.switch == f"{dotted(section)}.enabled":
-                key = (*section, name)
-                self._refuse(key, f"{dotted(key)} is not a known key; did you mean {rule.switch}?")
-
     def _unknown(self, key: Key) -> str:
         pattern, name = _pattern(key), str(key[-1])
         if "." in name:
             return f"`{name}` is not a known key; in a file, nest each part of a dotted key under the one before"
-        known = [other for other, _ in fields.walk(self._schema)] + list(RULES)
+        known = [other for other, _ in fields.walk(self._schema)] + ["policy.optimizer.kwargs.lr", *RULES]
         known += sorted({other.rpartition(".")[0] for other in RULES})
         known = [other for other in dict.fromkeys(known) if other not in ("", pattern) and "*" not in other]
         section = pattern.rpartition(".")[0]
@@ -181,6 +172,17 @@ class Validation:
         return _DROP
 
 
+def _environments_of(data: Any) -> list[Any]:
+    """The names that a `data` section may be scored by. A named set that has its own environment shares its name."""
+    names = []
+    for entry in (lookup(data, "train") or {}, lookup(data, "validation") or []):
+        for dataset in entry if isinstance(entry, list) else [entry]:
+            dataset = merge(lookup(data, "default"), dataset)
+            name = lookup(dataset, "env_name")
+            names += [name] if name else ["math", str(lookup(dataset, "dataset_name")).lower()]
+    return names
+
+
 def _pattern(key: Key) -> str:
     """The key as the table writes it: with no positions in lists, and `<name>` for an environment's name."""
     names = [name for name in key if isinstance(name, str)]
@@ -189,7 +191,7 @@ def _pattern(key: Key) -> str:
     return ".".join(names)
 
 
-def _message(key: Key, value: Any, detail: ErrorDetails) -> str:
+def _message(key: Key, value: Any, detail: Mapping[str, Any]) -> str:
     name = dotted(key)
     text = detail["msg"].removeprefix("Value error, ")
     if value is _DROP:  # a section's check of several keys together

@@ -1,0 +1,139 @@
+"""The five classes of key."""
+
+import pytest
+
+from nemo_rl.config import fields, keys
+from nemo_rl.config.loading import load_recipe
+from nemo_rl.config.schema.base import Section
+from nemo_rl.config.schema.recipe import GRPORecipe
+from nemo_rl.config.tree import show
+
+IN_NEMO_RLS_STYLE = """
+grpo:
+  num_prompts_per_step: 8
+  normalize_rewards: false
+  max_rollout_turns: 1
+  val_batch_size: 256
+  use_dynamic_sampling: false
+  dynamic_sampling_max_gen_batches: 10
+  advantage_clip_low: null
+  reward_shaping: {enabled: false, max_response_length: "${policy.max_total_sequence_length}"}
+  async_grpo: {enabled: false, max_trajectory_age_steps: 1}
+  adv_estimator: {name: grpo, normalize_rewards: "${grpo.normalize_rewards}", minus_baseline: true}
+loss_fn: {truncated_importance_sampling_ratio: null, positive_example_nll_weight: 0.0}
+checkpointing: {enabled: false, save_period: 10, model_save_format: safetensors}
+policy:
+  make_sequence_length_divisible_by: ${policy.dtensor_cfg.tensor_parallel_size}
+  dtensor_cfg:
+    _v2: true
+    tensor_parallel_size: 1
+    automodel_kwargs: {}
+    lora_cfg: {enabled: false, dim: 8, lora_A_init: xavier, use_triton: true}
+  megatron_cfg: {enabled: false, pipeline_model_parallel_size: 4, optimizer: {adam_eps: 1e-8}}
+  generation:
+    backend: builtin
+    val_top_k: ${.top_k}
+    top_k: null
+    vllm_cfg: {tensor_parallel_size: 2, precision: "${policy.precision}"}
+    refit_transport: null
+    refit_cfg: {nixl: {backend_name: UCX}}
+data:
+  train: {dataset_name: gsm8k, seed: "${grpo.seed}"}
+  validation: null
+  default: {processor: math_hf_data_processor, env_name: math}
+env:
+  math: {num_workers: 8, math_verify_impl: hf_math_verify}
+  vlm: {reward_functions: [{name: format}]}
+logger: {wandb_enabled: false, wandb: {project: dev}, tensorboard: {}}
+data_plane: {enabled: false, backend: simple}
+reward_penalties: {penalize_unwanted_tokens: false, token_ids: null}
+on_policy_distillation: null
+"""
+
+
+def test_switched_off_sections_are_accepted_and_hints_listed(load):
+    loaded = load(yaml=IN_NEMO_RLS_STYLE)
+    assert loaded.recipe.grpo.num_prompts_per_step == 8
+    assert list(loaded.recipe.env) == ["math"]
+    assert {"data_plane", "policy.dtensor_cfg._v2", "policy.make_sequence_length_divisible_by"} <= set(loaded.hints)
+    assert not [hint for hint in loaded.hints if "megatron" in hint or "vllm" in hint]
+
+
+@pytest.mark.parametrize(
+    ("override", "fix"),
+    [
+        ("policy.megatron_cfg.enabled=true", "policy.megatron_cfg.enabled=false"),
+        ("policy.generation.backend=vllm", "policy.generation.backend=builtin"),
+        ("logger.wandb_enabled=true", "logger.wandb_enabled=false"),
+        ("grpo.use_dynamic_sampling=true", "grpo.use_dynamic_sampling=false"),
+        ("grpo.adv_estimator.name=gdpo", "grpo.adv_estimator.name=grpo"),
+        ("policy.quant_cfg=NVFP4", "~policy.quant_cfg"),
+        ("env.math.math_verify_impl=dapo_math_verify", "env.math.math_verify_impl=hf_math_verify"),
+    ],
+)
+def test_what_is_not_built_is_refused_once_with_an_override_that_works(load, problems, override, fix):
+    [problem] = problems(override, yaml=IN_NEMO_RLS_STYLE)
+    assert problem == f"{override} asks for something that is not built; override with {fix}"
+    load(override, fix, yaml=IN_NEMO_RLS_STYLE)
+
+
+def test_every_do_nothing_value_is_accepted(load):
+    implemented = dict(fields.walk(GRPORecipe))
+    overrides = [
+        f"{key.replace('<name>', 'math')}={show(rule.values[0])}"
+        for key, rule in keys.RULES.items()
+        if isinstance(rule, keys.Only) and rule.values and key not in implemented
+    ]
+    assert overrides
+    assert load(*overrides).hints == []
+
+
+def test_a_second_name_for_a_key_must_agree_with_it(problems):
+    [problem] = problems("grpo.adv_estimator.normalize_rewards=false")
+    assert "disagrees with grpo.normalize_rewards=true" in problem
+
+
+@pytest.mark.parametrize(
+    ("key", "nearest"),
+    [
+        ("grpo.num_promts_per_step", "grpo.num_prompts_per_step"),
+        ("polcy", "policy"),
+        ("policy.temperature", "policy.generation.temperature"),
+        ("policy.optimizer.lr", "policy.optimizer.kwargs.lr"),
+        ("grpo.adv_estimater", "grpo.adv_estimator"),
+        ("grpo.adv_estimator.nme", "grpo.adv_estimator.name"),
+        ("env.math.reward_fuction", "env.math.reward_function"),
+        ("grpo.reward_shaping.enable", "grpo.reward_shaping.enabled"),
+        ("policy.dtensor_cfg.lora_cfg.enabeld", "policy.dtensor_cfg.lora_cfg.enabled"),
+    ],
+)
+def test_an_unknown_key_is_refused_with_the_nearest(problems, key, nearest):
+    assert problems(f"{key}=true") == [f"{key} is not a known key; did you mean {nearest}?"]
+
+
+def test_an_environment_is_checked_once_a_dataset_uses_it(problems):
+    [problem] = problems("data.train.env_name=vlm", yaml=IN_NEMO_RLS_STYLE)
+    assert problem.startswith("env.vlm.reward_functions=")
+
+
+def test_a_named_sets_own_environment_is_honoured(load):
+    recipe = load("data.train.dataset_name=arithmetic", "env.arithmetic.num_workers=3").recipe
+    assert recipe.env["arithmetic"].num_workers == 3
+
+
+def test_a_reward_that_no_dataset_uses_is_announced(load, caplog):
+    load("env.mine.reward_function=a.py:f", "data.default.env_name=mine")
+    assert not caplog.text
+    load("env.mine.reward_function=a.py:f")
+    assert "data.default.env_name=mine" in caplog.text
+
+
+def test_a_key_is_implemented_by_adding_it_to_the_schema(write):
+    class Penalties(Section):
+        penalize_unwanted_tokens: bool = False
+
+    class Extended(GRPORecipe):
+        reward_penalties: Penalties = Penalties()
+
+    path = write("a.yaml", "reward_penalties: {penalize_unwanted_tokens: true, penalize_empty_final_answer: false}")
+    assert load_recipe(path, ["policy.model_name=tiny"], Extended).recipe.reward_penalties.penalize_unwanted_tokens
