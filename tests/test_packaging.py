@@ -1,0 +1,50 @@
+import ast
+import importlib.metadata
+import re
+import sys
+import tomllib
+
+from tools import pins
+
+PROJECT = tomllib.loads((pins.ROOT / "pyproject.toml").read_text())["project"]
+
+
+def canonical(requirement):
+    return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.split(".")[0]
+
+
+def test_every_library_that_the_source_imports_is_declared():
+    extras = [requirement for extra in PROJECT["optional-dependencies"].values() for requirement in extra]
+    declared = {canonical(requirement) for requirement in PROJECT["dependencies"] + extras}
+    providers = importlib.metadata.packages_distributions()
+    modules = {module for path in (pins.ROOT / "nemo_rl").rglob("*.py") for module in imported_modules(path)}
+    libraries = modules - sys.stdlib_module_names - {"nemo_rl"}
+    assert "pydantic" in libraries
+    assert {name for name in libraries if not declared & set(map(canonical, providers.get(name, [name])))} == set()
+
+
+def test_pins_are_exact_and_hold_no_address():
+    assert "torch" in map(canonical, pins.pinned(pins.ROOT))
+    assert [pin for pin in pins.pinned(pins.ROOT) if not re.fullmatch(r"[a-z0-9-]+==[\w.]+", pin)] == []
+
+
+def test_drift_is_found_both_ways_and_writing_the_pins_ends_it(tmp_path):
+    project = '[tool.uv]\nconstraint-dependencies = [\n  "gone==1",\n  "kept==1",\n]\n[other]\nitems = [\n]\n'
+    (tmp_path / "pyproject.toml").write_text(project)
+    (tmp_path / "uv.lock").write_text("""package = [
+        {name = "kept", version = "1", source = {registry = "index"}},
+        {name = "new", version = "2", source = {registry = "index"}},
+        {name = "ours", version = "0", source = {editable = "."}},
+    ]""")
+    assert pins.drift(tmp_path) == ["new==2 is in uv.lock but not pinned", "gone==1 is pinned but not in uv.lock"]
+    pins.write(tmp_path, pins.locked(tmp_path))
+    assert pins.drift(tmp_path) == []
+    assert (tmp_path / "pyproject.toml").read_text() == project.replace("kept==1", "new==2").replace("gone", "kept")
