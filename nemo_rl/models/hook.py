@@ -4,10 +4,14 @@ A model built with `attn_implementation=ATTENTION` and called with `attender=...
 queries, keys and values to that attender: the trainer's flat row, or the engine's KV cache.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 ATTENTION = "nemo_rl"
@@ -32,7 +36,7 @@ class Attender(Protocol):
         ...
 
 
-def _window(module: nn.Module, kwargs: dict[str, Any]) -> int | None:
+def _window(module: Any, kwargs: dict[str, Any]) -> int | None:
     if "sliding_window" in kwargs:
         return kwargs["sliding_window"] or None
     # Some models put their window in the mask alone, which transformers does not build for a custom attention.
@@ -43,14 +47,36 @@ def _window(module: nn.Module, kwargs: dict[str, Any]) -> int | None:
     return getattr(config, "sliding_window", None) or None
 
 
+class _PlainCausal:
+    """For a call with no attender: unpadded rows whose queries are the last of the keys, as with a cache."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        if spec.softcap:
+            raise NotImplementedError("a model with an attention soft cap must be called with an attender")
+        positions = torch.arange(key.shape[2], device=key.device)
+        gap = positions[-query.shape[2] :, None] - positions
+        keep = (gap >= 0) & (gap < (spec.window or len(positions)))
+        return scaled_dot_product_attention(query, key, value, keep, scale=spec.scale, enable_gqa=True).transpose(1, 2)
+
+
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: object, *, attender: Attender, **kwargs: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: object, **kwargs: Any
 ) -> tuple[Tensor, None]:
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    layer: Any = module.layer_idx
-    return attender.attend(
-        query, key, value, AttentionSpec(layer, scale, _window(module, kwargs), kwargs.get("softcap"))
-    ), None
+    spec = AttentionSpec(module.layer_idx, scale, _window(module, kwargs), kwargs.get("softcap"))
+    attender: Attender = kwargs.get("attender") or _PlainCausal()
+    return attender.attend(query, key, value, spec).contiguous(), None
+
+
+def hook_recurrent_layers(model: nn.Module) -> None:
+    """Have linear-attention layers, which no attention function reaches, run through the attender's `per_sample`."""
+    for name, module in model.named_modules():
+        if name.endswith(".linear_attn"):
+            module.forward = partial(_recurrent, module.forward)
+
+
+def _recurrent(forward: Callable[..., Tensor], hidden_states: Tensor, attender: Any = None, **kwargs: Any) -> Tensor:
+    return attender.per_sample(forward, hidden_states) if attender else forward(hidden_states, **kwargs)
 
 
 AttentionInterface.register(ATTENTION, _attention)

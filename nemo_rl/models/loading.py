@@ -1,15 +1,26 @@
 """Finds a model on disk or on the Hub, and reads its config."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+)
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
+from nemo_rl.models.hook import ATTENTION
+from nemo_rl.models.quirks import takes_flat_rows
 
 
 class ModelUnavailableError(UserError):
@@ -83,3 +94,20 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """What `policy.precision` means on a device."""
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if precision == "bfloat16" or (precision == "auto" and native_bf16) else torch.float32
+
+
+def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
+    """The model with fp32 parameters on the meta device and real buffers, for a language head or a scalar one."""
+    config = copy.deepcopy(config)
+    auto_class = AutoModelForCausalLM
+    if scalar_head:
+        if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise UserError(
+                f"transformers has no scalar head for `{config.model_type}`; choose another policy.model_name"
+            )
+        config.num_labels, auto_class = 1, AutoModelForSequenceClassification
+    with init_empty_weights(include_buffers=False):
+        attention = ATTENTION if takes_flat_rows(config) else None
+        model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attention)
+    model.tie_weights()  # moving to the meta device parted them
+    return model.eval()  # never dropout: it would make the result depend on the layout

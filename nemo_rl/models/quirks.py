@@ -1,10 +1,31 @@
-"""What is particular to a model, read from its config."""
+"""What is particular to a model, read from its config, and what is done about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from nemo_rl.models.hook import ATTENTION
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+# Their linear-attention layers are `linear_attn` modules, which `hook_recurrent_layers` reaches.
+_HOOKED_RECURRENT = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
+# They take a custom attention function, but need more of it than `AttentionSpec` says: sinks, a bias or a mask.
+_OWN_ATTENTION = {"gpt_oss"}
+_QK_NORMS = ("qwen3", "gemma3", "gemma4")
+
+
+def text_config(config: PreTrainedConfig) -> Any:
+    """The language model's part of a config."""
+    return config.get_text_config(decoder=True)
+
+
+def setting(config: PreTrainedConfig, *names: str) -> Any:
+    """The first of these settings that the language model has and switches on, or None."""
+    text = text_config(config)
+    values = text.to_dict()  # not attributes: transformers refuses to read one that differs between layers
+    return next(filter(None, (values.get(text.attribute_map.get(name, name)) for name in names)), None)
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
@@ -14,6 +35,105 @@ def attention_implementation(config: PreTrainedConfig) -> str | None:
 
 def only_attends(config: PreTrainedConfig) -> bool:
     """Whether tokens meet only in attention layers that our hook reaches, so that a KV cache is all the state."""
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    return model_class._supports_attention_backend and not model_class._is_stateful and kinds <= _ATTENTION_LAYERS
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return (
+        model_class._supports_attention_backend
+        and not model_class._is_stateful
+        and set(setting(config, "layer_types") or ()) <= _ATTENTION_LAYERS
+        and text_config(config).model_type not in _OWN_ATTENTION
+    )
+
+
+def takes_flat_rows(config: PreTrainedConfig) -> bool:
+    """Whether the trainer can pack samples, share prefixes and shard the sequence."""
+    return only_attends(config) or text_config(config).model_type in _HOOKED_RECURRENT
+
+
+def heads(config: PreTrainedConfig) -> tuple[int, int]:
+    """The numbers of query heads and of key-value heads."""
+    query = setting(config, "num_attention_heads") or 1
+    return query, setting(config, "num_key_value_heads") or query
+
+
+def experts(config: PreTrainedConfig) -> int:
+    """The number of routed experts in a layer; 0 for a dense model."""
+    return setting(config, "num_experts", "num_local_experts", "n_routed_experts") or 0
+
+
+def is_tied(config: PreTrainedConfig) -> bool:
+    return bool(getattr(config, "tie_word_embeddings", None) or setting(config, "tie_word_embeddings"))
+
+
+def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
+    """The factor and the soft cap that the model applies to its head's output, in that order."""
+    factor = (setting(config, "logit_scale", "lm_head_multiplier") or 1.0) / (setting(config, "logits_scaling") or 1.0)
+    return factor, setting(config, "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+def _window(config: PreTrainedConfig) -> int | None:
+    kinds = setting(config, "layer_types")
+    return setting(config, "sliding_window") if not kinds or "sliding_attention" in kinds else None
+
+
+@dataclass(frozen=True)
+class Quirk:
+    """`detect(config, tensor_parallel_size)` gives a true value, which fills any `{}` of the name."""
+
+    name: str
+    detect: Callable[[PreTrainedConfig, int], object]
+    treatment: str
+
+
+QUIRKS = (
+    Quirk("tied embeddings", lambda c, tp: is_tied(c), "one tensor; across pipeline stages, two with summed gradients"),
+    Quirk("logit soft cap {}", lambda c, tp: logit_transform(c)[1], "applied in the chunked head"),
+    Quirk("scaled logits", lambda c, tp: logit_transform(c)[0] != 1, "applied in the chunked head"),
+    Quirk(
+        "attention soft cap {}",
+        lambda c, tp: setting(c, "attn_logit_softcapping"),
+        "attention runs in tiles, without a flash kernel",
+    ),
+    Quirk("sliding window {}", lambda c, tp: _window(c), "counted in positions, not row offsets"),
+    Quirk(
+        "q/k norms",
+        lambda c, tp: text_config(c).model_type.startswith(_QK_NORMS) or setting(c, "use_qk_norm"),
+        "their gradients are summed over tensor-parallel ranks",
+    ),
+    Quirk(
+        "fewer KV heads than tensor-parallel ranks",
+        lambda c, tp: heads(c)[1] < tp,
+        "each rank computes the one that its queries use",
+    ),
+    Quirk(
+        "a vocabulary that the tensor-parallel size does not divide",
+        lambda c, tp: setting(c, "vocab_size") % tp,
+        "the last shard is shorter, and no row is added",
+    ),
+    Quirk(
+        "{} layers with shared KV",
+        lambda c, tp: setting(c, "num_kv_shared_layers"),
+        "they attend to an earlier layer's keys and values",
+    ),
+    Quirk("{} experts", lambda c, tp: experts(c), "trained with no auxiliary balancing loss"),
+    Quirk(
+        "linear-attention layers",
+        lambda c, tp: takes_flat_rows(c) and not only_attends(c),
+        "they run on each whole sample, so neither sharing nor context parallelism saves their work",
+    ),
+    Quirk(
+        "attention or state that the flat layout cannot describe",
+        lambda c, tp: not takes_flat_rows(c),
+        "one sample in each micro-batch, with no packing or shared prefix",
+    ),
+    Quirk(
+        "generation load format `auto`",
+        lambda c, tp: text_config(c).model_type.startswith("gemma"),
+        "a refit does not carry its embedding scale, so an engine must build that itself, as the built-in one does",
+    ),
+)
+
+
+def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> list[str]:
+    """One line for each quirk that the model has."""
+    found = ((quirk, quirk.detect(config, tensor_parallel_size)) for quirk in QUIRKS)
+    return [f"{quirk.name.format(value)}: {quirk.treatment}" for quirk, value in found if value]

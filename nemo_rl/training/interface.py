@@ -29,7 +29,10 @@ class Trainer(Protocol):
     """A model on any number of workers. No result depends on micro-batch size, packing or layout."""
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
-        """The head's [tokens] outputs, with no gradient."""
+        """The head's [tokens] outputs, with no gradient.
+
+        With router replay, a policy also notes the experts that it chose in the batch, where `train` finds them.
+        """
         ...
 
     def train(self, batch: Batch, loss: Loss) -> Metrics:

@@ -50,11 +50,52 @@ class PackingConfig(TokenBudgetConfig):
     """Fill micro-batches up to a number of tokens rather than a number of samples."""
 
 
+class LoRAConfig(Section):
+    enabled: bool = False
+    """Train low-rank adapters, and freeze the rest. The reference policy is then the adapter switched off."""
+    dim: PositiveInt = 8
+    """The adapters' rank."""
+    alpha: PositiveFloat = 32
+    """An adapter's output is scaled by `alpha / dim`."""
+    target_modules: list[str] = Field(default_factory=list)
+    """Linear layers to adapt, by name or pattern, such as `q_proj` or `*mlp*`."""
+    exclude_modules: list[str] = Field(default_factory=list)
+    """Linear layers to leave alone."""
+    match_all_linear: bool = True
+    """With no `target_modules`, adapt every linear layer but the head."""
+    lora_A_init: Literal["xavier", "uniform"] = "xavier"
+    """How A starts. B starts at zero."""
+
+
+class RouterReplayConfig(Section):
+    enabled: bool = False
+    """In a mixture of experts, train with the experts that were chosen when the log-probs were first computed."""
+
+
 class DTensorConfig(Section):
     enabled: Literal[True] = True
     """Train on Automodel."""
     activation_checkpointing: bool = False
     """Compute each layer's activations again in the backward pass instead of keeping them."""
+    tensor_parallel_size: PositiveInt = 1
+    """Workers that divide each layer's heads and columns, and the vocabulary."""
+    sequence_parallel: bool = False
+    """Under tensor parallelism, shard the activations between blocks by token."""
+    context_parallel_size: PositiveInt = 1
+    """Workers that divide each micro-batch's tokens."""
+    context_parallel_attention: Literal["auto", "ring", "ulysses"] = "auto"
+    """`auto` is Ulysses where the heads divide evenly, else the ring."""
+    pipeline_parallel_size: PositiveInt = 1
+    """Workers that divide the layers."""
+    expert_parallel_size: PositiveInt = 1
+    """Workers that divide each layer's experts. They are the same workers that divide the data."""
+    dp_replicate_size: PositiveInt = 1
+    """HSDP: the number of copies of the sharded weights among the data-parallel workers."""
+    cpu_offload: bool = False
+    """Keep master weights, gradients and optimizer state in host memory."""
+    custom_parallel_plan: str | None = None
+    """A dict from module patterns to torch `ParallelStyle`s, or a function giving one, to replace the built-in plan."""
+    lora_cfg: LoRAConfig = LoRAConfig()
 
 
 class PolicyConfig(Section):
@@ -86,5 +127,6 @@ class PolicyConfig(Section):
     """Stepped once for each rollout. A list runs in sequence, with `milestones` as its last item."""
     refit_buffer_size_gb: PositiveFloat = 0.25
     """The size, in GiB, of the buckets in which weights travel to the engine and to disk."""
+    router_replay: RouterReplayConfig = RouterReplayConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
     generation: GenerationConfig = GenerationConfig()

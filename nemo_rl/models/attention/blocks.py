@@ -1,0 +1,68 @@
+"""Cuts "who attends to whom" into rectangles that an attention kernel can take, so that no mask spans the row."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+# The longest side of a block whose scores or mask are held in memory.
+TILE = 512
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Queries at some row offsets may see keys at others, where their positions allow it."""
+
+    queries: range
+    keys: range
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The tokens that one rank holds: their offsets in the row, ascending, and their positions in their samples."""
+
+    offsets: Sequence[int]
+    positions: Sequence[int]
+
+    def within(self, offsets: range) -> slice:
+        return slice(bisect_left(self.offsets, offsets.start), bisect_left(self.offsets, offsets.stop))
+
+
+@dataclass(frozen=True)
+class Block:
+    """Slices of a query shard and a key shard. A `masked` block needs its positions compared one by one."""
+
+    queries: slice
+    keys: slice
+    kind: Literal["full", "causal", "masked"]
+
+
+def blocks(reaches: Sequence[Reach], queries: Shard, keys: Shard, window: int | None, tiled: bool) -> list[Block]:
+    """The blocks between two shards. With `tiled`, none is larger than a tile."""
+    limit = window or float("inf")
+
+    def cut(q: slice, k: slice) -> Iterator[Block]:
+        here, there = queries.positions[q], keys.positions[k]
+        if not here or not there:
+            return
+        nearest, farthest = min(here) - max(there), max(here) - min(there)
+        if farthest < 0 or nearest >= limit:
+            return
+        kind = "masked"
+        if farthest < limit and nearest >= 0:
+            kind = "full"
+        elif farthest < limit and queries is keys and q == k:
+            kind = "causal"
+        if max(len(here), len(there)) <= TILE or (kind != "masked" and not tiled):
+            yield Block(q, k, kind)
+        else:
+            for rows in _halves(q):
+                for columns in _halves(k):
+                    yield from cut(rows, columns)
+
+    return [block for reach in reaches for block in cut(queries.within(reach.queries), keys.within(reach.keys))]
+
+
+def _halves(span: slice) -> list[slice]:
+    middle = (span.start + span.stop) // 2
+    return [span] if span.stop - span.start <= TILE else [slice(span.start, middle), slice(middle, span.stop)]

@@ -1,0 +1,102 @@
+"""Blockwise attention in which keys and values travel round a ring of ranks. One worker is a ring of one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_rl.models.attention import kernels
+from nemo_rl.models.attention.blocks import Block, Reach, Shard, blocks
+from nemo_rl.models.hook import AttentionSpec
+from nemo_rl.models.parallel.collectives import start_transfers
+
+
+class Ring:
+    """Attention from this rank's shard of a row to every rank's."""
+
+    def __init__(
+        self, reaches: Sequence[Reach], shards: Sequence[Shard], group: ProcessGroup | None, device: torch.device
+    ) -> None:
+        self._reaches, self._shards, self._group = reaches, shards, group
+        self._rank = group.rank() if group else 0
+        self._positions = [torch.tensor(shard.positions, device=device) for shard in shards]
+        self._blocks: dict[tuple[int, int | None, bool], list[Block]] = {}
+        self.size = len(shards)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """[1, heads, tokens, dim] in and out."""
+        output: Any = _RingAttention.apply(query, key, value, self, spec)
+        return output
+
+    def blocks(self, hop: int, spec: AttentionSpec, tiled: bool) -> Iterator[tuple[slice, slice, bool, Tensor | None]]:
+        """(queries, keys, causal, mask) for the keys that are here after `hop` hops."""
+        source = (self._rank - hop) % self.size
+        if (name := (source, spec.window, tiled)) not in self._blocks:
+            own, other = self._shards[self._rank], self._shards[source]
+            self._blocks[name] = blocks(self._reaches, own, other, spec.window, tiled)
+        for block in self._blocks[name]:
+            keep = None
+            if block.kind == "masked":
+                gap = self._positions[self._rank][block.queries, None] - self._positions[source][block.keys]
+                keep = (gap >= 0) & (gap < spec.window) if spec.window else gap >= 0
+            yield block.queries, block.keys, block.kind == "causal", keep
+
+    def pass_on(self, tensors: Sequence[Tensor], needed: bool = True) -> Callable[[], Sequence[Tensor]]:
+        """Start handing tensors to the next rank. Returns a function that waits for the previous rank's."""
+        if self._group is None or not needed:
+            return lambda: tensors
+        sends = [(tensor.contiguous(), (self._rank + 1) % self.size) for tensor in tensors]
+        receives = [(torch.empty_like(tensor), (self._rank - 1) % self.size) for tensor, _ in sends]
+        wait = start_transfers(self._group, sends, receives)
+
+        def arrived() -> Sequence[Tensor]:
+            wait()
+            sends.clear()  # they had to stay alive until now
+            return [tensor for tensor, _ in receives]
+
+        return arrived
+
+
+class _RingAttention(torch.autograd.Function):
+    """Keeps only this rank's keys and values for the backward pass, where they travel again with their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, ring: Ring, spec: AttentionSpec) -> Tensor:
+        tiled = not kernels.is_fused(query, value, spec)
+        _, heads, tokens, _ = query.shape
+        # Laid out as the output projection reads it, so that the two keep one tensor between them.
+        output = query.new_zeros(1, tokens, heads, value.shape[-1], dtype=torch.float32).transpose(1, 2)
+        lse = query.new_full((1, heads, tokens), -torch.inf, dtype=torch.float32)
+        keys, values = key, value
+        for hop in range(ring.size):
+            arrived = ring.pass_on([keys, values], needed=hop + 1 < ring.size)
+            for q, k, causal, keep in ring.blocks(hop, spec, tiled):
+                part, part_lse = kernels.forward(query[:, :, q], keys[:, :, k], values[:, :, k], causal, keep, spec)
+                output[:, :, q].lerp_(part.float(), (part_lse - lse[:, :, q]).sigmoid().unsqueeze(-1))
+                lse[:, :, q] = torch.logaddexp(lse[:, :, q], part_lse)
+            keys, values = arrived()
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.ring, ctx.spec, ctx.tiled = ring, spec, tiled
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        query, keys, values, output, lse = ctx.saved_tensors
+        ring: Ring = ctx.ring
+        grad_query, grad_keys, grad_values = (torch.zeros_like(x, dtype=torch.float32) for x in (query, keys, values))
+        for hop in range(ring.size):
+            arrived = ring.pass_on([keys, values], needed=hop + 1 < ring.size)
+            for q, k, causal, keep in ring.blocks(hop, ctx.spec, ctx.tiled):
+                inputs = query[:, :, q], keys[:, :, k], values[:, :, k]
+                parts = kernels.backward(
+                    grads[0][:, :, q], inputs, output[:, :, q], lse[:, :, q], causal, keep, ctx.spec
+                )
+                grad_query[:, :, q].add_(parts[0])
+                grad_keys[:, :, k].add_(parts[1])
+                grad_values[:, :, k].add_(parts[2])
+            keys, values = arrived()
+            grad_keys, grad_values = ring.pass_on([grad_keys, grad_values])()  # the last hop takes them home
+        return grad_query.to(query.dtype), grad_keys.to(keys.dtype), grad_values.to(values.dtype), None, None

@@ -1,0 +1,80 @@
+"""LoRA (Hu et al., 2021), as two more parameters on a linear layer.
+
+The adapter leaves module names and classes alone, so every parallel plan, refit and export applies unchanged.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from nemo_rl.config.schema.policy import LoRAConfig
+from nemo_rl.errors import UserError
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_A", ".lora_B"))
+
+
+def targets(model: Any, config: LoRAConfig) -> dict[str, nn.Linear]:
+    """The linear layers of the language model that get an adapter. The head never does."""
+    inside = set(model.get_decoder().modules())
+    linears = {name: m for name, m in model.named_modules() if type(m) is nn.Linear and m in inside}
+
+    def matches(name: str, patterns: list[str]) -> bool:
+        return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for pattern in patterns)
+
+    wanted = config.target_modules or (["*"] if config.match_all_linear else [])
+    chosen = {n: m for n, m in linears.items() if matches(n, wanted) and not matches(n, config.exclude_modules)}
+    unused = [pattern for pattern in config.target_modules if not any(matches(name, [pattern]) for name in linears)]
+    if unused or not chosen:
+        raise UserError(
+            f"policy.dtensor_cfg.lora_cfg: {unused or 'target_modules less exclude_modules'} matches no linear layer; "
+            f"this model's are {sorted({name.split('.')[-1] for name in linears})}"
+        )
+    return chosen
+
+
+def add_adapters(model: nn.Module, config: LoRAConfig) -> None:
+    """Freeze the model and add the adapters' parameters, which `initial_value` fills."""
+    model.requires_grad_(False)
+    for layer in targets(model, config).values():
+        layer.lora_A = nn.Parameter(layer.weight.new_empty(config.dim, layer.in_features))
+        layer.lora_B = nn.Parameter(layer.weight.new_empty(layer.out_features, config.dim))
+        vars(layer)["lora_scale"] = config.alpha / config.dim
+        layer.forward = partial(_adapted, layer)
+
+
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    output = linear(x, layer.weight, layer.bias)
+    return output + linear(linear(x, layer.lora_A) * layer.lora_scale, layer.lora_B) if layer.lora_scale else output
+
+
+def initial_value(name: str, shape: torch.Size, config: LoRAConfig, generator: torch.Generator) -> Tensor:
+    if name.endswith("lora_B"):
+        return torch.zeros(shape)
+    if config.lora_A_init == "xavier":
+        return nn.init.xavier_normal_(torch.empty(shape), generator=generator)
+    return nn.init.kaiming_uniform_(torch.empty(shape), a=5**0.5, generator=generator)
+
+
+def merged(weight: Tensor, a: Tensor, b: Tensor, config: LoRAConfig) -> Tensor:
+    return torch.addmm(weight.float(), b, a, alpha=config.alpha / config.dim)
+
+
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """Run the model as it was before training."""
+    scales = [(state, state["lora_scale"]) for state in map(vars, model.modules()) if "lora_scale" in state]
+    for state, _ in scales:
+        state["lora_scale"] = 0.0
+    try:
+        yield
+    finally:
+        for state, scale in scales:
+            state["lora_scale"] = scale

@@ -1,0 +1,262 @@
+"""Builds a rank's part of a model, by the same route on a CPU and on CUDA: cut on the meta device, then read."""
+
+import logging
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from nemo_automodel.components.distributed.parallelizer import ModelParallelizer
+from nemo_automodel.components.distributed.pipelining.functional import generate_hf_model_fqn_per_model_part
+from nemo_automodel.components.distributed.tp_replicas import (
+    exclude_from_tp_replica_sync,
+    mark_tp_replica_gradient_reduction,
+)
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+from nemo_rl import env_vars, plugins
+from nemo_rl.cluster import progress
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.models import files, lora, quirks
+from nemo_rl.models.hook import hook_recurrent_layers
+from nemo_rl.models.loading import compute_dtype, model_folder, skeleton
+from nemo_rl.models.parallel import experts
+from nemo_rl.models.parallel.local import local
+from nemo_rl.models.parallel.tensor import apply_tensor_parallel
+from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one rank holds of a model.
+
+    Attributes:
+        model: the Hugging Face model, less the modules of other pipeline stages.
+        head: its output layer, on the last stage.
+        tensors: master weights and stored buffers, each once, by `state_dict` name.
+        tied: the names of an embedding and of a head that should be one tensor with it but cannot be. That head is a
+            mirror: it gets the embedding's gradient and so its value, and is neither saved nor counted.
+    """
+
+    model: Any
+    head: Any
+    tensors: dict[str, Tensor]
+    tied: tuple[str, str] | None
+
+    @property
+    def own(self) -> dict[str, Tensor]:
+        """`tensors` without the mirror."""
+        return {name: tensor for name, tensor in self.tensors.items() if not (self.tied and name == self.tied[1])}
+
+
+def build(spec: ModelSpec, mesh: Mesh, device: torch.device) -> Part:
+    policy, cfg = spec.policy, spec.policy.dtensor_cfg
+    dtype = compute_dtype(policy.precision, device)
+    model = skeleton(spec.config, scalar_head=spec.scalar_head)
+    head_name = _name_of(model, model.score if spec.scalar_head else model.get_output_embeddings())
+    head, embedding = model.get_submodule(head_name), model.get_input_embeddings()
+    tied = (f"{_name_of(model, embedding)}.weight", f"{head_name}.weight") if head.weight is embedding.weight else None
+    _choose_trainable(model, head, spec, dtype)
+
+    layers = _keep_stage(model, head_name, mesh)
+    hook_recurrent_layers(model)
+    if mesh.tp and cfg.custom_parallel_plan:
+        _apply_custom_plan(model, cfg.custom_parallel_plan, mesh)
+    elif mesh.tp:
+        for module in apply_tensor_parallel(model, list(layers.values()), mesh.devices["tp"], mesh.sequence_parallel):
+            mark_tp_replica_gradient_reduction(module, "sum")
+    if tied and mesh.stages == 1 and _retie(embedding, head, policy):
+        tied = None
+    elif tied:  # or Automodel would tie them whatever their placements
+        model.config.tie_word_embeddings = quirks.text_config(model.config).tie_word_embeddings = False
+    for index, layer in layers.items():
+        if policy.router_replay.enabled:
+            experts.replay_routes(layer, index, quirks.experts(spec.config))
+        if cfg.activation_checkpointing:
+            layer.forward = partial(_checkpointed, layer.forward)
+
+    # Automodel leaves one worker unwrapped, and so in fp32 whatever the policy says.
+    if mesh.devices.size() > 1 or cfg.cpu_offload or dtype != torch.float32:
+        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cfg.cpu_offload else OffloadPolicy()
+        _shard(model, mesh, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False), offload)
+    _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
+
+    stored = model.state_dict().keys()
+    tensors = {name: tensor for name, tensor in [*model.named_parameters(), *model.named_buffers()] if name in stored}
+    part = Part(model, head if mesh.last_stage else None, tensors, tied)
+    _load(part, spec, model_folder(policy.model_name), head_name)
+    return part
+
+
+def _name_of(model: nn.Module, wanted: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is wanted)
+
+
+def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch.dtype) -> None:
+    model.requires_grad_(False)  # a vision or audio tower stays so: text does not reach it
+    if spec.frozen:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)  # nothing to accumulate, so no masters
+    elif spec.policy.dtensor_cfg.lora_cfg.enabled:
+        lora.add_adapters(model, spec.policy.dtensor_cfg.lora_cfg)
+        if spec.scalar_head:
+            head.requires_grad_(True)
+    else:
+        model.get_decoder().requires_grad_(True)
+        head.requires_grad_(True)
+
+
+class _Elsewhere(nn.Module):
+    """Stands for a module on another pipeline stage, so that the model's own forward still runs."""
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return hidden_states
+
+
+def _keep_stage(model: Any, head_name: str, mesh: Mesh) -> dict[int, nn.Module]:
+    """Drop what other pipeline stages hold. Returns this stage's layers by their index."""
+    decoder = model.get_decoder()
+    layers = max((module for module in decoder.modules() if isinstance(module, nn.ModuleList)), key=len)
+    if mesh.stages > 1:
+        if not all(hasattr(decoder, name) for name in ("embed_tokens", "layers", "norm")):
+            raise UserError(
+                f"`{model.config.model_type}` cannot be cut into stages; "
+                "set policy.dtensor_cfg.pipeline_parallel_size=1"
+            )
+        stages = generate_hf_model_fqn_per_model_part(mesh.stages, len(layers), fqn_prefix="")
+        for name in ("norm", *(f"layers.{index}" for index in range(len(layers)))):
+            if name not in stages[mesh.stage]:
+                decoder.set_submodule(name, _Elsewhere())
+        if mesh.stage > 0:
+            decoder.embed_tokens = None
+        if not mesh.last_stage:
+            setattr(model, head_name, None)
+    return {index: layer for index, layer in enumerate(layers) if not isinstance(layer, _Elsewhere)}
+
+
+def _apply_custom_plan(model: nn.Module, name: str, mesh: Mesh) -> None:
+    key = "policy.dtensor_cfg.custom_parallel_plan"
+    plan = plugins.load(name, key)
+    plan = plan() if callable(plan) else plan
+    if not isinstance(plan, dict) or not all(isinstance(style, ParallelStyle) for style in plan.values()):
+        raise UserError(f"{key}={name} must be a dict from module patterns to torch ParallelStyles, or return one")
+    parallelize_module(model, mesh.devices["tp"], plan, src_data_rank=None)
+
+
+def _retie(embedding: Any, head: Any, policy: PolicyConfig) -> bool:
+    """Sharding made two parameters of one. Join them again, if they are sharded alike."""
+    placements = [getattr(module.weight, "placements", "not sharded") for module in (embedding, head)]
+    if placements[0] == placements[1]:
+        head.weight = embedding.weight
+        return True
+    problem = (
+        f"policy.dtensor_cfg.custom_parallel_plan={policy.dtensor_cfg.custom_parallel_plan} unties the model's "
+        f"embeddings: the input's are {placements[0]} and the output's {placements[1]}"
+    )
+    if not env_vars.skip_tied_weight_check():
+        raise UserError(f"{problem}; shard both alike, or set NRL_SKIP_TIED_WEIGHT_CHECK=1 to train two copies")
+    logger.warning("%s. Two copies are trained, and their whole gradients are summed at each step.", problem)
+    return False
+
+
+def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+class _Parallelizer(ModelParallelizer):
+    """Automodel's FSDP2 wrapping alone: its head-count check refuses fewer KV heads than ranks, which we handle."""
+
+    def _validate_tp_mesh(self, model: nn.Module, tp_mesh: object) -> None:
+        pass
+
+    def _fully_shard_module(self, module: nn.Module, **kwargs: Any) -> nn.Module:
+        return module if isinstance(module, _Elsewhere) else super()._fully_shard_module(module, **kwargs)
+
+
+def _shard(model: nn.Module, mesh: Mesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
+    if mesh.experts is not None:
+        from nemo_automodel.components.moe.parallelizer import ExpertParallel  # slow to import
+
+        for module in experts.expert_modules(model):
+            parallelize_module(module, mesh.experts["ep"], ExpertParallel())
+            experts.dispatch_tokens(module, mesh.experts["ep"].get_group())
+            exclude_from_tp_replica_sync(module)
+            by_rows = {"mesh": mesh.experts["ep_shard"], "shard_placement_fn": lambda _: Shard(1)}
+            fully_shard(module, mp_policy=precision, offload_policy=offload, **by_rows)
+    offloaded = isinstance(offload, CPUOffloadPolicy)
+    _Parallelizer()._apply(
+        model,
+        mesh.devices,
+        mp_policy=precision,
+        offload_policy=offload,
+        tp_shard_plan={},
+        enable_fsdp2_prefetch=mesh.stages == 1,
+        # With nobody to share with, freeing a layer would only mean casting it again for each token decoded.
+        reshard_after_forward=False if mesh.averaged == 1 and not offloaded else None,
+    )
+
+
+def _materialise(model: Any, storage: torch.device, device: torch.device) -> None:
+    """Give the parameters memory, keeping their identity and the buffers' values."""
+    buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
+    swap = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.to_empty(device=storage)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swap)
+    for module, values in buffers:
+        module._buffers.update({name: value.to(device) for name, value in values.items()})
+
+
+@torch.no_grad()
+def _load(part: Part, spec: ModelSpec, folder: Path, head_name: str) -> None:
+    """Read each tensor whole, and keep this rank's shard of it."""
+    aliases = dict(part.model.named_parameters(remove_duplicate=False))
+    wanted = {name: [tensor] for name, tensor in (aliases | part.tensors).items()}
+    if part.tied:  # a file holds either of the two names
+        wanted |= {key: [part.tensors[name] for name in part.tied if name in part.tensors] for key in part.tied}
+    filled: set[int] = set()
+
+    def fill(name: str, whole: Tensor) -> None:
+        for tensor in wanted[name]:
+            if whole.shape != tensor.shape:
+                raise UserError(
+                    f"{folder}: {name} has the shape {list(whole.shape)}, but the config gives {list(tensor.shape)}; "
+                    "check policy.hf_config_overrides"
+                )
+            if isinstance(tensor, DTensor):
+                shard = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+                local(tensor).copy_(local(shard))
+            else:
+                tensor.copy_(whole)
+            filled.add(id(tensor))
+        progress.tick()
+
+    for name, whole in files.read_weights(folder, skeleton(spec.config, scalar_head=spec.scalar_head), wanted):
+        fill(name, whole)
+    for name, tensor in part.model.named_parameters():
+        if id(tensor) not in filled:
+            fill(name, _new_weight(name, tensor.shape, spec, folder, head_name))
+
+
+def _new_weight(name: str, shape: torch.Size, spec: ModelSpec, folder: Path, head_name: str) -> Tensor:
+    """A weight that no file holds. Its value depends on the seed and its name, not on the layout."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{spec.seed} {name}".encode()))
+    if lora.is_adapter(name):
+        return lora.initial_value(name, shape, spec.policy.dtensor_cfg.lora_cfg, generator)
+    if spec.scalar_head and name.startswith(f"{head_name}."):
+        return torch.randn(shape, generator=generator) / (shape[-1] + 1)
+    raise UserError(f"policy.model_name={spec.policy.model_name}: the files in {folder} lack {name}")

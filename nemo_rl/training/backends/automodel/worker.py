@@ -1,0 +1,147 @@
+"""One rank of a Trainer. With one worker it lives in the driver, and is simply the smallest mesh."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from nemo_rl.cluster import progress
+from nemo_rl.cluster.interface import Rank
+from nemo_rl.models import lora
+from nemo_rl.models.loading import compute_dtype
+from nemo_rl.objectives.interface import Denominator, Head, Loss
+from nemo_rl.training.backends.automodel.build import build
+from nemo_rl.training.backends.automodel.forward import Forward, Pass
+from nemo_rl.training.backends.automodel.gradients import clip_gradients, finish_gradients, whole
+from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.backends.automodel.schedule import run_schedule
+from nemo_rl.training.optimizer import build_optimizer, build_scheduler
+from nemo_rl.training.packing import MicroBatch
+from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
+
+
+class AutomodelWorker:
+    def __init__(self, rank: Rank, spec: ModelSpec) -> None:
+        self._policy, self._device = spec.policy, rank.device
+        self._mesh = Mesh(spec.policy.dtensor_cfg)
+        self._part = build(spec, self._mesh, rank.device)
+        self._forward = Forward(self._part, spec, self._mesh, rank.device)
+        self.model = self._part.model
+        self._trained: dict[str, Any] = {name: t for name, t in self._part.tensors.items() if t.requires_grad}
+        if not spec.frozen:
+            self._optimizer = build_optimizer(spec.policy.optimizer, self._trained.values())
+            self._scheduler = build_scheduler(spec.policy, self._optimizer)
+
+    def infer(self, micro_batches: list[MicroBatch], head: Head, adapter: bool) -> list[Inference]:
+        results = [Inference({}, []) for _ in micro_batches]
+
+        def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
+            if self._mesh.reports:
+                results[index].outputs.update({name: values.cpu() for name, values in outputs.items()})
+            results[index].routes.extend(self._forward.routes(work))
+
+        with nullcontext() if adapter else lora.switched_off(self.model):
+            self._run(micro_batches, head, keep, backward=False)
+        return results
+
+    def sums(
+        self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
+    ) -> dict[tuple[str, Denominator], float]:
+        """Sum the loss and its metrics, and add the gradient over `trained` to the parameters'."""
+        totals: dict[tuple[str, Denominator], Tensor] = {}
+
+        def objective(micro: MicroBatch, work: Pass, outputs: dict[str, Tensor]) -> Tensor | None:
+            if not self._mesh.last_stage:
+                return None
+            if not micro.indices:  # a filler goes through every collective, and adds nothing
+                return torch.stack(list(outputs.values())).sum() * 0
+            result = loss(outputs, work.batch)
+            for name, part in [*(("loss", term) for term in result.terms), *result.metrics.items()]:
+                totals[name, part.per] = totals.get((name, part.per), 0) + part.total.detach().double()
+            return (
+                torch.stack([term.total / max(counts[term.per], 1) for term in result.terms]).sum()
+                * self._mesh.averaged
+            )
+
+        self._run(forward_only, loss.head, lambda i, *rest: objective(forward_only[i], *rest), backward=False)
+        self._run(trained, loss.head, lambda i, *rest: objective(trained[i], *rest), backward=True)
+        return {key: total.item() for key, total in totals.items()} if self._mesh.reports else {}
+
+    def _run(
+        self,
+        micro_batches: list[MicroBatch],
+        head: Head,
+        finish: Callable[[int, Pass, dict[str, Tensor]], Tensor | None],
+        backward: bool,
+    ) -> None:
+        prepare = cache(lambda index: self._forward.prepare(micro_batches[index]))
+
+        def forward(index: int, received: Tensor | None) -> Any:
+            work = prepare(index)
+            prepare.cache_clear()
+            outputs = self._forward(work, head, received)
+            objective = finish(index, work, outputs)
+            return objective if self._mesh.last_stage else outputs["hidden"]
+
+        with torch.set_grad_enabled(backward):
+            run_schedule(
+                self._mesh, len(micro_batches), lambda i: self._forward.boundary(prepare(i)), forward, backward
+            )
+        self._reshard()
+
+    def _reshard(self) -> None:
+        """Drop gathered copies, which FSDP keeps after a forward pass and would go on using after an update."""
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def finish_gradients(self) -> None:
+        finish_gradients(self._part, self._mesh, self._device)
+
+    def clear_gradients(self) -> None:
+        self._optimizer.zero_grad()
+
+    def step(self) -> tuple[float, float]:
+        """Clip and update, unless the gradient is not finite. Returns its norm before clipping, and the rate."""
+        norm = clip_gradients(self._part, self._mesh, self._device, self._policy.max_grad_norm)
+        if math.isfinite(norm):
+            self._optimizer.step()
+        self.clear_gradients()
+        return norm, float(self._optimizer.param_groups[0]["lr"])
+
+    def step_scheduler(self) -> None:
+        if self._scheduler:
+            self._scheduler.step()
+
+    def sizes(self, kind: TensorKind) -> dict[str, int]:
+        """The bytes of each whole tensor of this stage, from one of its ranks."""
+        size = self._dtype(kind).itemsize
+        return {name: t.numel() * size for name, t in self._tensors(kind).items()} if self._mesh.leads_stage else {}
+
+    def gather(self, kind: TensorKind, names: list[str]) -> dict[str, Tensor]:
+        """The named tensors, whole, from the first rank of the stage that has them."""
+        tensors, gathered = self._tensors(kind), {}
+        for name in filter(tensors.__contains__, names):
+            value = whole(tensors[name], self._device)
+            adapter = [self._part.tensors.get(name.removesuffix("weight") + f"lora_{side}") for side in "AB"]
+            if kind in ("refit", "export") and adapter[0] is not None and adapter[1] is not None:
+                a, b = whole(adapter[0], self._device), whole(adapter[1], self._device)
+                value = lora.merged(value, a, b, self._policy.dtensor_cfg.lora_cfg)
+            if self._mesh.leads_stage:
+                gathered[name] = value.to("cpu", self._dtype(kind) if value.is_floating_point() else None, copy=True)
+            progress.tick()
+        return gathered
+
+    def _dtype(self, kind: TensorKind) -> torch.dtype:
+        return compute_dtype(self._policy.precision, self._device) if kind == "refit" else torch.float32
+
+    def _tensors(self, kind: TensorKind) -> dict[str, Tensor]:
+        own = self._part.own
+        if kind == "gradients":
+            return {name: tensor.grad for name, tensor in own.items() if tensor.grad is not None}
+        return {name: tensor for name, tensor in own.items() if kind == "masters" or not lora.is_adapter(name)}

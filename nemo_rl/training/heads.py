@@ -1,0 +1,143 @@
+"""Log-probs from hidden states, in chunks of tokens and on one shard of the vocabulary.
+
+The [tokens, vocabulary] logits never exist: the backward pass computes each chunk of them again.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn.functional import linear, pad
+
+from nemo_rl.models.filtering import cutoff
+from nemo_rl.models.parallel.collectives import fan_out, gather_replicated
+from nemo_rl.objectives.interface import TokenLogprobs
+
+CHUNK_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A model's head. With a `group`, each rank holds `ceil(size / ranks)` rows of it, and the last what is left."""
+
+    size: int
+    factor: float = 1.0
+    softcap: float | None = None
+    chunk_tokens: int | None = None
+    group: ProcessGroup | None = None
+
+    @property
+    def shard_size(self) -> int:
+        return -(-self.size // (self.group.size() if self.group else 1))
+
+    def chunks(self, tokens: int) -> Iterator[slice]:
+        size = self.chunk_tokens or max(1, CHUNK_BYTES // (4 * self.shard_size))
+        return (slice(start, start + size) for start in range(0, tokens, size))
+
+    def gather(self, values: Tensor) -> Tensor:
+        """[tokens, n] on each rank -> [tokens, n × ranks]."""
+        return gather_replicated(values, self.group, 1) if self.group else values
+
+
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary, head: TokenLogprobs
+) -> dict[str, Tensor]:
+    """[tokens, hidden] states and the [tokens] ids that they predict -> the head's [tokens] outputs."""
+    if vocabulary.group:
+        hidden = fan_out(hidden, vocabulary.group)
+    both: Any = _TokenLogprobs.apply(hidden, weight, bias, targets, vocabulary, head)
+    return {"logprobs": both[0], "unfiltered_logprobs": both[1]}
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, head: TokenLogprobs) -> Tensor:
+    logits = linear(hidden, weight, bias).float()
+    if vocabulary.factor != 1:
+        logits.mul_(vocabulary.factor)
+    if vocabulary.softcap:
+        logits.div_(vocabulary.softcap).tanh_().mul_(vocabulary.softcap)
+    return logits.div_(head.temperature) if head.temperature != 1 else logits
+
+
+def _own_columns(targets: Tensor, rows: int, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+    """[tokens, 1] each target's column in this shard, and whether it has one."""
+    columns = targets[:, None] - (vocabulary.group.rank() * vocabulary.shard_size if vocabulary.group else 0)
+    return columns.clamp(0, rows - 1), (columns >= 0) & (columns < rows)
+
+
+def _dropped(logits: Tensor, floor: Tensor, columns: Tensor, here: Tensor) -> Tensor:
+    """What top-k and top-p leave out. The target stays, though rounding or an update may have pushed it under."""
+    dropped = logits < floor
+    return dropped.scatter_(1, columns, dropped.gather(1, columns) & ~here)
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        vocabulary: Vocabulary,
+        head: TokenLogprobs,
+    ) -> Tensor:
+        """[2, tokens]: filtered, then unfiltered."""
+        filtered = head.top_k is not None or head.top_p < 1
+        columns, here = _own_columns(targets, len(weight), vocabulary)
+        picked, floor, lse, kept_lse = (hidden.new_zeros(len(hidden), 1, dtype=torch.float32) for _ in range(4))
+
+        def logsumexp(logits: Tensor) -> Tensor:
+            return vocabulary.gather(logits.logsumexp(1, keepdim=True)).logsumexp(1, keepdim=True)
+
+        for at in vocabulary.chunks(len(hidden)):
+            logits = _logits(hidden[at], weight, bias, vocabulary, head)
+            picked[at] = logits.gather(1, columns[at]).where(here[at], 0)
+            lse[at] = kept_lse[at] = logsumexp(logits)
+            if filtered:
+                candidates = pad(logits, (0, vocabulary.shard_size - len(weight)), value=-torch.inf)
+                if head.top_k is not None and head.top_k < vocabulary.shard_size:
+                    candidates = candidates.topk(head.top_k).values
+                floor[at] = cutoff(vocabulary.gather(candidates), head.top_k, head.top_p)
+                kept_lse[at] = logsumexp(
+                    logits.masked_fill_(_dropped(logits, floor[at], columns[at], here[at]), -torch.inf)
+                )
+        if vocabulary.group:
+            dist.all_reduce(picked, group=vocabulary.group)
+        ctx.save_for_backward(hidden, weight, bias, columns, here, floor, lse, kept_lse)
+        ctx.vocabulary, ctx.head, ctx.filtered = vocabulary, head, filtered
+        return torch.stack([picked - kept_lse, picked - lse]).squeeze(-1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, columns, here, floor, lse, kept_lse = ctx.saved_tensors
+        vocabulary, head = ctx.vocabulary, ctx.head
+        of_filtered, of_unfiltered = grads[0].unsqueeze(-1) * (vocabulary.factor / head.temperature)
+        of_both = of_filtered + of_unfiltered
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for at in vocabulary.chunks(len(hidden)):
+            logits = _logits(hidden[at], weight, bias, vocabulary, head)
+            slope = 1 - (logits * (head.temperature / vocabulary.softcap)).square_() if vocabulary.softcap else None
+            if ctx.filtered:
+                kept = logits.masked_fill(_dropped(logits, floor[at], columns[at], here[at]), -torch.inf)
+                grad = kept.sub_(kept_lse[at]).exp_().mul_(-of_filtered[at])
+                grad.sub_(logits.sub_(lse[at]).exp_().mul_(of_unfiltered[at]))
+            else:
+                grad = logits.sub_(lse[at]).exp_().mul_(-of_both[at])
+            grad.scatter_add_(1, columns[at], of_both[at] * here[at])
+            if slope is not None:
+                grad.mul_(slope)
+            if grad_bias is not None:
+                grad_bias += grad.sum(0)
+            grad = grad.to(weight.dtype)
+            grad_hidden[at] = grad @ weight
+            if grad_weight is not None and weight.dtype == torch.float32:
+                grad_weight.addmm_(grad.T, hidden[at])
+            elif grad_weight is not None:
+                grad_weight += grad.T @ hidden[at]
+        return grad_hidden, grad_weight, grad_bias, None, None, None

@@ -1,0 +1,107 @@
+"""How workers are divided among the kinds of parallelism, and whether a model allows it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.models import quirks
+
+_KEY = "policy.dtensor_cfg"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks are numbered with `tp` changing fastest, then `cp`, `dp` and `pp`."""
+
+    dp: int
+    tp: int
+    cp: int
+    pp: int
+
+    @classmethod
+    def of(cls, policy: PolicyConfig, workers: int) -> "Layout":
+        cfg = policy.dtensor_cfg
+        tp, cp, pp = cfg.tensor_parallel_size, cfg.context_parallel_size, cfg.pipeline_parallel_size
+        return cls(max(1, workers // (tp * cp * pp)), tp, cp, pp)
+
+    def data_rank(self, rank: int) -> int:
+        return rank // (self.tp * self.cp) % self.dp
+
+    def __str__(self) -> str:
+        return " × ".join(f"{name.upper()} {size}" for name, size in vars(self).items() if size > 1) or "one worker"
+
+
+def uses_ulysses(policy: PolicyConfig, config: PreTrainedConfig) -> bool:
+    cfg = policy.dtensor_cfg
+    if cfg.context_parallel_attention == "auto":
+        return quirks.heads(config)[0] % (cfg.tensor_parallel_size * cfg.context_parallel_size) == 0
+    return cfg.context_parallel_attention == "ulysses"
+
+
+def problems(policy: PolicyConfig, workers: int, config: PreTrainedConfig | None) -> list[str]:
+    """Everything that is wrong with the layout. Without the model's config, only the arithmetic is checked."""
+    return [*_arithmetic(policy, workers), *(_against_model(policy, config) if config else ())]
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
+    cfg, layout = policy.dtensor_cfg, Layout.of(policy, workers)
+    per_replica = layout.tp * layout.cp * layout.pp
+    if workers % per_replica:
+        yield (
+            f"{_KEY}: tensor_parallel_size={layout.tp} × context_parallel_size={layout.cp} × pipeline_parallel_size="
+            f"{layout.pp} needs a multiple of {per_replica} training workers, and `cluster` gives {workers}; "
+            "change these sizes or cluster.gpus_per_node"
+        )
+        return
+    if cfg.dp_replicate_size not in (sizes := _divisors(layout.dp)[:-1] or [1]):
+        yield (
+            f"{_KEY}.dp_replicate_size={cfg.dp_replicate_size} must divide the {layout.dp} data-parallel workers into "
+            f"groups of two or more; use one of {sizes}"
+        )
+    if cfg.expert_parallel_size not in (sizes := _divisors(workers // layout.pp)):
+        yield (
+            f"{_KEY}.expert_parallel_size={cfg.expert_parallel_size} does not divide the {workers // layout.pp} "
+            f"workers of a pipeline stage; use one of {sizes}"
+        )
+
+
+def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[str]:
+    cfg = policy.dtensor_cfg
+    tp, cp, pp = cfg.tensor_parallel_size, cfg.context_parallel_size, cfg.pipeline_parallel_size
+    heads, kv_heads = quirks.heads(config)
+    name = f"`{config.model_type}`"
+
+    sizes = [size for size in _divisors(heads) if kv_heads % size == 0 or size % kv_heads == 0]
+    if tp not in sizes and not cfg.custom_parallel_plan:
+        yield (
+            f"{_KEY}.tensor_parallel_size={tp} does not divide the model's {heads} attention heads and {kv_heads} "
+            f"KV heads; use one of {sizes}, or context_parallel_size, which takes any number of heads"
+        )
+    elif cfg.context_parallel_attention == "ulysses" and heads % (tp * cp):
+        yield (
+            f"{_KEY}.context_parallel_attention=ulysses needs TP × CP = {tp * cp} to divide the model's {heads} "
+            "attention heads; use `ring`"
+        )
+    if not quirks.takes_flat_rows(config) and max(tp, cp, pp) > 1:
+        yield f"{_KEY}: {name} cannot use the flat token layout, which TP, CP and PP need; set their sizes to 1"
+    per_layer_inputs = quirks.setting(config, "hidden_size_per_layer_input")
+    if cfg.sequence_parallel and tp > 1 and (per_layer_inputs or not quirks.only_attends(config)):
+        yield f"{_KEY}.sequence_parallel=true does not work with the layers of {name}; use context_parallel_size"
+    if pp > 1 and (per_layer_inputs or quirks.setting(config, "num_kv_shared_layers")):
+        yield f"{_KEY}.pipeline_parallel_size={pp}: the layers of {name} share more than hidden states; set it to 1"
+    if pp > (layers := quirks.setting(config, "num_hidden_layers") or 1):
+        yield f"{_KEY}.pipeline_parallel_size={pp} is more than the model's {layers} layers; use at most {layers}"
+    experts = quirks.experts(config)
+    if cfg.expert_parallel_size not in (sizes := _divisors(experts or 1)):
+        yield (
+            f"{_KEY}.expert_parallel_size={cfg.expert_parallel_size} does not divide the model's {experts or 'no'} "
+            f"experts; use one of {sizes}"
+        )
+    if policy.router_replay.enabled and not (experts and quirks.takes_flat_rows(config)):
+        yield f"policy.router_replay.enabled=true, but {name} has no router that can be replayed; set it to false"

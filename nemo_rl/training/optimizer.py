@@ -1,0 +1,69 @@
+"""The optimizer and scheduler that a recipe names."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, SequentialLR
+
+from nemo_rl import plugins
+from nemo_rl.config.schema.policy import Milestones, OptimizerConfig, PolicyConfig, SchedulerConfig
+from nemo_rl.errors import UserError
+
+DEFAULT_LR = 5e-6
+
+
+def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> Optimizer:
+    optimizer_class = plugins.load(config.name, "policy.optimizer.name")
+    kwargs = {"lr": DEFAULT_LR, **config.kwargs}
+    if optimizer_class in (torch.optim.AdamW, torch.optim.Adam) and not {"fused", "foreach"} & kwargs.keys():
+        kwargs["fused"] = True
+    groups: dict[object, list[nn.Parameter]] = {}  # one fused call cannot take DTensors of different meshes
+    for parameter in parameters:
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return _construct("policy.optimizer", Optimizer, optimizer_class, [{"params": p} for p in groups.values()], kwargs)
+
+
+def build_scheduler(policy: PolicyConfig, optimizer: Optimizer) -> LRScheduler | None:
+    entries = policy.scheduler if isinstance(policy.scheduler, list) else [policy.scheduler]
+    configs = [entry for entry in entries if isinstance(entry, SchedulerConfig)]
+    milestones = entries[-1].milestones if entries and isinstance(entries[-1], Milestones) else []
+    if configs and (len(milestones) != len(configs) - 1 or milestones != sorted(milestones)):
+        raise UserError(
+            f"policy.scheduler lists {len(configs)} schedulers, so its last item must be `milestones` with "
+            f"{len(configs) - 1} ascending steps; found {milestones}"
+        )
+    schedulers = [
+        _construct("policy.scheduler", LRScheduler, plugins.load(c.name, "policy.scheduler.name"), optimizer, c.kwargs)
+        for c in configs
+    ]
+    return SequentialLR(optimizer, schedulers, milestones) if len(schedulers) > 1 else next(iter(schedulers), None)
+
+
+def _construct[T](key: str, kind: type[T], factory: Any, first: object, kwargs: dict[str, Any]) -> T:
+    name = getattr(factory, "__name__", factory)
+    try:
+        built = factory(first, **kwargs)
+    except Exception as error:
+        takes = f"; it takes {', '.join(list(inspect.signature(factory).parameters)[1:])}" if callable(factory) else ""
+        raise UserError(f"{key}: {name} refuses {kwargs} with {plugins.describe(error)}{takes}") from error
+    if not isinstance(built, kind):
+        raise UserError(f"{key}: {name} does not make a torch {kind.__name__}")
+    return built
+
+
+def problems(policy: PolicyConfig) -> list[str]:
+    """Try the optimizer and the scheduler on a stand-in parameter."""
+    try:
+        optimizer = build_optimizer(policy.optimizer, [nn.Parameter(torch.zeros(1, 1))])
+        if scheduler := build_scheduler(policy, optimizer):
+            optimizer.step()
+            scheduler.step()
+    except UserError as error:
+        return [str(error)]
+    except TypeError as error:
+        return [f"policy.scheduler cannot be stepped without arguments ({error}); choose one that can"]
+    return []

@@ -1,0 +1,41 @@
+"""What passes between a Trainer and its workers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from nemo_rl.config.schema.policy import PolicyConfig
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """`seed` decides weights that no file holds. A `frozen` model has no optimizer and no fp32 masters."""
+
+    policy: PolicyConfig
+    config: PreTrainedConfig
+    seed: int = 0
+    scalar_head: bool = False
+    frozen: bool = False
+
+
+# `refit` is in the compute precision and `export` in fp32, both with any adapter merged in.
+type TensorKind = Literal["refit", "export", "masters", "gradients"]
+
+
+@dataclass(frozen=True)
+class Route:
+    """The [n, k] experts that a layer's router chose for n tokens of a micro-batch."""
+
+    layer: int
+    tokens: Tensor
+    experts: Tensor
+
+
+@dataclass(frozen=True)
+class Inference:
+    """What one rank knows of one micro-batch."""
+
+    outputs: dict[str, Tensor]
+    routes: list[Route]

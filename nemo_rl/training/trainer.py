@@ -1,0 +1,183 @@
+"""The Trainer on the driver: it plans micro-batches, hands them to workers and reduces their sums."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_rl.batch import Batch
+from nemo_rl.cluster.interface import Remote, WorkerGroup
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.metrics import Count, Mean, Metrics, merge
+from nemo_rl.models import files, quirks
+from nemo_rl.models.loading import load_config, model_folder, skeleton
+from nemo_rl.objectives.interface import Head, Loss, denominators
+from nemo_rl.training import layout, optimizer
+from nemo_rl.training.packing import Budget, MicroBatch, plan
+from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
+
+logger = logging.getLogger(__name__)
+
+MAX_SKIPPED_IN_A_ROW = 5
+
+
+def build_trainer(
+    policy: PolicyConfig, workers: WorkerGroup, *, seed: int = 0, scalar_head: bool = False
+) -> "MeshTrainer":
+    """A trainable policy, or with `scalar_head` a reward model."""
+    config = load_config(policy)
+    if problems := layout.problems(policy, workers.size, config) + optimizer.problems(policy):
+        raise UserError("\n".join(problems))
+    model_folder(policy.model_name)  # fetched here first, where progress can be seen
+    for line in quirks.describe(config, policy.dtensor_cfg.tensor_parallel_size):
+        logger.info("Model quirk: %s", line)
+    return MeshTrainer(ModelSpec(policy, config, seed, scalar_head), workers)
+
+
+def _worker(*args: Any) -> object:
+    from nemo_rl.training.backends.automodel.worker import AutomodelWorker  # only where it runs
+
+    return AutomodelWorker(*args)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    trainer: "MeshTrainer"
+    model: nn.Module | None
+
+    def buckets(self) -> Iterator[Any]:
+        remote = self.trainer.remote
+        return (remote.hold("gather", "refit", names)[rank] for rank, names in self.trainer.buckets("refit"))
+
+
+class MeshTrainer:
+    """Implements `Trainer`. Given another's `remote`, it is that model with its adapter switched off."""
+
+    def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote | None = None) -> None:
+        self._spec, self._workers, self._policy = spec, workers, spec.policy
+        self._layout = layout.Layout.of(spec.policy, workers.size)
+        self._adapter = remote is None
+        self._skipped_in_a_row = 0
+        self.remote = remote or workers.create(_worker, spec)
+
+    def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
+        work = self._plan(batch, batch.units(), gradient=False)
+        results: list[list[Inference]] = self.remote.scatter("infer", [(own, head, self._adapter) for own in work])
+        outputs: dict[str, Tensor] = {}
+        routes = None
+        for micro_batches, inferences in zip(work, results, strict=True):
+            for micro, inference in zip(micro_batches, inferences, strict=True):
+                if not micro.indices:
+                    continue
+                tokens = batch.token_indices(micro.indices)
+                for name, values in inference.outputs.items():
+                    outputs.setdefault(name, torch.zeros(len(batch.mask)))[tokens] = values
+                for route in inference.routes:
+                    if routes is None:
+                        layers = quirks.setting(self._spec.config, "num_hidden_layers")
+                        routes = route.experts.new_zeros(len(batch.mask), layers, route.experts.shape[1])
+                    routes[tokens[route.tokens], route.layer] = route.experts
+        if routes is not None and not self._spec.frozen:
+            batch.tokens["routed_experts"] = routes
+        return outputs
+
+    def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
+        return self._sums(batch, loss, torch.zeros(len(batch), dtype=torch.bool))
+
+    def train(self, batch: Batch, loss: Loss) -> Metrics:
+        steps = []
+        for minibatch in batch.split(self._policy.train_global_batch_size or len(batch)):
+            metrics = self.backward(minibatch, loss)
+            norm, lr = self.remote.call("step")[0]
+            self._count_skips(skipped := not math.isfinite(norm))
+            norms = Mean(0, 0) if skipped else Mean(norm)
+            steps.append(metrics | {"grad_norm": norms, "lr": Mean(lr), "skipped_updates": Count(skipped)})
+        self.remote.call("step_scheduler")
+        return merge(steps)
+
+    def backward(self, batch: Batch, loss: Loss) -> Metrics:
+        """Leave the batch's gradient on the workers, without a step."""
+        groups = batch.samples["group"]
+        self.remote.call("clear_gradients")
+        metrics = self._sums(batch, loss, torch.isin(groups, groups[loss.needs_gradient(batch)]))
+        self.remote.call("finish_gradients")
+        return metrics
+
+    def _count_skips(self, skipped: bool) -> None:
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
+        if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise RunError(
+                f"the gradient was not finite in {self._skipped_in_a_row} optimizer steps in a row, and none of them "
+                "changed the weights; check the rewards' scale, or lower policy.optimizer.kwargs.lr"
+            )
+        if skipped:
+            logger.warning("The gradient is not finite, so this optimizer step is skipped and the weights are kept.")
+
+    def _sums(self, batch: Batch, loss: Loss, gradient: Tensor) -> Metrics:
+        counts, needed, units = denominators(batch), gradient.tolist(), batch.units()
+        forward_only = self._plan(batch, [unit for unit in units if not any(needed[i] for i in unit)], gradient=False)
+        trained = self._plan(batch, [unit for unit in units if any(needed[i] for i in unit)], gradient=True)
+        totals: dict[tuple[str, Any], float] = {}
+        for sums in self.remote.scatter(
+            "sums", [(*own, loss, counts) for own in zip(forward_only, trained, strict=True)]
+        ):
+            for key, total in sums.items():
+                totals[key] = totals.get(key, 0.0) + total
+        # A loss may add up terms with different denominators. Its first gives the weight among other batches.
+        metrics: dict[str, Mean] = {}
+        for (name, per), total in totals.items():
+            mean = metrics.get(name, Mean(0.0, counts[per]))
+            metrics[name] = Mean(mean.total + total / max(counts[per], 1) * mean.count, mean.count)
+        return dict(metrics)
+
+    def _plan(self, batch: Batch, units: list[list[int]], *, gradient: bool) -> list[list[MicroBatch]]:
+        """Each worker's micro-batches."""
+        if self._spec.frozen:  # its routers choose for themselves
+            batch = replace(batch, tokens={name: v for name, v in batch.tokens.items() if name != "routed_experts"})
+        vocabulary = quirks.setting(self._spec.config, "vocab_size")
+        if (largest := int(batch.tokens["token_ids"].max())) >= vocabulary:
+            raise UserError(
+                f"token id {largest} is outside the model's {vocabulary} embeddings; "
+                "policy.tokenizer.name must be a tokenizer of policy.model_name"
+            )
+        flat = quirks.takes_flat_rows(self._spec.config)
+        budget = Budget.of(self._policy, gradient=gradient) if flat else Budget(units=1)
+        replicas = plan(batch, units, self._layout.dp, budget, self._policy.share_prefixes and flat)
+        return [replicas[self._layout.data_rank(rank)] for rank in range(self._workers.size)]
+
+    def reference(self) -> "MeshTrainer":
+        shared = self.remote if self._policy.dtensor_cfg.lora_cfg.enabled else None
+        return MeshTrainer(replace(self._spec, frozen=True), self._workers, shared)
+
+    def weights(self) -> _Weights:
+        return _Weights(self, self.remote.local.model if self.remote.local else None)
+
+    def buckets(self, kind: TensorKind) -> Iterator[tuple[int, list[str]]]:
+        """(the rank that will return them, names) for each bucket. A tensor too large for one goes alone."""
+        limit = self._policy.refit_buffer_size_gb * 2**30
+        seen: set[str] = set()  # a vision tower stands on every stage
+        for rank, sizes in enumerate(self.remote.call("sizes", kind)):
+            names, used = [], 0
+            for name in [name for name in sizes if name not in seen]:
+                if names and used + sizes[name] > limit:
+                    yield rank, names
+                    names, used = [], 0
+                names.append(name)
+                used += sizes[name]
+            seen.update(sizes)
+            if names:
+                yield rank, names
+
+    def tensors(self, kind: TensorKind) -> Iterator[dict[str, Tensor]]:
+        """Whole tensors on the driver, a bucket at a time."""
+        return (self.remote.call("gather", kind, names)[rank] for rank, names in self.buckets(kind))
+
+    def export(self, folder: Path) -> None:
+        model = skeleton(self._spec.config, scalar_head=self._spec.scalar_head)
+        files.write_weights(folder, model, self.tensors("export"))

@@ -1,0 +1,90 @@
+"""A fixed GRPO batch, and its loss as plain padded transformers computes it. Nothing here uses our model code."""
+
+import random
+
+import torch
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.schema.grpo import PolicyLossConfig
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.objectives.interface import TokenLogprobs
+from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
+from tests import tiny
+
+KL, TEMPERATURE, CLIP = 0.1, 0.8, 0.2
+# (prompt length, completion lengths): uneven, longer than the tiny models' window, and odd in all.
+GROUPS = [(9, [5, 12, 1]), (3, [8, 2, 7, 4]), (14, [3]), (1, [10, 7])]
+
+
+def policy_config(folder, **changes):
+    return PolicyConfig.model_validate({"model_name": folder, "precision": "float32"} | changes)
+
+
+def grpo_loss(kl=KL):
+    return PolicyGradientLoss(PolicyLossConfig(reference_policy_kl_penalty=kl), TokenLogprobs(TEMPERATURE))
+
+
+def sample_batch(groups=GROUPS, seed=0):
+    draw = random.Random(seed)
+    ids, masks, group = [], [], []
+    for index, (prompt_length, lengths) in enumerate(groups):
+        prompt = [draw.randrange(tiny.VOCABULARY) for _ in range(prompt_length)]
+        for length in lengths:
+            # The padding id and the last row of the vocabulary are trained on like any other.
+            ids.append(
+                prompt + [draw.choice([0, tiny.VOCABULARY - 1, *draw.sample(range(256), 6)]) for _ in range(length)]
+            )
+            masks.append([False] * prompt_length + [True] * length)
+            group.append(index)
+    return Batch.from_lists(ids, masks, group=group)
+
+
+def grpo_batch(model, groups=GROUPS, seed=0):
+    """Old and reference log-probs lie around the model's own, so that some tokens are clipped and some are not."""
+    batch = sample_batch(groups, seed)
+    noise = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        own = logprobs(model, batch, TEMPERATURE)
+    for name in ("generation_logprobs", "prev_logprobs", "reference_logprobs"):
+        batch.tokens[name] = (own + 0.2 * torch.randn(len(own), generator=noise)) * batch.mask
+    batch.samples["advantages"] = torch.randn(len(batch), generator=noise)
+    return batch
+
+
+def padded(batch):
+    ids = torch.nn.utils.rnn.pad_sequence(batch.rows("token_ids"), batch_first=True)
+    return ids, torch.arange(ids.shape[1]) < batch.lengths[:, None]
+
+
+def logprobs(model, batch, temperature=1.0):
+    ids, real = padded(batch)
+    logits = model(input_ids=ids, attention_mask=real.long(), use_cache=False).logits.float() / temperature
+    picked = logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
+    return torch.nn.functional.pad(picked, (1, 0))[real] * batch.mask
+
+
+def loss(model, batch, kl=KL):
+    current = logprobs(model, batch, TEMPERATURE)
+    advantages = batch.samples["advantages"].repeat_interleave(batch.lengths)
+    ratio = (current - batch.tokens["prev_logprobs"]).exp()
+    surrogate = -torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
+    gap = batch.tokens["reference_logprobs"] - current
+    k3 = (current - current.detach()).exp() * (gap.exp() - gap - 1)
+    return (surrogate + kl * k3)[batch.mask].mean()
+
+
+def gradients(model, value):
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(named, torch.autograd.grad(value, list(named.values())), strict=True))
+
+
+def gathered(trainer, kind):
+    return {name: tensor for bucket in trainer.tensors(kind) for name, tensor in bucket.items()}
+
+
+def worst_error(ours, expected):
+    """The largest difference of a tensor, as a share of that tensor's norm, and the tensor's name."""
+    assert ours.keys() == expected.keys()
+    return max(
+        (float((ours[name] - value).norm() / value.norm().clamp(min=1e-30)), name) for name, value in expected.items()
+    )
