@@ -93,7 +93,7 @@ def ray_address() -> str | None:
     return address if address and address != "local" else None
 
 
-def resolve_device(cluster: ClusterConfig, colocated: ColocatedConfig | None = None) -> Literal["cpu", "cuda"]:
+def resolve_device(cluster: ClusterConfig) -> Literal["cpu", "cuda"]:
     """The workers' kind of device, judged where they will run: on this machine or on the cluster at RAY_ADDRESS."""
     if cluster.device == "cpu":
         return "cpu"
@@ -101,6 +101,16 @@ def resolve_device(cluster: ClusterConfig, colocated: ColocatedConfig | None = N
 
     if torch.cuda.is_available():
         return "cuda"
+    address = ray_address()
     if cluster.device == "cuda":
-        raise UserError("cluster.device=cuda, but this machine has no CUDA device; use cluster.device=cpu or auto")
-    return "cpu"
+        if address is None:
+            raise UserError("cluster.device=cuda, but this machine has no CUDA device; use cluster.device=cpu or auto")
+        return "cuda"  # the cluster's GPUs are counted when they are reserved
+    if address is None:
+        return "cpu"
+    import ray
+
+    from nemo_rl.cluster.session import connected
+
+    with connected(address):
+        return "cuda" if ray.cluster_resources().get("GPU") else "cpu"

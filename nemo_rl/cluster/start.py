@@ -1,19 +1,61 @@
 """Starts a run's workers, and ends them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+import torch
 
 from nemo_rl.cluster.interface import Cluster
 from nemo_rl.cluster.local import LocalGroup
-from nemo_rl.cluster.placement import plan, resolve_device
+from nemo_rl.cluster.placement import Placement, plan, ray_address, resolve_device
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
+from nemo_rl.errors import UserError
 
 
 @contextmanager
 def start_cluster(cluster: ClusterConfig, colocated: ColocatedConfig | None = None) -> Iterator[Cluster]:
-    """The workers that `cluster` describes."""
-    if not plan(cluster, colocated).in_process:
-        raise NotImplementedError("more than one worker")
-    group = LocalGroup(resolve_device(cluster))
-    yield Cluster(group, group)
+    """The workers that `cluster` describes. Leaving the block kills them, so wait for their background work first."""
+    placement = plan(cluster, colocated)
+    device_type = resolve_device(cluster)
+    if placement.in_process and (device_type == "cpu" or torch.cuda.is_available()):
+        group = LocalGroup(device_type)
+        yield Cluster(group, group)
+        return
+    if ray_address() is None:
+        _check_this_machine(cluster, device_type)
+    with ExitStack() as stack:
+        yield _start_on_ray(stack, cluster, placement, device_type)
+
+
+def _check_this_machine(cluster: ClusterConfig, device_type: str) -> None:
+    if cluster.num_nodes > 1:
+        raise UserError(
+            f"cluster.num_nodes={cluster.num_nodes} needs a Ray cluster, and RAY_ADDRESS is not set; "
+            "set it, submit the run with ray.sub, or use cluster.num_nodes=1"
+        )
+    if device_type == "cuda" and cluster.gpus_per_node > (found := torch.cuda.device_count()):
+        raise UserError(
+            f"cluster.gpus_per_node={cluster.gpus_per_node}, but this machine has {found}; "
+            f"use at most {found}, or cluster.device=cpu"
+        )
+
+
+def _start_on_ray(stack: ExitStack, cluster: ClusterConfig, placement: Placement, device_type: str) -> Cluster:
+    # Imported here so that a run with one worker never loads Ray.
+    from nemo_rl.cluster.ray_group import RayGroup
+    from nemo_rl.cluster.reservation import reserve
+    from nemo_rl.cluster.session import connected
+
+    stack.enter_context(connected(ray_address()))
+    reserved = stack.enter_context(reserve(placement, device_type, cluster))
+    groups: list[RayGroup] = []
+    for pool, name in enumerate(["training"] if placement.colocated else ["training", "generation"]):
+        bundles = [bundle for bundle, node in enumerate(placement.nodes) for _ in range(node[pool])]
+        groups.append(RayGroup(name, bundles, reserved, device_type, cluster))
+        stack.callback(groups[-1].close)
+    for group in groups:
+        group.begin_joining(placement)
+    for group in groups:
+        group.finish_joining()
+    return Cluster(groups[0], groups[-1])

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.base import Section
 
@@ -14,3 +14,10 @@ class ClusterConfig(Section):
     """Workers on each node. On a CPU they are gloo processes."""
     num_nodes: PositiveInt = 1
     """Nodes in all, those for generation included."""
+    placement_timeout_s: PositiveFloat = 300.0
+    """Seconds to wait for the cluster at `RAY_ADDRESS` to have the nodes and GPUs free."""
+    load_timeout_s: PositiveFloat = 3600.0
+    """Seconds that Ray workers may take to start, or to download and load a model."""
+    hang_timeout_s: PositiveFloat = 480.0
+    """Seconds that Ray workers may go without finishing a micro-batch, a decoding step or a call. The default is
+    below NCCL's ten minutes, after which NCCL would abort the ranks that wait rather than name the one that hangs."""

@@ -1,0 +1,44 @@
+"""Keeps libraries' chatter off the terminal. Imports nothing heavy, so it can run before they load."""
+
+import logging
+import os
+import warnings
+
+from nemo_rl import env_vars
+
+# These libraries set their loggers' levels when imported, so only their variables can quieten them.
+_VARIABLES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "GLOO_LOG_LEVEL": "ERROR",
+    # A default only: it hides bars such as "Loading weights", while the Hub's downloads pass `disable` themselves.
+    "TQDM_DISABLE": "1",
+}
+_LOGGERS = ("nemo_automodel", "torchao", "httpx")
+# torch resets the levels of its loggers when imported, but leaves their filters alone. torchao trips the first.
+_TORCH_LOGGERS = ("torch.utils._pytree", "torch.utils.cpp_extension", "torch.utils.flop_counter")
+_WARNINGS_FROM = r"(torch|torchao|torchdata|transformers|huggingface_hub|datasets|nemo_automodel|ray)(\.|$)"
+
+
+def debugging() -> bool:
+    return env_vars.log_level() == logging.DEBUG
+
+
+def silence_libraries() -> None:
+    """Call before importing torch. Errors still show, the user's settings win, and NRL_LOG_LEVEL=DEBUG turns it off."""
+    if debugging():
+        return
+    for name, value in _VARIABLES.items():
+        os.environ.setdefault(name, value)
+    for name in _LOGGERS:
+        logging.getLogger(name).setLevel(logging.ERROR)
+    for name in _TORCH_LOGGERS:
+        logging.getLogger(name).addFilter(_is_error)
+    warnings.filterwarnings("ignore", module=_WARNINGS_FROM)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

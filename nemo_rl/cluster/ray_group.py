@@ -1,0 +1,164 @@
+"""A worker group of Ray actors, and the objects that live on it."""
+
+import contextlib
+import itertools
+import os
+import queue
+import socket
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from nemo_rl.cluster import network, wire
+from nemo_rl.cluster.host import Assignment, Seat
+from nemo_rl.cluster.placement import Placement
+from nemo_rl.cluster.reservation import CPU_PER_WORKER
+from nemo_rl.cluster.supervisor import Supervisor
+from nemo_rl.cluster.worker import Worker
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.errors import RunError
+
+
+class RayRemote:
+    """One object on each worker. It is freed there when this handle is dropped."""
+
+    local = None
+
+    def __init__(self, group: "RayGroup", key: int) -> None:
+        self._group, self._key = group, key
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        return self._group.run("call", method, [(self._key, method, args)])
+
+    def scatter(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if len(args) != self._group.size:
+            raise ValueError(f"{len(args)} sets of arguments for {self._group.size} ranks")
+        return self._group.run("call", method, [(self._key, method, own) for own in args])
+
+    def hold(self, method: str, *args: Any) -> list[Any]:
+        return self._group.run("hold", method, [(self._key, method, args)])
+
+
+class RayGroup:
+    """Calls from several threads take turns, so that every rank sees them in the same order."""
+
+    def __init__(self, name: str, bundles: list[int], reserved: Any, device_type: str, config: ClusterConfig) -> None:
+        """`bundles` has each rank's bundle in the placement group `reserved`."""
+        self.size = len(bundles)
+        self.device_type = device_type
+        self._bundles = bundles
+        self._load_limit = ("cluster.load_timeout_s", config.load_timeout_s)
+        self._hang_limit = ("cluster.hang_timeout_s", config.hang_timeout_s)
+        actor: Any = ray.remote(Worker)
+        actors = [
+            actor.options(
+                num_cpus=CPU_PER_WORKER,
+                num_gpus=int(device_type == "cuda"),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(reserved, bundle),
+            ).remote()
+            for bundle in bundles
+        ]
+        self._supervisor = Supervisor(name, actors)
+        self._turn = threading.Lock()
+        self._keys = itertools.count()
+        self._closed = False
+        # A finaliser can run anywhere, even inside a call to Ray, so it only leaves a note for the janitor.
+        self._dropped: deque[int] = deque()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=self._tidy, name="nemo_rl janitor", daemon=True).start()
+
+    def begin_joining(self, placement: Placement) -> None:
+        """Have the workers import torch and form their process group, while the driver turns to the next group."""
+        seats: list[Seat] = self.run("seat", "start-up", [()])
+        self._supervisor.seats = seats
+        single_node = len(placement.nodes) == 1
+        address = network.LOOPBACK if single_node else seats[0].address
+        port = self.run("listen", "start-up", [(address,)] + [(None,)] * (self.size - 1))[0]
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        assignments = [
+            Assignment(
+                rank=rank,
+                world_size=self.size,
+                workers_per_node=self._bundles.count(bundle),
+                gpus=[gpu for seat in seats if seat.node_id == seats[rank].node_id for gpu in seat.gpus],
+                store=(address, port),
+                single_node=single_node,
+                neighbours=sum(placement.nodes[bundle]),
+                threads=int(threads) if threads.isdecimal() else None,
+            )
+            for rank, bundle in enumerate(self._bundles)
+        ]
+        self._supervisor.start("join", [wire.pack((own,)) for own in assignments], "start-up", self._load_limit)
+
+    def finish_joining(self) -> None:
+        self._supervisor.finish()
+
+    def create(self, factory: Callable[..., Any], *args: Any) -> RayRemote:
+        key = next(self._keys)
+        try:
+            self.run("create", getattr(factory, "__name__", "create"), [(key, factory, args)])
+        except BaseException:
+            self._drop(key)  # some ranks may have made theirs
+            raise
+        remote = RayRemote(self, key)
+        weakref.finalize(remote, self._drop, key).atexit = False
+        return remote
+
+    def run(self, verb: str, what: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Run a method of `Host` with arguments for each rank, or one set for all."""
+        parcels: list[Any] = [wire.pack(own) for own in args]
+        with self._turn:
+            self._release()
+            if len(parcels) == 1:
+                parcels = [ray.put(parcels[0]) if parcels[0].buffers else parcels[0]] * self.size
+            limit = self._hang_limit if verb in ("call", "hold") else self._load_limit
+            self._supervisor.start(verb, parcels, f"`{what}`", limit)
+            return self._supervisor.finish()
+
+    def close(self) -> None:
+        """End the workers at once, whatever they are doing."""
+        self._closed = True
+        self._supervisor.broken = RunError(f"The {self._supervisor.name} workers have been shut down")
+        self._bell.put(None)
+        with self._turn:
+            local = [process for seat in self._supervisor.seats for process in _processes(seat)]
+            for actor in self._supervisor.actors:
+                ray.kill(actor)
+            # Ray gives a suspended worker some seconds, and does not wait for any to go and free its memory.
+            for process in local:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(local, timeout=5)
+
+    def _drop(self, key: int) -> None:
+        self._dropped.append(key)
+        self._bell.put(None)
+
+    def _release(self) -> None:
+        if self._closed:
+            raise RunError(f"The {self._supervisor.name} workers have been shut down")
+        if keys := [self._dropped.popleft() for _ in range(len(self._dropped))]:
+            self._supervisor.start("release", [wire.pack((keys,))] * self.size, "clean-up", self._hang_limit)
+            self._supervisor.finish()
+
+    def _tidy(self) -> None:
+        while not self._closed:
+            self._bell.get()
+            with self._turn, contextlib.suppress(RunError):  # a broken group says so again at the next call
+                self._release()
+
+
+def _processes(seat: Seat) -> list[psutil.Process]:
+    """A worker's process and its descendants, if it is on this machine and alive."""
+    with contextlib.suppress(psutil.Error):
+        if seat.hostname == socket.gethostname():
+            process = psutil.Process(seat.pid)
+            if abs(process.create_time() - seat.started) < 0.005:  # else the pid has been given to another
+                return [process, *process.children(recursive=True)]
+    return []

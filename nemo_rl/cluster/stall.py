@@ -1,0 +1,61 @@
+"""Tells the rank that hangs from the ranks that only wait for it."""
+
+import re
+import sys
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+_FRAMES = 6
+_WAITS = re.compile(r"\b(work|request|req|handle)\w*\.wait\(\)")
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a worker stands in a call."""
+
+    stack: str
+    in_collective: bool
+    collectives: dict[tuple[str, tuple[int, ...]], int]
+    """How many collectives it has entered in each of its process groups."""
+
+
+def position(frame: FrameType) -> Position:
+    stack = [entry for entry in traceback.extract_stack(frame) if not entry.filename.endswith("torch/_ops.py")]
+    waits = "torch/distributed/" in stack[-1].filename or bool(_WAITS.search(stack[-1].line or ""))
+    # Of a library's frames only the innermost says much.
+    shown = [entry for entry in stack[:-1] if _tells(entry.filename)] + stack[-1:]
+    return Position("".join(traceback.format_list(shown[-_FRAMES:])).rstrip(), waits, _collectives())
+
+
+def culprits(positions: Mapping[int, Position | None]) -> list[int]:
+    """Of the ranks that are still in a call, those that wait for nobody."""
+    busy = {rank: at for rank, at in positions.items() if not (at and at.in_collective)}
+    # NCCL's collectives return at once, and a rank then waits wherever it next reads a result. It is ahead, though.
+    fewest: dict[Any, int] = {}
+    for at in filter(None, positions.values()):
+        for group, count in at.collectives.items():
+            fewest[group] = min(count, fewest.get(group, count))
+    ahead = {rank for rank, at in busy.items() if at and any(n > fewest[g] for g, n in at.collectives.items())}
+    return sorted(busy.keys() - ahead or busy)
+
+
+def _tells(filename: str) -> bool:
+    if "/nemo_rl/" in filename:
+        return "/nemo_rl/cluster/" not in filename
+    return not filename.startswith(
+        tuple(f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.prefix, sys.base_prefix))
+    )
+
+
+def _collectives() -> dict[tuple[str, tuple[int, ...]], int]:
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    counts = {}
+    for group, ranks in list(world.pg_group_ranks.items()) if world else []:
+        try:
+            counts[group.group_name, tuple(ranks)] = group._get_sequence_number_for_group()
+        except RuntimeError:  # the group is still being made, or its back end keeps no count
+            continue
+    return counts

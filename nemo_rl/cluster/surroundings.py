@@ -1,0 +1,36 @@
+"""What a worker takes over from the driver, so that paths, imports and settings mean the same on both."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Self
+
+from nemo_rl import env_vars
+
+_LIBRARY_PREFIXES = ("HF_", "NCCL_", "TORCH_", "PYTORCH_")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    folder: str
+    import_path: list[str]
+    variables: dict[str, str]
+
+    @classmethod
+    def here(cls) -> Self:
+        # A worker has its own installed packages, and a network interface's name belongs to its node.
+        path = [os.path.abspath(entry) for entry in sys.path if not entry.startswith(_installation())]
+        names = [name for name in os.environ if name.startswith(_LIBRARY_PREFIXES) and not name.endswith("_IFNAME")]
+        return cls(os.getcwd(), path, {name: os.environ[name] for name in names} | env_vars.forwarded())
+
+    def adopt(self) -> None:
+        if os.path.isdir(self.folder):
+            os.chdir(self.folder)
+        sys.path[:0] = [entry for entry in self.import_path if entry not in sys.path]
+        for name in env_vars.forwarded().keys() - self.variables.keys():
+            del os.environ[name]
+        os.environ.update(self.variables)
+
+
+def _installation() -> tuple[str, ...]:
+    return tuple(os.path.join(prefix, sys.platlibdir, "python") for prefix in (sys.prefix, sys.base_prefix))

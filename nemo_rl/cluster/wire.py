@@ -1,0 +1,111 @@
+"""How arguments and results cross between processes. Imports no torch until a tensor arrives."""
+
+import functools
+import io
+import pickle
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from nemo_rl import plugins
+
+_OUT_OF_BAND_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Held:
+    """A result that stays in its node's object store until the last copy of this reference goes."""
+
+    ref: ray.ObjectRef
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A pickled value. Ray moves the buffers through shared memory, and counts the references."""
+
+    data: bytes
+    buffers: list[Any]
+    refs: list[ray.ObjectRef]
+
+
+def pack(value: Any) -> Parcel:
+    file = io.BytesIO()
+    packer = _Packer(file)
+    packer.dump(value)
+    return Parcel(file.getvalue(), packer.buffers, packer.refs)
+
+
+def unpack(parcel: Parcel) -> Any:
+    """The value, in memory of its own. Each `Held` inside arrives as its value, and tensors arrive on the CPU."""
+    return _Unpacker(parcel).load()
+
+
+class _Packer(cloudpickle.CloudPickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        self.buffers: list[Any] = []
+        self.refs: list[ray.ObjectRef] = []
+        super().__init__(file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Held):
+            self.refs.append(obj.ref)
+            return _held, (len(self.refs) - 1,)
+        torch: Any = sys.modules.get("torch")
+        if torch and type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_meta:
+            # Torch's own pickling copies several times, and sends the whole storage behind a view.
+            flat = obj.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided((obj.numel(),), (1,))
+            data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+            return _tensor, (data, obj.dtype, tuple(obj.shape), obj.requires_grad)
+        if isinstance(obj, type | types.FunctionType) and (path := _plugin_file(obj)):
+            return _plugin, (path, obj.__qualname__)
+        return super().reducer_override(obj)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, parcel: Parcel) -> None:
+        # The one copy. The object store's memory is read-only, and would stay pinned for as long as the value lives.
+        super().__init__(io.BytesIO(parcel.data), buffers=(buffer.copy() for buffer in parcel.buffers))
+        self._held = functools.partial(_held, refs=parcel.refs)
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._held if found is _held else found
+
+
+def _in_band(buffers: list[Any], buffer: pickle.PickleBuffer) -> bool:
+    if buffer.raw().nbytes < _OUT_OF_BAND_BYTES:
+        return True
+    import numpy
+
+    buffers.append(numpy.frombuffer(buffer.raw(), numpy.uint8))
+    return False
+
+
+def _held(index: int, refs: list[ray.ObjectRef]) -> Any:
+    parcel: Any = ray.get(refs[index])
+    return unpack(parcel)
+
+
+def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    import torch
+
+    flat = torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype)
+    return flat.reshape(shape).detach().requires_grad_(requires_grad)
+
+
+def _plugin_file(obj: Any) -> str | None:
+    """The user's `file.py` that defines `obj`. Its module has a made-up name that no other process can import."""
+    path = getattr(sys.modules.get(obj.__module__), "__file__", None)
+    if not path or "<" in obj.__qualname__:
+        return None
+    stem = path.rpartition("/")[2].removesuffix(".py")
+    return path if obj.__module__.rpartition("_")[0] == stem else None
+
+
+def _plugin(path: str, qualname: str) -> Any:
+    outer, *inner = qualname.split(".")
+    return functools.reduce(getattr, inner, plugins.load(f"{path}:{outer}", "plug-in"))

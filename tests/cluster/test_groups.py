@@ -1,0 +1,228 @@
+"""What a group does while all is well. The first tests are the contract that both kinds of group keep."""
+
+import dataclasses
+import logging
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from nemo_rl import plugins
+from nemo_rl.cluster.interface import WorkerError
+from nemo_rl.cluster.start import start_cluster
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.generation import ColocatedConfig
+from nemo_rl.errors import RunError, UserError
+from tests.cluster.probes import Probe, eventually
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Two training workers, and a third for generation."""
+    separate = ColocatedConfig(enabled=False, resources={"gpus_per_node": 1})
+    with start_cluster(ClusterConfig(device="cpu", gpus_per_node=3), separate) as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["local", "ray"])
+def group(request):
+    if request.param == "ray":
+        yield request.getfixturevalue("cluster").training
+    else:
+        with start_cluster(ClusterConfig(device="cpu")) as cluster:
+            yield cluster.training
+
+
+@pytest.fixture
+def probe(cluster):
+    return cluster.training.create(Probe)
+
+
+@dataclasses.dataclass
+class Record:
+    weights: torch.Tensor
+    config: ClusterConfig
+
+
+def test_results_come_in_rank_order_from_one_process_group(group):
+    probe = group.create(Probe)
+    places = probe.call("apply", lambda rank: (rank.index, rank.world_size, dist.get_rank(), dist.get_world_size()))
+    assert places == [(index, group.size, index, group.size) for index in range(group.size)]
+    assert probe.call("total") == {1: [1], 2: [3, 3]}[group.size]
+    assert (probe.local is None) == (group.size > 1)
+
+
+def test_scatter_gives_each_rank_its_own_arguments(group):
+    probe = group.create(Probe)
+    assert probe.scatter("echo", [(f"to {index}",) for index in range(group.size)]) == ["to 0", "to 1"][: group.size]
+    with pytest.raises(ValueError):
+        probe.scatter("echo", [(0,)] * 3)
+
+
+def test_held_results_arrive_as_values_also_inside_a_list(group):
+    probe = group.create(Probe)
+    held = probe.hold("apply", lambda rank: rank.index + 10)
+    assert probe.call("echo", held[0]) == [10] * group.size
+    assert probe.call("echo", held)[0] == [10, 11][: group.size]
+
+
+def test_tensors_dataclasses_and_configs_make_the_round_trip(group):
+    sent = Record(torch.arange(300_000).bfloat16(), ClusterConfig(num_nodes=3))
+    for back in group.create(Probe).call("echo", sent):
+        assert back.config == sent.config and back.weights.dtype == torch.bfloat16
+        assert torch.equal(back.weights, sent.weights)
+
+
+@pytest.mark.parametrize("kind", [UserError, RunError])
+def test_our_own_errors_arrive_as_themselves_and_the_group_goes_on(group, kind):
+    def refuse(rank):
+        raise kind("policy.x=3 is too large")
+
+    with pytest.raises(kind, match=r"^policy\.x=3 is too large$") as caught:
+        group.create(refuse)
+    assert type(caught.value) is kind
+    assert group.create(Probe).call("echo", 1) == [1] * group.size
+
+
+def test_one_worker_never_loads_ray():
+    code = (
+        "import sys; from nemo_rl.cluster.start import ClusterConfig, start_cluster\n"
+        "with start_cluster(ClusterConfig()): assert 'ray' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+def test_separate_pools_are_separate_processes_and_process_groups(cluster, probe):
+    engine = cluster.generation.create(Probe)
+    assert engine.call("total") == [1]
+    assert len({*probe.call("pid"), *engine.call("pid"), os.getpid()}) == 4
+
+
+def test_a_held_result_crosses_pools_and_is_freed_with_its_references(cluster, probe):
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    def stored():
+        return get_memory_info_reply(get_state_from_address(address)).store_stats.object_store_bytes_used
+
+    import ray
+
+    address = ray.get_runtime_context().gcs_address
+    held = probe.hold("apply", lambda rank: torch.full((1 << 22,), rank.index + 1.0))
+    assert stored() >= 2 << 24
+    summed = cluster.generation.create(Probe).call("apply", lambda rank, parts: sum(parts).mean().item(), held)
+    assert summed == [3.0]
+    del held
+    assert eventually(lambda: stored() < 1 << 24)
+
+
+def test_an_object_is_freed_when_its_handle_is_dropped(cluster, probe, tmp_path):
+    other = cluster.training.create(Probe, tmp_path)
+    assert other.call("total") == [3, 3] and not list(tmp_path.iterdir())
+    del other
+    assert eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+    assert probe.call("total") == [3, 3]
+
+
+def test_a_class_from_a_users_file_keeps_its_identity(probe, tmp_path, monkeypatch):
+    (tmp_path / "neighbour_of_scale.py").write_text("FACTOR = 7")
+    (tmp_path / "my_scale.py").write_text(
+        "from neighbour_of_scale import FACTOR\nclass Scale:\n    def __call__(self, rank): return FACTOR * rank.index"
+    )
+    monkeypatch.chdir(tmp_path)
+    scale = plugins.load("my_scale.py:Scale", "key")
+    assert probe.call("apply", scale()) == [0, 7]
+    assert type(probe.call("echo", scale())[1]) is scale
+
+
+def test_workers_follow_the_drivers_folder_path_and_variables(probe, tmp_path, monkeypatch):
+    def look(rank):
+        return os.getcwd(), str(tmp_path) in sys.path, os.environ.get("NRL_SKIP_TIED_WEIGHT_CHECK")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("NRL_SKIP_TIED_WEIGHT_CHECK", "1")
+    assert probe.call("apply", look) == [(str(tmp_path), True, "1")] * 2
+    monkeypatch.delenv("NRL_SKIP_TIED_WEIGHT_CHECK")
+    assert probe.call("apply", look)[1][2] is None
+
+
+def test_a_notice_is_logged_once_and_another_ranks_warning_is_not_lost(probe, caplog):
+    caplog.set_level(logging.INFO, "nemo_rl")
+    probe.call("log", logging.INFO, "100% of all")
+    probe.call("log", logging.WARNING, "same")
+    probe.scatter("log", [(logging.DEBUG, "hidden"), (logging.WARNING, "mine")])
+    assert [record[1:] for record in caplog.record_tuples] == [
+        (logging.INFO, "100% of all"),
+        (logging.WARNING, "same"),
+        (logging.WARNING, "rank 1: mine"),
+    ]
+
+
+def test_workers_share_the_cores(probe):
+    threads = probe.call("apply", lambda rank: torch.get_num_threads())
+    assert max(threads) <= int(os.environ.get("OMP_NUM_THREADS", max(1, os.cpu_count() // 3)))
+
+
+def test_calls_from_many_threads_reach_all_ranks_in_one_order_on_one_thread(probe):
+    def add(rank, value):
+        dist.all_reduce(value := torch.tensor(value))
+        return value.item(), threading.get_ident()
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = [own[1] for own in pool.map(lambda value: probe.call("apply", add, value), range(20))]
+    assert [total for total, _ in answers] == list(range(0, 40, 2))
+    assert len({thread for _, thread in answers}) == 1
+
+
+def test_background_threads_run_between_calls(probe, tmp_path):
+    probe.call("write_later", tmp_path)
+    (tmp_path / "go").touch()
+    assert eventually(lambda: (tmp_path / "0").exists() and (tmp_path / "1").exists())
+
+
+def test_another_exception_names_the_rank_and_carries_its_traceback(probe):
+    with pytest.raises(WorkerError, match=r"(?s)training rank 1 \(pid \d+ on node .*ZeroDivisionError.*in <lambda>"):
+        probe.call("apply", lambda rank: 1 / (rank.index - 1))
+
+
+def test_private_ray_listens_on_loopback_alone_and_runs_no_dashboard(probe):
+    probe.call("total")
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    listening = {own.laddr.ip for process in processes for own in process.net_connections() if own.status == "LISTEN"}
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not [process for process in processes if any(arg.endswith("/dashboard.py") for arg in process.cmdline())]
+
+
+def test_ray_still_asks_for_its_cloud_before_it_looks_whether_statistics_are_off():
+    """Once this fails, `node.py` may no longer need to suppress the dashboard's process."""
+    from pathlib import Path
+
+    import ray
+
+    source = (Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py").read_text()
+    run = source.partition("async def run(")[2]
+    assert run.index("get_cluster_config_to_report(") < run.index("self.usage_stats_enabled")
+
+
+@pytest.mark.nightly
+def test_a_tokenizer_makes_the_round_trip(probe, tiny_model):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model())
+    assert probe.call("apply", lambda rank, own: own.encode("1 + 2"), tokenizer) == [tokenizer.encode("1 + 2")] * 2
+
+
+@pytest.mark.gpu
+def test_each_worker_has_its_own_gpu_and_nccl_works():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with start_cluster(ClusterConfig(device="cuda", gpus_per_node=2)) as cluster:
+        probe = cluster.training.create(Probe)
+        assert probe.call("total") == [3, 3]
+        assert len(set(probe.call("apply", lambda rank: str(torch.cuda.get_device_properties().uuid)))) == 2
