@@ -8,6 +8,7 @@ import torch
 from accelerate import init_empty_weights
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
+from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
@@ -111,3 +112,8 @@ def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
         model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attention)
     model.tie_weights()  # moving to the meta device parted them
     return model.eval()  # never dropout: it would make the result depend on the layout
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    """The language model's stack of layers, whatever it is called."""
+    return max((module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)), key=len)

@@ -64,6 +64,10 @@ def is_tied(config: PreTrainedConfig) -> bool:
     return bool(getattr(config, "tie_word_embeddings", None) or setting(config, "tie_word_embeddings"))
 
 
+def has_qk_norms(config: PreTrainedConfig) -> bool:
+    return text_config(config).model_type.startswith(_QK_NORMS) or bool(setting(config, "use_qk_norm"))
+
+
 def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
     """The factor and the soft cap that the model applies to its head's output, in that order."""
     factor = (setting(config, "logit_scale", "lm_head_multiplier") or 1.0) / (setting(config, "logits_scaling") or 1.0)
@@ -96,7 +100,7 @@ QUIRKS = (
     Quirk("sliding window {}", lambda c, tp: _window(c), "counted in positions, not row offsets"),
     Quirk(
         "q/k norms",
-        lambda c, tp: text_config(c).model_type.startswith(_QK_NORMS) or setting(c, "use_qk_norm"),
+        lambda c, tp: has_qk_norms(c),
         "their gradients are summed over tensor-parallel ranks",
     ),
     Quirk(

@@ -55,6 +55,15 @@ def _construct[T](key: str, kind: type[T], factory: Any, first: object, kwargs: 
     return built
 
 
+def state_bytes(config: OptimizerConfig) -> float:
+    """The optimizer's state for each trained number, as measured on a stand-in."""
+    parameter = nn.Parameter(torch.ones(64, 64))
+    parameter.grad = torch.ones(64, 64)
+    optimizer = build_optimizer(config, [parameter])
+    optimizer.step()
+    return sum(v.nbytes for v in optimizer.state[parameter].values() if torch.is_tensor(v)) / parameter.numel()
+
+
 def problems(policy: PolicyConfig) -> list[str]:
     """Try the optimizer and the scheduler on a stand-in parameter."""
     try:

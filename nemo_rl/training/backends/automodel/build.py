@@ -26,7 +26,7 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks
 from nemo_rl.models.hook import hook_recurrent_layers
-from nemo_rl.models.loading import compute_dtype, model_folder, skeleton
+from nemo_rl.models.loading import compute_dtype, decoder_layers, model_folder, skeleton
 from nemo_rl.models.parallel import experts
 from nemo_rl.models.parallel.local import local
 from nemo_rl.models.parallel.tensor import apply_tensor_parallel
@@ -125,8 +125,7 @@ class _Elsewhere(nn.Module):
 
 def _keep_stage(model: Any, head_name: str, mesh: Mesh) -> dict[int, nn.Module]:
     """Drop what other pipeline stages hold. Returns this stage's layers by their index."""
-    decoder = model.get_decoder()
-    layers = max((module for module in decoder.modules() if isinstance(module, nn.ModuleList)), key=len)
+    decoder, layers = model.get_decoder(), decoder_layers(model)
     if mesh.stages > 1:
         if not all(hasattr(decoder, name) for name in ("embed_tokens", "layers", "norm")):
             raise UserError(

@@ -1,0 +1,21 @@
+"""DPO (Rafailov et al., 2023, "Direct Preference Optimization")."""
+
+from collections.abc import Sequence
+
+from nemo_rl.algorithms.supervised import batch_of, fit
+from nemo_rl.batch import Batch
+from nemo_rl.config.schema.recipe import DPORecipe
+from nemo_rl.data.examples import Pair
+from nemo_rl.objectives.preference import DPOLoss
+from nemo_rl.run.loop import Run
+
+
+def train(run: Run[DPORecipe]) -> None:
+    loss, reference = DPOLoss(run.recipe.dpo), run.policy.reference()
+
+    def prepare(pairs: Sequence[Pair]) -> Batch:
+        batch = batch_of(pairs)
+        batch.tokens["reference_logprobs"] = reference.infer(batch, loss.head)["logprobs"]
+        return batch
+
+    fit(run, run.recipe.dpo, loss, prepare)

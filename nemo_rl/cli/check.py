@@ -1,0 +1,104 @@
+"""`nemo-rl check`: tests a recipe without loading weights, and says what a step will consist of."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import psutil
+import torch
+
+from nemo_rl.cluster.placement import Placement, ray_address
+from nemo_rl.config.loading import ConfigError, algorithm_of, load_recipe
+from nemo_rl.config.schema.recipe import RECIPES, GRPORecipe, Recipe
+from nemo_rl.data.check import describe
+from nemo_rl.models import quirks
+from nemo_rl.run.footprint import worker_memory
+from nemo_rl.run.loop import total_steps
+from nemo_rl.run.preflight import Preflight, preflight
+from nemo_rl.run.terminal import console, printable
+from nemo_rl.training.layout import Layout
+from nemo_rl.training.packing import Budget
+
+GIB = 2**30
+
+
+def check(path: str, overrides: Sequence[str]) -> None:
+    """Print the report, then raise `ConfigError` if there are problems."""
+    try:
+        loaded = load_recipe(path, overrides, RECIPES[algorithm_of(path, overrides)])
+        recipe, hints, problems = loaded.recipe, loaded.hints, []
+    except ConfigError as error:
+        if error.partial is None:
+            raise
+        recipe, hints, problems = error.partial, [], error.problems
+    found = preflight(recipe)
+    unchecked = list(found.unreachable)
+    if found.config is None:
+        unchecked.append("the layout against the model's heads, and memory, which need the model's config")
+    if found.data is None:
+        unchecked.append("the rows of the data, which need the files and the tokenizer")
+
+    if found.workers:
+        _section("A step", _step(recipe, found, found.workers))
+    if found.config:
+        _section("Model quirks", quirks.describe(found.config, recipe.policy.dtensor_cfg.tensor_parallel_size))
+    if found.data and found.tokenizer is not None:
+        with found.attempt():
+            _section("Training data", describe(found.data.train, found.tokenizer))
+            for name, dataset in found.data.validation.items():
+                _section(f"Validation data ({name})", describe(dataset, found.tokenizer, samples=0))
+    if found.config and found.workers:
+        with found.attempt():
+            _memory(recipe, found, found.workers, unchecked)
+    _section("Accepted, with no effect here", hints)
+    _section("Not checked", unchecked)
+    if problems := problems + found.problems:
+        raise ConfigError(problems)
+    console.print("No problems found.", style="bold green")
+
+
+def _section(title: str, lines: Sequence[str] | Iterator[str]) -> None:
+    if lines := list(lines):
+        console.print(title, style="bold")
+        console.print("".join(f"  {printable(line)}\n" for line in lines))
+
+
+def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]:
+    policy = recipe.policy
+    if isinstance(recipe, GRPORecipe):
+        cfg, samples, updates = recipe.grpo, recipe.samples_per_step, max(1, recipe.updates_per_step)
+        new = f", {policy.generation.max_new_tokens} of them new" if policy.generation.max_new_tokens else ""
+        where = "the training workers" if workers.colocated else f"{workers.generation_workers} separate worker(s)"
+        yield (
+            f"Generate {cfg.num_prompts_per_step} prompts × {cfg.num_generations_per_prompt} = {samples} samples of "
+            f"at most {policy.max_total_sequence_length} tokens{new}, on {where}"
+        )
+        if updates > 1:
+            yield "Compute the policy's log-probs"
+        work = f"{updates} optimizer step(s) of {samples // updates} samples"
+    else:
+        work = f"1 optimizer step of {recipe.examples_per_step} {recipe.example_kind}s"
+    if recipe.uses_reference:
+        yield "Compute the reference model's log-probs"
+    budget = Budget.of(policy, gradient=True)
+    micro = f"{budget.tokens} tokens" if math.isfinite(budget.tokens) else f"{budget.units} sample(s) or pair(s)"
+    yield f"Take {work}, in micro-batches of at most {micro}, on {Layout.of(policy, workers.training_workers)}"
+    if found.sampler and (total := total_steps(recipe, found.sampler.total_batches)) is not None:
+        yield f"The run takes at most {total:,} steps"
+
+
+def _memory(recipe: Recipe, found: Preflight, workers: Placement, unchecked: list[str]) -> None:
+    assert found.config is not None
+    cluster, gpus = recipe.cluster, torch.cuda.device_count()
+    elsewhere = cluster.num_nodes > 1 or ray_address() is not None
+    on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and (gpus > 0 or elsewhere))
+    elsewhere |= on_gpus and gpus < cluster.gpus_per_node
+    parts = worker_memory(recipe, found.config, workers, on_gpus=on_gpus)
+    total = sum(parts.values())
+    lines = [f"{size / GIB:7.2f} GiB  {name}" for name, size in [*parts.items(), ("in all", total)]]
+    if elsewhere:
+        unchecked.append(f"that the cluster has {cluster.num_nodes} × {cluster.gpus_per_node} devices with this memory")
+    else:
+        room = torch.cuda.mem_get_info()[1] if on_gpus else psutil.virtual_memory().total / cluster.gpus_per_node
+        advice = "; lower the micro-batch, set activation_checkpointing or use more workers" if total > room else ""
+        lines.append(f"{room / GIB:7.2f} GiB  is what this machine has for each{advice}")
+    _section(f"Estimated memory of a training worker on a {'GPU' if on_gpus else 'CPU'}, at the longest samples", lines)

@@ -1,0 +1,83 @@
+"""Parses the command line, and turns failures into short messages. Heavy imports wait until the recipe is read."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from nemo_rl import env_vars
+from nemo_rl.cluster.quiet import debugging, silence_libraries
+from nemo_rl.config.loading import load_recipe
+from nemo_rl.config.schema.recipe import RECIPES
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.run.terminal import NoticeHandler, printable
+
+COMMANDS = {
+    "grpo": "train with GRPO",
+    "sft": "fine-tune on conversations",
+    "dpo": "train on preference pairs with DPO",
+    "rm": "train a reward model on preference pairs",
+    "check": "test a recipe without loading weights",
+    "verify": "compare one step in the recipe's layout with one worker",
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="nemo-rl", description="Post-training for language models.")
+    commands = root.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command.add_argument("--config", required=True, metavar="FILE", help="a YAML recipe")
+        command.add_argument("overrides", nargs="*", help="a.b=1 sets a key, +a.b=1 adds one and ~a.b removes one")
+        if name == "verify":
+            command.add_argument("--layers", type=int, metavar="N", help="cut the model to its first N layers")
+    return root
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a mistake in the input, 1 for a run that failed and 130 after Ctrl-C."""
+    root = parser()
+    arguments, rest = root.parse_known_args(argv)  # argparse takes overrides from one side of an option only
+    if unknown := [word for word in rest if word.startswith("-")]:
+        root.error(f"unrecognised arguments: {' '.join(unknown)}; an override is written a.b=1")
+    arguments.overrides += rest
+    notices, handler = logging.getLogger("nemo_rl"), NoticeHandler()
+    notices.addHandler(handler)
+    try:
+        notices.setLevel(env_vars.log_level())
+        silence_libraries()
+        env_vars.warn_unknown()
+        _dispatch(arguments)
+    except (UserError, RunError, OSError) as error:
+        if notices.level == logging.DEBUG and debugging():
+            raise
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    finally:
+        notices.removeHandler(handler)
+    return 0
+
+
+def _dispatch(arguments: argparse.Namespace) -> None:
+    if arguments.command == "check":
+        from nemo_rl.cli.check import check
+
+        check(arguments.config, arguments.overrides)
+    elif arguments.command == "verify":
+        from nemo_rl.cli.verify import verify
+
+        verify(arguments.config, arguments.overrides, arguments.layers)
+    else:
+        loaded = load_recipe(arguments.config, arguments.overrides, RECIPES[arguments.command])
+        from nemo_rl.run.loop import Run
+
+        with Run(loaded) as run:
+            importlib.import_module(f"nemo_rl.algorithms.{arguments.command}").train(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,119 @@
+"""What can be known about a recipe before any weights are loaded. A run and `nemo-rl check` both start here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from nemo_rl.cluster import placement
+from nemo_rl.config.schema.generation import ColocatedConfig
+from nemo_rl.config.schema.recipe import GRPORecipe, Recipe, SFTRecipe
+from nemo_rl.data.check import missing_files
+from nemo_rl.data.hub import DataUnavailableError
+from nemo_rl.data.loading import Splits, load_data
+from nemo_rl.data.sampler import Sampler
+from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer
+from nemo_rl.environments import registry
+from nemo_rl.errors import UserError
+from nemo_rl.models import lora, quirks
+from nemo_rl.models.loading import ModelUnavailableError, load_config, skeleton
+from nemo_rl.training import layout, optimizer
+
+
+@dataclass
+class Preflight:
+    """What was found. Whatever could not be had is None, with its reason in one of the two lists."""
+
+    problems: list[str] = field(default_factory=list)
+    unreachable: list[str] = field(default_factory=list)
+    workers: placement.Placement | None = None
+    config: PreTrainedConfig | None = None
+    tokenizer: PreTrainedTokenizerBase | None = None
+    data: Splits | None = None
+    sampler: Sampler | None = None
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except (ModelUnavailableError, TokenizerUnavailableError, DataUnavailableError) as error:
+            self.unreachable.append(str(error))
+        except UserError as error:
+            self.problems.append(str(error))
+
+
+def colocation(recipe: Recipe) -> ColocatedConfig | None:
+    return recipe.policy.generation.colocated if isinstance(recipe, GRPORecipe) else None
+
+
+def preflight(recipe: Recipe) -> Preflight:
+    """Go as far as possible past each problem, so that all are reported at once."""
+    found, policy, loop = Preflight(), recipe.policy, recipe.loop
+    with found.attempt():
+        found.workers = placement.plan(recipe.cluster, colocation(recipe))
+    with found.attempt():
+        found.config = load_config(policy)
+        found.problems += _model_problems(recipe, found.config)
+    if found.workers:
+        found.problems += layout.problems(policy, found.workers.training_workers, found.config)
+    found.problems += optimizer.problems(policy)
+    if found.config or policy.tokenizer.name not in (None, policy.model_name):
+        with found.attempt():
+            found.tokenizer = load_tokenizer(policy)
+
+    found.problems += (missing := missing_files(recipe.data))
+    if found.tokenizer is not None and not missing:
+        with found.attempt():
+            last_turn = isinstance(recipe, SFTRecipe) and recipe.sft.only_unmask_final
+            found.data = load_data(
+                recipe.data, policy, found.tokenizer, recipe.example_kind, seed=loop.seed, only_last_turn=last_turn
+            )
+            found.sampler = Sampler(
+                found.data.train,
+                recipe.examples_per_step,
+                shuffle=recipe.data.shuffle,
+                seed=loop.seed,
+                max_epochs=loop.max_num_epochs,
+            )
+    if isinstance(recipe, GRPORecipe):
+        found.problems += _rollout_problems(recipe)
+        named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
+        found.problems += registry.problems(recipe.env, found.data.env_names if found.data else named)
+    return found
+
+
+def _model_problems(recipe: Recipe, config: PreTrainedConfig) -> Iterator[str]:
+    policy = recipe.policy
+    model = skeleton(config, scalar_head=recipe.scalar_head)
+    if policy.dtensor_cfg.lora_cfg.enabled:
+        lora.targets(model, policy.dtensor_cfg.lora_cfg)
+    # Rotary positions only get worse past their limit; a table of learnt ones ends.
+    limit = quirks.setting(config, "max_position_embeddings")
+    if (
+        limit
+        and limit < policy.max_total_sequence_length
+        and any(
+            name.endswith((".wpe", ".embed_positions", ".position_embeddings")) for name, _ in model.named_modules()
+        )
+    ):
+        yield (
+            f"policy.max_total_sequence_length={policy.max_total_sequence_length} is more than the model's "
+            f"{limit} positions; use at most {limit}"
+        )
+
+
+def _rollout_problems(recipe: GRPORecipe) -> Iterator[str]:
+    samples, size = recipe.samples_per_step, recipe.policy.train_global_batch_size
+    if size and samples % size:
+        divisors = [divisor for divisor in range(1, samples + 1) if samples % divisor == 0]
+        nearest = sorted(sorted(divisors, key=lambda divisor: abs(divisor - size))[:2])
+        yield (
+            f"policy.train_global_batch_size={size} does not divide a rollout's {samples} samples "
+            f"(grpo.num_prompts_per_step × grpo.num_generations_per_prompt); use {' or '.join(map(str, nearest))}"
+        )
+    if recipe.grpo.num_generations_per_prompt == 1:
+        yield (
+            "grpo.num_generations_per_prompt=1 gives a sample nothing to be compared with, so every advantage "
+            "would be 0; use 2 or more"
+        )

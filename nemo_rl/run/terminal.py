@@ -1,0 +1,87 @@
+"""What a run shows while it works: a progress bar, a line for each step and a few samples."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+# The metrics on a step's line, with their labels and formats.
+_SHOWN = {
+    "train/reward": "reward {:.3f}",
+    "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.3f}",
+    "train/kl_penalty": "kl {:.4f}",
+    "train/mean_gen_tokens_per_sample": "length {:.1f}",
+    "train/grad_norm": "grad {:.3g}",
+    "train/lr": "lr {:.2e}",
+    "timing/train/total_step_time": "{:.1f} s",
+}
+_SHOWN_CHARACTERS = 240
+
+
+def printable(text: str) -> str:
+    """Text from a model or a data file, with nothing left that a terminal would obey."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+class NoticeHandler(logging.Handler):
+    """Shows the package's notices above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        console.print(
+            Text("Warning: " * warning + printable(record.getMessage()), style="yellow" if warning else "dim")
+        )
+
+
+class Display:
+    """A context manager. `total` is None for a run with no end."""
+
+    def __init__(self, done: int, total: int | None) -> None:
+        self._total = total
+        self._times = deque([time.monotonic()], maxlen=21)
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._task = self._bar.add_task("", total=total, completed=done)
+
+    def __enter__(self) -> "Display":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.live.stop()
+
+    def restart_clock(self) -> None:
+        self._times[-1] = time.monotonic()
+
+    def step(self, number: int, values: Mapping[str, float]) -> None:
+        self._times.append(time.monotonic())
+        eta = ""
+        if self._total:
+            pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+            eta = f"ETA {timedelta(seconds=round(pace * (self._total - number)))}"
+        self._bar.update(self._task, completed=number, description=eta)
+        shown = [form.format(values[name]) for name, form in _SHOWN.items() if name in values]
+        if failures := values.get("train/reward_failures"):
+            shown.append(f"{failures:.0f} not scored")
+        title = f"step {number:>{len(str(self._total))}}/{self._total}" if self._total else f"step {number}"
+        console.print(Text.assemble((title, "bold"), "  ", "  ".join(shown), "  ", (eta, "dim")))
+
+    def validation(self, title: str, values: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
+        console.print(Text.assemble((title, "bold cyan"), *(f"  {name} {value:.4g}" for name, value in values.items())))
+        for sample in samples:
+            prompt, reply = (_shortened(str(text)) for text in sample["content"][-2:])
+            console.print(Text.assemble((f"  [{sample['rewards']:g}] ", "bold"), (prompt, "dim"), " → ", reply))
+
+
+def _shortened(text: str) -> str:
+    half, text = _SHOWN_CHARACTERS // 2, printable(text).replace("\n", "\\n")
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"

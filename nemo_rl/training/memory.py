@@ -1,0 +1,85 @@
+"""An estimate of a training worker's peak memory, from the model's shapes and the layout."""
+
+import torch
+from transformers import PreTrainedConfig
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.models import lora, quirks
+from nemo_rl.models.loading import decoder_layers, skeleton
+from nemo_rl.training.heads import CHUNK_BYTES
+from nemo_rl.training.layout import Layout
+from nemo_rl.training.optimizer import state_bytes
+
+
+def estimate(
+    policy: PolicyConfig,
+    config: PreTrainedConfig,
+    workers: int,
+    dtype: torch.dtype,
+    tokens: int,
+    *,
+    reference: bool,
+    scalar_head: bool = False,
+) -> dict[str, int]:
+    """Bytes by purpose on the fullest worker, for a micro-batch of `tokens` tokens."""
+    cfg, layout, size = policy.dtensor_cfg, Layout.of(policy, workers), dtype.itemsize
+    model = skeleton(config, scalar_head=scalar_head)
+    if cfg.lora_cfg.enabled:
+        lora.add_adapters(model, cfg.lora_cfg)
+    layers = decoder_layers(model)
+    in_layers = {id(parameter) for parameter in layers.parameters()}
+    stage_layers = -(-len(layers) // layout.pp)
+    shards = layout.dp * layout.cp // cfg.dp_replicate_size
+
+    held = trained = layer = root = 0.0  # numbers: in this rank's shards, and in what FSDP gathers
+    for name, parameter in model.named_parameters():
+        expert = ".experts." in name
+        gathered = parameter.numel() / (cfg.expert_parallel_size if expert else layout.tp)
+        share = (
+            parameter.numel() * layout.pp / workers if expert and cfg.expert_parallel_size > 1 else gathered / shards
+        )
+        if id(parameter) in in_layers:
+            layer += gathered / len(layers)
+            share *= stage_layers / len(layers)
+        elif layout.pp == 1 or gathered > root:  # a stage has the embedding or the head, not both
+            root += gathered
+        else:
+            continue
+        held += share
+        trained += share * parameter.requires_grad
+
+    vocabulary = 0 if scalar_head else quirks.setting(config, "vocab_size") / layout.tp
+    chunk = min(tokens / layout.cp, policy.logprob_chunk_size or CHUNK_BYTES / 4 / max(vocabulary, 1))
+    head_gradient = 0 if cfg.lora_cfg.enabled else 4 * vocabulary * quirks.setting(config, "hidden_size")
+    per_layer, between = _activations(policy, config, layout, size)
+    kept = stage_layers * (between if cfg.activation_checkpointing else per_layer) * layout.pp  # 1F1B's first stage
+    wrapped = workers > 1 or size != 4
+    resident = stage_layers if shards == 1 and not cfg.cpu_offload else 2
+    parts = {
+        "master weights": 4 * held,
+        "gradients": 4 * trained,
+        "optimizer state": state_bytes(policy.optimizer) * trained,
+        "reference model": size * held * (reference and not cfg.lora_cfg.enabled),
+        "gathered weights": wrapped * (size * (root + resident * layer) + 4 * (root + layer) * trained / held),
+        "activations": (kept + per_layer) * tokens / layout.cp,
+        "head": 2 * 4 * chunk * vocabulary + head_gradient,
+    }
+    return {name: round(value) for name, value in parts.items() if value}
+
+
+def _activations(policy: PolicyConfig, config: PreTrainedConfig, layout: Layout, size: int) -> tuple[float, float]:
+    """Bytes for each token that a layer keeps for its backward pass, and that pass between layers."""
+    hidden = quirks.setting(config, "hidden_size")
+    heads, kv_heads = quirks.heads(config)
+    head_size = quirks.setting(config, "head_dim") or hidden // heads
+    inner = quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden
+    if quirks.experts(config):
+        per_expert = quirks.setting(config, "moe_intermediate_size") or inner
+        inner = (per_expert + hidden) * (quirks.setting(config, "num_experts_per_tok", "top_k_experts") or 1)
+    family = quirks.text_config(config).model_type
+    norms = 4 if family.startswith("gemma") and family != "gemma" else 2
+    outside = hidden / (layout.tp if policy.dtensor_cfg.sequence_parallel else 1)
+    # A norm keeps an fp32 input and its scaled copy, and each block its input; attention keeps queries, keys,
+    # values and output; a gated MLP keeps both projections, the activation and their product.
+    attention = 2 * (heads + kv_heads) * head_size * (size + 4 * quirks.has_qk_norms(config))
+    return norms * outside * (4 + size) + 2 * hidden * size + (attention + 4 * inner * size) / layout.tp, outside * size
