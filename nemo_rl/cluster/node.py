@@ -73,7 +73,7 @@ def _start(join: str | None, folder: str) -> Any:
         resources={"TPU": 0},  # detecting TPUs would query a metadata address too
         object_store_memory=min(psutil.virtual_memory().total // 10, 8 << 30),  # what does not fit spills to disk
         include_dashboard=False,
-        include_log_monitor=debugging(),
+        include_log_monitor=debugging(),  # pyright: ignore[reportArgumentType]
         no_monitor=True,
         node_manager_port=0,
         min_worker_port=0,

@@ -20,7 +20,9 @@ _VARIABLES = {
 _LOGGERS = ("nemo_automodel", "torchao", "httpx")
 # torch resets the levels of its loggers when imported, but leaves their filters alone. torchao trips the first.
 _TORCH_LOGGERS = ("torch.utils._pytree", "torch.utils.cpp_extension", "torch.utils.flop_counter")
-_WARNINGS_FROM = r"(torch|torchao|torchdata|transformers|huggingface_hub|datasets|nemo_automodel|ray)(\.|$)"
+_WARNINGS_FROM = (
+    r"(torch|torchao|torchdata|transformers|huggingface_hub|datasets|nemo_automodel|megatron_fsdp|ray)(\.|$)"
+)
 
 
 def debugging() -> bool:

@@ -1,6 +1,10 @@
 """A worker that raises, dies or hangs. Each case starts a new cluster in this process, as a restart does."""
 
+import os
+import re
 import signal
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
 
@@ -84,6 +88,18 @@ def test_a_stalled_worker_is_named_alone(workers, how, verdict):
         with pytest.raises(WorkerError, match=rf"^training rank 1 .* {verdict}") as caught:
             probe.call("misbehave", 1, how)
         assert "The same holds" not in str(caught.value)
+
+
+@nightly
+def test_a_worker_killed_for_memory_is_reported_as_such():
+    code = (
+        "from nemo_rl.cluster.start import ClusterConfig, start_cluster\n"
+        "with start_cluster(ClusterConfig(device='cpu', gpus_per_node=2)) as cluster:\n"
+        "    cluster.training.create(lambda rank: __import__('time').sleep(60))"
+    )
+    always_full = os.environ | {"RAY_memory_usage_threshold": "0.0001", "RAY_min_memory_free_bytes": "-1"}
+    run = subprocess.run([sys.executable, "-c", code], env=always_full, capture_output=True, text=True, timeout=300)
+    assert re.search(r"WorkerError: training rank \d .*ran out of memory", run.stderr)
 
 
 @nightly

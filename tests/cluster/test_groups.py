@@ -7,11 +7,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
+import ray
 import torch
 import torch.distributed as dist
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from nemo_rl import plugins
 from nemo_rl.cluster.interface import WorkerError
@@ -105,12 +108,8 @@ def test_separate_pools_are_separate_processes_and_process_groups(cluster, probe
 
 
 def test_a_held_result_crosses_pools_and_is_freed_with_its_references(cluster, probe):
-    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
-
     def stored():
         return get_memory_info_reply(get_state_from_address(address)).store_stats.object_store_bytes_used
-
-    import ray
 
     address = ray.get_runtime_context().gcs_address
     held = probe.hold("apply", lambda rank: torch.full((1 << 22,), rank.index + 1.0))
@@ -201,10 +200,6 @@ def test_private_ray_listens_on_loopback_alone_and_runs_no_dashboard(probe):
 
 def test_ray_still_asks_for_its_cloud_before_it_looks_whether_statistics_are_off():
     """Once this fails, `node.py` may no longer need to suppress the dashboard's process."""
-    from pathlib import Path
-
-    import ray
-
     source = (Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py").read_text()
     run = source.partition("async def run(")[2]
     assert run.index("get_cluster_config_to_report(") < run.index("self.usage_stats_enabled")

@@ -1,18 +1,22 @@
 """Joining a cluster through RAY_ADDRESS."""
 
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
+import ray
 import torch
 
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.placement import resolve_device
+from nemo_rl.cluster.session import connected
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.errors import UserError
-from tests.cluster.probes import Probe
+from tests.cluster.probes import Probe, eventually, living
 from tests.cluster.two_nodes import two_nodes
 
 
@@ -51,6 +55,25 @@ def test_the_device_is_judged_by_the_cluster(address):
     config = ClusterConfig(device="cuda", placement_timeout_s=1)
     with pytest.raises(UserError, match="0 of 0 GPUs free"), start_cluster(config):
         pass
+
+
+def test_under_uv_run_the_working_folder_is_not_shipped(address, monkeypatch):
+    monkeypatch.setattr("ray._private.runtime_env.uv_runtime_env_hook._get_uv_run_cmdline", lambda: ["uv", "run", "x"])
+    with connected(address):
+        assert not ray.get_runtime_context().runtime_env
+
+
+@pytest.mark.nightly
+def test_a_killed_driver_leaves_no_worker_on_a_cluster_that_it_joined(address, request):
+    command = [sys.executable, "-m", "tests.cluster.driver", "dies", "2"]
+    with subprocess.Popen(command, cwd=request.config.rootpath, stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            assert driver.stdout.readline() == "ready\n"
+            workers = [own for own in living(psutil.Process().children(recursive=True)) if "ray::Worker" in own.name()]
+        finally:
+            driver.kill()
+    assert len(workers) == 2
+    assert eventually(lambda: not living(workers))
 
 
 def test_an_address_that_is_malformed_or_dead_is_refused(monkeypatch):
