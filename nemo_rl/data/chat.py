@@ -1,14 +1,97 @@
-"""Messages to token ids."""
+"""Messages to token ids and a loss mask. A conversation is rendered and tokenised once, as a whole."""
 
-from typing import Any
+import bisect
+import itertools
+import operator
+from typing import TYPE_CHECKING, Any
+
+from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.data.messages import Message
+from nemo_rl.data.templates import Template, Tools
+from nemo_rl.data.tokenizer import JOIN_CONTENTS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+CHARACTERS_PER_TOKEN = 32
+"""Text beyond this many characters for each token allowed is tokenised only if the limit is not yet reached."""
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, kwargs: dict[str, Any] | None, data: Any) -> None:
-        self._tokenizer, self._kwargs = tokenizer, kwargs or {}
+    """Both methods may stop once they have more than `limit` tokens, so that a huge row costs little."""
 
-    def prompt(self, messages: list, tools: list | None, limit: int) -> tuple[list[int], bool]:
-        text = self._tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=True, **self._kwargs
-        )
-        return self._tokenizer(text, add_special_tokens=False)["input_ids"], True
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", kwargs: dict[str, Any] | None, data: DataConfig) -> None:
+        self._tokenizer, self._template, self._data = tokenizer, Template(tokenizer, kwargs), data
+        add_bos = data.add_bos
+        if add_bos is None:
+            add_bos = tokenizer.chat_template == JOIN_CONTENTS and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        self._bos = str(tokenizer.bos_token or "") if add_bos else ""
+        self._eos = str(tokenizer.eos_token or "")
+
+    def prompt(self, messages: list[Message], tools: Tools, limit: int) -> tuple[list[int], bool]:
+        """The ids, and whether they are all of them."""
+        text = self._template.render(*self._template.fit(messages, tools), ask=True)
+        encoding, whole = self._tokenise(self._opening(text) + text, limit, offsets=False)
+        return encoding["input_ids"], whole
+
+    def conversation(
+        self, messages: list[Message], tools: Tools, trained: list[int], limit: int
+    ) -> tuple[list[int], list[bool]]:
+        """`trained` numbers the assistant's messages to train on, in order."""
+        fitted, tools = self._template.fit(messages, tools)
+        renumbered = dict(zip(_assistant_turns(messages), _assistant_turns(fitted), strict=True))
+        text = self._template.render(fitted, tools)
+        opening, closing = self._opening(text), self._closing(text) if fitted[-1]["role"] == "assistant" else ""
+        full = opening + text + closing
+        encoding, _ = self._tokenise(full, limit, offsets=self._tokenizer.is_fast)
+        ids = encoding["input_ids"]
+        ends = [end for _, end in encoding["offset_mapping"]] if self._tokenizer.is_fast else None
+
+        def tokens_before(character: int) -> int:
+            """How many tokens end at or before this place in `text`."""
+            if ends is not None:
+                return bisect.bisect_right(ends, character + len(opening))
+            prefix = self._tokenise(full[: character + len(opening)], limit, offsets=False)[0]["input_ids"]
+            return sum(itertools.takewhile(bool, map(operator.eq, prefix, ids)))
+
+        mask = [False] * len(ids)
+        turns = [renumbered[turn] for turn in trained]
+        spans = self._template.spans(fitted, tools, text, turns, headers=not self._data.add_generation_prompt)
+        for turn, (start, end) in zip(turns, spans, strict=True):
+            first, last = tokens_before(start), tokens_before(end)
+            if first >= limit:
+                break
+            if closing and turn == len(fitted) - 1:
+                last = len(ids)
+            elif start < end and last < len(ids) and self._joins_next_turn(encoding, last, end + len(opening)):
+                last += 1
+            mask[first:last] = [True] * (last - first)
+        return ids, [False, *mask[1:]]
+
+    def _joins_next_turn(self, encoding: Any, index: int, end: int) -> bool:
+        """Whether an ordinary token holds both a turn's last characters and what follows, as `.\\n` may."""
+        straddles = "offset_mapping" in encoding and encoding["offset_mapping"][index][0] < end
+        return straddles and encoding["input_ids"][index] not in self._template.added_tokens.values()
+
+    def _opening(self, text: str) -> str:
+        return "" if text.startswith(self._bos) else self._bos
+
+    def _closing(self, text: str) -> str:
+        if self._data.add_eos is False or text.rstrip().endswith(self._eos):
+            return ""
+        return self._eos if self._data.add_eos or not self._template.last_special(text) else ""
+
+    def _tokenise(self, text: str, limit: int, *, offsets: bool) -> tuple[Any, bool]:
+        size = CHARACTERS_PER_TOKEN * (limit + 256)
+        while True:
+            # The template has written the special tokens; letting the tokenizer add its own would double the BOS.
+            encoding: Any = self._tokenizer(
+                text[:size], add_special_tokens=False, return_offsets_mapping=offsets, verbose=False
+            )
+            if size >= len(text) or len(encoding["input_ids"]) > limit + 128:  # The last few may end mid-word.
+                return encoding, size >= len(text)
+            size *= 4
+
+
+def _assistant_turns(messages: list[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]

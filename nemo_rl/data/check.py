@@ -9,8 +9,8 @@ import numpy as np
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.dataset import Dataset, spread
 from nemo_rl.data.examples import Conversation, Dropped, Example, Pair, Prompt
+from nemo_rl.data.origins import Origin
 from nemo_rl.data.prompt_files import PromptFiles
-from nemo_rl.data.sources import Origin
 from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def describe(
     if trained := [sum(sequence.loss_mask) for sequence in sequences if isinstance(sequence, Conversation)]:
         lines.append(f"Trained tokens: {_quantiles(trained)}")
     cut = sum(getattr(example, "cut", False) for example in kept)
-    lines.append(f"Of {scope}, {cut:,} are cut and {len(seen) - len(kept):,} dropped")
+    lines.append(f"Of {scope}, {cut:,} cut and {len(seen) - len(kept):,} dropped")
     dropped = [example for example in seen if isinstance(example, Dropped)]
     for reason, count in Counter(example.reason for example in dropped).most_common():
         lines.append(f"  {count:,} like {next(example for example in dropped if example.reason == reason)}")

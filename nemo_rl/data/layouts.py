@@ -1,24 +1,13 @@
-"""Works out from a file's columns which of them holds what, and reads its rows by that."""
+"""Reads a row, given which of its columns holds what."""
 
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.messages import Message, as_structure, as_text, as_tools, as_turns
 from nemo_rl.data.readers.rows import BadRow, Row, fold, show
-
-# The usual names of each column, the likeliest first.
-CHAT = ("messages", "conversations", "conversation", "chat")
-PROMPT = ("prompt", "instruction", "input", "question", "problem", "query")
-REPLY = ("output", "completion", "response", "solution", "answer", "target", "chosen")
-ANSWER = ("ground_truth", "output", "answer", "expected_answer", "final_answer", "solution", "completion", "response")
-CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred")
-REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "dispreferred")
-USUAL_NAMES = frozenset(CHAT + PROMPT + REPLY + ANSWER + CHOSEN + REJECTED + ("context", "completions", "system"))
 
 _FINAL_ANSWER = re.compile(r"####\s*(-?[\d.,/]+)\s*\Z")
 
@@ -29,7 +18,7 @@ class Sample:
 
     context: list[Message]
     replies: list[list[Message]]
-    """The turns that may be trained on: none for a prompt, one list for a conversation, chosen and rejected for a pair."""
+    """What may be trained on: nothing for a prompt, one list for a conversation, and two for a pair."""
     tools: list[dict[str, Any]] | None
     ground_truth: str | None = None
 
@@ -54,9 +43,8 @@ class Layout:
 
     def __str__(self) -> str:
         parts = [f"{part.name} in `{column}`" for part in fields(self)[2:] if (column := getattr(self, part.name))]
-        return f"{self.name}: {', '.join(parts)}" + (
-            ", no answers" if self.kind == "prompt" and not self.answer else ""
-        )
+        unanswered = self.kind == "prompt" and not self.answer and not self.chat
+        return f"{self.name}: {', '.join(parts)}{', no answers' * unanswered}"
 
     def read(self, row: Row) -> Sample:
         context, tools = self._context(row), self._tools(row)
@@ -65,8 +53,9 @@ class Layout:
         elif self.kind == "prompt":
             sample = self._prompt(row, context, tools)
         elif self.answer:
-            reply = as_turns(_required(row, self.answer), "assistant", self.answer)
-            sample = Sample(context, [_after(context, reply)], tools)
+            whole = _continued(context, self._reply(row, _required(row, self.answer), self.answer))
+            start = len(context) if whole[: len(context)] == context and len(whole) > len(context) else 0
+            sample = Sample(whole[:start], [whole[start:]], tools)
         else:
             sample = Sample([], [context], tools)
         if self.system and (system := _optional(row, self.system)):
@@ -97,7 +86,7 @@ class Layout:
         return as_tools(request.get("tools"), "tools") if isinstance(request, dict) else None
 
     def _prompt(self, row: Row, turns: list[Message], tools: list[dict[str, Any]] | None) -> Sample:
-        truth = turns.pop()["content"] if turns[-1]["role"] == "assistant" else None
+        truth = (turns.pop()["content"] or None) if turns[-1]["role"] == "assistant" else None
         if not turns:
             raise BadRow("there is no message before the assistant's")
         if self.answer:
@@ -111,114 +100,21 @@ class Layout:
             cells = [(self.ranked, reply) for reply in _best_and_worst(_required(row, self.ranked), self.ranked)]
         else:
             cells = [(column, _required(row, column)) for column in (self.chosen, self.rejected) if column]
-        raw = row.get(self.prompt) if self.prompt else None
-        if isinstance(raw, str) and raw.endswith("\n\nAssistant:"):  # The space belongs to the transcript.
-            cells = [(column, cell.removeprefix(" ") if isinstance(cell, str) else cell) for column, cell in cells]
-        chosen, rejected = (as_turns(cell, "assistant", column) for column, cell in cells)
-        if not chosen or not rejected:
-            raise BadRow("a reply holds no messages")
-        if chosen[0]["role"] in ("system", "user") and rejected[0]["role"] in ("system", "user"):
-            # Each side repeats the prompt, so a separate prompt adds nothing, unless it is the turns before.
-            earlier = context if context and context[-1]["role"] in ("assistant", "system") else []
-            chosen, rejected = earlier + _after(earlier, chosen), earlier + _after(earlier, rejected)
-            shared = 0
-            while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
-                shared += 1
-            return chosen[:shared], [chosen[shared:], rejected[shared:]]
-        return (context, [chosen, rejected]) if context else _split_texts(chosen, rejected)
+        chosen, rejected = (self._reply(row, cell, column) for column, cell in cells)
+        if not (_opens(chosen) or _opens(rejected)):
+            return (context, [chosen, rejected]) if context else _split_texts(chosen, rejected)
+        chosen, rejected, shared = _continued(context, chosen), _continued(context, rejected), 0
+        while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+            shared += 1
+        return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
-
-class Columns:
-    """A file's column names, matched regardless of case."""
-
-    def __init__(self, names: Iterable[str], config: DatasetConfig, key: str) -> None:
-        self.names, self._config, self._key = list(dict.fromkeys(names)), config, key
-
-    def find(self, *usual: str) -> str | None:
-        for name in usual:
-            matches = [name] if name in self.names else [found for found in self.names if fold(found) == fold(name)]
-            if len(matches) > 1:
-                raise BadRow(f"both `{matches[0]}` and `{matches[1]}` could be the column `{name}`; rename one")
-            if matches:
-                return matches[0]
-        return None
-
-    def given(self, *settings: str) -> str | None:
-        """The column that the recipe names under the first of `settings` that is set."""
-        for setting in settings:
-            if name := getattr(self._config, setting):
-                if found := self.find(name):
-                    return found
-                raise BadRow(f"{self._key}.{setting}={name}, but the columns are {self}")
-        return None
-
-    def missing(self, what: str, *settings: str) -> BadRow:
-        keys = " and ".join(f"{self._key}.{setting}" for setting in settings)
-        return BadRow(f"cannot tell which of the columns {self} holds {what}; set {keys}")
-
-    def __str__(self) -> str:
-        return ", ".join(f"`{name[:40]}`" for name in self.names[:20]) or "(none)"
-
-
-def recognise(columns: Columns, kind: Kind, first: Row) -> Layout:
-    """The layout of a file with these columns and this first row."""
-    parts = _prompt_columns(columns, kind)
-    parts["system"] = columns.given("system_key") or columns.find("system", "system_prompt")
-    parts["tools"] = columns.given("tool_key") or columns.find("tools", "functions")
-    chat, prompt = parts.get("chat"), parts.get("prompt")
-    name = "prompt/completion"
-    if chat:
-        name = "ShareGPT" if re.search(r"""['"]from['"]: """, str(first.get(chat))) else "OpenAI messages"
-    elif prompt and fold(prompt) == "instruction":
-        name = "Alpaca"
-
-    if kind == "pair":
-        parts["chosen"] = columns.given("chosen_key") or columns.find(*CHOSEN)
-        parts["rejected"] = columns.given("rejected_key") or columns.find(*REJECTED)
-        if parts["chosen"] and parts["rejected"]:
-            plain = name == "prompt/completion"
-            return Layout("chosen/rejected" if plain else f"{name} with chosen/rejected", kind, **parts)
-        if ranked := columns.find("completions"):
-            parts |= {"chosen": None, "rejected": None, "ranked": ranked}
-            return Layout("ranked completions", kind, **parts)
-        raise columns.missing("the better and the worse reply", "chosen_key", "rejected_key")
-
-    answer = columns.given("output_key")
-    if kind == "prompt":
-        if not answer and (answer := columns.find("reward_model")):
-            name = "verl"
-        answer = answer or columns.find(*ANSWER, "target", "label")
-    elif not answer:
-        # Beside whole conversations, a column such as `answer` or `solution` repeats their last turn.
-        answer = columns.find(*CHOSEN) if chat else columns.find(*REPLY, *CHOSEN, "ground_truth")
-        if not answer and not chat:
-            raise columns.missing("the reply", "output_key")
-    if not chat and not prompt and not (kind == "conversation" and fold(answer) in CHOSEN):
-        raise columns.missing("the prompt", "input_key")
-    return Layout(name, kind, answer=answer, **parts)
-
-
-def _prompt_columns(columns: Columns, kind: Kind) -> dict[str, str | None]:
-    if chat := columns.given("chat_key"):
-        return {"chat": chat}
-    settings = ("prompt_key", "input_key") if kind == "pair" else ("input_key", "prompt_key")
-    if prompt := columns.given(*settings):
-        return {"prompt": prompt}
-    if (chat := columns.find(*CHAT)) and not (kind == "pair" and columns.find("prompt")):
-        return {"chat": chat}
-    found = {name: column for name in PROMPT if (column := columns.find(name))}
-    if "instruction" in found and found.keys() <= {"instruction", "input"}:
-        extra = found.get("input") or columns.find("context")
-        return {"prompt": found["instruction"], "context": extra, "history": columns.find("history")}
-    if "input" in found and "instruction" not in found and columns.find("output"):
-        return {"prompt": found["input"]}
-    if "prompt" in found:
-        return {"prompt": found["prompt"]}
-    if len(found) > 1:
-        raise columns.missing("the prompt", settings[0])
-    if found:
-        return {"prompt": next(iter(found.values())), "context": columns.find("context")}
-    return {"prompt": columns.find("context")}
+    def _reply(self, row: Row, cell: Any, column: str) -> list[Message]:
+        prompt = row.get(self.prompt) if self.prompt else None
+        if isinstance(cell, str) and isinstance(prompt, str) and prompt.endswith("\n\nAssistant:"):
+            cell = cell.removeprefix(" ")  # The space belongs to the transcript.
+        if turns := as_turns(cell, "assistant", column):
+            return turns
+        raise BadRow(f"`{column}` holds no messages")
 
 
 def _optional(row: Row, column: str) -> Any:
@@ -247,16 +143,15 @@ def _ground_truth(value: Any, column: str) -> str:
     return as_text(value, column)
 
 
-def _after(context: list[Message], turns: list[Message]) -> list[Message]:
-    """`turns` without the context, if they repeat it."""
-    if not turns:
-        raise BadRow("the reply holds no messages")
-    if turns[0]["role"] in ("system", "user") and context and context[-1]["role"] == "user":
-        first_reply = next((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), len(turns))
-        shared = len(context) if turns[: len(context)] == context else first_reply
-        context[:] = turns[:shared]
-        return turns[shared:]
-    return turns[len(context) :] if turns[: len(context)] == context else turns
+def _opens(turns: list[Message]) -> bool:
+    return turns[0]["role"] in ("system", "user")
+
+
+def _continued(context: list[Message], turns: list[Message]) -> list[Message]:
+    """The whole conversation, whether `turns` follow the context or repeat it."""
+    if not context or not _opens(turns) or (context[-1]["role"] != "user" and context[0] != turns[0]):
+        return context + turns
+    return context[:1] + turns if context[0]["role"] == "system" != turns[0]["role"] else turns
 
 
 def _history(history: Any, column: str) -> list[Message]:

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from nemo_rl.data.readers.json_files import parse
@@ -11,13 +12,14 @@ from nemo_rl.data.readers.rows import BadRow, fold, show
 
 type Message = dict[str, Any]
 
+MAX_MESSAGES = 10_000
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
-_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_TURNS_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
@@ -55,14 +57,16 @@ def as_turns(value: Any, role: str, column: str) -> list[Message]:
     """The messages in a cell. Plain text is one message from `role`."""
     if isinstance(value, str):
         if value.startswith("\n\nHuman:"):
-            return _transcript(as_text(value, column))
-        if not _TURNS_AS_TEXT.match(value):
-            return [{"role": role, "content": as_text(value, column)}]
-        value = as_structure(value, column)
+            value = _transcript(value)
+        elif _TURNS_AS_TEXT.match(value):
+            with suppress(BadRow):  # What only looks like messages, such as a reply in JSON, is text.
+                return as_turns(as_structure(value, column), role, column)
     if isinstance(value, dict):
         value = value.get("messages", [value])
     if not isinstance(value, list):
         return [{"role": role, "content": as_text(value, column)}]
+    if len(value) > MAX_MESSAGES:
+        raise BadRow(f"`{column}` holds {len(value):,} messages, more than the limit of {MAX_MESSAGES:,}")
     return [_message(item, column) for item in value]
 
 
@@ -78,6 +82,8 @@ def as_tools(value: Any, column: str) -> list[dict[str, Any]] | None:
 
 
 def _message(item: Any, column: str) -> Message:
+    if isinstance(item, str) and item.startswith("{"):  # `datasets` stores messages of unlike shapes as JSON text.
+        item = as_structure(item, column)
     if not isinstance(item, dict):
         raise BadRow(f"`{column}` must hold messages with a role and content, but it holds {show(item)}")
     if len(item) == 2 and item.get("role") in ("user", "assistant", "system") and type(item.get("content")) is str:

@@ -1,10 +1,28 @@
-"""Public datasets by name. Each says where it lives and how its columns become those of a usual layout."""
+"""Public datasets by name. Each says where it lives and how its rows become those of a usual layout."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nemo_rl.data.examples import Kind, Unusable
+from nemo_rl.data.messages import as_structure
 from nemo_rl.data.readers.rows import Row
+
+
+@dataclass(frozen=True)
+class Adapter:
+    adapt: Callable[[Row, Kind], Row]
+    """Given a row and the kind of example wanted, the columns to add to it."""
+    needs: tuple[str, ...]
+    adds: tuple[str, ...]
+    distinctive: bool = True
+    """Whether a file with the columns of `needs` can be taken for this set without being named."""
+
+    @property
+    def adds_to_prompts(self) -> tuple[str, ...]:
+        """A reply to learn is no answer to check."""
+        return tuple(name for name in self.adds if name != "completion")
 
 
 @dataclass(frozen=True)
@@ -13,19 +31,13 @@ class NamedSet:
     hub: str | None = None
     subset: str | None = None
     train: str = "train"
-    validation: str | None = None
-    """The split to validate on, if it has one."""
+    validation: str = "validation"
+    files: str | None = None
+    """The files to download, where `datasets` cannot load the repository."""
     env_name: str = "math"
-    columns: tuple[str, ...] = ()
-    """The columns that `adapt` needs."""
-    adapt: Callable[[Row, str], Row] | None = None
-    """Given a row and the kind of example wanted, the columns to add to it."""
-    prompt: str | None = None
-    answer: str | None = None
-    reply: str | None = None
-    """The columns of the prompt, of the answer that a reward checks, and of the reply that SFT learns."""
-    distinctive: bool = False
-    """Whether `columns` are enough to recognise a file of it."""
+    adapter: Adapter | None = None
+    """None where the columns are already those of a usual layout."""
+    has_replies: bool = True
     generate: Callable[[], list[Row]] | None = None
     aliases: tuple[str, ...] = ()
 
@@ -34,15 +46,197 @@ def _arithmetic() -> list[Row]:
     return [{"question": f"What is {a} plus {b}?", "answer": str(a + b)} for a in range(20) for b in range(20)]
 
 
+def _math(row: Row, kind: Kind) -> Row:
+    """The answer is what the solution boxes last."""
+    if kind != "prompt":
+        return {}
+    *before, boxed = re.split(r"\\(?:boxed|fbox)\s*", row["solution"])
+    if before and not boxed.startswith("{"):
+        return {"ground_truth": boxed.partition("$")[0].strip()}  # A few read `$\boxed 2$`.
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", boxed if before else ""):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return {"ground_truth": boxed[1 : brace.start()]}
+    raise Unusable("the solution boxes no answer")
+
+
+def _countdown(row: Row, kind: Kind) -> Row:
+    numbers, target = [int(number) for number in as_structure(row["nums"], "nums")], int(row["target"])
+    prompt = (
+        f"Make {target} from the numbers {', '.join(map(str, numbers))}. Use each exactly once, with +, -, *, / and "
+        "brackets. Give the expression between <answer> and </answer>."
+    )
+    return {"prompt": prompt, "nums": numbers, "target": target, "ground_truth": str(target)}
+
+
+def _squad(row: Row, kind: Kind) -> Row:
+    """The passage is the system message, as in NeMo-RL, whose SFT template relies on that."""
+    answers = as_structure(row["answers"], "answers")["text"]
+    if not answers:
+        raise Unusable("the question has no answer")
+    turns = [{"role": "system", "content": row["context"]}, {"role": "user", "content": row["question"]}]
+    return {"prompt": turns, "completion": answers[0], "ground_truth": answers[0]}
+
+
+def _helpsteer3(row: Row, kind: Kind) -> Row:
+    preference = float(row["overall_preference"])  # From -3, response 1 is much better, to 3.
+    if preference == 0 and kind == "pair":
+        raise Unusable("neither reply is preferred")
+    chosen, rejected = ("response2", "response1") if preference > 0 else ("response1", "response2")
+    return {"prompt": row["context"], "chosen": row[chosen], "rejected": row[rejected]}
+
+
+def _safe_rlhf(row: Row, kind: Kind) -> Row:
+    """`chosen` is the more helpful reply. The safer one is there for `chosen_key` to name."""
+    better, safer = int(row["better_response_id"]), int(row.get("safer_response_id", -1))
+    replies = {0: row["response_0"], 1: row["response_1"]}
+    by_safety = {"safer": replies.get(safer), "less_safe": replies.get(1 - safer)}
+    return {"chosen": replies[better], "rejected": replies[1 - better]} | by_safety
+
+
+def _math_shepherd(row: Row, kind: Kind) -> Row:
+    """`input` is the problem and its steps, each ending in ки; `label` has + or - in those places."""
+    text = row["input"].replace("ки", "\0")
+    marks = [row["label"][tag.start()] for tag in re.finditer("\0", text)]
+    first_step = re.search(r"[Ss]tep 1:", text)
+    if not first_step or not marks:
+        raise Unusable("the solution has no numbered steps")
+    problem, solution = (re.sub(" ?\0", "", part) for part in (text[: first_step.start()], text[first_step.start() :]))
+    _, found, answer = solution.rpartition("The answer is:")
+    if "-" in (marks[-1:] if kind == "prompt" else marks) or not found:
+        raise Unusable("the solution is labelled wrong or gives no answer")
+    return {"prompt": problem.strip(), "completion": solution.strip(), "ground_truth": answer.strip()}
+
+
+def _apps(row: Row, kind: Kind) -> Row:
+    """APPS and TACO. Their tests stay in `input_output`, as JSON text."""
+    solutions = as_structure(row["solutions"] or [], "solutions") if kind == "conversation" else []
+    return _program(row["question"], row.get("starter_code") or "", solutions, kind)
+
+
+def _code_contests(row: Row, kind: Kind) -> Row:
+    solutions = as_structure(row["solutions"], "solutions")
+    python = zip(solutions["language"], solutions["solution"], strict=True)
+    added = _program(row["description"], "", [code for language, code in python if language in (3, "PYTHON3")], kind)
+    if kind == "prompt":
+        names = [name for name in ("public_tests", "private_tests", "generated_tests") if row.get(name)]
+        groups = [as_structure(row[name], name) for name in names]
+        tests = {f"{side}s": [text for group in groups for text in group[side]] for side in ("input", "output")}
+        added["input_output"] = json.dumps(tests)
+    return added
+
+
+def _program(statement: str, starter: str, solutions: list[str], kind: Kind) -> Row:
+    task = "Write a Python 3 program that reads standard input and writes standard output."
+    if starter.strip():
+        task = f"Complete this Python 3 code:\n```python\n{starter.rstrip()}\n```"
+    added = {"prompt": f"{statement.rstrip()}\n\n{task}\nGive the whole solution in one ```python block."}
+    if kind == "conversation":
+        if not solutions:
+            raise Unusable("the problem has no Python solution")
+        added["completion"] = f"```python\n{solutions[0].strip()}\n```"
+    return added
+
+
+_APPS = Adapter(_apps, ("question", "solutions", "input_output"), ("prompt", "completion"))
+
 SETS = (
     NamedSet("arithmetic", env_name="arithmetic", generate=_arithmetic),
     NamedSet("GSM8K", "openai/gsm8k", "main", validation="test"),
+    NamedSet(
+        "MATH",
+        "DigitalLearningGmbH/MATH-lighteval",
+        validation="test",
+        adapter=Adapter(_math, ("problem", "solution"), ("ground_truth",), distinctive=False),
+        aliases=("competition_math", "hendrycks/competition_math"),
+    ),
+    NamedSet("MATH-500", "HuggingFaceH4/MATH-500", train="test", validation="test"),
+    NamedSet("OpenMathInstruct-2", "nvidia/OpenMathInstruct-2", train="train_1M"),
+    NamedSet("DeepScaleR", "agentica-org/DeepScaleR-Preview-Dataset"),
+    NamedSet("AIME2024", "HuggingFaceH4/aime_2024", validation="train"),
+    NamedSet("DAPO-Math", "BytedTsinghua-SIA/DAPO-Math-17k", has_replies=False, aliases=("DAPOMath17K",)),
+    NamedSet("DAPOMathAIME2024", "BytedTsinghua-SIA/AIME-2024", validation="train", has_replies=False),
+    NamedSet(
+        "Countdown",
+        "Jiayi-Pan/Countdown-Tasks-3to4",
+        env_name="countdown",
+        adapter=Adapter(_countdown, ("target", "nums"), ("prompt", "ground_truth")),
+        has_replies=False,
+    ),
+    NamedSet(
+        "Guru",
+        "LLM360/guru-RL-92k",
+        "math",
+        validation="online_eval",
+        files="{split}/{subset}__*.parquet",
+        has_replies=False,
+    ),
+    NamedSet(
+        "SQuAD",
+        "rajpurkar/squad",
+        adapter=Adapter(_squad, ("context", "question", "answers"), ("prompt", "completion", "ground_truth")),
+    ),
+    NamedSet("Tulu-3", "allenai/tulu-3-sft-mixture", aliases=("tulu3_sft_mixture",)),
+    NamedSet("Tulu3Preference", "allenai/llama-3.1-tulu-3-8b-preference-mixture"),
+    NamedSet(
+        "HelpSteer3",
+        "nvidia/HelpSteer3",
+        "preference",
+        adapter=Adapter(
+            _helpsteer3, ("context", "response1", "response2", "overall_preference"), ("prompt", "chosen", "rejected")
+        ),
+    ),
+    NamedSet("UltraFeedback", "HuggingFaceH4/ultrafeedback_binarized", train="train_prefs", validation="test_prefs"),
+    NamedSet(
+        "PKU-SafeRLHF",
+        "PKU-Alignment/PKU-SafeRLHF",
+        validation="test",
+        adapter=Adapter(
+            _safe_rlhf,
+            ("prompt", "response_0", "response_1", "better_response_id"),
+            ("chosen", "rejected", "safer", "less_safe"),
+        ),
+    ),
+    NamedSet(
+        "Math-Shepherd",
+        "peiyi9979/Math-Shepherd",
+        adapter=Adapter(
+            _math_shepherd, ("input", "label"), ("prompt", "completion", "ground_truth"), distinctive=False
+        ),
+    ),
+    NamedSet("APPS", "codeparrot/apps", validation="test", files="{split}.jsonl", env_name="code", adapter=_APPS),
+    NamedSet(
+        "TACO",
+        "BAAI/TACO",
+        "ALL",
+        validation="test",
+        files="{subset}/{split}-*.parquet",
+        env_name="code",
+        adapter=_APPS,
+    ),
+    NamedSet(
+        "CodeContests",
+        "deepmind/code_contests",
+        validation="valid",
+        env_name="code",
+        adapter=Adapter(_code_contests, ("description", "solutions", "public_tests"), ("prompt", "completion")),
+    ),
 )
 
 
 def find_set(name: str) -> NamedSet | None:
     """Case and punctuation do not count, and a set's Hub name stands for it too."""
     return next((s for s in SETS if squash(name) in map(squash, (s.name, s.hub or s.name, *s.aliases))), None)
+
+
+def recognise_set(has_column: Callable[[str], object]) -> NamedSet | None:
+    """The set that a file's columns give away, unless the file has been adapted already."""
+    for named in SETS:
+        adapter = named.adapter
+        if adapter and adapter.distinctive and all(map(has_column, adapter.needs)):
+            return None if any(map(has_column, (*adapter.adds, "messages"))) else named
+    return None
 
 
 def squash(name: str) -> str:

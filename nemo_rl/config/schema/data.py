@@ -71,7 +71,7 @@ class DataConfig(Section):
     max_input_seq_length: PositiveInt | None = None
     """The longest prompt, in tokens; for SFT and preference data, the longest conversation."""
     add_bos: bool | None = None
-    """Begin with the BOS token unless the template does. By default, only without a template, if the tokenizer would."""
+    """Begin with the BOS token unless the template does. By default, as the tokenizer does if there is no template."""
     add_eos: bool | None = None
     """End a conversation with the EOS token unless the template does. By default, if it ends in no special token."""
     add_generation_prompt: bool = True

@@ -18,20 +18,17 @@ SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys
 )
 
 
-def find_files(data_path: str, splits: Sequence[str], subset: str | None = None, *, strict: bool = False) -> list[Path]:
+def find_files(path: Path, splits: Sequence[str], *, strict: bool = False) -> list[Path]:
     """The files of a path or a glob, or a folder's files of the first of `splits` that it has. Empty if no such path.
 
     A folder that is not divided into splits is taken whole, unless `strict` says that the split was asked for by name.
     """
-    path = Path(data_path).expanduser()
     if not path.exists():
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
         files = [match for match in matches if match.is_file()]
         return sorted([file for file in files if _is_data(file)] or files, key=_natural)
     if not path.is_dir():
         return [path]
-    if subset and (path / subset).is_dir():
-        path /= subset
     files = [file for file in path.rglob("*") if _is_data(file) and not _hidden(file.relative_to(path))]
     files.sort(key=_natural)
     if not files:

@@ -29,6 +29,7 @@ from nemo_rl.data.readers.rows import (
 from nemo_rl.errors import UserError
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "samples", "train")
+_ROWS_ON_ONE_LINE = re.compile(rb'\}[ \t\r]*\{\s*"')  # As when files with no last line feed are joined.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
@@ -81,6 +82,7 @@ class JsonRows:
 
     def __init__(self, name: str, file: IO[bytes], starts: array, lines: array) -> None:
         self._name, self._descriptor, self._starts, self._lines = name, file.fileno(), starts, lines
+        self._modified = os.fstat(self._descriptor).st_mtime_ns
         weakref.finalize(self, file.close)
 
     @classmethod
@@ -101,13 +103,14 @@ class JsonRows:
 
     def __getitem__(self, index: int) -> Row:
         start = self._starts[index]
+        content = os.pread(self._descriptor, self._starts[index + 1] - start, start)
         try:
-            row = parse(os.pread(self._descriptor, self._starts[index + 1] - start, start).decode())
-        except UnicodeDecodeError as error:
-            raise BadRow(text.NOT_UTF8) from error
-        if not isinstance(row, dict):
-            raise BadRow("the file has changed since the run began")
-        return row
+            if isinstance(row := parse(content.decode()), dict):
+                return row
+        except (BadRow, UnicodeDecodeError) as error:
+            if os.fstat(self._descriptor).st_mtime_ns == self._modified:
+                raise BadRow(str(error) if isinstance(error, BadRow) else text.NOT_UTF8) from error
+        raise BadRow("the file has been overwritten since the run began; run again")
 
     def source(self, index: int) -> str:
         return f"{self._name}:{self._lines[index]}"
@@ -139,8 +142,8 @@ def _index_lines(file: IO[bytes], name: str) -> tuple[array, array] | None:
         filled = np.flatnonzero(ends > begins)
         if (content[begins[filled]] != ord("{")).any() or (content[ends[filled] - 1] != ord("}")).any():
             return None
-        if re.search(rb"\}\s*\{", chunk[: ends[0]]) and len(ends) == 1:
-            return None  # Perhaps many rows with no line feed between them.
+        if _ROWS_ON_ONE_LINE.search(chunk):
+            return None
         if (long := np.flatnonzero(ends - begins > MAX_ROW_BYTES)).size:
             raise UserError(f"{name}:{line + long[0]}: {TOO_LARGE}")
         starts.frombytes((begins[filled] + offset).astype(np.int64).tobytes())

@@ -1,0 +1,89 @@
+"""Parquet, and the Arrow files that `datasets` saves."""
+
+import bisect
+import itertools
+import mmap
+from collections.abc import Iterable
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from nemo_rl.data.readers import text
+from nemo_rl.data.readers.rows import BadRow, Row, Rows
+from nemo_rl.errors import UserError
+
+READ_AHEAD_BYTES = 2**18
+
+
+class ArrowRows:
+    """Rows of record batches that are mapped from disk."""
+
+    def __init__(self, name: str, batches: Iterable[Any]) -> None:
+        self._name, self._batches = name, [batch for batch in batches if batch.num_rows]
+        self._starts = [0, *itertools.accumulate(batch.num_rows for batch in self._batches)]
+        self._ahead: list[Row] = []
+        self._next = -1
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Row:
+        if index != self._next or not self._ahead:
+            number = bisect.bisect_right(self._starts, index) - 1
+            batch, count = self._batches[number], 1
+            if index == self._next:  # Rows that are read in order convert several times faster together.
+                count += min(255, READ_AHEAD_BYTES * batch.num_rows // max(batch.nbytes, 1))
+            try:
+                self._ahead = _to_python(batch.slice(index - self._starts[number], count))[::-1]
+            except (pa.ArrowException, ValueError, KeyError) as error:
+                raise BadRow(f"this row or one soon after cannot be read ({error})") from error
+        self._next = index + 1
+        return self._ahead.pop()
+
+    def source(self, index: int) -> str:
+        return f"{self._name}:{index + 1}"
+
+
+def read_arrow(file: IO[bytes], name: str) -> Rows:
+    start = text.peek(file, 6)
+    try:
+        with file:
+            if start.startswith(b"PAR1"):
+                return ArrowRows(name, _unpacked(pq.ParquetFile(file)))
+            reader = pa.ipc.open_file if start == b"ARROW1" else pa.ipc.open_stream
+            return ArrowRows(name, reader(_mapped(file)).read_all().to_batches())
+    except pa.ArrowException as error:
+        raise UserError(f"{name} cannot be read; is it cut short? ({error})") from error
+
+
+def _unpacked(parquet: Any) -> list[Any]:
+    """A shuffled run would otherwise decode a whole row group for each row."""
+    with text.temporary() as copy:
+        with pa.ipc.new_stream(copy, parquet.schema_arrow) as writer:
+            for batch in parquet.iter_batches(256):
+                writer.write_batch(batch)
+        copy.flush()
+        return list(pa.ipc.open_stream(_mapped(copy)))
+
+
+def _mapped(file: IO[bytes]) -> Any:
+    file.flush()
+    return pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _to_python(batch: Any) -> list[Row]:
+    columns = []
+    for column in batch.columns:
+        if pa.types.is_float32(column.type):  # Widened directly, 0.1 would become 0.10000000149.
+            column = column.cast(pa.string()).cast(pa.float64())
+        values = column.to_pylist(maps_as_pydicts="strict")
+        columns.append(_without_nulls(values) if pa.types.is_nested(column.type) else values)
+    return [dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every row the keys of all the others, as nulls, which would end up in tools' schemas."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

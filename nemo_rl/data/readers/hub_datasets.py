@@ -1,0 +1,59 @@
+"""Datasets on the Hub, or in its cache when it cannot be reached."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from nemo_rl.data.hub import DataUnavailableError, first_line, why_unreachable
+from nemo_rl.data.readers.rows import Rows
+from nemo_rl.errors import UserError
+
+
+def read_hub(name: str, subset: str | None, splits: Sequence[str], key: str) -> Rows:
+    """The first of `splits` that the dataset has."""
+    with _reaching(name, key) as offline:
+        import datasets
+        from huggingface_hub import constants
+
+        from nemo_rl.data.readers.arrow_files import ArrowRows
+
+        before = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
+        if offline:  # `datasets` has no argument for this.
+            datasets.config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True
+        try:
+            loaded = datasets.load_dataset(name, subset)
+        finally:
+            datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE = before
+    split = next((split for split in splits if split in loaded), None)
+    if split is None:
+        raise UserError(f"{name} has no {' or '.join(splits)} split; set {key}.split to one of {list(loaded)}")
+    return ArrowRows(f"{name}[{split}]", loaded[split].data.to_batches())
+
+
+def download(name: str, pattern: str, key: str) -> list[Path]:
+    """Files of a repository that `datasets` cannot load, because it has a script or mixes layouts."""
+    with _reaching(name, key) as offline:
+        from huggingface_hub import snapshot_download
+
+        folder = snapshot_download(name, repo_type="dataset", allow_patterns=pattern, local_files_only=offline)
+        if not (files := sorted(Path(folder).glob(pattern))):
+            raise FileNotFoundError(f"it has no files {pattern}")
+    return files
+
+
+@contextmanager
+def _reaching(name: str, key: str) -> Iterator[bool]:
+    """Gives whether the cache must do, and words any failure."""
+    unreachable = why_unreachable(name, "dataset", key)
+    try:
+        yield bool(unreachable)
+    except Exception as error:
+        if unreachable:
+            raise DataUnavailableError(
+                f"{key}: {name} is not a local path or in the cache, and the Hub does not serve it ({unreachable}); "
+                f"set {key}.data_path to a local copy"
+            ) from error
+        raise UserError(
+            f"{key}: {name} cannot be loaded ({first_line(error)}); check {key}.subset and {key}.split, "
+            f"or set {key}.data_path to a local copy"
+        ) from error

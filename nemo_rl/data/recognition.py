@@ -1,0 +1,125 @@
+"""Works out a file's layout from its columns and the keys that the recipe gives."""
+
+import re
+from collections.abc import Iterable
+
+from nemo_rl.config.schema.data import DatasetConfig
+from nemo_rl.data.examples import Kind
+from nemo_rl.data.layouts import Layout
+from nemo_rl.data.messages import as_structure, as_turns
+from nemo_rl.data.readers.rows import BadRow, Row, fold
+
+# The usual names of each column, the likeliest first.
+CHAT = ("messages", "conversations", "conversation", "chat")
+PROMPT = ("prompt", "instruction", "input", "question", "problem", "query")
+REPLY = ("output", "completion", "response", "solution", "generated_solution", "answer", "target")
+ANSWER = ("ground_truth", "output", "answer", "expected_answer", "final_answer", "solution", "completion", "response")
+CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred")
+REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "dispreferred")
+USUAL_NAMES = frozenset(CHAT + PROMPT + REPLY + ANSWER + CHOSEN + REJECTED + ("context", "completions", "system"))
+
+
+class Columns:
+    """A file's column names, matched regardless of case."""
+
+    def __init__(self, names: Iterable[str], config: DatasetConfig, key: str) -> None:
+        self.names, self._config, self._key = list(dict.fromkeys(names)), config, key
+
+    def find(self, *usual: str) -> str | None:
+        for name in usual:
+            matches = [name] if name in self.names else [found for found in self.names if fold(found) == fold(name)]
+            if len(matches) > 1:
+                raise BadRow(f"both `{matches[0]}` and `{matches[1]}` could be the column `{name}`; rename one")
+            if matches:
+                return matches[0]
+        return None
+
+    def given(self, *settings: str) -> str | None:
+        """The column that the recipe names under the first of `settings` that is set."""
+        for setting in settings:
+            if name := getattr(self._config, setting):
+                if found := self.find(name):
+                    return found
+                raise BadRow(f"{self._key}.{setting}={name}, but the columns are {self}")
+        return None
+
+    def missing(self, what: str, *settings: str) -> BadRow:
+        keys = " and ".join(f"{self._key}.{setting}" for setting in settings)
+        return BadRow(f"cannot tell which of the columns {self} holds {what}; set {keys}")
+
+    def __str__(self) -> str:
+        return ", ".join(f"`{name[:40]}`" for name in self.names[:20]) or "(none)"
+
+
+def recognise(columns: Columns, kind: Kind, first: Row) -> Layout:
+    """The layout of a file with these columns and this first row."""
+    parts = _prompt_columns(columns, kind)
+    parts["system"] = columns.given("system_key") or columns.find("system", "system_prompt")
+    parts["tools"] = columns.given("tool_key") or columns.find("tools", "functions")
+    chat, prompt = parts.get("chat"), parts.get("prompt")
+    name = "prompt/completion"
+    if chat:
+        name = "ShareGPT" if re.search(r"""['"]from['"]: """, str(first.get(chat))) else "OpenAI messages"
+    elif prompt and fold(prompt) == "instruction":
+        name = "Alpaca"
+
+    if kind == "pair":
+        parts["chosen"] = columns.given("chosen_key") or columns.find(*CHOSEN)
+        parts["rejected"] = columns.given("rejected_key") or columns.find(*REJECTED)
+        if parts["chosen"] and parts["rejected"]:
+            others = {name for name in columns.names if isinstance(first.get(name), str)} - set(parts.values())
+            reply = first.get(parts["chosen"])
+            if not chat and not prompt and others and isinstance(reply, str) and not _holds_turns(reply):
+                raise columns.missing("the prompt", "prompt_key")  # Likelier than a prompt inside both texts.
+            plain = name == "prompt/completion"
+            return Layout("chosen/rejected" if plain else f"{name} with chosen/rejected", kind, **parts)
+        if ranked := columns.find("completions"):
+            parts |= {"chosen": None, "rejected": None, "ranked": ranked}
+            return Layout("ranked completions", kind, **parts)
+        raise columns.missing("the better and the worse reply", "chosen_key", "rejected_key")
+
+    answer = columns.given("output_key")
+    if kind == "prompt":
+        if not answer and (answer := columns.find("reward_model")):
+            name = "verl"
+        answer = answer or columns.find(*ANSWER, "target", "label")
+    elif not answer and not (chat and _ends_in_reply(first, chat)):
+        answer = columns.find(*REPLY, *CHOSEN, "ground_truth")
+        if not answer and not chat:
+            raise columns.missing("the reply", "output_key")
+    if not chat and not prompt and not (kind == "conversation" and fold(answer) in CHOSEN):
+        raise columns.missing("the prompt", "input_key")
+    return Layout(name, kind, answer=answer, **parts)
+
+
+def _holds_turns(text: str) -> bool:
+    return len(as_turns(text, "assistant", "chosen")) > 1
+
+
+def _ends_in_reply(row: Row, chat: str) -> bool:
+    """If so, a column such as `answer` or `chosen` only repeats the conversation's last turn."""
+    turns = as_turns(as_structure(row[chat], chat), "user", chat) if row.get(chat) else []
+    return not turns or turns[-1]["role"] == "assistant"
+
+
+def _prompt_columns(columns: Columns, kind: Kind) -> dict[str, str | None]:
+    if chat := columns.given("chat_key"):
+        return {"chat": chat}
+    settings = ("prompt_key", "input_key") if kind == "pair" else ("input_key", "prompt_key")
+    if prompt := columns.given(*settings):
+        return {"prompt": prompt}
+    if (chat := columns.find(*CHAT)) and not (kind == "pair" and columns.find("prompt")):
+        return {"chat": chat}
+    found = {name: column for name in PROMPT if (column := columns.find(name))}
+    if "instruction" in found and found.keys() <= {"instruction", "input"}:
+        extra = found.get("input") or columns.find("context")
+        return {"prompt": found["instruction"], "context": extra, "history": columns.find("history")}
+    if "input" in found and "instruction" not in found and columns.find("output"):
+        return {"prompt": found["input"]}
+    if "prompt" in found:
+        return {"prompt": found["prompt"]}
+    if len(found) > 1:
+        raise columns.missing("the prompt", settings[0])
+    if found:
+        return {"prompt": next(iter(found.values())), "context": columns.find("context")}
+    return {"prompt": columns.find("context")}

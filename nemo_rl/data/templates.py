@@ -1,0 +1,219 @@
+"""Renders conversations with the tokenizer's chat template, and finds each assistant turn in the text."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nemo_rl.data.examples import Unusable
+from nemo_rl.data.messages import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+type Tools = list[dict[str, Any]] | None
+
+MARK = "qzMARKzq"
+BOILERPLATE = 64
+"""The most characters that a template may put between the generation prompt and a turn's content."""
+_MARKERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_NOT_FOUND = "an assistant turn cannot be found in the text", "mark it with {% generation %} in the chat template"
+_QUESTION = {"role": "user", "content": "?"}
+
+
+class Template:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", kwargs: dict[str, Any] | None) -> None:
+        self._tokenizer, self._kwargs = tokenizer, kwargs or {}
+
+    def render(self, messages: list[Message], tools: Tools, *, ask: bool = False) -> str:
+        """`ask` adds the generation prompt."""
+        try:
+            options: dict[str, Any] = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
+            return str(self._tokenizer.apply_chat_template(messages, **options, **self._kwargs))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise Unusable("the chat template refuses it", str(error)[:200]) from error
+
+    def fit(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """The same conversation in a form that the template shows whole, since most drop what they do not know."""
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            messages = self._fit_calls(messages)
+        if tools and not self._shows_tools:
+            listing = "You can call these tools:\n" + "\n".join(map(_dumps, tools))
+            if messages[0]["role"] == "system":
+                messages = [messages[0] | {"content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]]
+            else:
+                messages = [{"role": "system", "content": listing}, *messages]
+            tools = None
+        if messages[0]["role"] == "system" and not self._shows_system:
+            messages = _joined([messages[0] | {"role": "user"}, *messages[1:2]], "\n\n") + messages[2:]
+        return messages, tools
+
+    def spans(
+        self, messages: list[Message], tools: Tools, text: str, turns: list[int], *, headers: bool
+    ) -> Iterator[tuple[int, int]]:
+        """Where in `text` the messages numbered `turns` stand: from the generation prompt's end to the turn's."""
+        marked = None if headers else self._marked(messages, tools)
+        for turn in turns:
+            start, end = marked[turn] if marked else self._span(messages, tools, text, turn)
+            if turn + 1 < len(messages) and messages[turn + 1]["role"] == "tool":
+                end = self._before_result(messages, tools, text, turn, start, end)
+            if headers and turn:
+                asked, plain = self.render(messages[:turn], tools, ask=True), self.render(messages[:turn], tools)
+                header = asked[_shared(asked, plain) :]
+                start -= next(size for size in range(len(header), -1, -1) if text.endswith(header[:size], 0, start))
+            yield start, end
+
+    def _marked(self, messages: list[Message], tools: Tools) -> dict[int, tuple[int, int]] | None:
+        """The template's own `{% generation %}` blocks, if there is one for each assistant turn."""
+        source = self._tokenizer.get_chat_template(tools=tools)
+        if not _MARKERS.search(source):
+            return None
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options: dict[str, Any] = {"tools": tools, "chat_template": source, "return_assistant_tokens_mask": True}
+        blocks: Any = render_jinja_template(
+            [messages], **options, **(self._tokenizer.special_tokens_map | self._kwargs)
+        )
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        return dict(zip(turns, blocks[1][0], strict=True)) if len(turns) == len(blocks[1][0]) else None
+
+    def _span(self, messages: list[Message], tools: Tools, text: str, turn: int) -> tuple[int, int]:
+        asked = self._attempt(messages[:turn], tools, ask=True)
+        answered = self._attempt(messages[: turn + 1], tools)
+        start = len(asked) if asked and text.startswith(asked) else None
+        end = len(answered) if answered and text.startswith(answered) else None
+        if start is not None and end is not None and start < end:
+            return start, end
+
+        # The template writes a turn differently once others follow it, as Qwen3's drops old reasoning. So put a mark
+        # in the turn's place in the whole conversation: the turn is the part of the text that changes.
+        stand_in = [*messages[:turn], {"role": "assistant", "content": MARK}]
+        rest = messages[turn + 1 :]
+        probe = self._attempt(stand_in + rest, tools)
+        if probe is None or not text.endswith(probe.rpartition(MARK)[2]):
+            # What follows may depend on this turn, as a tool's result does on its call.
+            later = next((index for index, message in enumerate(rest) if message["role"] == "user"), len(rest))
+            probe = self.render(stand_in + rest[later:], tools)
+        before, found, after = probe.rpartition(MARK)
+        if start is None or start > len(before):
+            start = _shared(before, text)
+        if end is None or end <= start:
+            closing = self.render(stand_in, tools).rpartition(MARK)[2]
+            size = _shared(closing, after)
+            if self._first_special(closing):  # A turn may close with another token when it is not the last.
+                size = max(size, len(self._first_special(after)))
+            end = len(text) - len(after) + size if text.endswith(after) else -1
+        if not found or start < len(before) - BOILERPLATE or end < start:
+            raise Unusable(*_NOT_FOUND)
+        return start, end
+
+    def _before_result(self, messages: list[Message], tools: Tools, text: str, turn: int, start: int, end: int) -> int:
+        """`end`, or the end of the call itself where a tool's result is written inside the caller's turn."""
+        probe = [*messages[: turn + 1], messages[turn + 1] | {"content": MARK}, *messages[turn + 2 :]]
+        result = _shared(self.render(probe, tools), text)
+        if result >= end:
+            return end
+        answered = self.render(messages[: turn + 1], tools)
+        if start < (shared := _shared(answered, text)) <= result:
+            return shared
+        closing = self.last_special(answered)
+        if closing and (index := text.find(closing, start, result)) >= 0:
+            return index + len(closing)
+        raise Unusable(*_NOT_FOUND)
+
+    def _first_special(self, text: str) -> str:
+        return max((token for token in self.added_tokens if text.startswith(token)), key=len, default="")
+
+    def last_special(self, text: str) -> str:
+        """The token outside the ordinary vocabulary that `text` ends in, apart from white space."""
+        text = text[-200:].rstrip()
+        return max((token for token in self.added_tokens if text.endswith(token)), key=len, default="")
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_added_vocab())
+
+    def _attempt(self, messages: list[Message], tools: Tools, *, ask: bool = False) -> str | None:
+        try:
+            return self.render(messages, tools, ask=ask)
+        except Unusable:
+            return None
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        shown = MARK in (self._attempt([{"role": "system", "content": MARK}, _QUESTION], None) or "")
+        if not shown:
+            logger.warning("The chat template has no system role, so a system message opens the first user message")
+        return shown
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        shown = MARK in (self._attempt([_QUESTION], [_tool(MARK)]) or "")
+        if not shown:
+            logger.warning("The chat template does not show tools, so their schemas go in the system message")
+        return shown
+
+    @cached_property
+    def _fit_calls(self) -> Any:
+        """The first way of writing calls and results that the template shows both of."""
+        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {"x": MARK + "1"}}}
+        messages = [
+            _QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": MARK + "2"},
+        ]
+        for form in (list, _arguments_as_json):
+            text = self._attempt(form(messages), [_tool("f")]) or ""
+            if MARK + "1" in text and MARK + "2" in text:
+                return form
+        logger.warning("The chat template does not show tool calls, so they are written in <tool_call> tags as text")
+        return _calls_as_text
+
+
+def _tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+    return {"type": "function", "function": {"name": name, "description": "f", "parameters": parameters}}
+
+
+def _arguments_as_json(messages: list[Message]) -> list[Message]:
+    def convert(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"arguments": _dumps(call["function"]["arguments"])}}
+
+    return [m | {"tool_calls": list(map(convert, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+
+
+def _calls_as_text(messages: list[Message]) -> list[Message]:
+    written = []
+    for message in messages:
+        if message["role"] == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        elif "tool_calls" in message:
+            message = dict(message)
+            calls = [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")]
+            message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+        written.append(message)
+    return _joined(written, "\n")
+
+
+def _joined(messages: list[Message], separator: str) -> list[Message]:
+    """With user messages that follow one another as one, since many templates insist that roles alternate."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1]["role"] == message["role"] == "user":
+            joined[-1] = joined[-1] | {"content": joined[-1]["content"] + separator + message["content"]}
+        else:
+            joined.append(message)
+    return joined
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _shared(first: str, second: str) -> int:
+    return len(first) if second.startswith(first) else len(os.path.commonprefix([first, second]))  # noqa: RUF071
