@@ -3,9 +3,11 @@
 import bisect
 import itertools
 import operator
+import re
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import Message
 from nemo_rl.data.templates import Template, Tools
 from nemo_rl.data.tokenizer import JOIN_CONTENTS
@@ -43,9 +45,9 @@ class Chat:
         text = self._template.render(fitted, tools)
         opening, closing = self._opening(text), self._closing(text) if fitted[-1]["role"] == "assistant" else ""
         full = opening + text + closing
-        encoding, _ = self._tokenise(full, limit, offsets=self._tokenizer.is_fast)
+        encoding, _ = self._tokenise(full, limit, offsets=bool(self._tokenizer.is_fast))
         ids = encoding["input_ids"]
-        ends = [end for _, end in encoding["offset_mapping"]] if self._tokenizer.is_fast else None
+        ends = [end for _, end in encoding["offset_mapping"]] if "offset_mapping" in encoding else None
 
         def tokens_before(character: int) -> int:
             """How many tokens end at or before this place in `text`."""
@@ -83,6 +85,8 @@ class Chat:
 
     def _tokenise(self, text: str, limit: int, *, offsets: bool) -> tuple[Any, bool]:
         size = CHARACTERS_PER_TOKEN * (limit + 256)
+        if broken := re.search("[\ud800-\udfff]", text):  # Contents are checked at load, but not tools.
+            raise Unusable("it holds half of a character", ascii(broken[0]))
         while True:
             # The template has written the special tokens; letting the tokenizer add its own would double the BOS.
             encoding: Any = self._tokenizer(

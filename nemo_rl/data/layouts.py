@@ -180,7 +180,7 @@ def _best_and_worst(value: Any, column: str) -> list[Any]:
 def _split_texts(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], list[list[Message]]]:
     """Two plain texts with no prompt: the whole words that they begin with alike are the prompt."""
     texts = chosen[0]["content"], rejected[0]["content"]
-    words = [re.findall(r"\s*\S+", text) for text in texts]
+    words = [re.findall(r"\s*\S+", text.rstrip()) for text in texts]
     shared = 0
     while shared < min(map(len, words)) - 1 and words[0][shared] == words[1][shared]:
         shared += 1

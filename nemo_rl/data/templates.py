@@ -76,9 +76,8 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         options: dict[str, Any] = {"tools": tools, "chat_template": source, "return_assistant_tokens_mask": True}
-        blocks: Any = render_jinja_template(
-            [messages], **options, **(self._tokenizer.special_tokens_map | self._kwargs)
-        )
+        variables: dict[str, Any] = {**self._tokenizer.special_tokens_map, **self._kwargs}
+        blocks: Any = render_jinja_template([messages], **options, **variables)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         return dict(zip(turns, blocks[1][0], strict=True)) if len(turns) == len(blocks[1][0]) else None
 
@@ -119,11 +118,12 @@ class Template:
         if result >= end:
             return end
         answered = self.render(messages[: turn + 1], tools)
-        if start < (shared := _shared(answered, text)) <= result:
-            return shared
-        closing = self.last_special(answered)
-        if closing and (index := text.find(closing, start, result)) >= 0:
-            return index + len(closing)
+        while closing := self.last_special(answered):  # The tokens that end the call when nothing follows it.
+            if (index := text.rfind(closing, start, result)) >= 0:
+                return index + len(closing)
+            answered = answered.rstrip().removesuffix(closing)
+        if text.startswith(answered) and start < len(answered) <= result:
+            return len(answered)
         raise Unusable(*_NOT_FOUND)
 
     def _first_special(self, text: str) -> str:
@@ -136,7 +136,7 @@ class Template:
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        return dict(self._tokenizer.get_added_vocab())
+        return {str(token): index for index, token in self._tokenizer.added_tokens_decoder.items()}
 
     def _attempt(self, messages: list[Message], tools: Tools, *, ask: bool = False) -> str | None:
         try:

@@ -173,6 +173,10 @@ def test_calls_are_trained_and_their_results_are_not(load, tokenizer, caplog):
     assert "chat template" not in caplog.text
     tokenizer.chat_template = RESULTS_INSIDE
     assert shown(tokenizer, load([USES_TOOL]).train[0]).endswith('u:Q<eos>a:[{"x": 1}<pad>]2<eos>a:[A<eos>]')
+    tokenizer.chat_template = RESULTS_INSIDE.replace(
+        "{% if m.tool_calls %}", "{% if m.tool_calls %}{{ '<bos>' if loop.last }}"
+    )
+    assert shown(tokenizer, load([USES_TOOL]).train[0]).endswith('u:Q<eos>a:[{"x": 1}<pad>]2<eos>a:[A<eos>]')
 
 
 def test_a_template_that_knows_no_tools_gets_them_as_text_and_says_so(load, tokenizer, caplog):
@@ -206,6 +210,11 @@ def test_a_row_that_the_template_refuses_is_dropped_with_its_words(load, tokeniz
     tokenizer.chat_template = "{{ raise_exception('Too many') if messages | length > 2 }}" + tokenizer.chat_template
     dropped = load([{"messages": chat("Q", "A")}, {"messages": chat("Q", "A", "R", "B")}]).train[1]
     assert str(dropped).endswith("rows.jsonl:2: the chat template refuses it (Too many)")
+
+
+def test_half_a_character_in_a_tool_drops_its_row(load):
+    dataset = load([USES_TOOL, USES_TOOL | {"tools": [tool("\ud83d")]}]).train
+    assert dataset[1].reason == "it holds half of a character"
 
 
 def test_long_conversations_are_cut_and_those_left_without_a_label_are_dropped(load, tokenizer, caplog):

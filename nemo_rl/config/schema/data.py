@@ -48,7 +48,7 @@ class DatasetConfig(Section):
     """Decides which rows are held out. By default, the algorithm's seed."""
     repeat: PositiveInt = 1
     """How many times each row counts: its weight in a mix, or its number of tries in validation."""
-    name: str = Field("default", pattern=r"^[\w.-]+$")
+    name: str = Field(default="default", pattern=r"^[\w.-]+$")
     """The validation set that these rows, or those held out of them, belong to."""
 
     @field_validator("split_validation_size")

@@ -55,7 +55,7 @@ def read_file(path: Path, *, encoding: str | None = None, headers: Collection[st
             return read_arrow(file, name)
         file = text.as_utf8(file, name, encoding)
         start = text.peek(file, 4096).lstrip()
-        if b"\0" in start:
+        if b"\0" in start and _format(path) not in (".csv", ".tsv"):
             raise UserError(f"{name} is not text, Parquet or Arrow; save it as one of {', '.join(FORMATS)}")
         if _format(path) not in (".csv", ".tsv") and (not start or start[:1] in b"{[" or "json" in _format(path)):
             return read_json(file, name)

@@ -12,7 +12,7 @@ from nemo_rl.errors import UserError
 def read_hub(name: str, subset: str | None, splits: Sequence[str], key: str) -> Rows:
     """The first of `splits` that the dataset has."""
     with _reaching(name, key) as offline:
-        import datasets
+        import datasets.config
         from huggingface_hub import constants
 
         from nemo_rl.data.readers.arrow_files import ArrowRows
