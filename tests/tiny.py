@@ -82,6 +82,12 @@ def save(folder, family, seed=0, **changes):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        if family == "gemma4":
+            # Its attention has no 1/√d of its own. Without one here the softmax saturates, and plain transformers
+            # in fp32 is itself more than 1e-5 from its float64 gradients.
+            for name, parameter in model.named_parameters():
+                if "k_norm" in name:
+                    parameter.mul_(len(parameter) ** -0.5)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)

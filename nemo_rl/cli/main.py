@@ -5,13 +5,14 @@ import importlib
 import logging
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from nemo_rl import env_vars
-from nemo_rl.cluster.quiet import debugging, silence_libraries
+from nemo_rl.cluster.quiet import silence_libraries
 from nemo_rl.config.loading import load_recipe
 from nemo_rl.config.schema.recipe import RECIPES
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.run.terminal import NoticeHandler, printable
+from nemo_rl.run.terminal import NoticeHandler, console, printable
 
 COMMANDS = {
     "grpo": "train with GRPO",
@@ -32,6 +33,10 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument("overrides", nargs="*", help="a.b=1 sets a key, +a.b=1 adds one and ~a.b removes one")
         if name == "verify":
             command.add_argument("--layers", type=int, metavar="N", help="cut the model to its first N layers")
+    export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
+    export.add_argument("checkpoint", type=Path, help="a step_N folder")
+    export.add_argument("folder", type=Path, help="a new folder")
+    export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base model")
     return root
 
 
@@ -39,9 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a mistake in the input, 1 for a run that failed and 130 after Ctrl-C."""
     root = parser()
     arguments, rest = root.parse_known_args(argv)  # argparse takes overrides from one side of an option only
-    if unknown := [word for word in rest if word.startswith("-")]:
+    if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
         root.error(f"unrecognised arguments: {' '.join(unknown)}; an override is written a.b=1")
-    arguments.overrides += rest
+    if rest:
+        arguments.overrides += rest
     notices, handler = logging.getLogger("nemo_rl"), NoticeHandler()
     notices.addHandler(handler)
     try:
@@ -50,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         env_vars.warn_unknown()
         _dispatch(arguments)
     except (UserError, RunError, OSError) as error:
-        if notices.level == logging.DEBUG and debugging():
+        if notices.level == logging.DEBUG:
             raise
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -71,12 +77,16 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         from nemo_rl.cli.verify import verify
 
         verify(arguments.config, arguments.overrides, arguments.layers)
+    elif arguments.command == "export":
+        from nemo_rl.run.checkpoints.export import export_checkpoint
+
+        export_checkpoint(arguments.checkpoint, arguments.folder, merge=arguments.merge)
+        console.print(f"Saved the model to {arguments.folder}", style="bold green")
     else:
         loaded = load_recipe(arguments.config, arguments.overrides, RECIPES[arguments.command])
-        from nemo_rl.run.loop import Run
+        from nemo_rl.run.loop import launch
 
-        with Run(loaded) as run:
-            importlib.import_module(f"nemo_rl.algorithms.{arguments.command}").train(run)
+        launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{arguments.command}").train)
 
 
 if __name__ == "__main__":

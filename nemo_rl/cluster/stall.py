@@ -56,6 +56,6 @@ def _collectives() -> dict[tuple[str, tuple[int, ...]], int]:
     for group, ranks in list(world.pg_group_ranks.items()) if world else []:
         try:
             counts[group.group_name, tuple(ranks)] = group._get_sequence_number_for_group()
-        except RuntimeError:  # the group is still being made, or its back end keeps no count
+        except (RuntimeError, AttributeError):  # still being made, keeps no count, or stands for other ranks' group
             continue
     return counts

@@ -65,9 +65,7 @@ _TABLE: dict[str, dict[str, Rule]] = {
     },
     "checkpointing": {
         "model_save_format": Only("safetensors"),
-        "save_consolidated": Only(False),
         "save_optimizer": Only(True),
-        "checkpoint_dir save_period keep_top_k metric_name higher_is_better checkpoint_must_save_by": NOT_BUILT,
     },
     "cluster": {"master_port_range_low master_port_range_high segment_size": HINT},
     "logger": {
@@ -138,7 +136,7 @@ _TABLE: dict[str, dict[str, Rule]] = {
         "offload_optimizer_for_logprob": NOT_BUILT,
     },
     "policy": {
-        **_enabled("policy", "megatron_cfg draft reward_model_cfg"),
+        **_enabled("policy", "megatron_cfg draft"),
         "generation_batch_size make_sequence_length_divisible_by offload_optimizer_for_logprob": HINT,
         "is_vlm dequantize_base_checkpoint activation_checkpointing_enabled": Only(False),
         "quant_cfg": NOT_BUILT,

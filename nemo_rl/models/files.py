@@ -27,6 +27,12 @@ from nemo_rl.errors import UserError
 _INDEX = "model.safetensors.index.json"
 
 
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """The parameters and buffers that a saved model holds. A tied one stands once, under its first name."""
+    names = model.state_dict().keys()
+    return {name: tensor for name, tensor in [*model.named_parameters(), *model.named_buffers()] if name in names}
+
+
 def read_weights(folder: Path, model: Any, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
     """The tensors with these `state_dict` names that the folder holds. `model` may be on the meta device."""
     conversions = get_model_conversion_mapping(model)

@@ -3,15 +3,23 @@
 import torch
 from torch import Tensor
 
+# Top-p looks at this many tokens first, since sorting the whole vocabulary would double a decoding step.
+_USUALLY_ENOUGH = 1024
+
 
 def cutoff(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
     """[rows, vocabulary] fp32 logits, after temperature -> [rows, 1] the smallest logit that is kept.
 
     Top-k comes first; top-p then keeps the fewest of the rest whose probability reaches `top_p`. Ties are all kept.
     """
-    best = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1]), dim=-1).values
+    size = logits.shape[-1]
+    best = logits.topk(min(top_k or _USUALLY_ENOUGH, size), dim=-1).values
     if top_p >= 1:
-        return best[:, -1:]
-    probs = best.softmax(-1)
+        return best[:, -1:] if top_k else logits.amin(-1, keepdim=True)
+    lse = (best if top_k else logits).logsumexp(-1, keepdim=True)
+    probs = (best - lse).exp()
+    if not top_k and (probs.sum(-1, dtype=torch.float64) < top_p).any():
+        best = logits.sort(dim=-1, descending=True).values
+        probs = (best - lse).exp()
     kept = (probs.cumsum(-1, dtype=torch.float64) - probs < top_p).sum(-1, keepdim=True)
     return best.gather(-1, kept - 1)

@@ -21,6 +21,7 @@ from transformers import (
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.hook import ATTENTION
+from nemo_rl.models.linear import use_fast_linear
 from nemo_rl.models.quirks import takes_flat_rows
 
 
@@ -110,6 +111,7 @@ def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
     with init_empty_weights(include_buffers=False):
         attention = ATTENTION if takes_flat_rows(config) else None
         model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attention)
+    use_fast_linear(model)
     model.tie_weights()  # moving to the meta device parted them
     return model.eval()  # never dropout: it would make the result depend on the layout
 

@@ -3,7 +3,7 @@
 The adapter leaves module names and classes alone, so every parallel plan, refit and export applies unchanged.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.errors import UserError
+from nemo_rl.models.linear import linear
 
 
 def is_adapter(name: str) -> bool:
@@ -63,8 +63,11 @@ def initial_value(name: str, shape: torch.Size, config: LoRAConfig, generator: t
     return nn.init.kaiming_uniform_(torch.empty(shape), a=5**0.5, generator=generator)
 
 
-def merged(weight: Tensor, a: Tensor, b: Tensor, config: LoRAConfig) -> Tensor:
-    return torch.addmm(weight.float(), b, a, alpha=config.alpha / config.dim)
+def merged(name: str, value: Tensor, fetch: Callable[[str], Tensor | None], config: LoRAConfig) -> Tensor:
+    """A tensor in fp32, with its adapter added if `fetch` finds one."""
+    a, b = (fetch(f"{name.removesuffix('weight')}lora_{side}") for side in "AB")
+    value = value.float() if value.is_floating_point() else value
+    return value if a is None or b is None else torch.addmm(value, b, a, alpha=config.alpha / config.dim)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode
 from nemo_rl.environments.registry import Environments
-from nemo_rl.generation.interface import Generator, Request, Sampling
+from nemo_rl.generation.interface import Completion, Generator, Request, Sampling
 from nemo_rl.metrics import Count, Mean, Metrics
 from nemo_rl.training.interface import Weights
 
@@ -54,6 +54,17 @@ class Rollout:
             "generation_logprobs": [row.tolist() for row in batch.rows("generation_logprobs")],
         }
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def batch_of_groups(requests: Sequence[Request], groups: Sequence[Sequence[Completion]]) -> Batch:
+    """Each prompt with each of its completions, exactly as they were sampled."""
+    drawn = [(index, requests[index].prompt, completion) for index, group in enumerate(groups) for completion in group]
+    return Batch.from_lists(
+        [[*prompt, *completion.token_ids] for _, prompt, completion in drawn],
+        [[False] * len(prompt) + [True] * len(completion.token_ids) for _, prompt, completion in drawn],
+        group=[index for index, _, _ in drawn],
+        generation_logprobs=[[0.0] * len(prompt) + completion.logprobs for _, prompt, completion in drawn],
+    )
 
 
 class Rollouts:
@@ -96,18 +107,10 @@ class Rollouts:
                 Request(prompt.token_ids, seeds.tolist(), min(room, policy.generation.max_new_tokens or room))
             )
         groups = self._generator.generate(requests, sampling)
-        drawn = [(index, prompts[index], completion) for index, group in enumerate(groups) for completion in group]
-
-        batch = Batch.from_lists(
-            [prompt.token_ids + completion.token_ids for _, prompt, completion in drawn],
-            [[False] * len(prompt.token_ids) + [True] * len(completion.token_ids) for _, prompt, completion in drawn],
-            group=[index for index, _, _ in drawn],
-            generation_logprobs=[
-                [0.0] * len(prompt.token_ids) + completion.logprobs for _, prompt, completion in drawn
-            ],
-        )
+        batch = batch_of_groups(requests, groups)
+        drawn = [(prompt, completion) for prompt, group in zip(prompts, groups, strict=True) for completion in group]
         texts = self._tokenizer.batch_decode(
-            [completion.token_ids for _, _, completion in drawn], skip_special_tokens=True
+            [completion.token_ids for _, completion in drawn], skip_special_tokens=True
         )
         episodes = [
             Episode(
@@ -118,7 +121,7 @@ class Rollouts:
                 completion_ids=completion.token_ids,
                 source=prompt.source,
             )
-            for (_, prompt, completion), text in zip(drawn, texts, strict=True)
+            for (prompt, completion), text in zip(drawn, texts, strict=True)
         ]
         rewards = [math.nan if reward is None else reward for reward in self._environments.score(episodes)]
         batch.samples["rewards"] = torch.tensor(rewards, dtype=torch.float64)

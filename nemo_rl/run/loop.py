@@ -1,21 +1,28 @@
 """A run: everything around an algorithm's own few lines."""
 
+import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from nemo_rl.cluster.interface import Cluster
+from nemo_rl.cluster.interface import Cluster, WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.metrics import Count, Mean, Metrics, merge, values
-from nemo_rl.run.export import save_model
+from nemo_rl.run.checkpoints.changes import report_changes, settings
+from nemo_rl.run.checkpoints.export import export_trainer, write_companions
+from nemo_rl.run.checkpoints.format import TrainingInfo
+from nemo_rl.run.checkpoints.store import CheckpointStore, ranking_metric
 from nemo_rl.run.logs import RunLog
 from nemo_rl.run.preflight import colocation, preflight
+from nemo_rl.run.stopping import EarlyStop
 from nemo_rl.run.terminal import Display, console
 from nemo_rl.training.interface import Trainer
 from nemo_rl.training.layout import Layout
@@ -73,8 +80,21 @@ class Run[R: Recipe](ExitStack):
         self._loaded = loaded
 
     @cached_property
+    def _store(self) -> CheckpointStore | None:
+        config = self.recipe.checkpointing
+        return self.enter_context(closing(CheckpointStore(config))) if config.enabled else None
+
+    @cached_property
+    def _resumed(self) -> tuple[Path, TrainingInfo] | None:
+        if found := self._store and self._store.newest():
+            report_changes(*found, self.recipe)
+            self._sampler.load_state_dict(found[1].data)
+        return found
+
+    @cached_property
     def log(self) -> RunLog:
-        return self.enter_context(closing(RunLog(self.recipe.logger, self._loaded.to_yaml())))
+        resumed = (self._resumed[1].run_id, self._resumed[1].step) if self._resumed else (None, 0)
+        return self.enter_context(closing(RunLog(self.recipe.logger, self._loaded.to_yaml(), *resumed)))
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -82,47 +102,81 @@ class Run[R: Recipe](ExitStack):
 
     @cached_property
     def policy(self) -> Trainer:
-        recipe, workers = self.recipe, self.cluster.training
+        recipe, folder, workers = self.recipe, self.log.folder, self.cluster.training
         layout = Layout.of(recipe.policy, workers.size)
         logger.info(
-            "Training %s on %s (%s); logs are in %s",
-            recipe.policy.model_name,
-            workers.device_type,
-            layout,
-            self.log.folder,
+            "Training %s on %s (%s); logs are in %s", recipe.policy.model_name, workers.device_type, layout, folder
         )
-        return build_trainer(recipe.policy, workers, seed=recipe.loop.seed, scalar_head=recipe.scalar_head)
+        trainer = build_trainer(recipe.policy, workers, seed=recipe.loop.seed, scalar_head=recipe.scalar_head)
+        if self._resumed:
+            logger.info("Resuming from %s", self._resumed[0])
+            trainer.load(self._resumed[0] / "policy", self._resumed[1].step)
+        if self._store:
+            self.callback(self._store.close)  # again, so that a save under way ends before its workers do
+        return trainer
 
     def steps(self, validation: Validation) -> Iterator[Step]:
-        """Yield each step; then validate and log it. After the last, save the model."""
-        loop = self.recipe.loop
+        """Yield each step; then validate, log and save it. After the last, save the model."""
+        loop, store = self.recipe.loop, self._store
         total = total_steps(self.recipe, self._sampler.total_batches)
+        number = self._resumed[1].step if self._resumed else 0
         sets = {name: data.usable(validation.limit) for name, data in self.data.validation.items()}
         if not sets and (loop.val_at_start or loop.val_at_end):
             logger.warning("There is no validation data; set data.validation or data.train.split_validation_size.")
 
-        with Display(0, total) as display:
-            if loop.val_at_start and sets:
-                self.log.metrics(0, self._validate(validation, sets, 0, display))
-                display.restart_clock()
-            number, examples = 0, self._sampler.next_batch() if total != 0 else None
-            while examples:
-                step = Step(number := number + 1, examples)
-                step.log({f"rows_{name}": Count(count) for name, count in self._sampler.take_counts().items()})
-                with step.timed("total_step_time"):
-                    yield step
-                logged = {f"train/{name}": value for name, value in values(step.metrics).items()}
-                logged |= {f"timing/train/{phase}": seconds for phase, seconds in step.seconds.items()}
-                display.step(number, logged)
-                if step.samples:
-                    self.log.samples(f"train_data_step{number}", step.samples)
-                examples = self._sampler.next_batch() if number != total else None
-                if (loop.val_period > 0 and number % loop.val_period == 0) or (loop.val_at_end and not examples):
-                    logged |= self._validate(validation, sets, number, display)
-                self.log.metrics(number, logged)
+        def next_examples() -> list[Any] | None:
+            return None if 0 <= loop.max_num_steps <= number else self._sampler.next_batch()
 
-        save_model(self.policy, self.tokenizer, self.recipe.policy.model_name, self.log.folder / "model")
+        display = self.enter_context(Display(number, total))
+        if loop.val_at_start and sets and not number:
+            self.log.metrics(0, self._validate(validation, sets, 0, display))
+            display.restart_clock()
+        stop = self.enter_context(EarlyStop(self.recipe.checkpointing.time_limit).listening()) if store else None
+        examples, reason = next_examples(), None
+        while examples and not reason:
+            step = Step(number := number + 1, examples)
+            step.log({f"rows_{name}": Count(count) for name, count in self._sampler.take_counts().items()})
+            with step.timed("total_step_time"):
+                yield step
+            logged = {f"train/{name}": value for name, value in values(step.metrics).items()}
+            logged |= {f"timing/train/{phase}": seconds for phase, seconds in step.seconds.items()}
+            display.step(number, logged)
+            if step.samples:
+                self.log.samples(f"train_data_step{number}", step.samples)
+            position, examples = self._sampler.state_dict(), next_examples()
+            if (loop.val_period > 0 and number % loop.val_period == 0) or (loop.val_at_end and not examples):
+                logged |= self._validate(validation, sets, number, display)
+            self.log.metrics(number, logged)
+            if store and stop:
+                store.poll()
+                reason = stop.reason()
+                if reason or not examples or number % self.recipe.checkpointing.save_period == 0:
+                    self._save(store, number, position, logged)
+
+        if store:
+            store.finish()
+        if examples:
+            console.print(f"Stopped after step {number} ({reason}). Run the same command to go on.", style="bold")
+            return
+        export_trainer(self.policy, self.tokenizer, self.recipe.policy.model_name, self.log.folder / "model")
         console.print(f"Saved the model to {self.log.folder / 'model'}", style="bold green")
+
+    def _save(self, store: CheckpointStore, number: int, position: dict[str, int], logged: dict[str, float]) -> None:
+        recipe, name = self.recipe, self.recipe.checkpointing.metric_name
+        if name and ranking_metric(name, logged) is None:
+            logger.warning(
+                "Step %d has no value for checkpointing.metric_name=%s, so its checkpoint ranks last. It has %s",
+                *(number, name, ", ".join(key for key in logged if not key.startswith("timing"))),
+            )
+
+        def write_extras(folder: Path) -> None:
+            (folder / "config.yaml").write_text(self._loaded.to_yaml(), encoding="utf-8")
+            write_companions(folder / "policy" / "tokenizer", self.tokenizer, recipe.policy.model_name)
+
+        self.log.sync()
+        finite = {key: value for key, value in logged.items() if math.isfinite(value)}
+        info = TrainingInfo(number, recipe.algorithm, settings(recipe), position, finite, self.log.run_id)
+        store.save(info, self.policy, write_extras)
 
     def _validate(
         self, validation: Validation, sets: dict[str, list[Any]], number: int, display: Display
@@ -145,3 +199,17 @@ def total_steps(recipe: Recipe, batches: int | None) -> int | None:
     """At most how many steps a run takes, given how many batches its epochs hold."""
     limits = (recipe.loop.max_num_steps, batches)
     return min((limit for limit in limits if limit is not None and limit >= 0), default=None)
+
+
+def launch[R: Recipe](loaded: Loaded[R], algorithm: Callable[[Run[R]], None]) -> None:
+    """Run an algorithm, and again from its last checkpoint each time that a worker fails, as far as allowed."""
+    config = loaded.recipe.checkpointing
+    allowed = config.max_restarts if config.enabled else 0
+    for restart in itertools.count(1):
+        try:
+            with Run(loaded) as run:
+                return algorithm(run)
+        except WorkerError as error:
+            if restart > allowed:
+                raise
+            logger.warning("%s\nRestarting from the last checkpoint (%d of %d).", error, restart, allowed)

@@ -58,6 +58,8 @@ def preflight(recipe: Recipe) -> Preflight:
     if found.workers:
         found.problems += layout.problems(policy, found.workers.training_workers, found.config)
     found.problems += optimizer.problems(policy)
+    if policy.reward_model_cfg.enabled not in (None, recipe.scalar_head):
+        found.problems.append("policy.reward_model_cfg.enabled must be true for `rm` and false otherwise; remove it")
     if found.config or policy.tokenizer.name not in (None, policy.model_name):
         with found.attempt():
             found.tokenizer = load_tokenizer(policy)

@@ -11,13 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from nemo_rl.models.filtering import cutoff
+from nemo_rl.models.linear import linear
 from nemo_rl.models.parallel.collectives import fan_out, gather_replicated
 from nemo_rl.objectives.interface import TokenLogprobs
 
 CHUNK_BYTES = 128 << 20
+# Rows of the weight's gradient that are added at a time, so that no second tensor of its size exists.
+_ROWS = 8192
 
 
 @dataclass(frozen=True)
@@ -135,9 +138,8 @@ class _TokenLogprobs(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
             grad = grad.to(weight.dtype)
-            grad_hidden[at] = grad @ weight
-            if grad_weight is not None and weight.dtype == torch.float32:
-                grad_weight.addmm_(grad.T, hidden[at])
-            elif grad_weight is not None:
-                grad_weight += grad.T @ hidden[at]
+            grad_hidden[at] = linear(grad, weight.T)
+            if grad_weight is not None:
+                for rows in range(0, len(weight), _ROWS):
+                    grad_weight[rows : rows + _ROWS] += linear(grad[:, rows : rows + _ROWS].T, hidden[at].T)
         return grad_hidden, grad_weight, grad_bias, None, None, None

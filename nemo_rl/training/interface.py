@@ -1,12 +1,13 @@
 """The Trainer as algorithms see it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
+from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
 from nemo_rl.objectives.interface import Head, Loss
 
@@ -54,4 +55,15 @@ class Trainer(Protocol):
 
     def export(self, folder: Path) -> None:
         """Write weights and config as a folder that transformers loads."""
+        ...
+
+    def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
+        """Copy weights and optimizer state now, and write them in the background while training goes on.
+
+        The function returned waits, from any thread, until they are durable. It lists the files, or raises `OSError`.
+        """
+        ...
+
+    def load(self, folder: Path, steps: int) -> None:
+        """Go on from what any layout saved after `steps` calls of `train`."""
         ...

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,20 @@ from torch import Tensor, nn
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.models import files, quirks
 from nemo_rl.models.loading import load_config, model_folder, skeleton
 from nemo_rl.objectives.interface import Head, Loss, denominators
-from nemo_rl.training import layout, optimizer
+from nemo_rl.training import layout, optimizer, shards
 from nemo_rl.training.packing import Budget, MicroBatch, plan
 from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
 
 logger = logging.getLogger(__name__)
 
 MAX_SKIPPED_IN_A_ROW = 5
+SAVE_TIMEOUT_S = 7200
 
 
 def build_trainer(
@@ -87,6 +90,16 @@ class MeshTrainer:
             batch.tokens["routed_experts"] = routes
         return outputs
 
+    def trace(self, batch: Batch, head: Head) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """(module, tokens of the batch, a fingerprint of its output at each) from every rank, in order of execution."""
+        work = self._plan(batch, batch.units(), gradient=False)
+        for micro_batches, traces in zip(
+            work, self.remote.scatter("trace", [(own, head) for own in work]), strict=True
+        ):
+            for micro, trace in zip(micro_batches, traces, strict=True):
+                if micro.indices:
+                    yield from ((name, batch.token_indices(micro.indices)[at], values) for name, at, values in trace)
+
     def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
         return self._sums(batch, loss, torch.zeros(len(batch), dtype=torch.bool))
 
@@ -97,7 +110,7 @@ class MeshTrainer:
             norm, lr = self.remote.call("step")[0]
             self._count_skips(skipped := not math.isfinite(norm))
             norms = Mean(0, 0) if skipped else Mean(norm)
-            steps.append(metrics | {"grad_norm": norms, "lr": Mean(lr), "skipped_updates": Count(skipped)})
+            steps.append(metrics | {"grad_norm": norms, "lr": Mean(lr), "skipped_updates": Count(int(skipped))})
         self.remote.call("step_scheduler")
         return merge(steps)
 
@@ -163,16 +176,9 @@ class MeshTrainer:
         limit = self._policy.refit_buffer_size_gb * 2**30
         seen: set[str] = set()  # a vision tower stands on every stage
         for rank, sizes in enumerate(self.remote.call("sizes", kind)):
-            names, used = [], 0
-            for name in [name for name in sizes if name not in seen]:
-                if names and used + sizes[name] > limit:
-                    yield rank, names
-                    names, used = [], 0
-                names.append(name)
-                used += sizes[name]
-            seen.update(sizes)
-            if names:
+            for names in shards.bucketed({name: size for name, size in sizes.items() if name not in seen}, limit):
                 yield rank, names
+            seen.update(sizes)
 
     def tensors(self, kind: TensorKind) -> Iterator[dict[str, Tensor]]:
         """Whole tensors on the driver, a bucket at a time."""
@@ -181,3 +187,23 @@ class MeshTrainer:
     def export(self, folder: Path) -> None:
         model = skeleton(self._spec.config, scalar_head=self._spec.scalar_head)
         files.write_weights(folder, model, self.tensors("export"))
+
+    def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
+        self._spec.config.save_pretrained(folder / "weights")
+        self.remote.call("begin_save", folder)
+
+        def wait() -> dict[str, Fingerprint]:
+            deadline = time.monotonic() + SAVE_TIMEOUT_S
+            while None in (results := self.remote.call("saved")):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"rank {results.index(None)} was still writing after {SAVE_TIMEOUT_S} seconds")
+                time.sleep(0.05)
+            for result in results:
+                if isinstance(result, OSError):
+                    raise result
+            return {name: entry for result in results for name, entry in result.items()}
+
+        return wait
+
+    def load(self, folder: Path, steps: int) -> None:
+        self.remote.call("load", folder, steps)

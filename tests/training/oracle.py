@@ -7,11 +7,14 @@ import torch
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.grpo import PolicyLossConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.schema.supervised import DPOConfig
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
+from nemo_rl.objectives.preference import BradleyTerryLoss, DPOLoss
+from nemo_rl.objectives.supervised import NLLLoss
 from tests import tiny
 
-KL, TEMPERATURE, CLIP = 0.1, 0.8, 0.2
+KL, TEMPERATURE, CLIP, BETA = 0.1, 0.8, 0.2, 0.3
 # (prompt length, completion lengths): uneven, longer than the tiny models' window, and odd in all.
 GROUPS = [(9, [5, 12, 1]), (3, [8, 2, 7, 4]), (14, [3]), (1, [10, 7])]
 
@@ -88,3 +91,56 @@ def worst_error(ours, expected):
     return max(
         (float((ours[name] - value).norm() / value.norm().clamp(min=1e-30)), name) for name, value in expected.items()
     )
+
+
+def pair_batch(model):
+    """Pairs of uneven length, chosen first, with reference log-probs near the model's own."""
+    batch = grpo_batch(model, [(9, [5, 12]), (3, [8, 2]), (14, [3, 4]), (1, [10, 7]), (6, [1, 1])])
+    batch.samples["unit"] = batch.samples["group"]
+    return batch
+
+
+def _margin_loss(scores):
+    return -torch.nn.functional.logsigmoid(scores[0::2] - scores[1::2]).mean()
+
+
+def sft_loss(model, batch):
+    return -logprobs(model, batch)[batch.mask].mean()
+
+
+def dpo_loss(model, batch):
+    ratios = (logprobs(model, batch) - batch.tokens["reference_logprobs"]).split(batch.lengths.tolist())
+    return _margin_loss(BETA * torch.stack([ratio.sum() for ratio in ratios]))
+
+
+def rm_loss(model, batch):
+    ids, real = padded(batch)
+    hidden = model.model(input_ids=ids, attention_mask=real.long()).last_hidden_state
+    return _margin_loss(model.score(hidden[torch.arange(len(batch)), batch.lengths - 1])[:, 0])
+
+
+def task(algorithm, model):
+    """A batch, our loss for it, and the plain function that it must equal."""
+    if algorithm == "grpo":
+        return grpo_batch(model), grpo_loss(), loss
+    if algorithm == "sft":
+        return sample_batch(), NLLLoss(), sft_loss
+    batch = pair_batch(model)
+    if algorithm == "dpo":
+        return batch, DPOLoss(DPOConfig(reference_policy_kl_penalty=BETA)), dpo_loss
+    batch.mask.zero_()[batch.lengths.cumsum(0) - 1] = True
+    return batch, BradleyTerryLoss(), rm_loss
+
+
+def add_lora(model, masters, scale):
+    """The paper's h = Wx + scale·BAx, on the layers for which `masters` has an adapter."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name == "score.weight")
+    for name, value in masters.items():
+        owner, _, side = name.rpartition(".")
+        if side in ("lora_A", "lora_B"):
+            model.get_submodule(owner).register_parameter(side, torch.nn.Parameter(value.clone()))
+        if side == "lora_B":
+            model.get_submodule(owner).register_forward_hook(
+                lambda layer, inputs, output: output + scale * inputs[0] @ (layer.lora_B @ layer.lora_A).T
+            )

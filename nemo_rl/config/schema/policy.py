@@ -72,6 +72,13 @@ class RouterReplayConfig(Section):
     """In a mixture of experts, train with the experts that were chosen when the log-probs were first computed."""
 
 
+class RewardModelConfig(Section):
+    enabled: bool | None = None
+    """Whether the model has a scalar head. The command decides that, so the key may only agree with it."""
+    reward_model_type: Literal["bradley_terry"] = "bradley_terry"
+    """The reward model's loss."""
+
+
 class DTensorConfig(Section):
     enabled: Literal[True] = True
     """Train on Automodel."""
@@ -127,6 +134,7 @@ class PolicyConfig(Section):
     """Stepped once for each rollout. A list runs in sequence, with `milestones` as its last item."""
     refit_buffer_size_gb: PositiveFloat = 0.25
     """The size, in GiB, of the buckets in which weights travel to the engine and to disk."""
+    reward_model_cfg: RewardModelConfig = RewardModelConfig()
     router_replay: RouterReplayConfig = RouterReplayConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
     generation: GenerationConfig = GenerationConfig()

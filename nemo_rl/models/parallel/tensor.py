@@ -46,7 +46,8 @@ def apply_tensor_parallel(model: Any, layers: list[nn.Module], mesh: DeviceMesh,
     if (head := model.get_output_embeddings()) is not None:
         shard(head, "weight", mesh, 0)
         shard(head, "bias", mesh, 0)
-    return [module for owner in ([model.get_decoder()] if sequence else regions) for module in owner.modules()]
+    owners = [model.get_decoder()] if sequence else regions
+    return [module for owner in owners for module in owner.modules() if module is not embedding]
 
 
 def _split_attention(model: Any, layer: nn.Module, mesh: DeviceMesh) -> nn.Module:

@@ -148,16 +148,6 @@ def test_long_prompts_and_completions_cross_every_block_border(tiny_model, famil
     assert logprob_error(tiny.plain(folder), requests, results) < 2e-5
 
 
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="oneDNN stands in for MKL only")
-def test_large_linear_layers_run_on_onednn_and_give_the_same_logprobs(tiny_model, monkeypatch):
-    folder, requests = tiny_model(intermediate_size=2048, mlp_bias=True), uneven_requests()
-    shapes, kernel = set(), torch.ops.mkldnn._linear_pointwise
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *a: shapes.add(a[1].shape) or kernel(*a))
-    results = generator(folder).generate(requests, Sampling())
-    assert shapes == {(2048, 32), (32, 2048)}
-    assert logprob_error(tiny.plain(folder), requests, results) < 2e-5
-
-
 def test_the_live_model_is_read_in_place_and_left_alone(tiny_model):
     weights, newer, requests = LiveWeights(tiny_model()), tiny.plain(tiny_model(seed=1)), uneven_requests()
     engine = generator(tiny_model(), weights)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from nemo_rl.errors import RunError
+from nemo_rl.models.linear import use_fast_linear
 from nemo_rl.models.quirks import attention_implementation
 
 
@@ -22,6 +23,7 @@ class Replica:
                 copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention_implementation(config)
             )
         model.tie_weights()
+        use_fast_linear(model)
         for parameter in model.requires_grad_(False).parameters():
             kind = dtype if parameter.is_floating_point() else parameter.dtype
             parameter.data = torch.empty_like(parameter, dtype=kind, device=device)

@@ -13,7 +13,6 @@ from nemo_rl.errors import RunError
 from nemo_rl.generation.backends.builtin.engine import Engine
 from nemo_rl.generation.backends.builtin.fallback import FallbackEngine
 from nemo_rl.generation.backends.builtin.memory import token_bytes
-from nemo_rl.generation.backends.builtin.onednn import fast_linear
 from nemo_rl.generation.backends.builtin.replica import Replica
 from nemo_rl.generation.backends.builtin.samples import Group
 from nemo_rl.generation.interface import Completion, Request, Sampling
@@ -59,8 +58,7 @@ class Worker:
             raise RunError("the engine has no weights; `load_weights` must succeed before `generate`")
         groups = [Group(request) for request in requests]
         if work := [group for group in groups if group.samples]:
-            with fast_linear(self._device):
-                self._engine_for(self._model).complete(work, sampling)
+            self._engine_for(self._model).complete(work, sampling)
         if self._device.type == "cuda" and self._generation.colocated.enabled:
             torch.cuda.empty_cache()  # the cache's blocks have the wrong sizes for training
         return [[sample.completion() for sample in group.samples] for group in groups]

@@ -91,9 +91,7 @@ def build(spec: ModelSpec, mesh: Mesh, device: torch.device) -> Part:
         _shard(model, mesh, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False), offload)
     _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
 
-    stored = model.state_dict().keys()
-    tensors = {name: tensor for name, tensor in [*model.named_parameters(), *model.named_buffers()] if name in stored}
-    part = Part(model, head if mesh.last_stage else None, tensors, tied)
+    part = Part(model, head if mesh.last_stage else None, files.stored_tensors(model), tied)
     _load(part, spec, model_folder(policy.model_name), head_name)
     return part
 

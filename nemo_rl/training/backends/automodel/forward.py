@@ -70,6 +70,22 @@ class Forward:
         tokens, at = _lookup(offsets, row.offsets)
         return [Route(layer, tokens.cpu(), chosen[at].short().cpu()) for layer, chosen in work.attender.routes.items()]
 
+    def fingerprints(self, work: Pass, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
+        """(module, tokens of the micro-batch, a number for each) for the outputs that are hidden states.
+
+        The number is the state's product with a fixed vector, which is the same in every layout that is right.
+        """
+        probe = torch.randn(self._hidden_size, generator=torch.Generator().manual_seed(0)).to(self._device)
+        by_length = {len(offsets): offsets for offsets in (work.attender.held, self.offsets(work.attender))}
+        found = []
+        for name, output in outputs.items():
+            output = output[0] if isinstance(output, tuple) else output
+            output = output.full_tensor() if isinstance(output, DTensor) else output
+            if output.shape[::2] == (1, self._hidden_size) and output.shape[1] in by_length:
+                tokens, at = _lookup(by_length[output.shape[1]], work.attender.row.offsets)
+                found.append((name, tokens.cpu(), (output[0, at].float() @ probe).cpu()))
+        return found
+
     def boundary(self, work: Pass) -> Tensor:
         """An empty tensor like those that pass between pipeline stages."""
         shape = (1, len(self.offsets(work.attender)), self._hidden_size)

@@ -1,9 +1,11 @@
 """One rank of a Trainer. With one worker it lives in the driver, and is simply the smallest mesh."""
 
 import math
+import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +14,11 @@ from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.cluster import progress
 from nemo_rl.cluster.interface import Rank
+from nemo_rl.durable import Fingerprint
 from nemo_rl.models import lora
-from nemo_rl.models.loading import compute_dtype
+from nemo_rl.models.loading import compute_dtype, decoder_layers
 from nemo_rl.objectives.interface import Denominator, Head, Loss
+from nemo_rl.training.backends.automodel import state
 from nemo_rl.training.backends.automodel.build import build
 from nemo_rl.training.backends.automodel.forward import Forward, Pass
 from nemo_rl.training.backends.automodel.gradients import clip_gradients, finish_gradients, whole
@@ -28,6 +32,7 @@ from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
 class AutomodelWorker:
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
         self._policy, self._device = spec.policy, rank.device
+        self._lora = spec.policy.dtensor_cfg.lora_cfg
         self._mesh = Mesh(spec.policy.dtensor_cfg)
         self._part = build(spec, self._mesh, rank.device)
         self._forward = Forward(self._part, spec, self._mesh, rank.device)
@@ -48,6 +53,23 @@ class AutomodelWorker:
         with nullcontext() if adapter else lora.switched_off(self.model):
             self._run(micro_batches, head, keep, backward=False)
         return results
+
+    def trace(self, micro_batches: list[MicroBatch], head: Head) -> list[list[tuple[str, Tensor, Tensor]]]:
+        """For each micro-batch, `Forward.fingerprints` of the output of each block and norm."""
+        seen: dict[str, Any] = {}
+        traces = []
+        blocks = {module for layer in decoder_layers(self.model) for module in layer.children()}
+        blocks |= {module for module in self.model.get_decoder().children() if any(True for _ in module.parameters())}
+        with ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                if module in blocks:
+                    hooks.enter_context(
+                        module.register_forward_hook(lambda *call, name=name: seen.update({name: call[2]}))
+                    )
+            self._run(
+                micro_batches, head, lambda _, work, __: traces.append(self._forward.fingerprints(work, seen)), False
+            )
+        return traces
 
     def sums(
         self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
@@ -118,6 +140,22 @@ class AutomodelWorker:
         if self._scheduler:
             self._scheduler.step()
 
+    def begin_save(self, folder: Path) -> None:
+        self._saving = state.begin_save(self._part, self._optimizer, self._mesh, folder, self._lora.enabled)
+
+    def saved(self) -> dict[str, Fingerprint] | OSError | None:
+        """This rank's files, the reason why it could not write them, or None while it is still writing."""
+        if not self._saving.done():
+            return None
+        return error if isinstance(error := self._saving.exception(), OSError) else self._saving.result()
+
+    def load(self, folder: Path, steps: int) -> None:
+        """The scheduler is replayed rather than stored, so a changed rate or schedule takes effect."""
+        state.load(self._part, self._optimizer, folder, self._lora.enabled)
+        with warnings.catch_warnings(action="ignore"):  # that it is stepped without the optimizer
+            for _ in range(steps):
+                self.step_scheduler()
+
     def sizes(self, kind: TensorKind) -> dict[str, int]:
         """The bytes of each whole tensor of this stage, from one of its ranks."""
         size = self._dtype(kind).itemsize
@@ -125,13 +163,15 @@ class AutomodelWorker:
 
     def gather(self, kind: TensorKind, names: list[str]) -> dict[str, Tensor]:
         """The named tensors, whole, from the first rank of the stage that has them."""
+
+        def fetch(name: str) -> Tensor | None:
+            return whole(self._part.tensors[name], self._device) if name in self._part.tensors else None
+
         tensors, gathered = self._tensors(kind), {}
         for name in filter(tensors.__contains__, names):
             value = whole(tensors[name], self._device)
-            adapter = [self._part.tensors.get(name.removesuffix("weight") + f"lora_{side}") for side in "AB"]
-            if kind in ("refit", "export") and adapter[0] is not None and adapter[1] is not None:
-                a, b = whole(adapter[0], self._device), whole(adapter[1], self._device)
-                value = lora.merged(value, a, b, self._policy.dtensor_cfg.lora_cfg)
+            if kind in ("refit", "export"):
+                value = lora.merged(name, value, fetch, self._lora)
             if self._mesh.leads_stage:
                 gathered[name] = value.to("cpu", self._dtype(kind) if value.is_floating_point() else None, copy=True)
             progress.tick()

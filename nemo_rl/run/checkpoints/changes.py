@@ -1,0 +1,56 @@
+"""How a recipe differs from the one that a checkpoint was saved under."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.config.loading import ConfigError
+from nemo_rl.config.schema.recipe import Recipe
+from nemo_rl.run.checkpoints.format import TrainingInfo
+
+logger = logging.getLogger(__name__)
+
+# These decide which tensors there are, and what they mean.
+_FIXED = (
+    "policy.model_name",
+    "policy.hf_config_overrides",
+    "policy.tokenizer.name",
+    "policy.optimizer.name",
+    "policy.dtensor_cfg.lora_cfg",
+)
+_FREE_FORM = ("kwargs", "hf_config_overrides", "chat_template_kwargs", "cfg", "env")
+
+
+def settings(recipe: Recipe) -> dict[str, Any]:
+    values = recipe.model_dump(mode="json")
+    values["policy"]["tokenizer"]["name"] = recipe.policy.tokenizer.name or recipe.policy.model_name
+    if not recipe.policy.dtensor_cfg.lora_cfg.enabled:
+        values["policy"]["dtensor_cfg"]["lora_cfg"] = {"enabled": False}
+    return values
+
+
+def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe) -> None:
+    """Announce each changed key, and refuse those that the checkpoint cannot go on under."""
+    advice = "or choose another checkpointing.checkpoint_dir"
+    if saved.algorithm != recipe.algorithm:
+        raise ConfigError([f"{folder} is from a `{saved.algorithm}` run; resume it with that command, {advice}"])
+    changes = list(_differences(saved.recipe, settings(recipe)))
+    if refused := [
+        f"{key}={new}, but {folder} was trained with {old}; change it back, {advice}"
+        for key, old, new in changes
+        if key.startswith(_FIXED)
+    ]:
+        raise ConfigError(refused)
+    for key, old, new in changes:
+        logger.warning("Changed since the checkpoint: %s, from %s to %s", key, old, new)
+
+
+def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        # A key of the schema that only one side has came or went with a release, not with the user.
+        for name in old | new if key.endswith(_FREE_FORM) else [name for name in new if name in old]:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, json.dumps(old), json.dumps(new)

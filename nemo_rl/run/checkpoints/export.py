@@ -1,0 +1,120 @@
+"""Folders that transformers or PEFT load, from a live trainer or a checkpoint, a bucket at a time."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from nemo_rl import durable
+from nemo_rl.config.schema.policy import LoRAConfig
+from nemo_rl.config.schema.recipe import RECIPES
+from nemo_rl.errors import UserError
+from nemo_rl.models import files, lora
+from nemo_rl.models.loading import model_folder, skeleton
+from nemo_rl.run.checkpoints.format import MANIFEST, open_checkpoint
+from nemo_rl.training import shards
+from nemo_rl.training.interface import Trainer
+
+BUCKET_BYTES = 1 << 30
+
+
+def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, model_name: str) -> None:
+    """The tokenizer with its chat template, and the generation config."""
+    tokenizer.save_pretrained(folder)
+    if (generation := model_folder(model_name) / "generation_config.json").exists():
+        shutil.copyfile(generation, folder / generation.name)
+
+
+@contextmanager
+def _appearing_whole(folder: Path) -> Iterator[Path]:
+    partial = folder.with_name(f".tmp_{folder.name}")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        durable.publish(partial, folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def export_trainer(trainer: Trainer, tokenizer: PreTrainedTokenizerBase, model_name: str, folder: Path) -> None:
+    with _appearing_whole(folder) as partial:
+        trainer.export(partial)
+        write_companions(partial, tokenizer, model_name)
+
+
+class SavedModel:
+    """The model in a checkpoint, which is checked against its manifest first."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        if not (checkpoint / MANIFEST).exists():
+            inside = sorted(path.name for path in checkpoint.glob("step_*"))
+            advice = f"name one of {', '.join(inside)} in it" if inside else "name a step_N folder"
+            raise UserError(f"{checkpoint} is not a checkpoint, as it has no {MANIFEST}; {advice}")
+        info = open_checkpoint(checkpoint)
+        self.companions, self._weights = checkpoint / "policy" / "tokenizer", checkpoint / "policy" / "weights"
+        self.base: str = info.recipe["policy"]["model_name"]
+        self.lora = LoRAConfig.model_validate(info.recipe["policy"]["dtensor_cfg"]["lora_cfg"])
+        self.scalar_head = RECIPES[info.algorithm].scalar_head
+        self.config: PreTrainedConfig = AutoConfig.from_pretrained(self._weights, trust_remote_code=False)
+        self.model = skeleton(self.config, scalar_head=self.scalar_head)
+        self._stored = shards.stored(self._weights)
+
+    def trained(self) -> dict[str, Tensor]:
+        """All that was saved, at once. For adapters."""
+        return shards.read_whole(self._weights, self._stored, self._stored)
+
+    def buckets(self) -> Iterator[dict[str, Tensor]]:
+        """Every tensor of the model in fp32, with any adapter merged in."""
+        if not self.lora.enabled:
+            for names in shards.bucketed({name: t.nbytes for name, t in self._stored.items()}, BUCKET_BYTES):
+                yield shards.read_whole(self._weights, self._stored, names)
+            return
+        trained, base = self.trained(), model_folder(self.base)
+        for names in shards.bucketed(
+            {name: t.nbytes for name, t in files.stored_tensors(self.model).items()}, BUCKET_BYTES
+        ):
+            bucket = dict(files.read_weights(base, self.model, names)) | {n: trained[n] for n in names if n in trained}
+            if missing := set(names) - bucket.keys():
+                raise UserError(f"the adapter's base model, {self.base}, lacks {min(missing)}")
+            yield {name: lora.merged(name, value, trained.get, self.lora) for name, value in bucket.items()}
+
+
+def export_checkpoint(checkpoint: Path, folder: Path, *, merge: bool = False) -> None:
+    """A LoRA checkpoint becomes a PEFT adapter, or with `merge` a whole model."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is already there and not empty; name a new folder")
+    saved = SavedModel(checkpoint)
+    with _appearing_whole(folder.absolute()) as partial:
+        if saved.lora.enabled and not merge:
+            _write_adapter(partial, saved)
+        else:
+            files.write_weights(partial, saved.model, saved.buckets())
+        for file in saved.companions.rglob("*"):
+            if file.is_file():
+                (target := partial / file.relative_to(saved.companions)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, target)
+
+
+def _write_adapter(folder: Path, saved: SavedModel) -> None:
+    trained = saved.trained()
+    tensors = {f"base_model.model.{name}{'.weight' * lora.is_adapter(name)}": value for name, value in trained.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    owners = {name: name.rpartition(".")[0] for name in trained}
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if saved.scalar_head else "CAUSAL_LM",
+        "base_model_name_or_path": saved.base,
+        "r": saved.lora.dim,
+        "lora_alpha": saved.lora.alpha,
+        "target_modules": sorted({owner for name, owner in owners.items() if lora.is_adapter(name)}),
+        "modules_to_save": sorted({owner for name, owner in owners.items() if not lora.is_adapter(name)}) or None,
+        "inference_mode": True,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))

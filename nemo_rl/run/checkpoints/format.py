@@ -1,0 +1,85 @@
+"""One `step_N` folder: what it says about itself, and whether it is whole."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.durable import Fingerprint, fingerprint
+from nemo_rl.errors import UserError
+
+FORMAT_VERSION = 1
+MANIFEST, INFO = "manifest.json", "training_info.json"
+
+
+class DamagedCheckpointError(UserError):
+    """A file is missing or is not what was written."""
+
+
+@dataclass(frozen=True)
+class TrainingInfo:
+    """All that a run needs to go on, besides tensors. Randomness is keyed by the step, so it has no state.
+
+    Attributes:
+        recipe: every key with its value, defaults included.
+        data: the sampler's position.
+        metrics: those of this step, by which checkpoints are ranked.
+        run_id: marks the run's log folder.
+    """
+
+    step: int
+    algorithm: str
+    recipe: dict[str, Any]
+    data: dict[str, int]
+    metrics: dict[str, float]
+    run_id: str
+
+    def write(self, folder: Path) -> None:
+        (folder / INFO).write_text(json.dumps(asdict(self), indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> "TrainingInfo":
+        return cls(**json.loads((folder / INFO).read_text()))
+
+
+def write_manifest(folder: Path, known: dict[str, Fingerprint]) -> None:
+    """List every file. `known` has those that the workers wrote and hashed, by their paths in the folder."""
+    if unseen := [name for name in known if not (folder / name).exists()]:
+        raise OSError(f"a worker wrote {unseen[0]}, which the driver cannot see; all nodes must share the folder")
+    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    files = {name: known.get(name) or fingerprint(folder / name) for name in names}
+    (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=1))
+
+
+def open_checkpoint(folder: Path) -> TrainingInfo:
+    """Check every file against the manifest, and only then read any."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version, files = int(manifest["format_version"]), dict(manifest["files"])
+        files[INFO]
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{folder / MANIFEST} is missing") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpointError(f"{folder / MANIFEST} is not a checkpoint's manifest ({error!r})") from None
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format {version}, and this version reads up to {FORMAT_VERSION}; upgrade nemo-rl"
+        )
+
+    def check(name: str) -> None:
+        path, written = folder / name, files[name]
+        if Path(name).is_absolute() or ".." in Path(name).parts or not path.is_file():
+            raise DamagedCheckpointError(f"{path} is missing")
+        if (size := path.stat().st_size) != written.get("size"):
+            raise DamagedCheckpointError(f"{path} has {size:,} bytes, not the {written.get('size')} that were written")
+        if fingerprint(path) != written:
+            raise DamagedCheckpointError(f"{path} has been altered: its checksum is not the one that was written")
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(check, files))
+    for part in ("weights", "optimizer"):  # the reader takes every file that it finds there
+        for path in (folder / "policy" / part).glob("*"):
+            if path.suffix in (".safetensors", ".json") and str(path.relative_to(folder)) not in files:
+                raise DamagedCheckpointError(f"{path} is not in the manifest")
+    return TrainingInfo.read(folder)

@@ -1,0 +1,164 @@
+"""A run's checkpoint folder: locking it, finding where to resume, committing in the background and pruning."""
+
+import contextlib
+import fcntl
+import itertools
+import logging
+import math
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from nemo_rl import durable
+from nemo_rl.config.schema.checkpointing import CheckpointingConfig
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.run.checkpoints.export import export_checkpoint
+from nemo_rl.run.checkpoints.format import DamagedCheckpointError, TrainingInfo, open_checkpoint, write_manifest
+from nemo_rl.training.interface import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class CheckpointStore:
+    """Holds the folder's lock until `close`. The system frees it if the process dies."""
+
+    def __init__(self, config: CheckpointingConfig) -> None:
+        self._config, self.root = config, Path(config.checkpoint_dir).expanduser().absolute()
+        key = f"checkpointing.checkpoint_dir={config.checkpoint_dir}"
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.root / ".lock").open("w")
+        except OSError as error:
+            raise UserError(f"{key} cannot be written ({error.strerror}); choose another folder") from error
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise UserError(f"{key} is in use by another run; wait for it, or choose another folder") from None
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s), so a second run there would not be noticed", key, error.strerror)
+        for leftover in [*self.root.glob("tmp_step_*"), *self.root.glob("tmp_old_step_*")]:
+            shutil.rmtree(leftover)
+        self._committer = ThreadPoolExecutor(1, "nemo_rl commit")
+        self._exporter = ThreadPoolExecutor(1, "nemo_rl export")
+        self._pending: Future[None] | None = None
+        self._exporting: set[Path] = set()
+
+    def folders(self) -> list[Path]:
+        """The committed checkpoints, newest first."""
+        found = [path for path in self.root.iterdir() if re.fullmatch(r"step_\d+", path.name)]
+        return sorted(found, key=lambda path: -int(path.name[5:]))
+
+    def newest(self) -> tuple[Path, TrainingInfo] | None:
+        """The newest whole checkpoint. Damaged ones after it are set aside under another name."""
+        damaged: dict[Path, str] = {}
+        for folder in self.folders():
+            try:
+                info = open_checkpoint(folder)
+            except DamagedCheckpointError as error:
+                damaged[folder] = str(error)
+                continue
+            for path, reason in damaged.items():
+                names = (path.with_name(f"damaged_{path.name}{f'_{n}' * (n > 1)}") for n in itertools.count(1))
+                aside = path.rename(next(name for name in names if not name.exists()))
+                logger.warning(
+                    "%s. That checkpoint is kept as %s, and the run goes back to %s.", reason, aside, folder.name
+                )
+            return folder, info
+        if damaged:
+            raise UserError(
+                f"no checkpoint in {self.root} is whole: {'; '.join(damaged.values())}. "
+                "Restore the files, or choose another checkpointing.checkpoint_dir to start again"
+            )
+        return None
+
+    def save(self, info: TrainingInfo, trainer: Trainer, write_extras: Callable[[Path], None]) -> None:
+        """Returns once the trainer has copied its state. A failure shows at the next `poll`, `save` or `wait`."""
+        self.wait()
+        partial = self.root / f"tmp_step_{info.step}"
+        try:
+            (partial / "policy").mkdir(parents=True)
+            info.write(partial)
+            write_extras(partial)
+            written = trainer.save(partial / "policy")
+        except RunError:
+            raise
+        except Exception as error:  # a tokenizer's writer has its own exception for a full disk
+            raise self._failed(partial, error) from error
+        self._pending = self._committer.submit(self._commit, partial, written)
+
+    def _commit(self, partial: Path, written: Callable[[], dict[str, durable.Fingerprint]]) -> None:
+        final = partial.with_name(partial.name.removeprefix("tmp_"))
+        try:
+            write_manifest(partial, {f"policy/{name}": entry for name, entry in written().items()})
+            durable.publish(partial, final)
+        except OSError as error:
+            raise self._failed(partial, error) from error
+        logger.info("Saved the checkpoint %s", final)
+        if self._config.save_consolidated:
+            self._exporting.add(final)
+            self._exporter.submit(self._consolidate, final)
+        self._prune()
+
+    def _failed(self, partial: Path, error: Exception) -> RunError:
+        shutil.rmtree(partial, ignore_errors=True)
+        earlier = next((f"{folder} is intact, and" for folder in self.folders()), "There is no earlier one, so")
+        return RunError(
+            f"the checkpoint {partial.name.removeprefix('tmp_')} could not be saved in {self.root}: {error}. "
+            f"{earlier} the same command starts from there once the folder has room and can be written"
+        )
+
+    def _consolidate(self, folder: Path) -> None:
+        try:
+            export_checkpoint(folder, folder / "policy" / "consolidated")
+        except Exception as error:  # the checkpoint itself is safe, so the run goes on
+            logger.warning("%s could not be consolidated (%s); `nemo-rl export` can do it later", folder, error)
+        finally:
+            self._exporting.discard(folder)
+
+    def _prune(self) -> None:
+        folders = self.folders()
+        if self._config.keep_top_k is not None and folders:
+            best = sorted(folders, key=self._score, reverse=True)[: self._config.keep_top_k]  # stable: newer wins a tie
+            for folder in set(folders[1:]) - set(best) - self._exporting:
+                durable.remove(folder)
+
+    def _score(self, folder: Path) -> float:
+        value = None
+        if self._config.metric_name:
+            with contextlib.suppress(OSError, ValueError, TypeError):  # a damaged one ranks last
+                value = ranking_metric(self._config.metric_name, TrainingInfo.read(folder).metrics)
+        if value is None or math.isnan(value):
+            return -math.inf
+        return value if self._config.higher_is_better else -value
+
+    def poll(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the last save is committed. Raises its error."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def finish(self) -> None:
+        """Until exports are done too."""
+        self.wait()
+        self._exporter.submit(self._prune).result()
+
+    def close(self) -> None:
+        self._committer.shutdown()
+        self._exporter.shutdown(cancel_futures=True)
+        self._lock.close()
+
+
+def ranking_metric(name: str, metrics: Mapping[str, float]) -> float | None:
+    """The value that `checkpointing.metric_name` means: `val:accuracy`, `train:loss`, `val:validation-<set>_loss`."""
+    phase, _, metric = name.partition(":")
+    if phase == "train":
+        return metrics.get(f"train/{metric}")
+    spellings = (f"validation_{metric}", f"validation-default_{metric}", metric.replace("/", "_"))
+    return next((value for key, value in metrics.items() if key.replace("/", "_") in spellings), None)

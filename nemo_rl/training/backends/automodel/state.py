@@ -1,0 +1,91 @@
+"""Saves and restores a rank's weights and optimizer state, under names that no layout changes."""
+
+import json
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from nemo_rl.durable import Fingerprint, fingerprint, sync
+from nemo_rl.models.parallel.local import local
+from nemo_rl.training import shards
+from nemo_rl.training.backends.automodel.build import Part
+from nemo_rl.training.backends.automodel.mesh import Mesh
+
+
+def _split_state(tensors: dict[str, Tensor], optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The optimizer's tensors and its scalars, such as Adam's step, as `<parameter>.<key>`."""
+    state = {f"{name}.{key}": value for name, t in tensors.items() for key, value in optimizer.state.get(t, {}).items()}
+    large = {name: value for name, value in state.items() if torch.is_tensor(value) and value.ndim}
+    return large, {name: v.item() if torch.is_tensor(v) else v for name, v in state.items() if name not in large}
+
+
+def _weights(tensors: dict[str, Tensor], adapters_only: bool) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad or not adapters_only}
+
+
+def _writes(tensor: Tensor, mesh: Mesh) -> bool:
+    """Whether this rank is the first of those that hold its shard."""
+    if not isinstance(tensor, DTensor):
+        return mesh.leads_stage
+    devices = tensor.device_mesh
+    axes = zip(devices.get_coordinate() or (), tensor.placements, strict=True)
+    copy_within = any(index for index, placement in axes if isinstance(placement, Replicate))
+    copy_across = mesh.tp and mesh.tp.rank() and devices.size() < mesh.stage_size
+    return not copy_within and not copy_across and local(tensor).numel() > 0
+
+
+def begin_save(
+    part: Part, optimizer: Optimizer, mesh: Mesh, folder: Path, adapters_only: bool
+) -> Future[dict[str, Fingerprint]]:
+    """Copy the state to host memory now, and write it in the background. The result lists this rank's files."""
+    large, scalars = _split_state(part.own, optimizer)
+    staged = {
+        kind: {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if _writes(t, mesh)}
+        for kind, tensors in {"weights": _weights(part.own, adapters_only), "optimizer": large}.items()
+    }
+    rank = mesh.devices.get_rank()
+
+    def write() -> dict[str, Fingerprint]:
+        files = []
+        for kind in list(staged):
+            (folder / kind).mkdir(exist_ok=True)
+            files += shards.write(staged.pop(kind), folder / kind, rank)
+        if mesh.leads_stage:
+            files.append(folder / "optimizer" / f"scalars-{mesh.stage:05d}.json")
+            files[-1].write_text(json.dumps(scalars))
+        for file in files:
+            sync(file)
+        return {str(file.relative_to(folder)): fingerprint(file) for file in files}
+
+    executor = ThreadPoolExecutor(1, "nemo_rl checkpoint")
+    future = executor.submit(write)
+    executor.shutdown(wait=False)
+    return future
+
+
+@torch.no_grad()
+def load(part: Part, optimizer: Optimizer, folder: Path, adapters_only: bool) -> None:
+    scalars = {}
+    for file in (folder / "optimizer").glob("scalars-*.json"):
+        scalars |= json.loads(file.read_text())
+    if scalars or shards.stored(folder / "optimizer"):  # there is no state until an update has been made
+        for tensor in part.tensors.values():
+            tensor.grad = torch.zeros_like(tensor) if tensor.requires_grad else None
+        optimizer.step()  # makes the state's tensors; whatever it does to the weights is overwritten below
+        optimizer.zero_grad()
+
+    tensors = part.own
+    mirror = {part.tied[0]: part.tensors[part.tied[1]]} if part.tied and part.tied[1] in part.tensors else {}
+    for named in (tensors, mirror):  # a mirror reads what was saved for the embedding
+        shards.read({name: t.detach() for name, t in _weights(named, adapters_only).items()}, folder / "weights")
+        shards.read(_split_state(named, optimizer)[0], folder / "optimizer")
+        for name, tensor in named.items():
+            state = optimizer.state.get(tensor, {})
+            for key in [key for key in state if f"{name}.{key}" in scalars]:
+                value = scalars[f"{name}.{key}"]
+                state[key] = state[key].fill_(value) if torch.is_tensor(state[key]) else value
