@@ -70,7 +70,9 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
         verdict = (
             f"DIFFERS in {len(comparison.differing)} of {len(comparison.errors)}" if comparison.differing else "agrees"
         )
-        console.print(f"  {comparison.title:20} worst error {max(comparison.errors.values()):.1e}  {verdict}")
+        console.print(
+            f"  {comparison.title:20} worst error {max(comparison.errors.values(), default=0):.1e}  {verdict}"
+        )
     if failed := next((comparison for comparison in comparisons if comparison.differing), None):
         first = failed.differing[0]
         raise RunError(

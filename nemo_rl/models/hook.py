@@ -60,7 +60,7 @@ class _PlainCausal:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: object, **kwargs: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: Any
 ) -> tuple[Tensor, None]:
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     spec = AttentionSpec(module.layer_idx, scale, _window(module, kwargs), kwargs.get("softcap"))

@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
+    PreTrainedModel,
 )
 
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -116,6 +117,14 @@ def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
     return model.eval()  # never dropout: it would make the result depend on the layout
 
 
+def decoder(model: Any) -> Any:
+    """The language model without its head: token ids in, hidden states out."""
+    found = model.get_decoder()
+    if found is model or not isinstance(found, PreTrainedModel):  # transformers guesses it from names
+        found = next(child for child in model.children() if isinstance(child, PreTrainedModel))
+    return found
+
+
 def decoder_layers(model: Any) -> nn.ModuleList:
     """The language model's stack of layers, whatever it is called."""
-    return max((module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)), key=len)
+    return max((module for module in decoder(model).modules() if isinstance(module, nn.ModuleList)), key=len)

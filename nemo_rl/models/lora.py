@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.linear import linear
+from nemo_rl.models.loading import decoder
 
 
 def is_adapter(name: str) -> bool:
@@ -23,7 +24,7 @@ def is_adapter(name: str) -> bool:
 
 def targets(model: Any, config: LoRAConfig) -> dict[str, nn.Linear]:
     """The linear layers of the language model that get an adapter. The head never does."""
-    inside = set(model.get_decoder().modules())
+    inside = set(decoder(model).modules())
     linears = {name: m for name, m in model.named_modules() if type(m) is nn.Linear and m in inside}
 
     def matches(name: str, patterns: list[str]) -> bool:

@@ -11,8 +11,10 @@ from nemo_rl.models.hook import ATTENTION
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 # Their linear-attention layers are `linear_attn` modules, which `hook_recurrent_layers` reaches.
 _HOOKED_RECURRENT = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
-# They take a custom attention function, but need more of it than `AttentionSpec` says: sinks, a bias or a mask.
-_OWN_ATTENTION = {"gpt_oss"}
+# They take a custom attention function, but need more of it than `AttentionSpec` says: sinks or a mask.
+_OWN_ATTENTION = {"gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash", "deepseek_v4", "hy_v4", "doge"}
+# These say that they take one, but their layers drop the arguments that would carry the attender.
+_OWN_ATTENTION |= {"moshi", "nemotron"}
 _QK_NORMS = ("qwen3", "gemma3", "gemma4")
 
 
@@ -70,7 +72,10 @@ def has_qk_norms(config: PreTrainedConfig) -> bool:
 
 def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
     """The factor and the soft cap that the model applies to its head's output, in that order."""
-    factor = (setting(config, "logit_scale", "lm_head_multiplier") or 1.0) / (setting(config, "logits_scaling") or 1.0)
+    text = text_config(config)
+    factor = setting(config, "logit_scale", "lm_head_multiplier") or 1.0
+    scaling = getattr(text, "logits_scaling", None) or setting(config, "logits_mup_width_multiplier") or 1.0
+    factor *= scaling if text.model_type == "hyperclovax" else 1 / scaling
     return factor, setting(config, "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
@@ -127,7 +132,7 @@ QUIRKS = (
     Quirk(
         "attention or state that the flat layout cannot describe",
         lambda c, tp: not takes_flat_rows(c),
-        "one sample in each micro-batch, with no packing or shared prefix",
+        "one sample or pair in each micro-batch, with no packing or shared prefix",
     ),
     Quirk(
         "generation load format `auto`",

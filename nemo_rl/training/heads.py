@@ -53,7 +53,7 @@ def token_logprobs(
     if vocabulary.group:
         hidden = fan_out(hidden, vocabulary.group)
     both: Any = _TokenLogprobs.apply(hidden, weight, bias, targets, vocabulary, head)
-    return {"logprobs": both[0], "unfiltered_logprobs": both[1]}
+    return {"logprobs": both[0].clone(), "unfiltered_logprobs": both[1].clone()}
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, head: TokenLogprobs) -> Tensor:

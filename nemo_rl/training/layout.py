@@ -52,6 +52,8 @@ def _divisors(number: int) -> list[int]:
 def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
     cfg, layout = policy.dtensor_cfg, Layout.of(policy, workers)
     per_replica = layout.tp * layout.cp * layout.pp
+    if cfg.custom_parallel_plan and layout.tp > 1 and (layout.pp > 1 or cfg.lora_cfg.enabled):
+        yield f"{_KEY}.custom_parallel_plan works with neither pipeline stages nor LoRA; the built-in plan (null) does"
     if workers % per_replica:
         yield (
             f"{_KEY}: tensor_parallel_size={layout.tp} × context_parallel_size={layout.cp} × pipeline_parallel_size="
@@ -100,7 +102,7 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
     experts = quirks.experts(config)
     if cfg.expert_parallel_size not in (sizes := _divisors(experts or 1)):
         yield (
-            f"{_KEY}.expert_parallel_size={cfg.expert_parallel_size} does not divide the model's {experts or 'no'} "
+            f"{_KEY}.expert_parallel_size={cfg.expert_parallel_size} does not divide the model's {experts} "
             f"experts; use one of {sizes}"
         )
     if policy.router_replay.enabled and not (experts and quirks.takes_flat_rows(config)):

@@ -85,6 +85,7 @@ def gathered(trainer, kind):
     return {name: tensor for bucket in trainer.tensors(kind) for name, tensor in bucket.items()}
 
 
+@torch.no_grad()
 def worst_error(ours, expected):
     """The largest difference of a tensor, as a share of that tensor's norm, and the tensor's name."""
     assert ours.keys() == expected.keys()
@@ -144,3 +145,21 @@ def add_lora(model, masters, scale):
             model.get_submodule(owner).register_forward_hook(
                 lambda layer, inputs, output: output + scale * inputs[0] @ (layer.lora_B @ layer.lora_A).T
             )
+
+
+def chat_ids(prompt, reply=None):
+    messages = [{"role": "user", "content": prompt}, *([{"role": "assistant", "content": reply}] if reply else [])]
+    return tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=not reply, return_tensors="pt")[
+        "input_ids"
+    ]
+
+
+def completion_loss(model, rows):
+    total = tokens = 0
+    for row in rows:
+        ids, start = chat_ids(row["prompt"], row["completion"]), chat_ids(row["prompt"]).shape[1]
+        total += torch.nn.functional.cross_entropy(
+            model(ids).logits[0, start - 1 : -1], ids[0, start:], reduction="sum"
+        ).item()
+        tokens += ids.shape[1] - start
+    return total / tokens

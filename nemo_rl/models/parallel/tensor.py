@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.loading import decoder
 from nemo_rl.models.parallel import collectives
 from nemo_rl.models.parallel.local import run_locally, shard
 
@@ -46,7 +47,7 @@ def apply_tensor_parallel(model: Any, layers: list[nn.Module], mesh: DeviceMesh,
     if (head := model.get_output_embeddings()) is not None:
         shard(head, "weight", mesh, 0)
         shard(head, "bias", mesh, 0)
-    owners = [model.get_decoder()] if sequence else regions
+    owners = [decoder(model)] if sequence else regions
     return [module for owner in owners for module in owner.modules() if module is not embedding]
 
 

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks
 from nemo_rl.models.hook import hook_recurrent_layers
-from nemo_rl.models.loading import compute_dtype, decoder_layers, model_folder, skeleton
+from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers, model_folder, skeleton
 from nemo_rl.models.parallel import experts
 from nemo_rl.models.parallel.local import local
 from nemo_rl.models.parallel.tensor import apply_tensor_parallel
@@ -110,7 +111,7 @@ def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch
         if spec.scalar_head:
             head.requires_grad_(True)
     else:
-        model.get_decoder().requires_grad_(True)
+        decoder(model).requires_grad_(True)
         head.requires_grad_(True)
 
 
@@ -123,9 +124,9 @@ class _Elsewhere(nn.Module):
 
 def _keep_stage(model: Any, head_name: str, mesh: Mesh) -> dict[int, nn.Module]:
     """Drop what other pipeline stages hold. Returns this stage's layers by their index."""
-    decoder, layers = model.get_decoder(), decoder_layers(model)
+    body, layers = decoder(model), decoder_layers(model)
     if mesh.stages > 1:
-        if not all(hasattr(decoder, name) for name in ("embed_tokens", "layers", "norm")):
+        if not all(hasattr(body, name) for name in ("embed_tokens", "layers", "norm")):
             raise UserError(
                 f"`{model.config.model_type}` cannot be cut into stages; "
                 "set policy.dtensor_cfg.pipeline_parallel_size=1"
@@ -133,9 +134,9 @@ def _keep_stage(model: Any, head_name: str, mesh: Mesh) -> dict[int, nn.Module]:
         stages = generate_hf_model_fqn_per_model_part(mesh.stages, len(layers), fqn_prefix="")
         for name in ("norm", *(f"layers.{index}" for index in range(len(layers)))):
             if name not in stages[mesh.stage]:
-                decoder.set_submodule(name, _Elsewhere())
+                body.set_submodule(name, _Elsewhere())
         if mesh.stage > 0:
-            decoder.embed_tokens = None
+            body.embed_tokens = None
         if not mesh.last_stage:
             setattr(model, head_name, None)
     return {index: layer for index, layer in enumerate(layers) if not isinstance(layer, _Elsewhere)}
@@ -148,6 +149,12 @@ def _apply_custom_plan(model: nn.Module, name: str, mesh: Mesh) -> None:
     if not isinstance(plan, dict) or not all(isinstance(style, ParallelStyle) for style in plan.values()):
         raise UserError(f"{key}={name} must be a dict from module patterns to torch ParallelStyles, or return one")
     parallelize_module(model, mesh.devices["tp"], plan, src_data_rank=None)
+    # A q/k norm after a sharded projection sees only its rank's heads, which no style of torch's accounts for.
+    for pattern, style in plan.items():
+        if pattern.endswith(("q_proj", "k_proj")) and Shard(-1) in getattr(style, "output_layouts", ()):
+            for module_name, module in model.named_modules():
+                if fnmatchcase(module_name, f"{pattern.removesuffix('proj')}norm"):
+                    mark_tp_replica_gradient_reduction(module, "sum")
 
 
 def _retie(embedding: Any, head: Any, policy: PolicyConfig) -> bool:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from nemo_rl.batch import Batch
 from nemo_rl.models import quirks
 from nemo_rl.models.attention.row import Row, RowAttender
-from nemo_rl.models.loading import compute_dtype
+from nemo_rl.models.loading import compute_dtype, decoder
 from nemo_rl.models.parallel import collectives
 from nemo_rl.models.parallel.local import local
 from nemo_rl.objectives.interface import Head, TokenLogprobs
@@ -35,9 +35,10 @@ class Pass:
 class Forward:
     def __init__(self, part: Part, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
         self._part, self._mesh, self._device = part, mesh, device
+        self._decoder = decoder(part.model)
         self._flat = quirks.takes_flat_rows(spec.config)
         self._ulysses = uses_ulysses(spec.policy, spec.config)
-        self._dtype = compute_dtype(spec.policy.precision, device)
+        self.dtype = compute_dtype(spec.policy.precision, device)
         self._hidden_size = quirks.setting(spec.config, "hidden_size")
         self._vocabulary = heads.Vocabulary(
             quirks.setting(spec.config, "vocab_size"),
@@ -89,28 +90,35 @@ class Forward:
     def boundary(self, work: Pass) -> Tensor:
         """An empty tensor like those that pass between pipeline stages."""
         shape = (1, len(self.offsets(work.attender)), self._hidden_size)
-        return torch.empty(shape, dtype=self._dtype, device=self._device)
+        return torch.empty(shape, dtype=self.dtype, device=self._device)
 
     def __call__(self, work: Pass, head: Head, received: Tensor | None) -> dict[str, Tensor]:
         """On the last stage, the head's [tokens] outputs for the whole micro-batch. Before it, `hidden`."""
-        row, held = work.attender.row, work.attender.held
 
         def run(received: Tensor | None) -> dict[str, Tensor]:
-            inputs: dict[str, Any] = (
-                {"input_ids": row.token_ids[None, held]} if received is None else {"inputs_embeds": received}
-            )
-            if self._flat:
-                inputs |= {"position_ids": row.positions[None, held], "attender": work.attender}
-            hidden = self._part.model.get_decoder()(**inputs, use_cache=False).last_hidden_state
+            hidden = self._decode(work, received) if self._flat else self._decode_padded(work.batch)
             if not self._mesh.last_stage:
                 return {"hidden": hidden}
             if isinstance(hidden, DTensor):
                 hidden = hidden.full_tensor()
-            elif self._mesh.tp and hidden.shape[1] < len(held):
+            elif self._mesh.tp and hidden.shape[1] < len(work.attender.held):
                 hidden = collectives.gather_replicated(hidden, self._mesh.tp, 1)
             return self._read(work, head, hidden[0])
 
         return self._part.model.gathered(run, received)
+
+    def _decode(self, work: Pass, received: Tensor | None) -> Tensor:
+        row, held = work.attender.row, work.attender.held
+        inputs = {"input_ids": row.token_ids[None, held]} if received is None else {"inputs_embeds": received}
+        return self._decoder(**inputs, position_ids=row.positions[None, held], attender=work.attender, use_cache=False)[
+            0
+        ]
+
+    def _decode_padded(self, batch: Batch) -> Tensor:
+        """With the model's own attention, a row for each sample. Padding comes last, so no token sees it."""
+        ids = nn.utils.rnn.pad_sequence(list(batch.rows("token_ids")), batch_first=True)
+        real = torch.arange(ids.shape[1], device=ids.device) < batch.lengths[:, None]
+        return self._decoder(input_ids=ids, use_cache=False)[0][real][None]
 
     def _read(self, work: Pass, head: Head, hidden: Tensor) -> dict[str, Tensor]:
         """Apply the head to the states that this rank holds. Only per-token scalars cross between ranks."""
@@ -125,7 +133,8 @@ class Forward:
         whole = whole.new_zeros(len(outputs), len(row.offsets)).index_copy(1, tokens, whole)
         if self._mesh.cp:
             whole = collectives.sum_parts(whole, self._mesh.cp)
-        return dict(zip(outputs, whole, strict=True))
+        # Not views: a loss that changed one in place would drop the hook by which FSDP starts its backward pass.
+        return {name: values.clone() for name, values in zip(outputs, whole, strict=True)}
 
     def _apply(self, layer: nn.Linear, head: Head, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         by_rows = getattr(layer.weight, "placements", None) == (Shard(0),)

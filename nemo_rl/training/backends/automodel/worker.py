@@ -16,13 +16,14 @@ from nemo_rl.cluster import progress
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.durable import Fingerprint
 from nemo_rl.models import lora
-from nemo_rl.models.loading import compute_dtype, decoder_layers
+from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers
 from nemo_rl.objectives.interface import Denominator, Head, Loss
 from nemo_rl.training.backends.automodel import state
 from nemo_rl.training.backends.automodel.build import build
 from nemo_rl.training.backends.automodel.forward import Forward, Pass
 from nemo_rl.training.backends.automodel.gradients import clip_gradients, finish_gradients, whole
 from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.backends.automodel.probe import probe
 from nemo_rl.training.backends.automodel.schedule import run_schedule
 from nemo_rl.training.optimizer import build_optimizer, build_scheduler
 from nemo_rl.training.packing import MicroBatch
@@ -37,6 +38,9 @@ class AutomodelWorker:
         self._part = build(spec, self._mesh, rank.device)
         self._forward = Forward(self._part, spec, self._mesh, rank.device)
         self.model = self._part.model
+        if not (spec.frozen or spec.scalar_head or self._mesh.tp or self._mesh.cp or self._mesh.pp):
+            probe(self.model, self._forward)
+            self._reshard()
         self._trained: dict[str, Any] = {name: t for name, t in self._part.tensors.items() if t.requires_grad}
         if not spec.frozen:
             self._optimizer = build_optimizer(spec.policy.optimizer, self._trained.values())
@@ -59,7 +63,7 @@ class AutomodelWorker:
         seen: dict[str, Any] = {}
         traces = []
         blocks = {module for layer in decoder_layers(self.model) for module in layer.children()}
-        blocks |= {module for module in self.model.get_decoder().children() if any(True for _ in module.parameters())}
+        blocks |= {module for module in decoder(self.model).children() if any(True for _ in module.parameters())}
         with ExitStack() as hooks:
             for name, module in self.model.named_modules():
                 if module in blocks:

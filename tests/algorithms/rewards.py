@@ -1,0 +1,14 @@
+"""Rewards that a tiny random model can earn."""
+
+
+def letters(completions, **_):
+    """The share of a reply's four tokens that are lower-case letters."""
+    return [sum("a" <= char <= "z" for char in reply[-1]["content"]) / 4 for reply in completions]
+
+
+def fails_on_the_first(completions, **_):
+    return [None] + [-1.0] * (len(completions) - 1)
+
+
+def raises(completions, **_):
+    return [1 / 0]

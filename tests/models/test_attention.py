@@ -1,0 +1,65 @@
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nemo_rl.models.attention import blocks
+from nemo_rl.models.attention.row import Row, RowAttender, Tree
+from nemo_rl.models.hook import AttentionSpec
+from tests.training import oracle
+
+GROUPS = st.lists(
+    st.tuples(st.integers(1, 9), st.lists(st.integers(1, 9), min_size=1, max_size=3)), min_size=1, max_size=3
+)
+
+
+def dense(query, key, value, spec):
+    """One sample's attention, straight from its definition, in float64."""
+    query, key, value = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (query, key, value))
+    scores = query @ key.mT * spec.scale
+    scores = spec.softcap * (scores / spec.softcap).tanh() if spec.softcap else scores
+    seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril().triu(1 - (spec.window or 9999))
+    return (scores.where(seen, -torch.inf).softmax(-1) @ value).transpose(1, 2)
+
+
+def assert_agrees(groups, spec, device="cpu", dtype=torch.float32, value_size=8, atol=1e-5):
+    batch = oracle.sample_batch(groups).to(device)
+    row = Row.of(batch, [Tree(len(lengths), prompt) for prompt, lengths in groups], multiple=4)
+    draw, length = torch.Generator().manual_seed(0), len(row.token_ids)
+    shapes = [(1, 4, length, 8), (1, 2, length, 8), (1, 2, length, value_size)]
+    inputs = [torch.randn(shape, generator=draw).to(device, dtype).requires_grad_() for shape in shapes]
+    ours = RowAttender(row, torch.arange(length, device=device)).attend(*inputs, spec)[:, row.offsets].double()
+    expected = torch.cat([dense(*(x[:, :, at] for x in inputs), spec) for at in row.offsets.split(row.lengths)], 1)
+    torch.testing.assert_close(ours, expected, atol=atol, rtol=atol)
+    weights = torch.randn(ours.shape, generator=draw).to(device)
+    gradients = (torch.autograd.grad((x * weights).sum(), inputs) for x in (ours, expected))
+    torch.testing.assert_close(*gradients, atol=atol, rtol=atol)
+
+
+@given(
+    groups=GROUPS,
+    window=st.none() | st.integers(1, 12),
+    softcap=st.sampled_from([None, 1.5]),
+    tile=st.sampled_from([3, 512]),
+    value_size=st.sampled_from([8, 4]),
+)
+def test_a_row_attends_as_each_sample_would_alone(groups, window, softcap, tile, value_size):
+    with mock.patch.object(blocks, "TILE", tile):
+        assert_agrees(groups, AttentionSpec(0, 0.4, window, softcap), value_size=value_size)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("window", [None, 40])
+def test_the_flash_kernels_agree_in_bf16(device, window):
+    assert_agrees([(70, [33, 5]), (9, [130])], AttentionSpec(0, 0.4, window), device, torch.bfloat16, atol=5e-2)
+
+
+def test_work_under_a_window_grows_with_the_length_and_not_its_square():
+    def scores(length):
+        shard, whole = blocks.Shard(range(length), range(length)), range(length)
+        found = blocks.blocks([blocks.Reach(whole, whole)], shard, shard, 512, tiled=False)
+        return sum((b.queries.stop - b.queries.start) * (b.keys.stop - b.keys.start) for b in found)
+
+    assert scores(32768) < 4.2 * scores(8192)

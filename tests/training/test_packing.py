@@ -1,0 +1,56 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nemo_rl.batch import Batch
+from nemo_rl.models.attention.row import Row
+from nemo_rl.training.packing import Budget, plan
+from tests.training import oracle
+
+GROUPS = st.lists(
+    st.tuples(st.integers(1, 12), st.lists(st.integers(1, 12), min_size=1, max_size=5)), min_size=1, max_size=6
+)
+BUDGETS = st.builds(Budget, tokens=st.integers(5, 90)) | st.builds(Budget, units=st.integers(1, 5))
+
+
+def row_of(micro):
+    return Row.of(micro.batch, micro.trees)
+
+
+@given(groups=GROUPS, ranks=st.integers(1, 4), budget=BUDGETS, share=st.booleans())
+def test_every_sample_is_laid_out_once_as_it_is_and_within_the_budget(groups, ranks, budget, share):
+    batch = oracle.sample_batch(groups)
+    planned = plan(batch, batch.units(), ranks, budget, share)
+    assert len({len(own) for own in planned}) == 1
+    real = [micro for own in planned for micro in own if micro.indices]
+    assert sorted(index for micro in real for index in micro.indices) == list(range(len(batch)))
+    for micro in real:
+        row, samples = row_of(micro), batch.select(micro.indices)
+        assert row.token_ids[row.offsets].tolist() == samples.tokens["token_ids"].tolist()
+        assert row.positions[row.offsets].tolist() == [at for length in samples.lengths for at in range(length)]
+        assert len(micro.indices) == 1 or (len(row.token_ids) <= budget.tokens and len(micro.indices) <= budget.units)
+
+
+def test_ranks_are_balanced_by_tokens_and_groups_stay_together():
+    batch = oracle.sample_batch([(10, [10, 10]), (4, [3, 3]), (4, [3, 3]), (4, [3, 3])])
+    planned = plan(batch, batch.units(), 2, Budget(), True)
+    assert [[micro.indices for micro in own] for own in planned] == [[[0, 1]], [[2, 3, 4, 5, 6, 7]]]
+    assert [len(row_of(own[0]).token_ids) for own in planned] == [30, 30]
+
+
+def test_one_group_is_parted_rather_than_leave_a_rank_idle():
+    batch = oracle.sample_batch([(2, [8] * 4)])
+    assert [sum(len(micro.indices) for micro in own) for own in plan(batch, batch.units(), 2, Budget(), True)] == [2, 2]
+
+
+@pytest.mark.parametrize("budget", [Budget(tokens=1), Budget(units=1)])
+def test_a_pair_is_never_parted(budget):
+    batch = Batch.from_lists([[1, 2, 3]] * 4, [[0, 0, 1]] * 4, group=[0, 0, 1, 1], unit=[0, 0, 1, 1])
+    planned = plan(batch, batch.units(), 3, budget, True)
+    assert [[micro.indices for micro in own] for own in planned] == [[[0, 1]], [[2, 3]], [[]]]
+
+
+def test_only_tokens_that_are_really_the_same_are_shared():
+    batch = Batch.from_lists([[1, 2, 3, 4], [1, 9, 3, 4]], [[0, 0, 0, 1]] * 2, group=[0, 0])
+    ((micro,),) = plan(batch, batch.units(), 1, Budget(), True)
+    assert row_of(micro).token_ids.tolist() == [1, 2, 3, 4, 9, 3, 4]
