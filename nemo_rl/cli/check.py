@@ -1,16 +1,21 @@
 """`nemo-rl check`: tests a recipe without loading weights, and says what a step will consist of."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import psutil
 import torch
 
 from nemo_rl.cluster.placement import Placement, ray_address
-from nemo_rl.config.loading import ConfigError, algorithm_of, load_recipe
-from nemo_rl.config.schema.recipe import RECIPES, GRPORecipe, Recipe
+from nemo_rl.config.loading import SCHEMAS, ConfigError, command_of, load_recipe
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.evaluation import EvalRecipe
+from nemo_rl.config.schema.recipe import GRPORecipe, Recipe
 from nemo_rl.data.check import describe
 from nemo_rl.models import quirks
+from nemo_rl.run.evaluation.messages import notices_in_own_keys, own_keys
+from nemo_rl.run.evaluation.preflight import engine_memory, eval_preflight, plan
 from nemo_rl.run.footprint import worker_memory
 from nemo_rl.run.loop import total_steps
 from nemo_rl.run.preflight import Preflight, preflight
@@ -19,23 +24,37 @@ from nemo_rl.training.layout import Layout
 from nemo_rl.training.packing import Budget
 
 GIB = 2**30
+_UNREAD_ROWS = "the rows of the data, which need the files and the tokenizer"
+_TO_SAVE_MEMORY = {
+    "training": "lower the micro-batch, set activation_checkpointing or use more workers",
+    "generation": "lower generation.builtin_cfg.kv_cache_gb or set generation.precision=bfloat16",
+}
 
 
 def check(path: str, overrides: Sequence[str]) -> None:
     """Print the report, then raise `ConfigError` if there are problems."""
     try:
-        loaded = load_recipe(path, overrides, RECIPES[algorithm_of(path, overrides)])
+        loaded = load_recipe(path, overrides, SCHEMAS[command_of(path, overrides)])
         recipe, hints, problems = loaded.recipe, loaded.hints, []
     except ConfigError as error:
         if error.partial is None:
             raise
         recipe, hints, problems = error.partial, [], error.problems
+    unchecked: list[str] = []
+    found = _evaluation(recipe, unchecked) if isinstance(recipe, EvalRecipe) else _training(recipe, unchecked)
+    _section("Accepted, with no effect here", hints)
+    _section("Not checked", found.unreachable + unchecked)
+    if problems := problems + found.problems:
+        raise ConfigError(problems)
+    console.print("No problems found.", style="bold green")
+
+
+def _training(recipe: Recipe, unchecked: list[str]) -> Preflight:
     found = preflight(recipe)
-    unchecked = list(found.unreachable)
     if found.config is None:
         unchecked.append("the layout against the model's heads, and memory, which need the model's config")
     if found.data is None:
-        unchecked.append("the rows of the data, which need the files and the tokenizer")
+        unchecked.append(_UNREAD_ROWS)
 
     if found.workers:
         _section("A step", _step(recipe, found, found.workers))
@@ -46,14 +65,26 @@ def check(path: str, overrides: Sequence[str]) -> None:
             _section("Training data", describe(found.data.train, found.tokenizer))
             for name, dataset in found.data.validation.items():
                 _section(f"Validation data ({name})", describe(dataset, found.tokenizer, samples=0))
-    if found.config and found.workers:
+    if (config := found.config) and (workers := found.workers):
         with found.attempt():
-            _memory(recipe, found, found.workers, unchecked)
-    _section("Accepted, with no effect here", hints)
-    _section("Not checked", unchecked)
-    if problems := problems + found.problems:
-        raise ConfigError(problems)
-    console.print("No problems found.", style="bold green")
+            _memory("training", recipe.cluster, partial(worker_memory, recipe, config, workers), unchecked)
+    return found
+
+
+def _evaluation(recipe: EvalRecipe, unchecked: list[str]) -> Preflight:
+    with notices_in_own_keys():
+        found = eval_preflight(recipe)
+    if found.workers:
+        _section("The evaluation", [plan(recipe, found.workers.generation_workers)])
+    if found.prompts and found.tokenizer is not None:
+        _section("Data", [own_keys(line) for line in describe(found.prompts, found.tokenizer)])
+    else:
+        unchecked.append(_UNREAD_ROWS)
+    if found.model:
+        _memory("generation", recipe.cluster, partial(engine_memory, recipe, found.model), unchecked)
+    else:
+        unchecked.append("memory, which needs the model's config")
+    return found
 
 
 def _section(title: str, lines: Sequence[str] | Iterator[str]) -> None:
@@ -86,19 +117,18 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
         yield f"The run takes at most {total:,} steps"
 
 
-def _memory(recipe: Recipe, found: Preflight, workers: Placement, unchecked: list[str]) -> None:
-    assert found.config is not None
-    cluster, gpus = recipe.cluster, torch.cuda.device_count()
+def _memory(role: str, cluster: ClusterConfig, estimate: Callable[..., dict[str, int]], unchecked: list[str]) -> None:
+    gpus = torch.cuda.device_count()
     elsewhere = cluster.num_nodes > 1 or ray_address() is not None
     on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and (gpus > 0 or elsewhere))
     elsewhere |= on_gpus and gpus < cluster.gpus_per_node
-    parts = worker_memory(recipe, found.config, workers, on_gpus=on_gpus)
+    parts = estimate(on_gpus=on_gpus)
     total = sum(parts.values())
     lines = [f"{size / GIB:7.2f} GiB  {name}" for name, size in [*parts.items(), ("in all", total)]]
     if elsewhere:
         unchecked.append(f"that the cluster has {cluster.num_nodes} × {cluster.gpus_per_node} devices with this memory")
     else:
         room = torch.cuda.mem_get_info()[1] if on_gpus else psutil.virtual_memory().total / cluster.gpus_per_node
-        advice = "; lower the micro-batch, set activation_checkpointing or use more workers" if total > room else ""
+        advice = f"; {_TO_SAVE_MEMORY[role]}" if total > room else ""
         lines.append(f"{room / GIB:7.2f} GiB  is what this machine has for each{advice}")
-    _section(f"Estimated memory of a training worker on a {'GPU' if on_gpus else 'CPU'}, at the longest samples", lines)
+    _section(f"Estimated memory of a {role} worker on a {'GPU' if on_gpus else 'CPU'}, at the longest samples", lines)

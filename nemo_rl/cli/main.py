@@ -10,6 +10,7 @@ from pathlib import Path
 from nemo_rl import env_vars
 from nemo_rl.cluster.quiet import silence_libraries
 from nemo_rl.config.loading import load_recipe
+from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.run.terminal import NoticeHandler, console, printable
@@ -19,6 +20,7 @@ COMMANDS = {
     "sft": "fine-tune on conversations",
     "dpo": "train on preference pairs with DPO",
     "rm": "train a reward model on preference pairs",
+    "eval": "score a model or a checkpoint on a dataset",
     "check": "test a recipe without loading weights",
     "verify": "compare one step in the recipe's layout with one worker",
 }
@@ -77,6 +79,11 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         from nemo_rl.cli.verify import verify
 
         verify(arguments.config, arguments.overrides, arguments.layers)
+    elif arguments.command == "eval":
+        scored = load_recipe(arguments.config, arguments.overrides, EvalRecipe)
+        from nemo_rl.run.evaluation.loop import evaluate
+
+        evaluate(scored)
     elif arguments.command == "export":
         from nemo_rl.run.checkpoints.export import export_checkpoint
 

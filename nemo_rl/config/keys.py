@@ -1,7 +1,7 @@
 """NeMo-RL's keys that the schema lacks, and what becomes of each.
 
-The schema is consulted first, so a key that is added there needs no change here. A null value never asks for
-anything, whatever its rule.
+The schema is consulted first, so a key is implemented by adding it there and removing its rule. A null value never
+asks for anything, whatever its rule, and nor does a key of a section that has `enabled: false`.
 """
 
 from dataclasses import dataclass
@@ -47,16 +47,35 @@ def _enabled(section: str, names: str) -> dict[str, Rule]:
     return {name: Under(f"{section}.{name}.enabled".lstrip(".")) for name in names.split()}
 
 
-def _engine(name: str) -> Under:
-    return Under("policy.generation.backend", on=name, off="builtin")
+def _engine(name: str, section: str = "policy.generation") -> Under:
+    return Under(f"{section}.backend", on=name, off="builtin")
 
 
 # Sections, then names within them; a space separates several. `*` stands for any other name.
-_TABLE: dict[str, dict[str, Rule]] = {
+type _Table = dict[str, dict[str, Rule]]
+
+_EVERYWHERE: _Table = {
+    "cluster": {"master_port_range_low master_port_range_high segment_size": HINT},
+    "env": {
+        "should_use_nemo_gym": Only(False),
+        "nemo_gym should_log_nemo_gym_responses should_mask_flagged_samples": Under("env.should_use_nemo_gym"),
+    },
+    "env.<name>": {
+        "math_verify_impl": Only("hf_math_verify"),
+        "verifier_type": Only("math"),
+        "reward_functions": NOT_BUILT,
+        # A reward model's.
+        "model_name tokenizer precision batch_size checkpoint_path max_model_len max_grad_norm processor": NOT_BUILT,
+        "resources reward_model_cfg dtensor_cfg dynamic_batching sequence_packing": NOT_BUILT,
+        "offload_optimizer_for_logprob": NOT_BUILT,
+    },
+}
+
+_TRAINING: _Table = {
     "": {
         "data_plane": HINT,
         "async_rl": NOT_BUILT,
-        **_enabled("", "checkpointing on_policy_distillation"),
+        **_enabled("", "on_policy_distillation"),
     },
     "reward_penalties": {
         "penalize_duplicated_reasoning penalize_empty_final_answer": Only(False),
@@ -67,7 +86,6 @@ _TABLE: dict[str, dict[str, Rule]] = {
         "model_save_format": Only("safetensors"),
         "save_optimizer": Only(True),
     },
-    "cluster": {"master_port_range_low master_port_range_high segment_size": HINT},
     "logger": {
         "wandb_enabled mlflow_enabled swanlab_enabled": Only(False),
         "wandb": Under("logger.wandb_enabled"),
@@ -113,27 +131,11 @@ _TABLE: dict[str, dict[str, Rule]] = {
         "num_workers": HINT,
         "use_multiple_dataloader add_system_prompt": Only(False),
         "custom_dataloader num_prompts_per_dataloader": Under("data.use_multiple_dataloader"),
-        # Evaluation's, which has one dataset and no `train`.
-        "dataset_name env_name file_format problem_key solution_key processor repeat split": NOT_BUILT,
-        "prompt_file system_prompt_file": NOT_BUILT,
     },
     "data.train data.validation data.default": {
         "processor": Only("math_hf_data_processor", "sft_processor"),
         "download_dir allowed_problem_types": NOT_BUILT,
         "characters_per_sample data_files text_key video_maintain_aspect_ratio video_target_num_patches": NOT_BUILT,
-    },
-    "env": {
-        "should_use_nemo_gym": Only(False),
-        "nemo_gym should_log_nemo_gym_responses should_mask_flagged_samples": Under("env.should_use_nemo_gym"),
-    },
-    "env.<name>": {
-        "math_verify_impl": Only("hf_math_verify"),
-        "verifier_type": Only("math"),
-        "reward_functions": NOT_BUILT,
-        # A reward model's.
-        "model_name tokenizer precision batch_size checkpoint_path max_model_len max_grad_norm processor": NOT_BUILT,
-        "resources reward_model_cfg dtensor_cfg dynamic_batching sequence_packing": NOT_BUILT,
-        "offload_optimizer_for_logprob": NOT_BUILT,
     },
     "policy": {
         **_enabled("policy", "megatron_cfg draft"),
@@ -146,10 +148,7 @@ _TABLE: dict[str, dict[str, Rule]] = {
     "policy.tokenizer": {"use_fastokens": HINT, "video": NOT_BUILT},
     "policy.sequence_packing": {"algorithm fuse_loss microbatch_order": HINT},
     "policy.sequence_packing policy.dynamic_batching": {"sequence_length_round": HINT},
-    "policy.dtensor_cfg": {
-        **_enabled("policy.dtensor_cfg", "lora_cfg"),
-        "_v2 clear_cache_every_n_steps moe_parallelizer": HINT,
-    },
+    "policy.dtensor_cfg": {"_v2 clear_cache_every_n_steps moe_parallelizer": HINT},
     "policy.dtensor_cfg.automodel_kwargs": {"force_hf": HINT, "*": NOT_BUILT},
     "policy.dtensor_cfg.env_vars": {"PYTORCH_CUDA_ALLOC_CONF": HINT, "*": NOT_BUILT},
     "policy.dtensor_cfg.lora_cfg": {
@@ -171,18 +170,43 @@ _TABLE: dict[str, dict[str, Rule]] = {
     },
 }
 
-RULES: dict[str, Rule] = {
-    f"{section}.{name}".lstrip("."): rule
-    for sections, rules in _TABLE.items()
-    for section in sections.split(" ")
-    for names, rule in rules.items()
-    for name in names.split()
+_EVALUATION: _Table = {
+    "data": {"num_workers": HINT, "processor": Only("math_hf_data_processor")},
+    "tokenizer": _TRAINING["policy.tokenizer"],
+    "generation": {
+        "vllm_kwargs": _engine("vllm", "generation"),
+        "port_range_low port_range_high": HINT,
+        **{f"val_{name}": Same(f"generation.{name}") for name in ("temperature", "top_k", "top_p")},
+    },
+    "generation.colocated": {"enabled": Only(True)},  # every worker generates
+    "generation.colocated.resources": {"gpus_per_node num_nodes": NOT_BUILT},
+    "generation.vllm_cfg": {
+        "async_engine enforce_eager gpu_memory_utilization skip_tokenizer_init": _engine("vllm", "generation"),
+        "tensor_parallel_size pipeline_parallel_size expert_parallel_size": _engine("vllm", "generation"),
+        "limit_mm_per_prompt": _engine("vllm", "generation"),
+    },
 }
+
+
+def _by_key(table: _Table) -> dict[str, Rule]:
+    return {
+        f"{section}.{name}".lstrip("."): rule
+        for sections, rules in table.items()
+        for section in sections.split(" ")
+        for names, rule in rules.items()
+        for name in names.split()
+    }
+
+
+RULES = _by_key(_TRAINING | _EVERYWHERE)
+EVAL_RULES = _by_key(_EVALUATION | _EVERYWHERE)
 
 MEANS_NULL: dict[str, tuple[int, ...]] = {
     "policy.generation.top_k": (-1, 0),
     "policy.generation.val_top_k": (-1, 0),
     "policy.max_grad_norm": (0,),
+    "generation.top_k": (-1, 0),
+    "generation.num_prompts_per_step": (-1,),
 }
 """Other ways in which NeMo-RL's recipes switch a key of the schema off."""
 

@@ -9,18 +9,22 @@ from omegaconf import OmegaConf
 
 from nemo_rl.config import fields, files, interpolation
 from nemo_rl.config.overrides import apply
-from nemo_rl.config.schema.recipe import Recipe
+from nemo_rl.config.schema.evaluation import EvalRecipe
+from nemo_rl.config.schema.recipe import RECIPES, Recipe
 from nemo_rl.config.validation import Validation
 from nemo_rl.errors import UserError
 
-ALGORITHMS = ("grpo", "sft", "dpo", "rm")
-_NOT_BUILT = ("ppo", "distillation", "eval")
+type AnyRecipe = Recipe | EvalRecipe
+
+SCHEMAS: dict[str, type[AnyRecipe]] = {**RECIPES, "eval": EvalRecipe}
+"""By the name of the command, which is also that of its own section."""
+_NOT_BUILT = ("ppo", "distillation")
 
 
 class ConfigError(UserError):
     """All that is wrong with a recipe."""
 
-    def __init__(self, problems: list[str], partial: Recipe | None = None) -> None:
+    def __init__(self, problems: list[str], partial: AnyRecipe | None = None) -> None:
         super().__init__(problems, partial)
         self.problems = problems
         self.partial = partial
@@ -33,7 +37,7 @@ class ConfigError(UserError):
 
 
 @dataclass(frozen=True)
-class Loaded[R: Recipe]:
+class Loaded[R: AnyRecipe]:
     recipe: R
     hints: list[str]
     """Keys that are accepted and have no effect here, since they only tune NeMo-RL's speed or memory."""
@@ -45,11 +49,11 @@ class Loaded[R: Recipe]:
         return OmegaConf.to_yaml(self.resolved)
 
 
-def load_recipe[R: Recipe](path: str | Path, overrides: Sequence[str], recipe_class: type[R]) -> Loaded[R]:
+def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe_class: type[R]) -> Loaded[R]:
     defaults = fields.defaults_of(recipe_class)
     tree, problems = _read(path, overrides, defaults)
     tree = interpolation.resolve(tree, defaults, problems)
-    others = [name for name in (*ALGORITHMS, *_NOT_BUILT) if name in tree and name not in recipe_class.model_fields]
+    others = [name for name in (*SCHEMAS, *_NOT_BUILT) if name in tree and name not in recipe_class.model_fields]
     for name in others:
         if tree.pop(name) is not None:
             problems[name] = f"`{name}` is another algorithm's section; run its own command, or override with ~{name}"
@@ -60,15 +64,24 @@ def load_recipe[R: Recipe](path: str | Path, overrides: Sequence[str], recipe_cl
 
 
 def algorithm_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
-    """The algorithm whose section the recipe has. With none it is GRPO, all of whose keys have defaults."""
+    """`command_of`, for a recipe that has to train."""
+    if (command := command_of(path, overrides)) not in RECIPES:
+        raise ConfigError([f"{path} is a recipe for `{command}`, which trains nothing; name a training recipe"])
+    return command
+
+
+def command_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
+    """The command whose section the recipe has. With none, its shape tells between GRPO and evaluation."""
     tree, _ = _read(path, overrides, {})  # `load_recipe` reports bad overrides, together with the rest
-    found = [name for name in (*ALGORITHMS, *_NOT_BUILT) if name in tree]
+    found = [name for name in (*SCHEMAS, *_NOT_BUILT) if name in tree]
     found = [name for name in found if tree[name] is not None] or found
     if len(found) > 1:
         raise ConfigError([f"{path} has sections for {' and '.join(found)}; keep one, as with ~{found[-1]}"])
     if found and found[0] in _NOT_BUILT:
         raise ConfigError([f"{path} is a recipe for `{found[0]}`, which is not built"])
-    return found[0] if found else "grpo"
+    if found:
+        return found[0]
+    return "eval" if "generation" in tree and "policy" not in tree else "grpo"
 
 
 def _read(

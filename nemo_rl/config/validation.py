@@ -11,11 +11,14 @@ from pydantic import BaseModel, ValidationError
 
 from nemo_rl.config import fields
 from nemo_rl.config.files import merge
-from nemo_rl.config.keys import MEANS_NULL, NUMERIC, RULES, Hint, Only, Rule, Same, Under
+from nemo_rl.config.keys import EVAL_RULES, MEANS_NULL, NUMERIC, RULES, Hint, Only, Rule, Same, Under
 from nemo_rl.config.tree import Key, dotted, lookup, show
 from nemo_rl.errors import UserError
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_OFF = (None, False, "false", "False")
+_UNREAD = ("loss_fn", "env", "policy", "logger", "checkpointing")
+"""Sections that only some commands have."""
 _DROP: Any = object()
 """In place of a value that the recipe object is not to get, so that its key takes the default."""
 
@@ -28,7 +31,10 @@ class Validation:
         """One message for each key."""
         self.hints: list[str] = []
         self._schema = schema
-        self._used_environments = _environments_of(tree.get("data"))
+        self._evaluating = "eval" in schema.model_fields
+        self._rules = EVAL_RULES if self._evaluating else RULES
+        data = tree.get("data")
+        self._used_environments = _environments_of({"train": data} if self._evaluating else data)
         self._values = merge(fields.defaults_of(schema), tree)
         sound = self._section(tree, schema, ())
         self.recipe = None if sound is _DROP else schema.model_validate(sound)
@@ -41,7 +47,7 @@ class Validation:
         for name, value in node.items():
             if name in known:
                 sound[name] = self._value(value, known[name].annotation, (*key, name))
-            elif section.model_config.get("extra") == "allow" and _pattern((*key, name)) not in RULES:
+            elif section.model_config.get("extra") == "allow" and _pattern((*key, name)) not in self._rules:
                 sound[name] = value
             else:
                 self._foreign(value, (*key, str(name)))
@@ -74,12 +80,12 @@ class Validation:
         sound = {}
         for name, value in node.items():
             key = ("env", str(name))
-            if dotted(key) in RULES or not isinstance(value, dict | None):
+            if dotted(key) in self._rules or not isinstance(value, dict | None):
                 self._foreign(value, key)
             elif name in self._used_environments or lookup(value, "reward_function") or lookup(value, "class_path"):
                 sound[name] = self._value(value or {}, annotation, key)
                 if name not in self._used_environments:
-                    advice = f"set data.default.env_name={name} to use it"
+                    advice = f"set {'data' if self._evaluating else 'data.default'}.env_name={name} to use it"
                     logging.getLogger(__name__).warning("No dataset is scored by env.%s; %s", name, advice)
         return {name: value for name, value in sound.items() if value is not _DROP}
 
@@ -108,15 +114,15 @@ class Validation:
 
     def _foreign(self, value: Any, key: Key) -> None:
         pattern = _pattern(key)
-        parent = RULES.get(_pattern(key[:-1]))
-        rule = RULES.get(pattern) or RULES.get(_pattern((*key[:-1], "*")))
+        rule = self._rules.get(pattern) or self._rules.get(_pattern((*key[:-1], "*")))
         if rule:
-            switched_off = isinstance(parent, Under) and not self._is_on(parent)
+            switched_off = key[-1] != "enabled" and lookup(self._values, dotted((*key[:-1], "enabled")), True) in _OFF
             if value not in (None, {}, []) and not switched_off:
                 self._apply(rule, value, key)
-        elif pattern in ("loss_fn", "env"):
-            self._refuse(key, f"`{pattern}` is a section that this algorithm does not read; override with ~{pattern}")
-        elif not any(other.startswith(f"{pattern}.") for other in RULES):
+        elif pattern in _UNREAD:
+            fix = "name the model in generation.model_name" if pattern == "policy" else f"override with ~{pattern}"
+            self._refuse(key, f"`{pattern}` is a section that this command does not read; {fix}")
+        elif not any(other.startswith(f"{pattern}.") for other in self._rules):
             self._refuse(key, self._unknown(key))
         elif isinstance(value, dict):
             for name, child in value.items():
@@ -147,14 +153,15 @@ class Validation:
 
     def _is_on(self, rule: Under) -> bool:
         value = lookup(self._values, rule.switch)
-        return value == rule.on if rule.on else value not in (None, False, "false", "False")
+        return value == rule.on if rule.on else value not in _OFF
 
     def _unknown(self, key: Key) -> str:
         pattern, name = _pattern(key), str(key[-1])
         if "." in name:
             return f"`{name}` is not a known key; in a file, nest each part of a dotted key under the one before"
-        known = [other for other, _ in fields.walk(self._schema)] + ["policy.optimizer.kwargs.lr", *RULES]
-        known += sorted({other.rpartition(".")[0] for other in RULES})
+        known = [other for other, _ in fields.walk(self._schema)]
+        known += ["policy.optimizer.kwargs.lr"] * (not self._evaluating) + list(self._rules)
+        known += sorted({other.rpartition(".")[0] for other in self._rules})
         known = [other for other in dict.fromkeys(known) if other not in ("", pattern) and "*" not in other]
         section = pattern.rpartition(".")[0]
 

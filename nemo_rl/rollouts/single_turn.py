@@ -1,4 +1,4 @@
-"""Samples a group of completions for each prompt and scores them, in step with training."""
+"""Samples a group of completions for each prompt and scores them."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.batch import Batch
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode
@@ -18,7 +19,8 @@ from nemo_rl.generation.interface import Completion, Generator, Request, Samplin
 from nemo_rl.metrics import Count, Mean, Metrics
 from nemo_rl.training.interface import Weights
 
-_TRAINING, _VALIDATION = 0, 1
+TRAINING, VALIDATION, EVALUATION = 0, 1, 2
+"""The purposes of a sample, which keep their seeds apart."""
 
 
 @dataclass(frozen=True)
@@ -67,45 +69,25 @@ def batch_of_groups(requests: Sequence[Request], groups: Sequence[Sequence[Compl
     )
 
 
-class Rollouts:
+def sample_seeds(seed: int, key: tuple[int, ...], samples: int) -> list[int]:
+    """The seeds of one prompt's samples. `key` starts with a purpose, and ends in the prompt's position."""
+    return np.random.SeedSequence(seed, spawn_key=key).generate_state(samples, np.uint64).tolist()
+
+
+class SingleTurn:
+    """Asks once and scores the reply, with whatever weights the generator has."""
+
     def __init__(
-        self, recipe: GRPORecipe, generator: Generator, environments: Environments, tokenizer: PreTrainedTokenizerBase
+        self, policy: PolicyConfig, generator: Generator, environments: Environments, tokenizer: PreTrainedTokenizerBase
     ) -> None:
-        self._recipe, self._generator, self._environments, self._tokenizer = recipe, generator, environments, tokenizer
-        self._new_weights: Weights | None = None
+        self._policy, self._generator, self._environments, self._tokenizer = policy, generator, environments, tokenizer
 
-    def update(self, weights: Weights) -> None:
-        """Sample from these weights from now on. They travel when they are first needed."""
-        self._new_weights = weights
-
-    def collect(self, prompts: Sequence[Prompt], step: int) -> Rollout:
-        cfg = self._recipe.policy.generation
-        sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
-        return self._roll_out(prompts, self._recipe.grpo.num_generations_per_prompt, sampling, (_TRAINING, step))
-
-    def validate(self, prompts: Sequence[Prompt], step: int) -> Rollout:
-        cfg = self._recipe.policy.generation
-        sampling = Sampling(
-            cfg.temperature if cfg.val_temperature is None else cfg.val_temperature,
-            cfg.val_top_k if "val_top_k" in cfg.model_fields_set else cfg.top_k,
-            cfg.val_top_p or cfg.top_p,
-        )
-        return self._roll_out(prompts, self._recipe.grpo.val_num_generations_per_prompt, sampling, (_VALIDATION, step))
-
-    def _roll_out(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, int]) -> Rollout:
-        if self._new_weights is not None:
-            self._generator.load_weights(self._new_weights)
-            self._new_weights = None
-        policy = self._recipe.policy
-        requests = []
-        for index, prompt in enumerate(prompts):
-            seeds = np.random.SeedSequence(self._recipe.grpo.seed, spawn_key=(*key, index)).generate_state(
-                samples, np.uint64
-            )
+    def roll_out(self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], sampling: Sampling) -> Rollout:
+        """For each prompt, one sample for each of its seeds."""
+        policy, requests = self._policy, []
+        for prompt, own in zip(prompts, seeds, strict=True):
             room = policy.max_total_sequence_length - len(prompt.token_ids)
-            requests.append(
-                Request(prompt.token_ids, seeds.tolist(), min(room, policy.generation.max_new_tokens or room))
-            )
+            requests.append(Request(prompt.token_ids, own, min(room, policy.generation.max_new_tokens or room)))
         groups = self._generator.generate(requests, sampling)
         batch = batch_of_groups(requests, groups)
         drawn = [(prompt, completion) for prompt, group in zip(prompts, groups, strict=True) for completion in group]
@@ -126,3 +108,39 @@ class Rollouts:
         rewards = [math.nan if reward is None else reward for reward in self._environments.score(episodes)]
         batch.samples["rewards"] = torch.tensor(rewards, dtype=torch.float64)
         return Rollout(batch, episodes)
+
+
+class Rollouts:
+    """The rollouts of a training run."""
+
+    def __init__(
+        self, recipe: GRPORecipe, generator: Generator, environments: Environments, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        self._recipe, self._generator = recipe, generator
+        self._turn = SingleTurn(recipe.policy, generator, environments, tokenizer)
+        self._new_weights: Weights | None = None
+
+    def update(self, weights: Weights) -> None:
+        """Sample from these weights from now on. They travel when they are first needed."""
+        self._new_weights = weights
+
+    def collect(self, prompts: Sequence[Prompt], step: int) -> Rollout:
+        cfg = self._recipe.policy.generation
+        sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
+        return self._roll_out(prompts, self._recipe.grpo.num_generations_per_prompt, sampling, (TRAINING, step))
+
+    def validate(self, prompts: Sequence[Prompt], step: int) -> Rollout:
+        cfg = self._recipe.policy.generation
+        sampling = Sampling(
+            cfg.temperature if cfg.val_temperature is None else cfg.val_temperature,
+            cfg.val_top_k if "val_top_k" in cfg.model_fields_set else cfg.top_k,
+            cfg.val_top_p or cfg.top_p,
+        )
+        return self._roll_out(prompts, self._recipe.grpo.val_num_generations_per_prompt, sampling, (VALIDATION, step))
+
+    def _roll_out(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, int]) -> Rollout:
+        if self._new_weights is not None:
+            self._generator.load_weights(self._new_weights)
+            self._new_weights = None
+        seeds = [sample_seeds(self._recipe.grpo.seed, (*key, index), samples) for index in range(len(prompts))]
+        return self._turn.roll_out(prompts, seeds, sampling)

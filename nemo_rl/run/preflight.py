@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.cluster import placement
 from nemo_rl.config.schema.generation import ColocatedConfig
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import GRPORecipe, Recipe, SFTRecipe
 from nemo_rl.data.check import missing_files
 from nemo_rl.data.hub import DataUnavailableError
@@ -90,7 +92,11 @@ def _model_problems(recipe: Recipe, config: PreTrainedConfig) -> Iterator[str]:
     model = skeleton(config, scalar_head=recipe.scalar_head)
     if policy.dtensor_cfg.lora_cfg.enabled:
         lora.targets(model, policy.dtensor_cfg.lora_cfg)
-    # Rotary positions only get worse past their limit; a table of learnt ones ends.
+    yield from position_problems(policy, config, model)
+
+
+def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module) -> Iterator[str]:
+    """Rotary positions only get worse past their limit; a table of learnt ones ends."""
     limit = quirks.setting(config, "max_position_embeddings")
     if (
         limit

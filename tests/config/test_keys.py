@@ -3,9 +3,10 @@
 import pytest
 
 from nemo_rl.config import fields, keys
-from nemo_rl.config.loading import load_recipe
+from nemo_rl.config.loading import ConfigError, load_recipe
 from nemo_rl.config.schema.base import Section
-from nemo_rl.config.schema.recipe import GRPORecipe
+from nemo_rl.config.schema.evaluation import EvalRecipe
+from nemo_rl.config.schema.recipe import RECIPES, GRPORecipe
 from nemo_rl.config.tree import show
 
 IN_NEMO_RLS_STYLE = """
@@ -78,14 +79,68 @@ def test_what_is_not_built_is_refused_once_with_an_override_that_works(load, pro
 
 
 def test_every_do_nothing_value_is_accepted(load):
-    implemented = dict(fields.walk(GRPORecipe))
     overrides = [
         f"{key.replace('<name>', 'math')}={show(rule.values[0])}"
         for key, rule in keys.RULES.items()
-        if isinstance(rule, keys.Only) and rule.values and key not in implemented
+        if isinstance(rule, keys.Only) and rule.values
     ]
     assert overrides
     assert load(*overrides).hints == []
+
+
+def test_no_rule_is_shadowed_by_the_schema():
+    assert not keys.RULES.keys() & {key for recipe in RECIPES.values() for key, _ in fields.walk(recipe)}
+    assert not keys.EVAL_RULES.keys() & dict(fields.walk(EvalRecipe)).keys()
+
+
+@pytest.mark.parametrize(
+    ("section", "unbuilt"), [("checkpointing", "save_optimizer=false"), ("policy.dtensor_cfg.lora_cfg", "dropout=0.1")]
+)
+def test_an_unbuilt_key_of_a_built_section_is_refused_only_when_that_is_on(load, problems, section, unbuilt):
+    load(f"{section}.{unbuilt}")
+    [problem] = problems(f"{section}.{unbuilt}", f"{section}.enabled=true")
+    assert problem.startswith(f"{section}.{unbuilt} asks for something that is not built")
+
+
+SUPERVISED_IN_NEMO_RLS_STYLE = """
+checkpointing:
+  enabled: true
+  metric_name: val:validation-default_loss
+  higher_is_better: false
+  checkpoint_must_save_by: "00:03:45:00"
+  model_save_format: safetensors
+  save_optimizer: true
+policy:
+  model_name: tiny
+  tokenizer: {name: "${policy.model_name}", use_fastokens: false}
+  dtensor_cfg: {enabled: false, _v2: true}
+  megatron_cfg: {enabled: true, pipeline_model_parallel_size: 1}
+data: {num_workers: 1, max_input_seq_length: "${policy.max_total_sequence_length}"}
+logger: {wandb_enabled: true, wandb: {project: dev}, tensorboard: {log_dir: tb}, monitor_gpus: true}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("sft", ["sft.only_unmask_final=false", "data.default.processor=sft_processor", "data.add_eos=true"]),
+        ("dpo", ["dpo.sft_average_log_probs=${.preference_average_log_probs}", "dpo.val_period=-1"]),
+        ("rm", ["policy.reward_model_cfg={enabled:true,reward_model_type:bradley_terry}", "rm.max_num_steps=-1"]),
+    ],
+)
+def test_supervised_recipes_are_refused_only_for_megatron_and_remote_logging(write, name, own):
+    path = write("a.yaml", SUPERVISED_IN_NEMO_RLS_STYLE + f"{name}: {{val_batches: 8, val_micro_batch_size: 1}}")
+    with pytest.raises(ConfigError) as caught:
+        load_recipe(path, own, RECIPES[name])
+    fixes = sorted(problem.split()[-1] for problem in caught.value.problems)
+    assert fixes == [
+        "logger.wandb_enabled=false",
+        "policy.dtensor_cfg.enabled=true",
+        "policy.megatron_cfg.enabled=false",
+    ]
+    loaded = load_recipe(path, own + fixes, RECIPES[name])
+    assert f"{name}.val_micro_batch_size" in loaded.hints
+    assert (loaded.recipe.loop.val_batches, loaded.recipe.checkpointing.time_limit) == (8, 13500)
 
 
 def test_a_second_name_for_a_key_must_agree_with_it(problems):
@@ -98,6 +153,8 @@ def test_a_second_name_for_a_key_must_agree_with_it(problems):
     [
         ("grpo.num_promts_per_step", "grpo.num_prompts_per_step"),
         ("polcy", "policy"),
+        ("checkpointing.save_perod", "checkpointing.save_period"),
+        ("data.dataset_name", "data.train.dataset_name"),
         ("policy.temperature", "policy.generation.temperature"),
         ("policy.optimizer.lr", "policy.optimizer.kwargs.lr"),
         ("grpo.adv_estimater", "grpo.adv_estimator"),

@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nemo_rl.config import fields, keys
-from nemo_rl.config.loading import ConfigError, algorithm_of, load_recipe
+from nemo_rl.config.loading import ConfigError, algorithm_of, command_of, load_recipe
+from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.config.validation import Validation
 
@@ -117,13 +118,27 @@ def test_the_sections_tell_the_algorithm(write, yaml, overrides, expected):
     assert algorithm_of(write("a.yaml", yaml), overrides) == expected
 
 
-@pytest.mark.parametrize(("yaml", "message"), [("{sft: {}, dpo: {}}", "sft and dpo"), ("ppo: {}", "not built")])
-def test_two_algorithms_or_an_unbuilt_one_are_refused(write, yaml, message):
+@pytest.mark.parametrize(
+    ("yaml", "message"),
+    [("{sft: {}, dpo: {}}", "sft and dpo"), ("ppo: {}", "not built"), ("eval: {}", "trains nothing")],
+)
+def test_a_recipe_without_one_built_training_algorithm_is_refused(write, yaml, message):
     with pytest.raises(ConfigError, match=message):
         algorithm_of(write("a.yaml", yaml))
 
 
-KEYS = sorted({key.replace("<name>", "math") for key in [*dict(fields.walk(GRPORecipe)), *keys.RULES]})
+@pytest.mark.parametrize(
+    ("yaml", "expected"), [("eval: {}", "eval"), ("generation: {}", "eval"), ("{generation: {}, policy: {}}", "grpo")]
+)
+def test_an_eval_recipe_is_told_by_its_section_or_its_shape(write, yaml, expected):
+    assert command_of(write("a.yaml", yaml)) == expected
+
+
+KEYS = [
+    (schema, model, key.replace("<name>", "math"))
+    for schema, model, rules in ((GRPORecipe, "policy", keys.RULES), (EvalRecipe, "generation", keys.EVAL_RULES))
+    for key in [*dict(fields.walk(schema)), *rules]
+]
 VALUES = st.recursive(
     st.sampled_from([None, True, False, 0, -1, 2, 0.5, float("inf"), "", "text"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["name", "enabled", 1]), inner),
@@ -133,12 +148,13 @@ VALUES = st.recursive(
 
 @settings(max_examples=300, suppress_health_check=[HealthCheck.too_slow])
 @given(st.sampled_from(KEYS), VALUES)
-def test_any_value_at_any_key_gives_a_recipe_or_a_problem(key, value):
-    tree = {"policy": {"model_name": "tiny"}}
+def test_any_value_at_any_key_gives_a_recipe_or_a_problem(case, value):
+    schema, model, key = case
+    tree = {model: {"model_name": "tiny"}}
     *sections, name = key.split(".")
     functools.reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
     problems = {}
-    assert Validation(tree, GRPORecipe, problems).recipe or problems
+    assert Validation(tree, schema, problems).recipe or problems
 
 
 def test_loading_imports_neither_torch_nor_ray():

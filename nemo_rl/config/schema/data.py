@@ -7,7 +7,9 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, mode
 from nemo_rl.config.schema.base import Section
 
 
-class DatasetConfig(Section):
+class RowsConfig(Section):
+    """The keys of a dataset that training and evaluation share."""
+
     dataset_name: str | None = None
     """A layout, a named set, or a function that returns rows (`file.py:name`). By default, read from the columns."""
     data_path: str | None = None
@@ -28,12 +30,6 @@ class DatasetConfig(Section):
     """The column that holds the system message. By default `system`, if there is one."""
     tool_key: str | None = None
     """The column that holds the tools' schemas. By default `tools`, if there is one."""
-    prompt_key: str | None = None
-    """The column that holds a preference pair's prompt. By default `prompt`, or another usual name."""
-    chosen_key: str | None = None
-    """The column that holds the better reply. By default `chosen`."""
-    rejected_key: str | None = None
-    """The column that holds the worse reply. By default `rejected`."""
     prompt_file: str | None = None
     """A text file whose `{}` is replaced by the first user message."""
     system_prompt_file: str | None = None
@@ -48,8 +44,6 @@ class DatasetConfig(Section):
     """Decides which rows are held out. By default, the algorithm's seed."""
     repeat: PositiveInt = 1
     """How many times each row counts: its weight in a mix, or its number of tries in validation."""
-    name: str = Field(default="default", pattern=r"^[\w.-]+$")
-    """The validation set that these rows, or those held out of them, belong to."""
 
     @field_validator("split_validation_size")
     @classmethod
@@ -57,6 +51,17 @@ class DatasetConfig(Section):
         if size >= 1 and size != int(size):
             raise ValueError("must be a share under 1 or a whole number of rows")
         return size
+
+
+class DatasetConfig(RowsConfig):
+    prompt_key: str | None = None
+    """The column that holds a preference pair's prompt. By default `prompt`, or another usual name."""
+    chosen_key: str | None = None
+    """The column that holds the better reply. By default `chosen`."""
+    rejected_key: str | None = None
+    """The column that holds the worse reply. By default `rejected`."""
+    name: str = Field(default="default", pattern=r"^[\w.-]+$")
+    """The validation set that these rows, or those held out of them, belong to."""
 
 
 class DataConfig(Section):

@@ -27,28 +27,33 @@ class BuiltinConfig(Section):
     """The most samples that a worker decodes at once."""
 
 
-class GenerationConfig(Section):
+class EngineConfig(Section):
+    """The keys that training and evaluation share."""
+
     backend: Literal["auto", "builtin"] = "auto"
     """The engine. `auto` is the built-in one."""
     max_new_tokens: PositiveInt | None = None
     """The longest completion. It is also cut where the sample reaches `max_total_sequence_length`."""
-    temperature: PositiveFloat = 1.0
-    """Divides the logits, in the sampler and the trainer alike."""
     top_k: PositiveInt | None = None
     """Sample from the k likeliest tokens."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the fewest tokens whose probability reaches this."""
-    val_temperature: NonNegativeFloat | None = None
-    """The temperature in validation, where 0 is greedy. By default, `temperature`."""
-    val_top_k: PositiveInt | None = None
-    """Top-k in validation. If the key is absent, `top_k`."""
-    val_top_p: float | None = Field(None, gt=0, le=1)
-    """Top-p in validation. By default, `top_p`."""
     stop_token_ids: list[NonNegativeInt] | None = None
     """Ids that end a sample, besides the tokenizer's end token and all those of the model's configs."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
     """Texts that end a sample. The token that completes one is kept."""
     ignore_eos: bool = False
     """Go on past the model's own end tokens, as benchmarks do. `stop_token_ids` and `stop_strings` still apply."""
-    colocated: ColocatedConfig = ColocatedConfig()
     builtin_cfg: BuiltinConfig = BuiltinConfig()
+
+
+class GenerationConfig(EngineConfig):
+    temperature: PositiveFloat = 1.0
+    """Divides the logits, in the sampler and the trainer alike."""
+    val_temperature: NonNegativeFloat | None = None
+    """The temperature in validation, where 0 is greedy. By default, `temperature`."""
+    val_top_k: PositiveInt | None = None
+    """Top-k in validation. If the key is absent, `top_k`."""
+    val_top_p: float | None = Field(default=None, gt=0, le=1)
+    """Top-p in validation. By default, `top_p`."""
+    colocated: ColocatedConfig = ColocatedConfig()

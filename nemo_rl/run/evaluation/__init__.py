@@ -1,0 +1,1 @@
+"""`nemo-rl eval`: scores a model or a checkpoint on a dataset."""

@@ -1,0 +1,37 @@
+"""The data loader and the engines name a training recipe's keys. An eval recipe has those settings elsewhere."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nemo_rl.config.schema.data import DatasetConfig
+
+_START = r"(?<![\w/.=-])"  # so that a path which only looks like a key stays as it is
+_RENAMED = {
+    rf"{_START}policy\.(?=generation\.|tokenizer\.)": "",
+    rf"{_START}policy\.(?=model_name|precision|max_total_sequence_length)": "generation.",
+    rf"{_START}data\.(train|validation)(?=[: ]|\.({'|'.join(DatasetConfig.model_fields)})\b)": "data",
+}
+
+
+def own_keys(message: str) -> str:
+    for pattern, replacement in _RENAMED.items():
+        message = re.sub(pattern, replacement, message)
+    return message
+
+
+@contextmanager
+def notices_in_own_keys() -> Iterator[None]:
+    def rename(record: logging.LogRecord) -> bool:
+        record.msg, record.args = own_keys(record.getMessage()), ()
+        return True
+
+    handlers = list(logging.getLogger("nemo_rl").handlers)  # a logger's own filters miss its children's records
+    for handler in handlers:
+        handler.addFilter(rename)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(rename)

@@ -1,0 +1,86 @@
+"""The model that is scored. Its weights stream from its files into the engines, with no trainer in between."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.models import files
+from nemo_rl.models.loading import load_config, model_folder, skeleton
+from nemo_rl.run.checkpoints.export import BUCKET_BYTES, SavedModel
+from nemo_rl.run.checkpoints.format import INFO, MANIFEST, TrainingInfo
+from nemo_rl.training import shards
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A Hugging Face model or a checkpoint, as `Weights` for a generator that is built from `policy`."""
+
+    policy: PolicyConfig
+    config: PreTrainedConfig
+    checkpoint: SavedModel | None
+    model: None = None
+
+    def buckets(self) -> Iterator[dict[str, Tensor]]:
+        if self.checkpoint:
+            return self.checkpoint.buckets()
+        return _folder_buckets(model_folder(self.policy.model_name), self.config)
+
+
+def open_model(policy: PolicyConfig) -> StoredModel:
+    """No weights are loaded yet, though a checkpoint's files are checked against its manifest."""
+    name, folder, saved = policy.model_name, Path(policy.model_name).expanduser(), None
+    if folder.is_dir() and not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise UserError(f"{name} is a PEFT adapter; name its step_N checkpoint, or an export made with --merge")
+        if (folder / MANIFEST).exists() or (folder / INFO).exists() or any(folder.glob("step_*")):
+            saved = SavedModel(folder)
+            policy = _policy_of(folder, saved, policy)
+    config = load_config(policy)
+    if (saved and saved.scalar_head) or any("SequenceClassification" in kind for kind in config.architectures or ()):
+        raise UserError(f"policy.model_name={name} is a reward model, which writes no replies; name a language model")
+    return StoredModel(policy, config, saved)
+
+
+def _policy_of(folder: Path, saved: SavedModel, asked: PolicyConfig) -> PolicyConfig:
+    """Points at the parts of a checkpoint, so that nothing is needed of its base model unless it is an adapter."""
+    policy = asked.model_copy(deep=True, update={"model_name": str(folder / "policy" / "weights")})
+    tokenizer, generation = policy.tokenizer, policy.generation
+    if tokenizer.name in (None, asked.model_name):
+        tokenizer.name = str(saved.companions)
+        trained_with = TrainingInfo.read(folder).recipe["policy"]["tokenizer"]["chat_template_kwargs"]
+        if trained_with and tokenizer.chat_template_kwargs is None:
+            logger.info("Using the checkpoint's tokenizer.chat_template_kwargs, %s", json.dumps(trained_with))
+            tokenizer.chat_template_kwargs = trained_with
+    # An engine looks for the generation config beside the model's, and a checkpoint keeps it with the tokenizer.
+    if not generation.ignore_eos and (file := saved.companions / "generation_config.json").exists():
+        ids = json.loads(file.read_bytes()).get("eos_token_id")
+        ends = [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+        generation.stop_token_ids = [*(generation.stop_token_ids or ()), *ends]
+    return policy
+
+
+def _folder_buckets(folder: Path, config: PreTrainedConfig) -> Iterator[dict[str, Tensor]]:
+    model = skeleton(config)
+    tensors = files.stored_tensors(model)
+    first_names = {id(tensor): name for name, tensor in tensors.items()}
+    aliases = {name: first_names[id(tensor)] for name, tensor in model.state_dict(keep_vars=True).items()}
+    for names in shards.bucketed({name: tensor.nbytes for name, tensor in tensors.items()}, BUCKET_BYTES):
+        bucket = {name: tensors[name] for name in names if not tensors[name].is_meta}  # a file may leave buffers out
+        wanted = [alias for alias, name in aliases.items() if name in names]  # and holds a tied tensor under either
+        bucket |= {aliases[alias]: value for alias, value in files.read_weights(folder, model, wanted)}
+        for name in names:
+            if name not in bucket or bucket[name].shape != tensors[name].shape:
+                raise UserError(
+                    f"{folder} has no {name} of the shape {list(tensors[name].shape)}, which its config.json calls "
+                    "for; download or save the model again"
+                )
+        yield bucket
