@@ -3,69 +3,110 @@
 import itertools
 import json
 import math
+import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from nemo_rl import durable
 from nemo_rl.config.schema.logger import LoggerConfig
-from nemo_rl.errors import UserError
+from nemo_rl.errors import RunError, UserError
 
 FORMAT_VERSION = 1
+METRICS = "metrics.jsonl"
 
 
 class RunLog:
-    """A new `exp_NNN` under `logger.log_dir`, or the one that a resumed run wrote up to `step`."""
+    """A new `exp_NNN` under `logger.log_dir`, or the one that the resumed run `run_id` wrote up to `step`.
 
-    def __init__(self, config: LoggerConfig, recipe_yaml: str, run_id: str | None = None, step: int = 0) -> None:
+    A checkpoint that was copied to another `checkpoints` folder starts a run of its own, with a copy of the history.
+    """
+
+    def __init__(
+        self,
+        config: LoggerConfig,
+        recipe_yaml: str,
+        run_id: str | None = None,
+        step: int = 0,
+        checkpoints: Path | None = None,
+    ) -> None:
         root = Path(config.log_dir).expanduser()
-        self.run_id = run_id or uuid.uuid4().hex
-        marker = json.dumps({"format_version": FORMAT_VERSION, "run_id": self.run_id})
-        own = (file.parent for file in root.glob("exp_*/run.json") if self.run_id in file.read_text())
-        self.folder = (run_id and next(own, None)) or _new_folder(root)
-        self._replace("run.json", marker)
-        self._replace("config.yaml", recipe_yaml)
-        self._rewind(step)
+        place = checkpoints and os.path.relpath(checkpoints.resolve(), root.resolve())
+        earlier, its_place = _find(root, run_id) if run_id else (None, None)
+        if run_id and earlier and its_place == place:
+            self.folder, self.run_id = earlier, run_id
+        else:
+            self.folder, self.run_id = _new_folder(root), uuid.uuid4().hex
         self._tensorboard = None
-        if config.tensorboard_enabled:
-            from torch.utils.tensorboard import SummaryWriter
+        with self._writing():
+            marker = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "checkpoint_dir": place}
+            self._replace("run.json", json.dumps(marker))
+            self._replace("config.yaml", recipe_yaml)
+            self._rewind((earlier or self.folder) / METRICS, step)
+            if config.tensorboard_enabled:
+                from torch.utils.tensorboard import SummaryWriter
 
-            self._tensorboard = SummaryWriter(str(self.folder / "tensorboard"), purge_step=step + 1 if step else None)
+                purged = step + 1 if step else None
+                self._tensorboard = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purged)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"the logs in {self.folder} could not be written: {error}. Any checkpoints are intact; "
+                "run the same command once the folder has room and can be written"
+            ) from error
 
     def _replace(self, name: str, text: str) -> None:
         (partial := self.folder / f".tmp_{name}").write_text(text, encoding="utf-8")
         durable.publish(partial, self.folder / name)
 
-    def _rewind(self, step: int) -> None:
+    def _rewind(self, path: Path, step: int) -> None:
         """Steps after the checkpoint will be taken again. Their earlier lines move to a file of their own."""
-        path = self.folder / "metrics.jsonl"
-        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-        kept = list(itertools.takewhile(lambda line: line.endswith("}\n") and json.loads(line)["step"] <= step, lines))
-        if len(kept) < len(lines):
-            with (self.folder / "superseded_metrics.jsonl").open("a", encoding="utf-8") as file:
-                file.writelines(line for line in lines[len(kept) :] if line.endswith("}\n"))
-        self._replace(path.name, "".join(kept))
+        kept, later = [], []
+        for line in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []:
+            with suppress(ValueError, KeyError, TypeError):  # a crash may have torn it
+                (kept if json.loads(line)["step"] <= step else later).append(f"{line}\n")
+        if later and path.parent == self.folder:
+            with (self.folder / f"superseded_{METRICS}").open("a", encoding="utf-8") as file:
+                file.writelines(later)
+        self._replace(METRICS, "".join(kept))
 
     def sync(self) -> None:
         """Before a checkpoint, so that no step up to it can be lost from the log."""
-        durable.sync(self.folder / "metrics.jsonl")
+        with self._writing():
+            durable.sync(self.folder / METRICS)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(_line({"step": step, **values}))
-        if self._tensorboard:
-            for name, value in values.items():
-                self._tensorboard.add_scalar(name, value, step)
-            self._tensorboard.flush()
+        with self._writing():
+            with (self.folder / METRICS).open("a", encoding="utf-8") as file:
+                file.write(_line({"step": step, **values}))
+            if self._tensorboard:
+                for name, value in values.items():
+                    self._tensorboard.add_scalar(name, value, step)
+                self._tensorboard.flush()
 
     def samples(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        with (self.folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
+        with self._writing(), (self.folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
             file.writelines(map(_line, records))
 
     def close(self) -> None:
         if self._tensorboard:
-            self._tensorboard.close()
+            with suppress(OSError):  # each step has been flushed, so this could only repeat that error
+                self._tensorboard.close()
+
+
+def _find(root: Path, run_id: str) -> tuple[Path | None, str | None]:
+    """A run's folder, and where its checkpoints were, relative to `root`."""
+    for file in root.glob("exp_*/run.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # another run's may be unreadable
+            if (marker := json.loads(file.read_bytes()))["run_id"] == run_id:
+                return file.parent, marker["checkpoint_dir"]
+    return None, None
 
 
 def _line(record: Mapping[str, Any]) -> str:

@@ -5,9 +5,9 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.metrics import Count, Mean, Metrics, merge, values
-from nemo_rl.run.checkpoints.changes import report_changes, settings
-from nemo_rl.run.checkpoints.export import export_trainer, write_companions
+from nemo_rl.models.loading import model_folder, skeleton
+from nemo_rl.run.checkpoints.changes import model_digest, report_changes, settings
+from nemo_rl.run.checkpoints.export import export_checkpoint, export_trainer, write_companions
 from nemo_rl.run.checkpoints.format import TrainingInfo
 from nemo_rl.run.checkpoints.store import CheckpointStore, ranking_metric
 from nemo_rl.run.logs import RunLog
 from nemo_rl.run.preflight import colocation, preflight
-from nemo_rl.run.stopping import EarlyStop
+from nemo_rl.run.stopping import EarlyStop, NothingToSave
 from nemo_rl.run.terminal import Display, console
 from nemo_rl.training.interface import Trainer
 from nemo_rl.training.layout import Layout
@@ -69,15 +70,25 @@ class Validation:
 class Run[R: Recipe](ExitStack):
     """A context manager. Mistakes in the recipe show on construction; workers and weights come when first used."""
 
-    def __init__(self, loaded: Loaded[R]) -> None:
+    def __init__(self, loaded: Loaded[R], stop: EarlyStop | None = None) -> None:
         super().__init__()
         self.recipe = loaded.recipe
         found = preflight(self.recipe)
         if problems := found.problems + found.unreachable:
             raise ConfigError(problems)
-        assert found.tokenizer is not None and found.data and found.sampler
+        assert found.tokenizer is not None and found.config and found.data and found.sampler
         self.tokenizer, self.data, self._sampler = found.tokenizer, found.data, found.sampler
-        self._loaded = loaded
+        self._loaded, self._config = loaded, found.config
+        self._stop = stop or EarlyStop(self.recipe.checkpointing.time_limit)
+
+    @cached_property
+    def _base(self) -> Path:
+        """Looked up once, so that no save waits for the Hub."""
+        return model_folder(self.recipe.policy.model_name)
+
+    @cached_property
+    def _base_digest(self) -> str:
+        return model_digest(self._base)
 
     @cached_property
     def _store(self) -> CheckpointStore | None:
@@ -87,14 +98,15 @@ class Run[R: Recipe](ExitStack):
     @cached_property
     def _resumed(self) -> tuple[Path, TrainingInfo] | None:
         if found := self._store and self._store.newest():
-            report_changes(*found, self.recipe)
+            report_changes(*found, self.recipe, self._base_digest)
             self._sampler.load_state_dict(found[1].data)
         return found
 
     @cached_property
     def log(self) -> RunLog:
         resumed = (self._resumed[1].run_id, self._resumed[1].step) if self._resumed else (None, 0)
-        return self.enter_context(closing(RunLog(self.recipe.logger, self._loaded.to_yaml(), *resumed)))
+        log = RunLog(self.recipe.logger, self._loaded.to_yaml(), *resumed, self._store.root if self._store else None)
+        return self.enter_context(closing(log))
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -131,7 +143,11 @@ class Run[R: Recipe](ExitStack):
         if loop.val_at_start and sets and not number:
             self.log.metrics(0, self._validate(validation, sets, 0, display))
             display.restart_clock()
-        stop = self.enter_context(EarlyStop(self.recipe.checkpointing.time_limit).listening()) if store else None
+        if store and self.recipe.checkpointing.save_consolidated:
+            # Made on this thread: while it is made, every new parameter in the process lands on the meta device.
+            model = skeleton(self._config, scalar_head=self.recipe.scalar_head)
+            store.consolidate_with(partial(export_checkpoint, model=model))
+        self.enter_context(self._stop.training())
         examples, reason = next_examples(), None
         while examples and not reason:
             step = Step(number := number + 1, examples)
@@ -147,9 +163,9 @@ class Run[R: Recipe](ExitStack):
             if (loop.val_period > 0 and number % loop.val_period == 0) or (loop.val_at_end and not examples):
                 logged |= self._validate(validation, sets, number, display)
             self.log.metrics(number, logged)
-            if store and stop:
+            if store:
                 store.poll()
-                reason = stop.reason()
+                reason = self._stop.reason(store.slowest_save)
                 if reason or not examples or number % self.recipe.checkpointing.save_period == 0:
                     self._save(store, number, position, logged)
 
@@ -158,7 +174,7 @@ class Run[R: Recipe](ExitStack):
         if examples:
             console.print(f"Stopped after step {number} ({reason}). Run the same command to go on.", style="bold")
             return
-        export_trainer(self.policy, self.tokenizer, self.recipe.policy.model_name, self.log.folder / "model")
+        export_trainer(self.policy, self.tokenizer, self._base, self.log.folder / "model")
         console.print(f"Saved the model to {self.log.folder / 'model'}", style="bold green")
 
     def _save(self, store: CheckpointStore, number: int, position: dict[str, int], logged: dict[str, float]) -> None:
@@ -171,11 +187,13 @@ class Run[R: Recipe](ExitStack):
 
         def write_extras(folder: Path) -> None:
             (folder / "config.yaml").write_text(self._loaded.to_yaml(), encoding="utf-8")
-            write_companions(folder / "policy" / "tokenizer", self.tokenizer, recipe.policy.model_name)
+            write_companions(folder / "policy" / "tokenizer", self.tokenizer, self._base)
 
         self.log.sync()
         finite = {key: value for key, value in logged.items() if math.isfinite(value)}
-        info = TrainingInfo(number, recipe.algorithm, settings(recipe), position, finite, self.log.run_id)
+        info = TrainingInfo(
+            number, recipe.algorithm, settings(recipe), self._base_digest, position, finite, self.log.run_id
+        )
         store.save(info, self.policy, write_extras)
 
     def _validate(
@@ -205,11 +223,15 @@ def launch[R: Recipe](loaded: Loaded[R], algorithm: Callable[[Run[R]], None]) ->
     """Run an algorithm, and again from its last checkpoint each time that a worker fails, as far as allowed."""
     config = loaded.recipe.checkpointing
     allowed = config.max_restarts if config.enabled else 0
-    for restart in itertools.count(1):
-        try:
-            with Run(loaded) as run:
-                return algorithm(run)
-        except WorkerError as error:
-            if restart > allowed:
-                raise
-            logger.warning("%s\nRestarting from the last checkpoint (%d of %d).", error, restart, allowed)
+    stop = EarlyStop(config.time_limit)
+    with stop.listening() if config.enabled else nullcontext():
+        for restart in itertools.count(1):
+            try:
+                with Run(loaded, stop) as run:
+                    return algorithm(run)
+            except NothingToSave:
+                return console.print(f"Stopped before training ({stop.signal}), with nothing to save.", style="bold")
+            except WorkerError as error:
+                if restart > allowed or stop.signal:  # the signal may be what ended the worker
+                    raise
+                logger.warning("%s\nRestarting from the last checkpoint (%d of %d).", error, restart, allowed)

@@ -4,6 +4,7 @@ Each rank writes its own shards with their offsets, and no collective. Any other
 """
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from nemo_rl.cluster import progress
+from nemo_rl.errors import UserError
 from nemo_rl.models.parallel.local import local
 
 # The writer holds one file's bytes in memory.
@@ -60,6 +62,14 @@ def write(tensors: dict[str, Tensor], folder: Path, rank: int) -> list[Path]:
 
 def read(tensors: dict[str, Tensor], folder: Path) -> None:
     """Fill the tensors, or this rank's shards of them, in place."""
+    saved = stored(folder)
+    for name, tensor in tensors.items():
+        if name not in saved or saved[name].shape != tensor.shape:
+            found = f"has it as {list(saved[name].shape)}" if name in saved else "lacks it"
+            raise UserError(
+                f"the recipe needs {name} with the shape {list(tensor.shape)}, but {folder} {found}; "
+                "go back to the model and optimizer that it was saved with"
+            )
     for names in bucketed({name: local(tensor).nbytes for name, tensor in tensors.items()}, 8 * _FILE_BYTES):
         reader = dcp.HuggingFaceStorageReader(str(folder))
         _unwrapped(dcp.load, {name: tensors[name] for name in names}, storage_reader=reader)
@@ -69,6 +79,9 @@ def read(tensors: dict[str, Tensor], folder: Path) -> None:
 def stored(folder: Path) -> dict[str, Tensor]:
     """What a folder holds, as whole tensors on the meta device."""
     entries: dict[str, Any] = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
+    for name, entry in entries.items():  # the reader would leave a gap as it finds it, in silence
+        if sum({chunk.offsets: math.prod(chunk.sizes) for chunk in entry.chunks}.values()) != math.prod(entry.size):
+            raise UserError(f"the shards in {folder} do not make up the whole of {name}; use another checkpoint")
     return {
         name: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta") for name, entry in entries.items()
     }

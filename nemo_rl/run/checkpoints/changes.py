@@ -1,5 +1,6 @@
 """How a recipe differs from the one that a checkpoint was saved under."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Iterator
@@ -12,30 +13,47 @@ from nemo_rl.run.checkpoints.format import TrainingInfo
 
 logger = logging.getLogger(__name__)
 
-# These decide which tensors there are, and what they mean.
-_FIXED = (
-    "policy.model_name",
-    "policy.hf_config_overrides",
-    "policy.tokenizer.name",
-    "policy.optimizer.name",
-    "policy.dtensor_cfg.lora_cfg",
-)
-_FREE_FORM = ("kwargs", "hf_config_overrides", "chat_template_kwargs", "cfg", "env")
+# These decide which tensors there are, and what they mean. So does the model, which is known by its weights.
+_FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", "policy.optimizer.name", "policy.dtensor_cfg.lora_cfg")
+_FREE_FORM = {"kwargs", "hf_config_overrides", "chat_template_kwargs", "cfg"}
+_PROBES, _PROBE_BYTES = 64, 1 << 16
+
+
+def model_digest(folder: Path) -> str:
+    """Tells one model's weights from another's, wherever they lie, from 4 MiB spread over each file."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        if path.name.startswith(("consolidated", "adapter")):  # not read, and another program may add them
+            continue
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
+                file.seek(offset)
+                digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()
 
 
 def settings(recipe: Recipe) -> dict[str, Any]:
     values = recipe.model_dump(mode="json")
-    values["policy"]["tokenizer"]["name"] = recipe.policy.tokenizer.name or recipe.policy.model_name
+    if recipe.policy.tokenizer.name == recipe.policy.model_name:
+        values["policy"]["tokenizer"]["name"] = None
     if not recipe.policy.dtensor_cfg.lora_cfg.enabled:
         values["policy"]["dtensor_cfg"]["lora_cfg"] = {"enabled": False}
     return values
 
 
-def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe) -> None:
+def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe, digest: str) -> None:
     """Announce each changed key, and refuse those that the checkpoint cannot go on under."""
     advice = "or choose another checkpointing.checkpoint_dir"
     if saved.algorithm != recipe.algorithm:
         raise ConfigError([f"{folder} is from a `{saved.algorithm}` run; resume it with that command, {advice}"])
+    if saved.model_digest != digest:
+        raise ConfigError(
+            [
+                f"policy.model_name={recipe.policy.model_name} has other weights than {folder} started from "
+                f"(those in {saved.recipe['policy']['model_name']} at the time); name that model, {advice}"
+            ]
+        )
     changes = list(_differences(saved.recipe, settings(recipe)))
     if refused := [
         f"{key}={new}, but {folder} was trained with {old}; change it back, {advice}"
@@ -50,7 +68,8 @@ def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe) -> None:
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
     if isinstance(old, dict) and isinstance(new, dict):
         # A key of the schema that only one side has came or went with a release, not with the user.
-        for name in old | new if key.endswith(_FREE_FORM) else [name for name in new if name in old]:
+        users = key == "env" or _FREE_FORM.intersection(key.split("."))
+        for name in old | new if users else [name for name in new if name in old]:
             yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
     elif old != new:
         yield key, json.dumps(old), json.dumps(new)

@@ -1,6 +1,7 @@
 """Folders that transformers or PEFT load, from a live trainer or a checkpoint, a bucket at a time."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,20 +15,23 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from nemo_rl import durable
 from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.config.schema.recipe import RECIPES
-from nemo_rl.errors import UserError
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import files, lora
 from nemo_rl.models.loading import model_folder, skeleton
+from nemo_rl.run.checkpoints.changes import model_digest
 from nemo_rl.run.checkpoints.format import MANIFEST, open_checkpoint
 from nemo_rl.training import shards
 from nemo_rl.training.interface import Trainer
 
+logger = logging.getLogger(__name__)
+
 BUCKET_BYTES = 1 << 30
 
 
-def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, model_name: str) -> None:
-    """The tokenizer with its chat template, and the generation config."""
+def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, base: Path) -> None:
+    """The tokenizer with its chat template, and the generation config of the model in `base`."""
     tokenizer.save_pretrained(folder)
-    if (generation := model_folder(model_name) / "generation_config.json").exists():
+    if (generation := base / "generation_config.json").exists():
         shutil.copyfile(generation, folder / generation.name)
 
 
@@ -35,24 +39,28 @@ def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, model_nam
 def _appearing_whole(folder: Path) -> Iterator[Path]:
     partial = folder.with_name(f".tmp_{folder.name}")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
     try:
+        partial.mkdir(parents=True)
         yield partial
         durable.publish(partial, folder)
+    except (UserError, RunError):
+        raise
+    except Exception as error:  # safetensors and tokenizers each have their own exception for a full disk
+        raise RunError(f"the model could not be written to {folder}: {error}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def export_trainer(trainer: Trainer, tokenizer: PreTrainedTokenizerBase, model_name: str, folder: Path) -> None:
+def export_trainer(trainer: Trainer, tokenizer: PreTrainedTokenizerBase, base: Path, folder: Path) -> None:
     with _appearing_whole(folder) as partial:
         trainer.export(partial)
-        write_companions(partial, tokenizer, model_name)
+        write_companions(partial, tokenizer, base)
 
 
 class SavedModel:
-    """The model in a checkpoint, which is checked against its manifest first."""
+    """The model in a checkpoint, which is checked against its manifest first. `model` is its skeleton, if at hand."""
 
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, checkpoint: Path, model: Any = None) -> None:
         if not (checkpoint / MANIFEST).exists():
             inside = sorted(path.name for path in checkpoint.glob("step_*"))
             advice = f"name one of {', '.join(inside)} in it" if inside else "name a step_N folder"
@@ -60,10 +68,12 @@ class SavedModel:
         info = open_checkpoint(checkpoint)
         self.companions, self._weights = checkpoint / "policy" / "tokenizer", checkpoint / "policy" / "weights"
         self.base: str = info.recipe["policy"]["model_name"]
+        self.overrides: dict[str, Any] = info.recipe["policy"]["hf_config_overrides"]
+        self._digest = info.model_digest
         self.lora = LoRAConfig.model_validate(info.recipe["policy"]["dtensor_cfg"]["lora_cfg"])
         self.scalar_head = RECIPES[info.algorithm].scalar_head
         self.config: PreTrainedConfig = AutoConfig.from_pretrained(self._weights, trust_remote_code=False)
-        self.model = skeleton(self.config, scalar_head=self.scalar_head)
+        self.model = model or skeleton(self.config, scalar_head=self.scalar_head)
         self._stored = shards.stored(self._weights)
 
     def trained(self) -> dict[str, Tensor]:
@@ -77,6 +87,8 @@ class SavedModel:
                 yield shards.read_whole(self._weights, self._stored, names)
             return
         trained, base = self.trained(), model_folder(self.base)
+        if model_digest(base) != self._digest:
+            raise UserError(f"{self.base} no longer has the weights that the adapter was trained on; restore them")
         for names in shards.bucketed(
             {name: t.nbytes for name, t in files.stored_tensors(self.model).items()}, BUCKET_BYTES
         ):
@@ -86,11 +98,11 @@ class SavedModel:
             yield {name: lora.merged(name, value, trained.get, self.lora) for name, value in bucket.items()}
 
 
-def export_checkpoint(checkpoint: Path, folder: Path, *, merge: bool = False) -> None:
+def export_checkpoint(checkpoint: Path, folder: Path, *, merge: bool = False, model: Any = None) -> None:
     """A LoRA checkpoint becomes a PEFT adapter, or with `merge` a whole model."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is already there and not empty; name a new folder")
-    saved = SavedModel(checkpoint)
+    saved = SavedModel(checkpoint, model)
     with _appearing_whole(folder.absolute()) as partial:
         if saved.lora.enabled and not merge:
             _write_adapter(partial, saved)
@@ -103,6 +115,8 @@ def export_checkpoint(checkpoint: Path, folder: Path, *, merge: bool = False) ->
 
 
 def _write_adapter(folder: Path, saved: SavedModel) -> None:
+    if saved.overrides:
+        logger.warning("An adapter cannot hold policy.hf_config_overrides; load its base with %s", saved.overrides)
     trained = saved.trained()
     tensors = {f"base_model.model.{name}{'.weight' * lora.is_adapter(name)}": value for name, value in trained.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -23,6 +23,7 @@ class TrainingInfo:
 
     Attributes:
         recipe: every key with its value, defaults included.
+        model_digest: tells the model that training started from, which is the KL reference and an adapter's base.
         data: the sampler's position.
         metrics: those of this step, by which checkpoints are ranked.
         run_id: marks the run's log folder.
@@ -31,6 +32,7 @@ class TrainingInfo:
     step: int
     algorithm: str
     recipe: dict[str, Any]
+    model_digest: str
     data: dict[str, int]
     metrics: dict[str, float]
     run_id: str
@@ -56,16 +58,17 @@ def open_checkpoint(folder: Path) -> TrainingInfo:
     """Check every file against the manifest, and only then read any."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, files = int(manifest["format_version"]), dict(manifest["files"])
-        files[INFO]
-    except FileNotFoundError:
+        if (version := int(manifest["format_version"])) > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has format {version}, and this version reads up to {FORMAT_VERSION}; upgrade nemo-rl"
+            )
+        files = {name: dict(entry) for name, entry in dict(manifest["files"]).items()}
+        if INFO not in files:
+            raise KeyError(INFO)
+    except (FileNotFoundError, NotADirectoryError):
         raise DamagedCheckpointError(f"{folder / MANIFEST} is missing") from None
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpointError(f"{folder / MANIFEST} is not a checkpoint's manifest ({error!r})") from None
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format {version}, and this version reads up to {FORMAT_VERSION}; upgrade nemo-rl"
-        )
 
     def check(name: str) -> None:
         path, written = folder / name, files[name]

@@ -7,6 +7,7 @@ import logging
 import math
 import re
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,11 +15,12 @@ from pathlib import Path
 from nemo_rl import durable
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.run.checkpoints.export import export_checkpoint
 from nemo_rl.run.checkpoints.format import DamagedCheckpointError, TrainingInfo, open_checkpoint, write_manifest
 from nemo_rl.training.interface import Trainer
 
 logger = logging.getLogger(__name__)
+
+CONSOLIDATED = Path("policy", "consolidated")
 
 
 class CheckpointStore:
@@ -44,11 +46,14 @@ class CheckpointStore:
         self._committer = ThreadPoolExecutor(1, "nemo_rl commit")
         self._exporter = ThreadPoolExecutor(1, "nemo_rl export")
         self._pending: Future[None] | None = None
-        self._exporting: set[Path] = set()
+        self._export: Callable[[Path, Path], None] | None = None
+        self._exports: dict[Path, Future[None]] = {}
+        self.slowest_save = 0.0
+        """Seconds from the start of a save to its commit."""
 
     def folders(self) -> list[Path]:
         """The committed checkpoints, newest first."""
-        found = [path for path in self.root.iterdir() if re.fullmatch(r"step_\d+", path.name)]
+        found = [path for path in self.root.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
         return sorted(found, key=lambda path: -int(path.name[5:]))
 
     def newest(self) -> tuple[Path, TrainingInfo] | None:
@@ -74,10 +79,16 @@ class CheckpointStore:
             )
         return None
 
+    def consolidate_with(self, export: Callable[[Path, Path], None]) -> None:
+        """Run `export(checkpoint, folder)` in the background for each checkpoint, and for any that a kill left out."""
+        self._export = export
+        for folder in self.folders():
+            self._queue_export(folder)
+
     def save(self, info: TrainingInfo, trainer: Trainer, write_extras: Callable[[Path], None]) -> None:
         """Returns once the trainer has copied its state. A failure shows at the next `poll`, `save` or `wait`."""
         self.wait()
-        partial = self.root / f"tmp_step_{info.step}"
+        partial, start = self.root / f"tmp_step_{info.step}", time.monotonic()
         try:
             (partial / "policy").mkdir(parents=True)
             info.write(partial)
@@ -87,43 +98,51 @@ class CheckpointStore:
             raise
         except Exception as error:  # a tokenizer's writer has its own exception for a full disk
             raise self._failed(partial, error) from error
-        self._pending = self._committer.submit(self._commit, partial, written)
+        self._pending = self._committer.submit(self._commit, partial, written, start)
 
-    def _commit(self, partial: Path, written: Callable[[], dict[str, durable.Fingerprint]]) -> None:
+    def _commit(self, partial: Path, written: Callable[[], dict[str, durable.Fingerprint]], start: float) -> None:
         final = partial.with_name(partial.name.removeprefix("tmp_"))
         try:
             write_manifest(partial, {f"policy/{name}": entry for name, entry in written().items()})
             durable.publish(partial, final)
         except OSError as error:
             raise self._failed(partial, error) from error
+        self.slowest_save = max(self.slowest_save, time.monotonic() - start)
         logger.info("Saved the checkpoint %s", final)
-        if self._config.save_consolidated:
-            self._exporting.add(final)
-            self._exporter.submit(self._consolidate, final)
+        self._queue_export(final)
         self._prune()
 
     def _failed(self, partial: Path, error: Exception) -> RunError:
         shutil.rmtree(partial, ignore_errors=True)
-        earlier = next((f"{folder} is intact, and" for folder in self.folders()), "There is no earlier one, so")
+        earlier = next((f"resumes from {folder}, which is intact" for folder in self.folders()), "starts again")
         return RunError(
             f"the checkpoint {partial.name.removeprefix('tmp_')} could not be saved in {self.root}: {error}. "
-            f"{earlier} the same command starts from there once the folder has room and can be written"
+            f"Once the folder has room and can be written, the same command {earlier}"
         )
 
-    def _consolidate(self, folder: Path) -> None:
-        try:
-            export_checkpoint(folder, folder / "policy" / "consolidated")
-        except Exception as error:  # the checkpoint itself is safe, so the run goes on
-            logger.warning("%s could not be consolidated (%s); `nemo-rl export` can do it later", folder, error)
-        finally:
-            self._exporting.discard(folder)
+    def _queue_export(self, folder: Path) -> None:
+        def consolidate(export: Callable[[Path, Path], None]) -> None:
+            try:
+                export(folder, folder / CONSOLIDATED)
+            except Exception as error:  # the checkpoint itself is safe, so the run goes on
+                logger.warning("%s could not be consolidated (%s); `nemo-rl export` can do it later", folder, error)
+
+        if self._export and not (folder / CONSOLIDATED).exists():
+            self._exports[folder] = self._exporter.submit(consolidate, self._export)
 
     def _prune(self) -> None:
+        self._exports = {folder: export for folder, export in self._exports.items() if not export.done()}
+        if self._config.keep_top_k is None:
+            return
         folders = self.folders()
-        if self._config.keep_top_k is not None and folders:
-            best = sorted(folders, key=self._score, reverse=True)[: self._config.keep_top_k]  # stable: newer wins a tie
-            for folder in set(folders[1:]) - set(best) - self._exporting:
-                durable.remove(folder)
+        best = sorted(folders, key=self._score, reverse=True)[: self._config.keep_top_k]  # stable: newer wins a tie
+        for folder in set(folders[1:]) - set(best):
+            # An export that has not begun is dropped, or slow ones would pile checkpoints up.
+            if folder not in self._exports or self._exports[folder].cancel():
+                try:
+                    durable.remove(folder)
+                except OSError as error:
+                    logger.warning("The old checkpoint %s could not be removed (%s)", folder, error)
 
     def _score(self, folder: Path) -> float:
         value = None

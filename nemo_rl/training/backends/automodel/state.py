@@ -16,12 +16,24 @@ from nemo_rl.training import shards
 from nemo_rl.training.backends.automodel.build import Part
 from nemo_rl.training.backends.automodel.mesh import Mesh
 
+_GROUP = "param_group"
+_SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
+
 
 def _split_state(tensors: dict[str, Tensor], optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The optimizer's tensors and its scalars, such as Adam's step, as `<parameter>.<key>`."""
     state = {f"{name}.{key}": value for name, t in tensors.items() for key, value in optimizer.state.get(t, {}).items()}
     large = {name: value for name, value in state.items() if torch.is_tensor(value) and value.ndim}
     return large, {name: v.item() if torch.is_tensor(v) else v for name, v in state.items() if name not in large}
+
+
+def _group_state(optimizer: Optimizer) -> dict[str, Any]:
+    """The numbers that some optimizers keep for a whole group, such as a step count, but not the recipe's own."""
+    return {
+        f"{_GROUP}.{key}": value
+        for key, value in optimizer.param_groups[0].items()
+        if isinstance(value, int | float) and key not in _SCHEDULED and value != optimizer.defaults.get(key)
+    }
 
 
 def _weights(tensors: dict[str, Tensor], adapters_only: bool) -> dict[str, Tensor]:
@@ -44,6 +56,7 @@ def begin_save(
 ) -> Future[dict[str, Fingerprint]]:
     """Copy the state to host memory now, and write it in the background. The result lists this rank's files."""
     large, scalars = _split_state(part.own, optimizer)
+    scalars |= _group_state(optimizer)
     staged = {
         kind: {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if _writes(t, mesh)}
         for kind, tensors in {"weights": _weights(part.own, adapters_only), "optimizer": large}.items()
@@ -73,15 +86,18 @@ def load(part: Part, optimizer: Optimizer, folder: Path, adapters_only: bool) ->
     scalars = {}
     for file in (folder / "optimizer").glob("scalars-*.json"):
         scalars |= json.loads(file.read_text())
-    if scalars or shards.stored(folder / "optimizer"):  # there is no state until an update has been made
-        for tensor in part.tensors.values():
-            tensor.grad = torch.zeros_like(tensor) if tensor.requires_grad else None
+    mirror = {part.tied[0]: part.tensors[part.tied[1]]} if part.tied and part.tied[1] in part.tensors else {}
+    # A parameter has no state until it has had a gradient.
+    updated = {name.rpartition(".")[0] for name in [*scalars, *shards.stored(folder / "optimizer")]}
+    for name, tensor in [*part.own.items(), *mirror.items()]:
+        tensor.grad = torch.zeros_like(tensor) if tensor.requires_grad and name in updated else None
+    if updated:
         optimizer.step()  # makes the state's tensors; whatever it does to the weights is overwritten below
         optimizer.zero_grad()
+    for group in optimizer.param_groups:
+        group |= {key.removeprefix(f"{_GROUP}."): v for key, v in scalars.items() if key.startswith(f"{_GROUP}.")}
 
-    tensors = part.own
-    mirror = {part.tied[0]: part.tensors[part.tied[1]]} if part.tied and part.tied[1] in part.tensors else {}
-    for named in (tensors, mirror):  # a mirror reads what was saved for the embedding
+    for named in (part.own, mirror):  # a mirror reads what was saved for the embedding
         shards.read({name: t.detach() for name, t in _weights(named, adapters_only).items()}, folder / "weights")
         shards.read(_split_state(named, optimizer)[0], folder / "optimizer")
         for name, tensor in named.items():
