@@ -19,7 +19,7 @@ from nemo_rl.cluster.quiet import silence_libraries
 WORKLOADS: dict[str, tuple[dict[str, int], int, int, list[tuple[int, dict[str, Any]]]]] = {
     "weights": (
         {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12, "vocab_size": 8192},
-        64,
+        16,
         4,
         [(1, {}), (2, {}), (4, {}), (2, {"tensor_parallel_size": 2}), (4, {"tensor_parallel_size": 4})],
     ),
@@ -30,14 +30,6 @@ WORKLOADS: dict[str, tuple[dict[str, int], int, int, list[tuple[int, dict[str, A
         [(1, {}), (2, {"context_parallel_size": 2}), (4, {"context_parallel_size": 4})],
     ),
 }
-
-
-class Probe:
-    def __init__(self, rank: object) -> None:
-        pass
-
-    def peak(self) -> int:
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def save_model(folder: str, shape: dict[str, int]) -> int:
@@ -61,9 +53,19 @@ def measure(folder: str, tokens: int, samples: int, workers: int, cfg: dict[str,
     from nemo_rl.training.layout import Layout
     from nemo_rl.training.trainer import build_trainer
 
+    class Probe:  # defined here, so that it travels to the workers by value
+        def __init__(self, rank: object) -> None:
+            pass
+
+        def peak(self) -> int:
+            return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
     policy = {"model_name": folder, "max_total_sequence_length": tokens, "train_global_batch_size": samples}
     recipe = SFTRecipe.model_validate(
-        {"policy": policy | {"dtensor_cfg": cfg}, "cluster": {"device": "cpu", "gpus_per_node": workers}}
+        {
+            "policy": policy | {"train_micro_batch_size": samples, "dtensor_cfg": cfg},
+            "cluster": {"device": "cpu", "gpus_per_node": workers},
+        }
     )
     batch = Batch.from_lists(
         [[at % 1000 for at in range(tokens)]] * samples, [[False] + [True] * (tokens - 1)] * samples
@@ -88,7 +90,7 @@ def main() -> None:
     for name in sys.argv[1:] or WORKLOADS:
         shape, tokens, samples, layouts = WORKLOADS[name]
         with tempfile.TemporaryDirectory() as folder:
-            title, first = f"{fresh(save_model, folder, shape) / 1e6:.0f}M weights, {tokens:,} tokens", None
+            title, first = f"{fresh(save_model, folder, shape) / 1e6:.0f}M weights, {tokens * samples:,} tokens", None
             for workers, cfg in layouts:
                 layout, peak, estimate = fresh(measure, folder, tokens, samples, workers, cfg)
                 first = first or peak

@@ -30,7 +30,7 @@ def main() -> int:
 
     columns = list(dict.fromkeys(case.column for case in cases))
     print(f"| Layout | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
-    for layout in LAYOUTS:
+    for layout in (name for name in LAYOUTS if any(case.layout == name for case in cases)):
         row = (f"{max(cells[layout, column]) * 1e6:.1f}" if (layout, column) in cells else "" for column in columns)
         print(f"| {layout} | {' | '.join(row)} |")
     print(f"\nErrors in millionths. {len(cases) - failures} passed, {failures} failed")

@@ -59,6 +59,7 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
     )
     with Run(loaded) as run:
         workers, settings = run.cluster.training, {"seed": recipe.loop.seed, "scalar_head": recipe.scalar_head}
+        settings["random_adapters"] = True
         console.print(f"Comparing {Layout.of(recipe.policy, workers.size)} with one plain worker, in float32")
         ours = build_trainer(recipe.policy, workers, **settings)
         single = build_trainer(
@@ -86,6 +87,8 @@ def _cut(policy: PolicyConfig, layers: int) -> None:
     config = load_config(policy)
     if not 1 <= layers <= (depth := quirks.setting(config, "num_hidden_layers")):
         raise UserError(f"--layers {layers}: the model has {depth} layers; use 1 to {depth}")
+    if quirks.setting(config, "num_kv_shared_layers", "hidden_size_per_layer_input", "per_layer_config"):
+        raise UserError(f"--layers {layers}: the layers of `{config.model_type}` cannot be cut off; leave it out")
     text, changes = quirks.text_config(config), policy.hf_config_overrides
     if text is not config:
         changes = changes.setdefault("text_config", {})
@@ -137,9 +140,10 @@ def _compare(ours: MeshTrainer, single: MeshTrainer, batch: Batch, loss: Loss) -
     expected_trace = {}
     for name, tokens, trace in single.trace(batch, loss.head):
         expected_trace.setdefault(name, torch.zeros(len(batch.mask)))[tokens] = trace
-    modules = dict.fromkeys(expected_trace, 0.0)
+    by_rank: dict[str, list[float]] = {name: [] for name in expected_trace}
     for name, tokens, trace in ours.trace(batch, loss.head):
-        modules[name] = max(_relative(trace, expected_trace[name][tokens]), modules[name])
+        by_rank[name].append(_relative(trace, expected_trace[name][tokens]))
+    modules = {name: float(torch.tensor(errors).max()) for name, errors in by_rank.items() if errors}  # keeps a NaN
 
     (name, expected), *_ = single.infer(batch, loss.head).items()
     outputs = {"the head": float((ours.infer(batch, loss.head)[name] - expected).abs().max())}

@@ -28,7 +28,7 @@ class LocalRemote:
 
 
 class LocalGroup:
-    """A group of one. The process group is shared by every `LocalGroup` and lasts as long as the process."""
+    """A group of one. Its process group is shared by later ones, until one is made for another device."""
 
     size = 1
 
@@ -36,10 +36,11 @@ class LocalGroup:
         self.device_type = device_type
         cuda = device_type == "cuda"
         self._rank = Rank(0, 1, torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
+        backend = "nccl" if cuda else "gloo"  # Automodel takes the mesh's device from it
+        if dist.is_initialized() and dist.get_backend() != backend:
+            dist.destroy_process_group()
         if not dist.is_initialized():
             stay_on_loopback()
-            # Both back ends where there is a GPU, so that a CPU group and a CUDA group can follow each other.
-            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
     def create(self, factory: Callable[..., Any], *args: Any) -> LocalRemote:

@@ -42,7 +42,7 @@ def targets(model: Any, config: LoRAConfig) -> dict[str, nn.Linear]:
 
 
 def add_adapters(model: nn.Module, config: LoRAConfig) -> None:
-    """Freeze the model and add the adapters' parameters, which `initial_value` fills."""
+    """Freeze the model and add the adapters' parameters, which have no values yet."""
     model.requires_grad_(False)
     for layer in targets(model, config).values():
         layer.lora_A = nn.Parameter(layer.weight.new_empty(config.dim, layer.in_features))
@@ -56,9 +56,7 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
     return output + linear(linear(x, layer.lora_A) * layer.lora_scale, layer.lora_B) if layer.lora_scale else output
 
 
-def initial_value(name: str, shape: torch.Size, config: LoRAConfig, generator: torch.Generator) -> Tensor:
-    if name.endswith("lora_B"):
-        return torch.zeros(shape)
+def random_value(shape: torch.Size, config: LoRAConfig, generator: torch.Generator) -> Tensor:
     if config.lora_A_init == "xavier":
         return nn.init.xavier_normal_(torch.empty(shape), generator=generator)
     return nn.init.kaiming_uniform_(torch.empty(shape), a=5**0.5, generator=generator)

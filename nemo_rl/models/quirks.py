@@ -79,6 +79,17 @@ def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
     return factor, setting(config, "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
+def fixed_rope_limit(config: PreTrainedConfig) -> int | None:
+    """The length past which the model's rotary frequencies depend on the input, if there is one."""
+    rope, longest = setting(config, "rope_parameters") or {}, setting(config, "max_position_embeddings")
+    for kind in [rope, *(value for value in rope.values() if isinstance(value, dict))]:  # or one for each layer type
+        if kind.get("rope_type") == "longrope":
+            return kind.get("original_max_position_embeddings", longest)
+        if kind.get("rope_type") == "dynamic":
+            return longest
+    return None
+
+
 def _window(config: PreTrainedConfig) -> int | None:
     kinds = setting(config, "layer_types")
     return setting(config, "sliding_window") if not kinds or "sliding_attention" in kinds else None

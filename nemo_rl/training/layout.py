@@ -52,8 +52,8 @@ def _divisors(number: int) -> list[int]:
 def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
     cfg, layout = policy.dtensor_cfg, Layout.of(policy, workers)
     per_replica = layout.tp * layout.cp * layout.pp
-    if cfg.custom_parallel_plan and layout.tp > 1 and (layout.pp > 1 or cfg.lora_cfg.enabled):
-        yield f"{_KEY}.custom_parallel_plan works with neither pipeline stages nor LoRA; the built-in plan (null) does"
+    if cfg.custom_parallel_plan and layout.tp > 1 and (layout.pp > 1 or cfg.lora_cfg.enabled or cfg.sequence_parallel):
+        yield f"{_KEY}.custom_parallel_plan cannot go with PP, LoRA or sequence_parallel; the built-in plan (null) can"
     if workers % per_replica:
         yield (
             f"{_KEY}: tensor_parallel_size={layout.tp} × context_parallel_size={layout.cp} × pipeline_parallel_size="
@@ -107,3 +107,8 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
         )
     if policy.router_replay.enabled and not (experts and quirks.takes_flat_rows(config)):
         yield f"policy.router_replay.enabled=true, but {name} has no router that can be replayed; set it to false"
+    if (limit := quirks.fixed_rope_limit(config)) and policy.max_total_sequence_length > limit:
+        yield (
+            f"policy.max_total_sequence_length={policy.max_total_sequence_length}: past {limit} tokens, {name} changes "
+            f"its rotary frequencies with the longest sample in a pass, so packing would change results; use {limit}"
+        )

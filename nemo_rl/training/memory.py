@@ -1,5 +1,7 @@
 """An estimate of a training worker's peak memory, from the model's shapes and the layout."""
 
+import re
+
 import torch
 from transformers import PreTrainedConfig
 
@@ -9,6 +11,9 @@ from nemo_rl.models.loading import decoder_layers, skeleton
 from nemo_rl.training.heads import CHUNK_BYTES
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.optimizer import state_bytes
+
+# What the built-in tensor-parallel plan shards.
+_SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
 
 
 def estimate(
@@ -33,11 +38,9 @@ def estimate(
 
     held = trained = layer = root = 0.0  # numbers: in this rank's shards, and in what FSDP gathers
     for name, parameter in model.named_parameters():
-        expert = ".experts." in name
-        gathered = parameter.numel() / (cfg.expert_parallel_size if expert else layout.tp)
-        share = (
-            parameter.numel() * layout.pp / workers if expert and cfg.expert_parallel_size > 1 else gathered / shards
-        )
+        expert = ".experts." in name and cfg.expert_parallel_size > 1
+        gathered = parameter.numel() / (cfg.expert_parallel_size if expert else layout.tp if _SPLIT.search(name) else 1)
+        share = parameter.numel() * layout.pp / workers if expert else gathered / shards
         if id(parameter) in in_layers:
             layer += gathered / len(layers)
             share *= stage_layers / len(layers)

@@ -1,6 +1,7 @@
 """The optimizer and scheduler that a recipe names."""
 
 import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from nemo_rl.config.schema.policy import Milestones, OptimizerConfig, PolicyConf
 from nemo_rl.errors import UserError
 
 DEFAULT_LR = 5e-6
+_TRIED_STEPS = 10_000
 
 
 def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> Optimizer:
@@ -55,24 +57,41 @@ def _construct[T](key: str, kind: type[T], factory: Any, first: object, kwargs: 
     return built
 
 
-def state_bytes(config: OptimizerConfig) -> float:
-    """The optimizer's state for each trained number, as measured on a stand-in."""
+def step_scheduler(scheduler: LRScheduler) -> None:
+    try:
+        scheduler.step()
+    except Exception as error:
+        raise UserError(
+            f"policy.scheduler failed at step {scheduler.last_epoch} with {plugins.describe(error)}; "
+            "it must take no arguments, and last as long as the run"
+        ) from error
+
+
+def _stepped_stand_in(config: OptimizerConfig) -> tuple[Optimizer, nn.Parameter]:
     parameter = nn.Parameter(torch.ones(64, 64))
     parameter.grad = torch.ones(64, 64)
     optimizer = build_optimizer(config, [parameter])
-    optimizer.step()
+    try:
+        optimizer.step()
+    except Exception as error:
+        raise UserError(f"policy.optimizer.name={config.name} cannot take a step: {plugins.describe(error)}") from error
+    return optimizer, parameter
+
+
+def state_bytes(config: OptimizerConfig) -> float:
+    """The optimizer's state for each trained number."""
+    optimizer, parameter = _stepped_stand_in(config)
     return sum(v.nbytes for v in optimizer.state[parameter].values() if torch.is_tensor(v)) / parameter.numel()
 
 
-def problems(policy: PolicyConfig) -> list[str]:
-    """Try the optimizer and the scheduler on a stand-in parameter."""
+def problems(policy: PolicyConfig, steps: int | None = 1) -> list[str]:
+    """Try the optimizer, and the scheduler for a run of `steps` steps, on a stand-in parameter."""
     try:
-        optimizer = build_optimizer(policy.optimizer, [nn.Parameter(torch.zeros(1, 1))])
+        optimizer, _ = _stepped_stand_in(policy.optimizer)
         if scheduler := build_scheduler(policy, optimizer):
-            optimizer.step()
-            scheduler.step()
+            with warnings.catch_warnings(action="ignore"):  # that it is stepped without the optimizer
+                for _ in range(min(steps or _TRIED_STEPS, _TRIED_STEPS)):
+                    step_scheduler(scheduler)
     except UserError as error:
         return [str(error)]
-    except TypeError as error:
-        return [f"policy.scheduler cannot be stepped without arguments ({error}); choose one that can"]
     return []

@@ -11,13 +11,17 @@ from nemo_rl.config.schema.policy import PolicyConfig
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`seed` decides weights that no file holds. A `frozen` model has no optimizer and no fp32 masters."""
+    """`seed` decides weights that no file holds. A `frozen` model has no optimizer and no fp32 masters.
+
+    With `random_adapters`, LoRA's B does not start at zero, where it would hide any fault in the adapter.
+    """
 
     policy: PolicyConfig
     config: PreTrainedConfig
     seed: int = 0
     scalar_head: bool = False
     frozen: bool = False
+    random_adapters: bool = False
 
 
 # `refit` is in the compute precision and `export` in fp32, both with any adapter merged in.

@@ -30,17 +30,15 @@ MAX_SKIPPED_IN_A_ROW = 5
 SAVE_TIMEOUT_S = 7200
 
 
-def build_trainer(
-    policy: PolicyConfig, workers: WorkerGroup, *, seed: int = 0, scalar_head: bool = False
-) -> "MeshTrainer":
-    """A trainable policy, or with `scalar_head` a reward model."""
+def build_trainer(policy: PolicyConfig, workers: WorkerGroup, **settings: Any) -> "MeshTrainer":
+    """A trainable model. `settings` are those of `ModelSpec`."""
     config = load_config(policy)
     if problems := layout.problems(policy, workers.size, config) + optimizer.problems(policy):
         raise UserError("\n".join(problems))
     model_folder(policy.model_name)  # fetched here first, where progress can be seen
     for line in quirks.describe(config, policy.dtensor_cfg.tensor_parallel_size):
         logger.info("Model quirk: %s", line)
-    return MeshTrainer(ModelSpec(policy, config, seed, scalar_head), workers)
+    return MeshTrainer(ModelSpec(policy, config, **settings), workers)
 
 
 def _worker(*args: Any) -> object:
@@ -86,7 +84,9 @@ class MeshTrainer:
                         layers = quirks.setting(self._spec.config, "num_hidden_layers")
                         routes = route.experts.new_zeros(len(batch.mask), layers, route.experts.shape[1])
                     routes[tokens[route.tokens], route.layer] = route.experts
-        if routes is not None and not self._spec.frozen:
+        if self._policy.router_replay.enabled and not self._spec.frozen and "routed_experts" not in batch.tokens:
+            if routes is None:
+                raise UserError("policy.router_replay.enabled=true, but no router of this model can be replayed")
             batch.tokens["routed_experts"] = routes
         return outputs
 

@@ -14,6 +14,7 @@ def command(tmp_path, monkeypatch, capsys):
 
     def run(name, recipe, *overrides):
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        capsys.readouterr()
         status = main([name, "--config", "recipe.yaml", *overrides])
         out, err = capsys.readouterr()
         folder = max(tmp_path.glob("logs/exp_*"), default=None)

@@ -47,6 +47,16 @@ def test_overrides_reach_the_config_and_a_misspelt_one_is_refused(tiny_model):
         load_config(oracle.policy_config(tiny_model(), hf_config_overrides={"rms_eps": 0.1}))
 
 
+def test_rotary_frequencies_that_depend_on_the_longest_sample_limit_the_length(tiny_model):
+    overrides = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+    short, long = (
+        oracle.policy_config(tiny_model(), hf_config_overrides=overrides, max_total_sequence_length=n)
+        for n in (512, 513)
+    )
+    assert layout.problems(short, 1, load_config(short)) == []
+    assert "past 512 tokens" in layout.problems(long, 1, load_config(long))[0]
+
+
 @pytest.mark.parametrize(
     ("family", "workers", "sizes", "message"),
     [

@@ -47,6 +47,8 @@ LAYOUTS = {
 }
 DENSE = [name for name in LAYOUTS if "EP" not in name]
 ANY_MODEL = ["one worker", "DP 2", "DP 2, offloaded, recomputed", "TP 2", "CP 2 ring", "CP 2 Ulysses"]
+# Four stages need a deeper model than the matrix has.
+LAYOUTS["PP 4"] = (4, {"pipeline_parallel_size": 4})
 STEPS, LR, RANK, ALPHA = 3, 1e-3, 4, 8
 
 

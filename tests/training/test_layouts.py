@@ -83,6 +83,13 @@ def test_a_layout_gives_the_one_device_loss_and_gradients(clusters, tiny_model, 
     assert_case(case, tiny_model(case.family), clusters(case.workers).training)
 
 
+def test_four_stages_tie_the_embeddings_and_scale_them_once(clusters, tiny_model):
+    folder = tiny_model(
+        "granite", num_hidden_layers=5, tie_word_embeddings=True, embedding_multiplier=3.0, attention_multiplier=0.3
+    )
+    assert_case(Case("granite", "PP 4"), folder, clusters(4).training)
+
+
 def test_the_covering_cases_are_in_the_matrix():
     assert set(COVERING) <= set(layouts.matrix())
 
@@ -222,7 +229,8 @@ def command(clusters, tiny_model, tmp_path, monkeypatch, capsys):
 
 
 def test_verify_passes_a_right_layout_cut_to_one_layer(command):
-    result = command("verify", "--layers", "1", "policy.dtensor_cfg.context_parallel_size=2")
+    cfg = "policy.dtensor_cfg"
+    result = command("verify", "--layers", "1", f"{cfg}.context_parallel_size=2", f"{cfg}.lora_cfg.enabled=true")
     assert result.status == 0 and result.text.count("agrees") == 5
 
 

@@ -15,6 +15,7 @@ from nemo_rl.metrics import values
 from nemo_rl.models import linear
 from nemo_rl.objectives.interface import Loss, LossOutput, Sum, TokenLogprobs, Values
 from nemo_rl.objectives.supervised import NLLLoss
+from nemo_rl.training import optimizer
 from nemo_rl.training.trainer import MAX_SKIPPED_IN_A_ROW, build_trainer
 from tests import tiny
 from tests.training import oracle
@@ -263,6 +264,45 @@ def test_a_model_whose_files_lack_a_weight_or_are_cut_short_is_refused(tiny_mode
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(UserError, match=r"model\.safetensors cannot be read"):
         trainer_of(str(file.parent))
+
+
+def test_files_that_differ_where_the_config_ties_are_refused_until_it_unties(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "config.json").write_text(
+        (folder / "config.json").read_text().replace('embeddings": false', 'embeddings": true')
+    )
+    with pytest.raises(UserError, match="tie_word_embeddings=false"):
+        trainer_of(str(folder))
+    trainer, batch = trainer_of(str(folder), hf_config_overrides={"tie_word_embeddings": False}), oracle.sample_batch()
+    torch.testing.assert_close(
+        trainer.infer(batch, TokenLogprobs())["logprobs"], oracle.logprobs(tiny.plain(folder), batch)
+    )
+
+
+def test_a_group_limited_router_is_replayed_and_its_fp32_bias_is_refitted_unrounded(tiny_model):
+    folder = tiny_model("glm4_moe", n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
+    trainer, batch = trainer_of(folder, precision="bfloat16", router_replay={"enabled": True}), oracle.sample_batch()
+    trainer.infer(batch, TokenLogprobs())
+    assert batch.tokens["routed_experts"].shape == (len(batch.mask), 2, 2)
+    kinds = {name.rpartition(".")[2]: tensor.dtype for name, tensor in oracle.gathered(trainer, "refit").items()}
+    assert (kinds["weight"], kinds["e_score_correction_bias"]) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"optimizer": {"name": "torch.optim.SparseAdam"}}, "cannot take a step"),
+        ({"scheduler": {"name": "torch.optim.lr_scheduler.ReduceLROnPlateau"}}, "must take no arguments"),
+        (
+            {"scheduler": {"name": "torch.optim.lr_scheduler.OneCycleLR", "kwargs": {"max_lr": 1, "total_steps": 4}}},
+            "as long as the run",
+        ),
+        ({"scheduler": [{"name": "torch.optim.lr_scheduler.ConstantLR"}] * 2}, "must be `milestones` with 1"),
+    ],
+)
+def test_an_optimizer_or_scheduler_that_would_fail_later_is_found_first(changes, message):
+    (problem,) = optimizer.problems(oracle.policy_config("any", **changes), steps=9)
+    assert message in problem
 
 
 def test_a_token_outside_the_vocabulary_is_refused(tiny_model):

@@ -23,7 +23,8 @@ def is_fused(query: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
         return False
     if query.is_cuda:
         ampere = torch.cuda.get_device_capability(query.device) >= (8, 0)
-        return ampere and query.dtype == torch.bfloat16 and dim % 8 == 0 and dim <= 192
+        sized = dim % 8 == 0 and (dim <= 192 or 224 < dim <= 256)  # some GPUs have no backward pass in between
+        return ampere and sized and query.dtype == torch.bfloat16
     return query.is_cpu
 
 

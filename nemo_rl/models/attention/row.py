@@ -74,6 +74,7 @@ class RowAttender:
     def __init__(self, row: Row, held: Tensor, group: ProcessGroup | None = None, ulysses: bool = False) -> None:
         self.row, self.held = row, held
         self.routes: dict[int, Tensor] = {}  # by layer: [held tokens, k] experts to replay, or those that were chosen
+        self.received: Tensor | None = None  # the hidden states that the previous pipeline stage sent
         self._group, self._ulysses = group, ulysses
         self._all_held = gather_replicated(held, group, 0) if group else held  # in the order of a gather
         self._in_row_order = self._all_held.argsort()

@@ -73,7 +73,7 @@ class _Replay(TorchFunctionMode):
         self.routes: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (torch.topk, Tensor.topk) or args[0].shape[-1] != self.experts:
+        if func not in (torch.topk, Tensor.topk) or args[0].shape[1:] != (self.experts,):
             return func(*args, **(kwargs or {}))
         if self.index not in self.routes:
             self.routes[self.index] = func(args[0].detach(), *args[1:], **(kwargs or {})).indices

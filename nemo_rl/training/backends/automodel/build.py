@@ -1,11 +1,8 @@
 """Builds a rank's part of a model, by the same route on a CPU and on CUDA: cut on the meta device, then read."""
 
 import logging
-import zlib
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,47 +14,24 @@ from nemo_automodel.components.distributed.tp_replicas import (
 )
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl import env_vars, plugins
-from nemo_rl.cluster import progress
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks
 from nemo_rl.models.hook import hook_recurrent_layers
 from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers, model_folder, skeleton
 from nemo_rl.models.parallel import experts
-from nemo_rl.models.parallel.local import local
 from nemo_rl.models.parallel.tensor import apply_tensor_parallel
+from nemo_rl.training.backends.automodel.initial import read_initial_weights
 from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.backends.automodel.part import Part
 from nemo_rl.training.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Part:
-    """What one rank holds of a model.
-
-    Attributes:
-        model: the Hugging Face model, less the modules of other pipeline stages.
-        head: its output layer, on the last stage.
-        tensors: master weights and stored buffers, each once, by `state_dict` name.
-        tied: the names of an embedding and of a head that should be one tensor with it but cannot be. That head is a
-            mirror: it gets the embedding's gradient and so its value, and is neither saved nor counted.
-    """
-
-    model: Any
-    head: Any
-    tensors: dict[str, Tensor]
-    tied: tuple[str, str] | None
-
-    @property
-    def own(self) -> dict[str, Tensor]:
-        """`tensors` without the mirror."""
-        return {name: tensor for name, tensor in self.tensors.items() if not (self.tied and name == self.tied[1])}
 
 
 def build(spec: ModelSpec, mesh: Mesh, device: torch.device) -> Part:
@@ -76,9 +50,8 @@ def build(spec: ModelSpec, mesh: Mesh, device: torch.device) -> Part:
     elif mesh.tp:
         for module in apply_tensor_parallel(model, list(layers.values()), mesh.devices["tp"], mesh.sequence_parallel):
             mark_tp_replica_gradient_reduction(module, "sum")
-    if tied and mesh.stages == 1 and _retie(embedding, head, policy):
-        tied = None
-    elif tied:  # or Automodel would tie them whatever their placements
+    mirrored = tied is not None and (mesh.stages > 1 or not _retie(embedding, head, policy))
+    if mirrored:  # or Automodel would tie them whatever their placements
         model.config.tie_word_embeddings = quirks.text_config(model.config).tie_word_embeddings = False
     for index, layer in layers.items():
         if policy.router_replay.enabled:
@@ -92,8 +65,8 @@ def build(spec: ModelSpec, mesh: Mesh, device: torch.device) -> Part:
         _shard(model, mesh, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False), offload)
     _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
 
-    part = Part(model, head if mesh.last_stage else None, files.stored_tensors(model), tied)
-    _load(part, spec, model_folder(policy.model_name), head_name)
+    part = Part(model, head if mesh.last_stage else None, files.stored_tensors(model), tied if mirrored else None)
+    read_initial_weights(part, spec, model_folder(policy.model_name), head_name, tied)
     return part
 
 
@@ -118,8 +91,13 @@ def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch
 class _Elsewhere(nn.Module):
     """Stands for a module on another pipeline stage, so that the model's own forward still runs."""
 
+    def __init__(self, first: bool) -> None:
+        super().__init__()
+        self.first = first
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return hidden_states
+        # A model may scale its embeddings before the first layer, which the earlier stage has already done.
+        return kwargs["attender"].received if self.first else hidden_states
 
 
 def _keep_stage(model: Any, head_name: str, mesh: Mesh) -> dict[int, nn.Module]:
@@ -134,7 +112,7 @@ def _keep_stage(model: Any, head_name: str, mesh: Mesh) -> dict[int, nn.Module]:
         stages = generate_hf_model_fqn_per_model_part(mesh.stages, len(layers), fqn_prefix="")
         for name in ("norm", *(f"layers.{index}" for index in range(len(layers)))):
             if name not in stages[mesh.stage]:
-                body.set_submodule(name, _Elsewhere())
+                body.set_submodule(name, _Elsewhere(first=name == "layers.0"))
         if mesh.stage > 0:
             body.embed_tokens = None
         if not mesh.last_stage:
@@ -223,44 +201,3 @@ def _materialise(model: Any, storage: torch.device, device: torch.device) -> Non
         torch.__future__.set_swap_module_params_on_conversion(swap)
     for module, values in buffers:
         module._buffers.update({name: value.to(device) for name, value in values.items()})
-
-
-@torch.no_grad()
-def _load(part: Part, spec: ModelSpec, folder: Path, head_name: str) -> None:
-    """Read each tensor whole, and keep this rank's shard of it."""
-    aliases = dict(part.model.named_parameters(remove_duplicate=False))
-    wanted = {name: [tensor] for name, tensor in (aliases | part.tensors).items()}
-    if part.tied:  # a file holds either of the two names
-        wanted |= {key: [part.tensors[name] for name in part.tied if name in part.tensors] for key in part.tied}
-    filled: set[int] = set()
-
-    def fill(name: str, whole: Tensor) -> None:
-        for tensor in wanted[name]:
-            if whole.shape != tensor.shape:
-                raise UserError(
-                    f"{folder}: {name} has the shape {list(whole.shape)}, but the config gives {list(tensor.shape)}; "
-                    "check policy.hf_config_overrides"
-                )
-            if isinstance(tensor, DTensor):
-                shard = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
-                local(tensor).copy_(local(shard))
-            else:
-                tensor.copy_(whole)
-            filled.add(id(tensor))
-        progress.tick()
-
-    for name, whole in files.read_weights(folder, skeleton(spec.config, scalar_head=spec.scalar_head), wanted):
-        fill(name, whole)
-    for name, tensor in part.model.named_parameters():
-        if id(tensor) not in filled:
-            fill(name, _new_weight(name, tensor.shape, spec, folder, head_name))
-
-
-def _new_weight(name: str, shape: torch.Size, spec: ModelSpec, folder: Path, head_name: str) -> Tensor:
-    """A weight that no file holds. Its value depends on the seed and its name, not on the layout."""
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{spec.seed} {name}".encode()))
-    if lora.is_adapter(name):
-        return lora.initial_value(name, shape, spec.policy.dtensor_cfg.lora_cfg, generator)
-    if spec.scalar_head and name.startswith(f"{head_name}."):
-        return torch.randn(shape, generator=generator) / (shape[-1] + 1)
-    raise UserError(f"policy.model_name={spec.policy.model_name}: the files in {folder} lack {name}")

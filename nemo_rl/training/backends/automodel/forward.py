@@ -17,8 +17,8 @@ from nemo_rl.models.parallel import collectives
 from nemo_rl.models.parallel.local import local
 from nemo_rl.objectives.interface import Head, TokenLogprobs
 from nemo_rl.training import heads
-from nemo_rl.training.backends.automodel.build import Part
 from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.backends.automodel.part import Part
 from nemo_rl.training.layout import uses_ulysses
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec, Route
@@ -109,6 +109,7 @@ class Forward:
 
     def _decode(self, work: Pass, received: Tensor | None) -> Tensor:
         row, held = work.attender.row, work.attender.held
+        work.attender.received = received
         inputs = {"input_ids": row.token_ids[None, held]} if received is None else {"inputs_embeds": received}
         return self._decoder(**inputs, position_ids=row.positions[None, held], attender=work.attender, use_cache=False)[
             0

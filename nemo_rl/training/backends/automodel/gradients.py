@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from nemo_rl.models.parallel.collectives import start_transfers
 from nemo_rl.models.parallel.local import local
-from nemo_rl.training.backends.automodel.build import Part
 from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.backends.automodel.part import Part
 
 
 def whole(tensor: Tensor, device: torch.device) -> Tensor:

@@ -25,7 +25,7 @@ from nemo_rl.training.backends.automodel.gradients import clip_gradients, finish
 from nemo_rl.training.backends.automodel.mesh import Mesh
 from nemo_rl.training.backends.automodel.probe import probe
 from nemo_rl.training.backends.automodel.schedule import run_schedule
-from nemo_rl.training.optimizer import build_optimizer, build_scheduler
+from nemo_rl.training.optimizer import build_optimizer, build_scheduler, step_scheduler
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
 
@@ -142,7 +142,7 @@ class AutomodelWorker:
 
     def step_scheduler(self) -> None:
         if self._scheduler:
-            self._scheduler.step()
+            step_scheduler(self._scheduler)
 
     def begin_save(self, folder: Path) -> None:
         self._saving = state.begin_save(self._part, self._optimizer, self._mesh, folder, self._lora.enabled)
@@ -162,8 +162,8 @@ class AutomodelWorker:
 
     def sizes(self, kind: TensorKind) -> dict[str, int]:
         """The bytes of each whole tensor of this stage, from one of its ranks."""
-        size = self._dtype(kind).itemsize
-        return {name: t.numel() * size for name, t in self._tensors(kind).items()} if self._mesh.leads_stage else {}
+        tensors = self._tensors(kind) if self._mesh.leads_stage else {}
+        return {name: tensor.numel() * self._dtype(kind, tensor).itemsize for name, tensor in tensors.items()}
 
     def gather(self, kind: TensorKind, names: list[str]) -> dict[str, Tensor]:
         """The named tensors, whole, from the first rank of the stage that has them."""
@@ -177,12 +177,14 @@ class AutomodelWorker:
             if kind in ("refit", "export"):
                 value = lora.merged(name, value, fetch, self._lora)
             if self._mesh.leads_stage:
-                gathered[name] = value.to("cpu", self._dtype(kind) if value.is_floating_point() else None, copy=True)
+                gathered[name] = value.to("cpu", self._dtype(kind, tensors[name]), copy=True)
             progress.tick()
         return gathered
 
-    def _dtype(self, kind: TensorKind) -> torch.dtype:
-        return compute_dtype(self._policy.precision, self._device) if kind == "refit" else torch.float32
+    def _dtype(self, kind: TensorKind, tensor: Tensor) -> torch.dtype:
+        """Buffers keep theirs: FSDP does not cast them, so the engine must not get a router's bias rounded."""
+        cast = kind == "refit" and isinstance(tensor, torch.nn.Parameter)
+        return compute_dtype(self._policy.precision, self._device) if cast else tensor.dtype
 
     def _tensors(self, kind: TensorKind) -> dict[str, Tensor]:
         own = self._part.own

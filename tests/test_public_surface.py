@@ -1,0 +1,55 @@
+"""Names that users rely on. Adding to these lists is free; nothing may leave them after a release."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from nemo_rl.cli.main import parser
+from nemo_rl.cluster.progress import tick
+from nemo_rl.environments.interfaces import EnvironmentInterface, EnvironmentReturn
+
+ROOT = Path(__file__).parents[1]
+WITH_RECIPE = ["grpo", "sft", "dpo", "rm", "eval", "check", "verify"]
+
+
+@pytest.mark.parametrize("name", WITH_RECIPE)
+def test_a_command_takes_a_recipe_and_overrides(name):
+    arguments = parser().parse_args([name, "--config", "r.yaml", "a.b=1", "~c"])
+    assert (arguments.config, arguments.overrides) == ("r.yaml", ["a.b=1", "~c"])
+    assert name in ("check", "verify") or f'main(["{name}"' in (ROOT / f"examples/run_{name}.py").read_text()
+
+
+def test_the_other_flags():
+    assert parser().parse_args(["verify", "--config", "r.yaml", "--layers", "2"]).layers == 2
+    export = parser().parse_args(["export", "step_3", "out", "--merge"])
+    assert (export.checkpoint, export.folder, export.merge) == (Path("step_3"), Path("out"), True)
+
+
+def test_the_python_names():
+    assert list(inspect.signature(EnvironmentInterface.step).parameters) == ["self", "message_log_batch", "metadata"]
+    fields = "observations metadata next_stop_strings rewards terminateds answers"
+    assert EnvironmentReturn._fields == tuple(fields.split())
+    assert not inspect.signature(tick).parameters
+
+
+def documented_keys():
+    """From the reference, which is generated from the schema; another test keeps it so."""
+    keys = set()
+    for section in (ROOT / "docs/config-reference.md").read_text().split("\n## ")[1:]:
+        prefix = [f"{name}." for name in re.findall(r"^`([^`]+)`", section)]
+        keys |= {"".join([*prefix, name]) for name in re.findall(r"^\| `([^`]+)`", section, re.MULTILINE)}
+    return keys
+
+
+def test_no_recipe_key_or_environment_variable_has_gone():
+    assert set((ROOT / "tests/public_keys.txt").read_text().split()) <= documented_keys()
+
+
+@pytest.mark.parametrize("page", ["README.md", *(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))])
+def test_links_and_recipes_named_in_the_docs_exist(page):
+    text = (ROOT / page).read_text()
+    links = [(ROOT / page).parent / link for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text)]
+    files = [ROOT / name for name in re.findall(r"\b(?:examples|tools|benchmarks)/[\w/]+\.(?:py|yaml)", text)]
+    assert [path for path in links + files if not path.exists()] == []
