@@ -210,5 +210,44 @@ MEANS_NULL: dict[str, tuple[int, ...]] = {
 }
 """Other ways in which NeMo-RL's recipes switch a key of the schema off."""
 
+TRL_NAMES = {
+    name: keys.split()
+    for names, keys in {
+        "learning_rate": "policy.optimizer.kwargs.lr",
+        "weight_decay": "policy.optimizer.kwargs.weight_decay",
+        "adam_beta1 adam_beta2": "policy.optimizer.kwargs.betas",
+        "adam_epsilon": "policy.optimizer.kwargs.eps",
+        "optim": "policy.optimizer.name",
+        "lr_scheduler_type warmup_steps warmup_ratio": "policy.scheduler",
+        "beta": "loss_fn.reference_policy_kl_penalty dpo.reference_policy_kl_penalty",
+        "epsilon": "loss_fn.ratio_clip_min",
+        "epsilon_high": "loss_fn.ratio_clip_max",
+        "scale_rewards": "grpo.normalize_rewards",
+        "num_generations": "grpo.num_generations_per_prompt eval.num_tests_per_prompt",
+        "max_steps": "{algorithm}.max_num_steps",
+        "num_train_epochs": "{algorithm}.max_num_epochs",
+        "eval_steps": "{algorithm}.val_period",
+        "eval_on_start": "{algorithm}.val_at_start",
+        "per_device_train_batch_size": "policy.train_micro_batch_size",
+        "gradient_accumulation_steps": "policy.train_global_batch_size",
+        "gradient_checkpointing": "policy.dtensor_cfg.activation_checkpointing",
+        "max_length max_seq_length": "policy.max_total_sequence_length generation.max_total_sequence_length",
+        "max_prompt_length": "data.max_input_seq_length",
+        "max_completion_length": "policy.generation.max_new_tokens generation.max_new_tokens",
+        "model_name_or_path": "policy.model_name generation.model_name",
+        "bf16": "policy.precision generation.precision",
+        "packing": "policy.sequence_packing.enabled",
+        "use_peft": "policy.dtensor_cfg.lora_cfg.enabled",
+        "lora_r": "policy.dtensor_cfg.lora_cfg.dim",
+        "lora_alpha": "policy.dtensor_cfg.lora_cfg.alpha",
+        "output_dir": "checkpointing.checkpoint_dir eval.save_path",
+        "save_steps": "checkpointing.save_period",
+        "save_total_limit": "checkpointing.keep_top_k",
+        "reward_funcs": "env.<name>.reward_function",
+    }.items()
+    for name in names.split()
+}
+"""What to suggest for TRL's names, wherever they stand: the first of these keys that the recipe's schema has."""
+
 NUMERIC = ("policy.optimizer.kwargs", "policy.scheduler.kwargs")
 """Untyped mappings in which text such as "1e-6" is a number."""

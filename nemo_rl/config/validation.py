@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from nemo_rl.config import fields
 from nemo_rl.config.files import merge
-from nemo_rl.config.keys import EVAL_RULES, MEANS_NULL, NUMERIC, RULES, Hint, Only, Rule, Same, Under
+from nemo_rl.config.keys import EVAL_RULES, MEANS_NULL, NUMERIC, RULES, TRL_NAMES, Hint, Only, Rule, Same, Under
 from nemo_rl.config.tree import Key, dotted, lookup, show
 from nemo_rl.errors import UserError
 
@@ -160,6 +160,10 @@ class Validation:
         if "." in name:
             return f"`{name}` is not a known key; in a file, nest each part of a dotted key under the one before"
         known = [other for other, _ in fields.walk(self._schema)]
+        for ours in TRL_NAMES.get(name, ()):
+            ours = ours.format(algorithm=getattr(self._schema, "algorithm", ""))
+            if ours.partition(".kwargs.")[0] in known:
+                return f"{dotted(key)} is not a known key; did you mean {ours}?"
         known += ["policy.optimizer.kwargs.lr"] * (not self._evaluating) + list(self._rules)
         known += sorted({other.rpartition(".")[0] for other in self._rules})
         known = [other for other in dict.fromkeys(known) if other not in ("", pattern) and "*" not in other]

@@ -84,6 +84,8 @@ class Dataset:
             else:
                 examples.append(example)
         tried = len(examples) + dropped.total()
+        if tried < len(self):
+            logger.info(f"Using {len(examples):,} of {len(self):,} rows of {self.label}")
         for reason, count in dropped.items():
             logger.warning(f"Dropped {count:,} of {tried:,} rows of {self.label}: {reason}")
         if cut := sum(getattr(example, "cut", False) for example in examples):

@@ -11,7 +11,7 @@ class Prompt:
     token_ids: list[int]
     messages: list[dict[str, Any]]
     columns: dict[str, Any]
-    """The row's other columns, and its answer as `ground_truth` (text, as typed) if the dataset has answers."""
+    """The row's columns. An answer from a column of another name is added as `ground_truth`: text, as typed."""
     env_name: str
     source: str
     tools: list[dict[str, Any]] | None = None

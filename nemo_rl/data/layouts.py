@@ -1,15 +1,13 @@
 """Reads a row, given which of its columns holds what."""
 
-import json
 import re
 from dataclasses import dataclass, fields
 from typing import Any
 
+from nemo_rl.data.answers import answer_text
 from nemo_rl.data.examples import Kind, Unusable
-from nemo_rl.data.messages import Message, as_structure, as_text, as_tools, as_turns
+from nemo_rl.data.messages import Message, as_structure, as_text, as_tools, as_turns, decoded
 from nemo_rl.data.readers.rows import BadRow, Row, fold, show
-
-_FINAL_ANSWER = re.compile(r"####\s*(-?[\d.,/]+)\s*\Z")
 
 
 @dataclass(slots=True)
@@ -40,20 +38,32 @@ class Layout:
     chosen: str | None = None
     rejected: str | None = None
     ranked: str | None = None
+    label: str | None = None
+    """KTO's mark of a reply as good or bad."""
+    cells: bool = False
+    """Whether the format has only text, so that messages have to be spelt out."""
+    optional_answer: bool = False
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """By part."""
+        return {part.name: name for part in fields(self)[2:] if isinstance(name := getattr(self, part.name), str)}
 
     def __str__(self) -> str:
-        parts = [f"{part.name} in `{column}`" for part in fields(self)[2:] if (column := getattr(self, part.name))]
+        parts = [f"{part} in `{column}`" for part, column in self.columns.items()]
         unanswered = self.kind == "prompt" and not self.answer and not self.chat
         return f"{self.name}: {', '.join(parts)}{', no answers' * unanswered}"
 
     def read(self, row: Row) -> Sample:
+        if self.label and str(_optional(row, self.label)).strip().lower() in ("false", "0"):
+            raise Unusable(f"`{self.label}` marks the reply as bad")
         context, tools = self._context(row), self._tools(row)
         if self.kind == "pair":
             sample = Sample(*self._pair(row, context), tools)
         elif self.kind == "prompt":
             sample = self._prompt(row, context, tools)
         elif self.answer:
-            whole = _continued(context, self._reply(row, _required(row, self.answer), self.answer))
+            whole = _continued(context, self._reply(row, _required(row, self.answer), self.answer, context))
             start = len(context) if whole[: len(context)] == context and len(whole) > len(context) else 0
             sample = Sample(whole[:start], [whole[start:]], tools)
         else:
@@ -68,21 +78,27 @@ class Layout:
         if self.chat:
             turns = as_turns(as_structure(_required(row, self.chat), self.chat), "user", self.chat)
         elif self.prompt:
-            turns = as_turns(_required(row, self.prompt), "user", self.prompt)
+            turns = as_turns(self._decoded(_required(row, self.prompt), "user"), "user", self.prompt)
         else:
             return []
         if not turns:
             raise BadRow(f"`{self.chat or self.prompt}` holds no messages")
         if self.context and (extra := _optional(row, self.context)) not in (None, ""):
-            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n\n{as_text(extra, self.context)}"}
+            extra, asked = as_text(extra, self.context), turns[-1]["content"]
+            if fold(self.context) == "input" or extra.strip() not in asked:  # A prompt may quote its passage already.
+                turns[-1] = turns[-1] | {"content": f"{asked}\n\n{extra}"}
         if self.history and (history := _optional(row, self.history)):
             turns = _history(as_structure(history, self.history), self.history) + turns
         return turns
+
+    def _decoded(self, cell: Any, role: str) -> Any:
+        return decoded(cell, role, single=bool(self.chat)) if self.cells and isinstance(cell, str) else cell
 
     def _tools(self, row: Row) -> list[dict[str, Any]] | None:
         if self.tools:
             return as_tools(_optional(row, self.tools), self.tools)
         request = row.get(self.prompt) if self.prompt else None  # OpenAI's preference layout keeps them in `input`.
+        request = self._decoded(request, "user")
         return as_tools(request.get("tools"), "tools") if isinstance(request, dict) else None
 
     def _prompt(self, row: Row, turns: list[Message], tools: list[dict[str, Any]] | None) -> Sample:
@@ -90,31 +106,46 @@ class Layout:
         if not turns:
             raise BadRow("there is no message before the assistant's")
         if self.answer:
-            truth = _ground_truth(_required(row, self.answer), self.answer)
-        if truth and "####" in truth and (final := _FINAL_ANSWER.search(truth)):
-            truth = final[1]
-        return Sample(turns, [], tools, truth)
+            try:
+                truth = _ground_truth(_required(row, self.answer), self.answer)
+            except (_Missing, Unusable):
+                if not self.optional_answer:
+                    raise
+                truth = None
+        return Sample(turns, [], tools, answer_text(truth))
 
     def _pair(self, row: Row, context: list[Message]) -> tuple[list[Message], list[list[Message]]]:
         if self.ranked:
             cells = [(self.ranked, reply) for reply in _best_and_worst(_required(row, self.ranked), self.ranked)]
         else:
             cells = [(column, _required(row, column)) for column in (self.chosen, self.rejected) if column]
-        chosen, rejected = (self._reply(row, cell, column) for column, cell in cells)
+        chosen, rejected = (self._reply(row, cell, column, context) for column, cell in cells)
+        if chosen == rejected:
+            raise Unusable("the two replies are the same")
         if not (_opens(chosen) or _opens(rejected)):
-            return (context, [chosen, rejected]) if context else _split_texts(chosen, rejected)
+            return (
+                (context, _unrepeated(context[-1], [chosen, rejected])) if context else _split_texts(chosen, rejected)
+            )
         chosen, rejected, shared = _continued(context, chosen), _continued(context, rejected), 0
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
             shared += 1
         return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
-    def _reply(self, row: Row, cell: Any, column: str) -> list[Message]:
+    def _reply(self, row: Row, cell: Any, column: str, context: list[Message]) -> list[Message]:
         prompt = row.get(self.prompt) if self.prompt else None
         if isinstance(cell, str) and isinstance(prompt, str) and prompt.endswith("\n\nAssistant:"):
             cell = cell.removeprefix(" ")  # The space belongs to the transcript.
-        if turns := as_turns(cell, "assistant", column):
-            return turns
-        raise BadRow(f"`{column}` holds no messages")
+        value = self._decoded(cell, "assistant")
+        if not (turns := as_turns(value, "assistant", column)):
+            raise BadRow(f"`{column}` holds no messages")
+        may_be_text = isinstance(value if self.kind == "pair" else cell, str)
+        if may_be_text and context and _opens(turns) and _gist(context[-1]) not in map(_gist, turns):
+            return [{"role": "assistant", "content": as_text(cell, column)}]  # A dialogue written as the reply.
+        return turns
+
+
+class _Missing(BadRow):
+    pass
 
 
 def _optional(row: Row, column: str) -> Any:
@@ -125,7 +156,7 @@ def _optional(row: Row, column: str) -> Any:
 def _required(row: Row, column: str) -> Any:
     value = _optional(row, column)
     if value is None:
-        raise BadRow(f"the row has no value for `{column}`; fill it in or remove the row")
+        raise _Missing(f"the row has no value for `{column}`; fill it in or remove the row")
     if isinstance(value, str) and (not value or value.isspace()):
         raise Unusable(f"`{column}` is empty")
     return value
@@ -138,20 +169,46 @@ def _ground_truth(value: Any, column: str) -> str:
         value = _required(value, "ground_truth")
     if isinstance(value, list) and value and isinstance(value[-1], dict) and "role" in value[-1]:
         return as_turns(value, "assistant", column)[-1]["content"]
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return as_text(value, column)
+    if not isinstance(value, dict | list):
+        return as_text(value, column)
+    if (text := answer_text(value)) is None:
+        raise Unusable(f"`{column}` is empty")
+    return text
 
 
 def _opens(turns: list[Message]) -> bool:
     return turns[0]["role"] in ("system", "user")
 
 
+def _gist(turn: Message) -> tuple[str, str]:
+    return turn["role"], turn["content"].strip()
+
+
 def _continued(context: list[Message], turns: list[Message]) -> list[Message]:
-    """The whole conversation, whether `turns` follow the context or repeat it."""
-    if not context or not _opens(turns) or (context[-1]["role"] != "user" and context[0] != turns[0]):
+    """The whole conversation, whether `turns` follow the context, or repeat all of it or its end."""
+    if not context or not _opens(turns):
         return context + turns
-    return context[:1] + turns if context[0]["role"] == "system" != turns[0]["role"] else turns
+    system = next(([side[0]] for side in (turns, context) if side[0]["role"] == "system"), [])
+    context, turns = (side[side[0]["role"] == "system" :] for side in (context, turns))
+    before, after = list(map(_gist, context)), list(map(_gist, turns))
+    for start, turn in enumerate(before if after else []):
+        if turn == after[0] and before[start:] == after[: len(before) - start]:
+            return system + context[:start] + turns
+    if before[:1] == after[:1] or (before and before[-1] in after[1:] and before[-1][0] == "user"):
+        return system + turns
+    # A last question that the replies word differently gives way to theirs.
+    return system + (context[:-1] if context and context[-1]["role"] == "user" else context) + turns
+
+
+def _unrepeated(prompt: Message, replies: list[list[Message]]) -> list[list[Message]]:
+    """Without the prompt, if both replies begin with its whole words and go on."""
+    start, rests = prompt["content"].rstrip(), []
+    for first, *others in replies:
+        rest = first["content"].removeprefix(start)
+        if rest == first["content"] or not rest.strip() or (start[-1] + rest[0]).isalnum():
+            return replies
+        rests.append([first | {"content": rest.removeprefix(prompt["content"][len(start) :])}, *others])
+    return rests
 
 
 def _history(history: Any, column: str) -> list[Message]:

@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from nemo_rl.config.schema.data import DataConfig, DatasetConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data import notices
 from nemo_rl.data.dataset import Dataset, Part
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.examples import Kind
@@ -26,6 +29,19 @@ class Splits:
     train: Dataset
     validation: dict[str, Dataset]
     env_names: set[str]
+    unanswered: list[tuple[str, str, str]]
+    """The key, the environment and the first such row's place, for each dataset with prompts that have no answer."""
+
+
+class DataErrors(UserError):
+    """What is wrong with each of several datasets."""
+
+    def __init__(self, errors: list[UserError]) -> None:
+        super().__init__(errors)
+        self.errors = errors
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.errors))
 
 
 def load_data(
@@ -36,40 +52,70 @@ def load_data(
     *,
     seed: int,
     only_last_turn: bool = False,
+    own_rewards: Container[str] = (),
 ) -> Splits:
-    train: list[Part] = []
-    validation: dict[str, list[Part]] = {}
+    """`own_rewards` are the environments that run a user's code, whose rows need no answer."""
     if not data.datasets("train"):
         raise UserError("data.train is an empty list; give at least one dataset")
+    for notice in notices.shared_settings(data, kind):
+        logger.warning(notice)
+    train: list[Part] = []
+    validation: dict[str, list[Part]] = {}
+    errors: dict[str, UserError] = {}
+    envs: dict[str, str] = {}
     for key, config in data.datasets("train").items():
-        source = _checked(config, key, kind)
-        kept, held_out = _split(len(source), config, key, seed if config.seed is None else config.seed)
-        train.append(Part(source, kept, config.repeat))
-        if len(held_out):
-            validation.setdefault(config.name, []).append(Part(source, held_out))
+        envs[key] = config.env_name or "math"
+        with _collected(errors):
+            source = Source(config, key, kind, own_rewards=own_rewards)
+            envs[key] = source.env_name
+            source.check()
+            kept, held_out = _split(len(source), config, key, seed if config.seed is None else config.seed)
+            train.append(Part(source, kept, config.repeat))
+            if len(held_out):
+                validation.setdefault(config.name, []).append(Part(source, held_out))
+    env, *other_envs = set(envs.values())
     for key, config in data.datasets("validation").items():
-        source = _checked(config, key, kind)
-        validation.setdefault(config.name, []).append(Part(source, range(len(source)), config.repeat))
+        with _collected(errors):
+            source = Source(config, key, kind, default_env="math" if other_envs else env, own_rewards=own_rewards)
+            if kind == "prompt" and other_envs and not source.has_own_env:
+                logger.warning(f"The training sets' environments differ, so `math` scores {key}; set {key}.env_name")
+            if shared := [part.source.key for part in train if part.source.places & source.places]:
+                logger.warning(
+                    f"{key} and {shared[0]} both read {source.label}, so validation scores rows that are trained on; "
+                    f"give it other data, or hold rows out with {shared[0]}.split_validation_size"
+                )
+            source.check()
+            validation.setdefault(config.name, []).append(Part(source, range(len(source)), config.repeat))
 
     encoder = Encoder(data, policy, tokenizer, kind, only_last_turn)
 
     def dataset(title: str, parts: list[Part]) -> Dataset:
         built = Dataset(parts, encoder.encode)
-        logger.info(f"{title}: {built.description}")
-        built.require_usable()
+        if parts:
+            logger.info(f"{title}: {built.description}")
+        with _collected(errors):
+            built.require_usable()
         return built
 
-    return Splits(
+    sources = dict.fromkeys(part.source for parts in (train, *validation.values()) for part in parts)
+    splits = Splits(
         dataset("Training data", train),
         {name: dataset(f"Validation data ({name})", parts) for name, parts in validation.items()},
-        {part.source.env_name for parts in (train, *validation.values()) for part in parts},
+        {source.env_name for source in sources},
+        [(source.key, source.env_name, source.unanswered) for source in sources if source.unanswered],
     )
+    if found := list(errors.values()):
+        raise found[0] if len(found) == 1 else DataErrors(found)
+    return splits
 
 
-def _checked(config: DatasetConfig, key: str, kind: Kind) -> Source:
-    source = Source(config, key, kind)
-    source.check()
-    return source
+@contextmanager
+def _collected(errors: dict[str, UserError]) -> Iterator[None]:
+    """Go on past a dataset's problem, so that the next one's is reported with it."""
+    try:
+        yield
+    except UserError as error:
+        errors.setdefault(str(error), error)
 
 
 def _split(size: int, config: DatasetConfig, key: str, seed: int) -> tuple[range | np.ndarray, range | np.ndarray]:

@@ -20,6 +20,7 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 _TURNS_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""")
+_TRANSCRIPT_START = re.compile(r"\s*Human:")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
@@ -53,16 +54,33 @@ def as_structure(value: Any, column: str) -> Any:
             raise BadRow(f"`{column}`: {error}") from error
 
 
+def decoded(cell: str, role: str, *, single: bool = False) -> Any:
+    """The messages that a CSV cell spells out, or else the cell. JSON of any other shape is a user's text.
+
+    A reply must be a list that ends with the assistant, or with `single`, one message. A prompt may also be a request,
+    `{"messages": [...]}`.
+    """
+    if _TURNS_AS_TEXT.match(cell):
+        with suppress(BadRow):
+            value = as_structure(cell, "")
+            wrapped = isinstance(value, dict) and "messages" in value
+            if isinstance(value, list) or (role == "user" if wrapped else single and isinstance(value, dict)):
+                turns = as_turns(value, role, "")
+                if turns and (role == "user" or turns[-1]["role"] == "assistant"):
+                    return value
+    return cell
+
+
 def as_turns(value: Any, role: str, column: str) -> list[Message]:
-    """The messages in a cell. Plain text is one message from `role`."""
-    if isinstance(value, str):
-        if value.startswith("\n\nHuman:"):
-            value = _transcript(value)
-        elif _TURNS_AS_TEXT.match(value):
-            with suppress(BadRow):  # What only looks like messages, such as a reply in JSON, is text.
-                return as_turns(as_structure(value, column), role, column)
+    """The messages in a cell. Text is one message from `role`, unless it is a transcript."""
+    if isinstance(value, str) and _TRANSCRIPT_START.match(value):
+        turns = _transcript("\n\n" + value.lstrip())
+        # Without its blank lines, `Human:` may also open a text that only quotes a dialogue.
+        asks = value.rstrip().endswith("\n\nAssistant:")
+        if value.startswith("\n\nHuman:") or asks or ("\n\nAssistant:" in value and turns[-1]["role"] == role):
+            value = turns
     if isinstance(value, dict):
-        value = value.get("messages", [value])
+        value = value["messages"] if isinstance(value.get("messages"), list) else [value]
     if not isinstance(value, list):
         return [{"role": role, "content": as_text(value, column)}]
     if len(value) > MAX_MESSAGES:

@@ -37,6 +37,8 @@ class NamedSet:
     env_name: str = "math"
     adapter: Adapter | None = None
     """None where the columns are already those of a usual layout."""
+    columns: tuple[str, ...] = ()
+    """What a local copy has, if no adapter says."""
     has_replies: bool = True
     generate: Callable[[], list[Row]] | None = None
     aliases: tuple[str, ...] = ()
@@ -140,10 +142,11 @@ def _program(statement: str, starter: str, solutions: list[str], kind: Kind) -> 
 
 
 _APPS = Adapter(_apps, ("question", "solutions", "input_output"), ("prompt", "completion"))
+_VERL, _SOLVED, _PAIRS = ("prompt", "reward_model"), ("problem", "answer"), ("chosen", "rejected")
 
 SETS = (
     NamedSet("arithmetic", env_name="arithmetic", generate=_arithmetic),
-    NamedSet("GSM8K", "openai/gsm8k", "main", validation="test"),
+    NamedSet("GSM8K", "openai/gsm8k", "main", validation="test", columns=("question", "answer")),
     NamedSet(
         "MATH",
         "DigitalLearningGmbH/MATH-lighteval",
@@ -151,12 +154,16 @@ SETS = (
         adapter=Adapter(_math, ("problem", "solution"), ("ground_truth",), distinctive=False),
         aliases=("competition_math", "hendrycks/competition_math"),
     ),
-    NamedSet("MATH-500", "HuggingFaceH4/MATH-500", train="test", validation="test"),
-    NamedSet("OpenMathInstruct-2", "nvidia/OpenMathInstruct-2", train="train_1M"),
-    NamedSet("DeepScaleR", "agentica-org/DeepScaleR-Preview-Dataset"),
-    NamedSet("AIME2024", "HuggingFaceH4/aime_2024", validation="train"),
-    NamedSet("DAPO-Math", "BytedTsinghua-SIA/DAPO-Math-17k", has_replies=False, aliases=("DAPOMath17K",)),
-    NamedSet("DAPOMathAIME2024", "BytedTsinghua-SIA/AIME-2024", validation="train", has_replies=False),
+    NamedSet("MATH-500", "HuggingFaceH4/MATH-500", train="test", validation="test", columns=_SOLVED),
+    NamedSet(
+        "OpenMathInstruct-2", "nvidia/OpenMathInstruct-2", train="train_1M", columns=("problem", "expected_answer")
+    ),
+    NamedSet("DeepScaleR", "agentica-org/DeepScaleR-Preview-Dataset", columns=_SOLVED),
+    NamedSet("AIME2024", "HuggingFaceH4/aime_2024", validation="train", columns=_SOLVED),
+    NamedSet(
+        "DAPO-Math", "BytedTsinghua-SIA/DAPO-Math-17k", columns=_VERL, has_replies=False, aliases=("DAPOMath17K",)
+    ),
+    NamedSet("DAPOMathAIME2024", "BytedTsinghua-SIA/AIME-2024", validation="train", columns=_VERL, has_replies=False),
     NamedSet(
         "Countdown",
         "Jiayi-Pan/Countdown-Tasks-3to4",
@@ -170,6 +177,7 @@ SETS = (
         "math",
         validation="online_eval",
         files="{split}/{subset}__*.parquet",
+        columns=_VERL,
         has_replies=False,
     ),
     NamedSet(
@@ -177,8 +185,8 @@ SETS = (
         "rajpurkar/squad",
         adapter=Adapter(_squad, ("context", "question", "answers"), ("prompt", "completion", "ground_truth")),
     ),
-    NamedSet("Tulu-3", "allenai/tulu-3-sft-mixture", aliases=("tulu3_sft_mixture",)),
-    NamedSet("Tulu3Preference", "allenai/llama-3.1-tulu-3-8b-preference-mixture"),
+    NamedSet("Tulu-3", "allenai/tulu-3-sft-mixture", columns=("messages",), aliases=("tulu3_sft_mixture",)),
+    NamedSet("Tulu3Preference", "allenai/llama-3.1-tulu-3-8b-preference-mixture", columns=_PAIRS),
     NamedSet(
         "HelpSteer3",
         "nvidia/HelpSteer3",
@@ -187,7 +195,13 @@ SETS = (
             _helpsteer3, ("context", "response1", "response2", "overall_preference"), ("prompt", "chosen", "rejected")
         ),
     ),
-    NamedSet("UltraFeedback", "HuggingFaceH4/ultrafeedback_binarized", train="train_prefs", validation="test_prefs"),
+    NamedSet(
+        "UltraFeedback",
+        "HuggingFaceH4/ultrafeedback_binarized",
+        train="train_prefs",
+        validation="test_prefs",
+        columns=_PAIRS,
+    ),
     NamedSet(
         "PKU-SafeRLHF",
         "PKU-Alignment/PKU-SafeRLHF",

@@ -27,6 +27,7 @@ class Origin:
         self.named = named = find_set(name) if name else None
         self.files: list[Path] = []
         self.hub, self.function = None, None
+        self._folder = False
 
         validating = key.startswith("data.validation")
         if validating and config.split_validation_size:
@@ -53,6 +54,11 @@ class Origin:
         else:
             raise UserError(f"{key} names no data; set {key}.data_path to a file, or {key}.dataset_name to a named set")
 
+    @property
+    def divided(self) -> bool:
+        """Whether `split` and `subset` have anything to choose from."""
+        return bool(self.hub) or self._folder
+
     def open(self) -> list[Rows]:
         config, files = self.config, self.files
         if self.hub and self._pattern and self.named and self.hub == self.named.hub:
@@ -76,6 +82,7 @@ class Origin:
 
     def _find(self, data_path: str) -> None:
         path, subset = Path(data_path).expanduser(), self._subset
+        self._folder = path.is_dir() and not (path / "state.json").is_file()
         if self._pattern and path.is_dir() and (files := sorted(path.glob(self._pattern))):
             self.files = files
             return

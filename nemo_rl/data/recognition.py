@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data.examples import Kind
 from nemo_rl.data.layouts import Layout
-from nemo_rl.data.messages import as_structure, as_turns
+from nemo_rl.data.messages import as_structure, as_turns, decoded
 from nemo_rl.data.readers.rows import BadRow, Row, fold
 
 # The usual names of each column, the likeliest first.
@@ -43,6 +44,11 @@ class Columns:
                 raise BadRow(f"{self._key}.{setting}={name}, but the columns are {self}")
         return None
 
+    def free(self, *usual: str) -> str | None:
+        """As `find`, among the columns that the recipe has not given a part."""
+        taken = {fold(name) for setting, name in self._config if setting.endswith("_key") and name}
+        return self.find(*(name for name in usual if name not in taken))
+
     def missing(self, what: str, *settings: str) -> BadRow:
         keys = " and ".join(f"{self._key}.{setting}" for setting in settings)
         return BadRow(f"cannot tell which of the columns {self} holds {what}; set {keys}")
@@ -51,9 +57,11 @@ class Columns:
         return ", ".join(f"`{name[:40]}`" for name in self.names[:20]) or "(none)"
 
 
-def recognise(columns: Columns, kind: Kind, first: Row) -> Layout:
-    """The layout of a file with these columns and this first row."""
-    parts = _prompt_columns(columns, kind)
+def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False) -> Layout:
+    """The layout of a file with these columns and this first row. An `adapted` row's prompt is complete."""
+    parts: dict[str, Any] = _prompt_columns(columns, kind)
+    if parts.get("prompt") and not adapted:
+        parts |= _rest_of_prompt(columns, parts["prompt"], first)
     parts["system"] = columns.given("system_key") or columns.find("system", "system_prompt")
     parts["tools"] = columns.given("tool_key") or columns.find("tools", "functions")
     chat, prompt = parts.get("chat"), parts.get("prompt")
@@ -76,6 +84,7 @@ def recognise(columns: Columns, kind: Kind, first: Row) -> Layout:
         if ranked := columns.find("completions"):
             parts |= {"chosen": None, "rejected": None, "ranked": ranked}
             return Layout("ranked completions", kind, **parts)
+        _refuse_plain_text(columns, chat or prompt)
         raise columns.missing("the better and the worse reply", "chosen_key", "rejected_key")
 
     answer = columns.given("output_key")
@@ -86,14 +95,28 @@ def recognise(columns: Columns, kind: Kind, first: Row) -> Layout:
     elif not answer and not (chat and _ends_in_reply(first, chat)):
         answer = columns.find(*REPLY, *CHOSEN, "ground_truth")
         if not answer and not chat:
+            _refuse_plain_text(columns, prompt)
             raise columns.missing("the reply", "output_key")
     if not chat and not prompt and not (kind == "conversation" and fold(answer) in CHOSEN):
+        if kind == "conversation":
+            _refuse_plain_text(columns, None)
         raise columns.missing("the prompt", "input_key")
+    if kind == "conversation" and not adapted and (label := columns.free("label", "kto_tag")):
+        marks = ("true", "false", "0", "1") if fold(answer) == "completion" else ("true", "false") if chat else ()
+        parts["label"] = label if str(first.get(label)).strip().lower() in marks else None
     return Layout(name, kind, answer=answer, **parts)
 
 
+def _refuse_plain_text(columns: Columns, prompt: str | None) -> None:
+    if (text := columns.find("text")) and prompt in (None, text):
+        raise BadRow(
+            f"training on plain text, as in `{text}`, is not supported; give `messages`, or a prompt and its reply in "
+            f"two columns (`input_key`, `output_key`), or for pairs `chosen` and `rejected`. The columns are {columns}"
+        )
+
+
 def _holds_turns(text: str) -> bool:
-    return len(as_turns(text, "assistant", "chosen")) > 1
+    return len(as_turns(decoded(text, "assistant"), "assistant", "chosen")) > 1
 
 
 def _ends_in_reply(row: Row, chat: str) -> bool:
@@ -110,16 +133,25 @@ def _prompt_columns(columns: Columns, kind: Kind) -> dict[str, str | None]:
         return {"prompt": prompt}
     if (chat := columns.find(*CHAT)) and not (kind == "pair" and columns.find("prompt")):
         return {"chat": chat}
-    found = {name: column for name in PROMPT if (column := columns.find(name))}
+    found = {name: column for name in PROMPT if (column := columns.free(name))}
     if "instruction" in found and found.keys() <= {"instruction", "input"}:
-        extra = found.get("input") or columns.find("context")
-        return {"prompt": found["instruction"], "context": extra, "history": columns.find("history")}
+        return {"prompt": found["instruction"]}
     if "input" in found and "instruction" not in found and columns.find("output"):
         return {"prompt": found["input"]}
     if "prompt" in found:
         return {"prompt": found["prompt"]}
     if len(found) > 1:
         raise columns.missing("the prompt", settings[0])
-    if found:
-        return {"prompt": next(iter(found.values())), "context": columns.find("context")}
-    return {"prompt": columns.find("context")}
+    return {"prompt": next(iter(found.values()), None) or columns.find("context")}
+
+
+def _rest_of_prompt(columns: Columns, prompt: str, first: Row) -> dict[str, str | None]:
+    if fold(prompt) == "instruction":
+        return {"context": columns.free("input", "context"), "history": columns.free("history")}
+    context = columns.free("context")
+    if (
+        not context or context == prompt or not columns.free(fold(prompt))
+    ):  # A column that the recipe names is taken alone.
+        return {}
+    structured = any(isinstance(first.get(name), dict | list) for name in (prompt, context))
+    return {} if structured else {"context": context}

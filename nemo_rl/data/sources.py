@@ -3,16 +3,19 @@
 import bisect
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from nemo_rl.config.schema.data import DatasetConfig
+from nemo_rl.data import notices
 from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.layouts import Sample
 from nemo_rl.data.named import recognise_set
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.prompt_files import PromptFiles
-from nemo_rl.data.readers.rows import BadRow, Row, Rows
+from nemo_rl.data.readers.csv_files import CsvRows
+from nemo_rl.data.readers.rows import BadRow, Row, Rows, fold
 from nemo_rl.data.recognition import Columns, recognise
 from nemo_rl.errors import UserError
 
@@ -30,23 +33,39 @@ class Table:
         self.rows = rows
         self._kind: Kind = kind
         config, key, names = origin.config, origin.key, {}
-        for index in range(min(len(rows), ROWS_FOR_COLUMNS)):
+        first_rows = range(min(len(rows), ROWS_FOR_COLUMNS))
+        for index in first_rows:
             with self._blame(index):
                 names |= dict.fromkeys(map(str, rows[index]))
         with self._blame(0):
             columns = Columns(names, config, key)
             keyed = config.input_key or config.prompt_key or config.chat_key
             self.named = named = origin.named or (None if keyed else recognise_set(columns.find))
+            fix = f"; if this is your own data, override with ~{key}.dataset_name" if origin.named else ""
             if named and not named.has_replies and kind != "prompt" and not (config.output_key or config.chosen_key):
-                raise UserError(f"{key}: {named.name} has prompts and answers for a reward, but no replies to learn")
+                raise UserError(
+                    f"{key}: {named.name} has prompts and answers for a reward, but no replies to learn{fix}"
+                )
             self._adapter = named.adapter if named else None
             if named and self._adapter:
                 self._needs = {name: columns.find(name) or "" for name in self._adapter.needs}
                 if absent := [name for name, found in self._needs.items() if not found]:
-                    raise BadRow(f"{named.name} has a column `{absent[0]}`, but the columns here are {columns}")
+                    raise BadRow(f"{named.name} has a column `{absent[0]}`, but the columns here are {columns}{fix}")
                 adds = self._adapter.adds if kind != "prompt" else self._adapter.adds_to_prompts
                 columns = Columns([*names, *adds], config, key)
-            self.layout = recognise(columns, kind, rows[0])
+            layout = recognise(columns, kind, rows[0], adapted=bool(self._adapter))
+            self.layout = layout = replace(layout, cells=isinstance(rows, CsvRows))
+
+            self.notices: list[str] = []
+            self.set_name = named.name if named else None
+            if named and config.data_path and (named.generate or not all(map(columns.find, named.columns))):
+                self.set_name = None
+                scored = f", yet it is scored by `{named.env_name}`" if kind == "prompt" and not config.env_name else ""
+                self.notices.append(f"{key}.data_path={config.data_path} is not a copy of {named.name}{scored}{fix}")
+            if not self.set_name:
+                self.notices += notices.unused_text(layout, columns, (rows[index] for index in first_rows), key)
+                self.notices += notices.messages_as_text(layout, rows[0], key)
+                self.notices += () if config.output_key else notices.second_answers(layout, columns, key)
 
     def read(self, index: int) -> tuple[Sample, Row]:
         try:  # Not `_blame`, as this runs for every row of a large file.
@@ -73,9 +92,22 @@ class Table:
 
 
 class Source:
-    """The rows of all of a dataset's files, numbered as one."""
+    """The rows of all of a dataset's files, numbered as one.
 
-    def __init__(self, config: DatasetConfig, key: str, kind: Kind) -> None:
+    `default_env` scores it unless it or its named set says otherwise. Under `own_rewards`, a row needs no answer.
+    """
+
+    def __init__(
+        self,
+        config: DatasetConfig,
+        key: str,
+        kind: Kind,
+        *,
+        default_env: str = "math",
+        own_rewards: Container[str] = (),
+    ) -> None:
+        self.key = key
+        self._kind: Kind = kind
         origin = Origin(config, key)
         self._prompt_files = PromptFiles(config, key)
         self.label = config.data_path or str(config.dataset_name)
@@ -87,10 +119,22 @@ class Source:
         self._starts = [0, *itertools.accumulate(len(table.rows) for table in self._tables)]
         self._size = min(self._starts[-1], config.max_samples or self._starts[-1])
         named = self._tables[0].named
-        self.env_name = config.env_name or (named.env_name if named else "math")
+        self.has_own_env = bool(config.env_name or named)
+        self.env_name = config.env_name or (named.env_name if named else default_env)
+        self.unanswered: str | None = None
+        """After `check`, where the first prompt with no answer is."""
+        for table in self._tables:
+            table.layout = replace(table.layout, optional_answer=self.env_name in own_rewards)
         self.layout = "; ".join(dict.fromkeys(str(table.layout) for table in self._tables))
-        if named:
-            self.layout = f"{named.name}, {self.layout}"
+        if name := self._tables[0].set_name:
+            self.layout = f"{name}, {self.layout}"
+        self.places: set[object] = {file.resolve() for file in origin.files} or {
+            (origin.hub or config.data_path, config.subset, self.where(0))
+        }
+        """What is read, such that two sources share a place only if they share rows."""
+        found = [*notices.idle_keys(origin, kind), *(notice for table in self._tables for notice in table.notices)]
+        for notice in dict.fromkeys(found):
+            logger.warning(notice)
 
     def __len__(self) -> int:
         return self._size
@@ -104,9 +148,12 @@ class Source:
         table, index = self._locate(index)
         sample, row = table.read(index)
         self._prompt_files.apply(sample)
-        columns = {name: value for name, value in row.items() if name not in (table.layout.prompt, table.layout.chat)}
-        if sample.ground_truth is not None:
-            columns["ground_truth"] = sample.ground_truth
+        columns, answer = dict(row), table.layout.answer
+        if self._kind == "prompt" and (answer or sample.ground_truth is not None):
+            # A column of that name is the user's own, and stays as it is. Messages stand for their last one's text.
+            own = row.get(answer, sample.ground_truth) if answer and fold(answer) == "ground_truth" else None
+            is_turns = isinstance(own, list) and own and isinstance(own[-1], dict) and "role" in own[-1]
+            columns["ground_truth"] = sample.ground_truth if own is None or is_turns else own
         return sample, columns
 
     def check(self) -> None:
@@ -116,10 +163,12 @@ class Source:
             logger.warning(f"{self.label} has {len(self):,} rows: one in {step} is checked now, the rest when used")
         for table, start in zip(self._tables, self._starts, strict=False):
             for index in range(0, min(len(table.rows), len(self) - start), step):
-                try:  # noqa: SIM105 (suppress() would add a third to the time of this loop)
-                    table.read(index)
+                try:
+                    sample, _ = table.read(index)
                 except Unusable:
-                    pass
+                    continue
+                if sample.ground_truth is None and self._kind == "prompt" and not self.unanswered:
+                    self.unanswered = table.rows.source(index)
 
     def _locate(self, index: int) -> tuple[Table, int]:
         number = bisect.bisect_right(self._starts, index) - 1

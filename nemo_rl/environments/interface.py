@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from nemo_rl.data.answers import answer_text
 from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:
@@ -36,12 +37,12 @@ class Episode:
     def ground_truth(self) -> str:
         """The reference answer as text, for the environments that cannot do without one."""
         value = self.columns.get("ground_truth")
-        if not isinstance(value, str | int | float) or value != value or not str(value).strip():
+        if (text := answer_text(value)) is None:
             raise UserError(
-                f"{self.source}: the `{self.env_name}` environment needs a reference answer, as text or a number, "
+                f"{self.source}: the `{self.env_name}` environment needs a reference answer, "
                 f"and this row has {value!r:.80}; fill it in, or set `output_key` to the column that holds it"
             )
-        return str(value).strip()
+        return text.strip()
 
 
 class Scorer(ABC):

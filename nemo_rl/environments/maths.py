@@ -15,6 +15,9 @@ logger = logging.getLogger(__name__)
 
 _FINAL_NUMBER = re.compile(r"####[ \t]*(-?\$?[\d.][\d.,/]*)\s*\Z")
 _SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}")
+_STYLE = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
+_PRODUCT = re.compile(r"a?b?c?d?|m?n?|p?q?r?|x?y?z?")
+"""Letters that are the usual variables multiplied, and no word."""
 
 
 class MathScorer(Scorer):
@@ -46,18 +49,23 @@ def load_verifier() -> Callable[[tuple[str, str]], float]:
     parse = functools.partial(math_verify.parse, parsing_timeout=0)
 
     @functools.lru_cache(maxsize=256)
-    def parse_reference(text: str) -> list:
+    def parse_reference(text: str) -> list | None:
+        """None for words, which math-verify would read as products of their letters, in any order."""
         if "####" not in text and "\\boxed" not in text and _is_prose(text) and (found := parse(text)):
             return found
         # Outside a box, math-verify would read `2\sqrt{3}` as 2 and `1, 2, 3` as 3.
-        return parse(f"\\boxed{{{final_answer(text)}}}")
+        return None if _is_words(final_answer(text)) else parse(f"\\boxed{{{final_answer(text)}}}")
 
     def verify(pair: tuple[str, str]) -> float:
         reply, reference = pair
+        if (expected := parse_reference(reference)) is None:
+            return float(_folded(_stated_words(reply)) == _folded(final_answer(reference)))
+        if reply.strip() == final_answer(reference):  # math-verify finds no answer in a bare `x` or `B`.
+            return 1.0
         # math-verify does not know GSM8K's marker, and would prefer a number that follows the word "answer".
         if marked := _FINAL_NUMBER.search(reply):
             reply = marked[1]
-        return float(math_verify.verify(parse_reference(reference), parse(reply), timeout_seconds=None))
+        return float(math_verify.verify(expected, parse(reply), timeout_seconds=None))
 
     verify(("\\boxed{x + \\frac{1}{2}}", "0.5 + x"))  # builds the parser's tables before any item's clock runs
     return verify
@@ -83,6 +91,27 @@ def _argument(latex: str) -> str:
             if depth == 0:
                 return latex[1 : token.start()]
     return latex.partition("$")[0]
+
+
+def _is_words(answer: str) -> bool:
+    text = _STYLE.sub(r"\1", answer).strip(" .!?")
+    if _PRODUCT.fullmatch(answer) or not re.fullmatch(r"(?:[^\W\d_]|[ ,.'’-])+", text):
+        return False
+    return bool(re.search(r"\w{4}" if "-" in text else r"\w{2}", text))  # `ab-cd` is a formula.
+
+
+def _stated_words(reply: str) -> str:
+    """A reply's last box or `####`, or else what follows its last "answer is", its last formula, or all of it."""
+    if "####" not in reply and not re.search(r"\\(?:boxed|fbox)\b", reply):
+        stated = re.findall(r"(?i)\banswer\b[* ]*(?:is\b[* ]*:?|:)[*\s]*(.+)", reply)
+        reply = (stated or re.findall(r"\$([^$]+)\$", reply) or [reply])[-1]
+    return final_answer(reply)
+
+
+def _folded(words: str) -> list[str]:
+    """Without case, spacing and styling. As in any list of answers, the order between commas does not count."""
+    text = re.sub(r"\\(?:cdot|times|[ ,;!])|[\s*]", "", _STYLE.sub(r"\1", words)).casefold().replace("’", "'")
+    return sorted(text.strip(".!?\"'“”`").split(","))
 
 
 def _is_prose(text: str) -> bool:

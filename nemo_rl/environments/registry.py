@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -49,10 +49,25 @@ class Environments:
         return [rewards[index] for index in range(len(episodes))]
 
 
-def problems(configs: dict[str, EnvConfig], names: set[str]) -> list[str]:
-    """What is wrong with the environments in `names`, as far as that shows without running anyone's code."""
-    known = sorted(BUILT_IN.keys() | {name for name, config in configs.items() if _is_users(config)})
-    found = []
+def own_rewards(configs: dict[str, EnvConfig]) -> set[str]:
+    """The environments that run a user's code. The others need each row's answer."""
+    return {name for name, config in configs.items() if _is_users(config)}
+
+
+def problems(
+    configs: dict[str, EnvConfig], names: set[str], unanswered: Sequence[tuple[str, str, str]] = ()
+) -> list[str]:
+    """What is wrong with the environments in `names`, as far as that shows without running anyone's code.
+
+    `unanswered` is `Splits.unanswered`.
+    """
+    known = sorted(BUILT_IN.keys() | own_rewards(configs))
+    found = [
+        f"{place}: the row has no answer, and the `{name}` environment needs one; set {key}.output_key to the column "
+        f"that holds it, or {key}.env_name to a reward of your own"
+        for key, name, place in unanswered
+        if name in BUILT_IN.keys() - own_rewards(configs)
+    ]
     for name in sorted(names):
         key, config = f"env.{name}", configs.get(name, EnvConfig())
         if name not in known:

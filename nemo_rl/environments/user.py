@@ -43,18 +43,18 @@ class UserScorer(Scorer):
         parts = [list(itertools.chain(*part)) for part in itertools.batched(groups, size)]
         results = self._pool.map(parts)
 
-        self._lost_batches = self._lost_batches + 1 if all(isinstance(result, Lost) for result in results) else 0
-        rewards = []
+        rewards, lost = [], None
         for part, result in zip(parts, results, strict=True):
             if isinstance(result, Lost):
-                if self._lost_batches >= MAX_LOST_BATCHES:
-                    raise UserError(
-                        f"{self._key} has scored nothing in {MAX_LOST_BATCHES} batches in a row: the scorer "
-                        f"{result.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
-                    )
                 logger.warning("%s could not score %d replies: the scorer %s", self._key, len(part), result.reason)
-                result = [None] * len(part)
+                lost, result = result, [None] * len(part)
             rewards += result
+        self._lost_batches = self._lost_batches + 1 if all(reward is None for reward in rewards) else 0
+        if self._lost_batches >= MAX_LOST_BATCHES:
+            why = "every reward was None, NaN or infinite; return a number, such as 0, for a reply that is only wrong"
+            if lost:
+                why = f"the scorer {lost.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
+            raise UserError(f"{self._key} has scored nothing in {MAX_LOST_BATCHES} batches in a row: {why}")
         return rewards
 
     def close(self) -> None:

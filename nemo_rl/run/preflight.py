@@ -13,7 +13,7 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import GRPORecipe, Recipe, SFTRecipe
 from nemo_rl.data.check import missing_files
 from nemo_rl.data.hub import DataUnavailableError
-from nemo_rl.data.loading import Splits, load_data
+from nemo_rl.data.loading import DataErrors, Splits, load_data
 from nemo_rl.data.sampler import Sampler
 from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer
 from nemo_rl.environments import registry
@@ -39,10 +39,10 @@ class Preflight:
     def attempt(self) -> Iterator[None]:
         try:
             yield
-        except (ModelUnavailableError, TokenizerUnavailableError, DataUnavailableError) as error:
-            self.unreachable.append(str(error))
-        except UserError as error:
-            self.problems.append(str(error))
+        except UserError as raised:
+            for error in raised.errors if isinstance(raised, DataErrors) else [raised]:
+                away = isinstance(error, ModelUnavailableError | TokenizerUnavailableError | DataUnavailableError)
+                (self.unreachable if away else self.problems).append(str(error))
 
 
 def colocation(recipe: Recipe) -> ColocatedConfig | None:
@@ -71,7 +71,13 @@ def preflight(recipe: Recipe) -> Preflight:
         with found.attempt():
             last_turn = isinstance(recipe, SFTRecipe) and recipe.sft.only_unmask_final
             found.data = load_data(
-                recipe.data, policy, found.tokenizer, recipe.example_kind, seed=loop.seed, only_last_turn=last_turn
+                recipe.data,
+                policy,
+                found.tokenizer,
+                recipe.example_kind,
+                seed=loop.seed,
+                only_last_turn=last_turn,
+                own_rewards=registry.own_rewards(recipe.env) if isinstance(recipe, GRPORecipe) else (),
             )
             found.sampler = Sampler(
                 found.data.train,
@@ -83,7 +89,8 @@ def preflight(recipe: Recipe) -> Preflight:
     if isinstance(recipe, GRPORecipe):
         found.problems += _rollout_problems(recipe)
         named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
-        found.problems += registry.problems(recipe.env, found.data.env_names if found.data else named)
+        names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
+        found.problems += registry.problems(recipe.env, names, unanswered)
     return found
 
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nemo_rl.config import fields, keys
-from nemo_rl.config.loading import ConfigError, algorithm_of, command_of, load_recipe
+from nemo_rl.config.loading import SCHEMAS, ConfigError, algorithm_of, command_of, load_recipe
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.config.validation import Validation
@@ -58,6 +58,13 @@ def test_common_spellings_are_accepted(load, override, key, expected):
         ("grpo.seed=true", "grpo.seed=true should be a number"),
         ("policy.generation.top_k=false", "policy.generation.top_k=false should be a number"),
         ("policy.generation.stop_token_ids=[1,true]", "stop_token_ids.1=true should be a number"),
+        ("grpo.max_num_epochs=0", "grpo.max_num_epochs=0: use 1 or more, or -1"),
+        ("grpo.max_num_epochs=-2", "grpo.max_num_epochs=-2: use 1 or more, or -1"),
+        ("grpo.max_num_steps=-2", "greater than or equal to -1"),
+        ("learning_rate=1e-5", "did you mean policy.optimizer.kwargs.lr?"),
+        ("grpo.beta=0.1", "did you mean loss_fn.reference_policy_kl_penalty?"),
+        ("num_generations=4", "did you mean grpo.num_generations_per_prompt?"),
+        ("policy.max_steps=4", "did you mean grpo.max_num_steps?"),
         ("grpo.seed=1.5", "grpo.seed=1.5 should be a valid integer"),
         ("policy.generation.temperature=nan", "temperature=NaN should be a finite number"),
         ("policy.generation.top_p=2", "top_p=2 should be less than or equal to 1"),
@@ -78,6 +85,12 @@ def test_common_spellings_are_accepted(load, override, key, expected):
 def test_one_mistake_gives_one_message(problems, override, message):
     [problem] = problems(override)
     assert message in problem
+
+
+def test_each_of_trls_names_points_to_a_key_that_exists():
+    known = {key for schema in SCHEMAS.values() for key, _ in fields.walk(schema)}
+    suggested = {key.format(algorithm="sft") for found in keys.TRL_NAMES.values() for key in found}
+    assert {key.partition(".kwargs.")[0] for key in suggested} <= known
 
 
 def test_all_problems_come_at_once_beside_the_sound_part_of_the_recipe(load):

@@ -59,11 +59,22 @@ def tokenizer():
 def load(tokenizer, write):
     """The splits of these rows, or of `train` settings. Other keywords go under `data`."""
 
-    def load(train, kind="conversation", length=4096, seed=0, only_last_turn=False, tokenizer=tokenizer, **data):
+    def load(
+        train,
+        kind="conversation",
+        length=4096,
+        seed=0,
+        only_last_turn=False,
+        tokenizer=tokenizer,
+        own_rewards=(),
+        **data,
+    ):
         if isinstance(train, list) and not train[0].keys() & {"data_path", "dataset_name"}:
             train = {"data_path": write(train)}
         policy = PolicyConfig(model_name="tiny", max_total_sequence_length=length)
         data = DataConfig(train=train, **data)
-        return load_data(data, policy, tokenizer, kind, seed=seed, only_last_turn=only_last_turn)
+        return load_data(
+            data, policy, tokenizer, kind, seed=seed, only_last_turn=only_last_turn, own_rewards=own_rewards
+        )
 
     return load

@@ -13,6 +13,7 @@ S, Q, A, B = (
     for role, content in [("system", "S"), ("user", "Q"), ("assistant", "A"), ("assistant", "B")]
 )
 HUMAN, GPT_A, GPT_B = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}, {"from": "gpt", "value": "B"}
+Q2 = {"role": "user", "content": "Q2"}
 PAIR = ("u:Q", "a:A", "a:B")
 HH = "\n\nHuman: Q\n\nAssistant:"
 
@@ -52,6 +53,26 @@ LAYOUTS = [
         "chosen/rejected",
         ("u:It is", "a: blue.", "a: black."),
     ),
+    ("conversation", {"context": "C", "input": "Q", "output": "A"}, "context in", ("u:Q\n\nC", "a:A")),
+    ("conversation", {"context": "C", "prompt": "Q", "response": "A"}, "context in", ("u:Q\n\nC", "a:A")),
+    ("conversation", {"context": "C", "prompt": "C Q", "response": "A"}, "context in", ("u:C Q", "a:A")),
+    ("conversation", {"prompt": "Q", "completion": "A", "label": True}, "label in", ("u:Q", "a:A")),
+    ("conversation", {"prompt": "Q", "completion": "A", "label": False}, "label in", "`label` marks the reply as bad"),
+    ("conversation", {"messages": [Q, A], "label": False}, "label in", "`label` marks the reply as bad"),
+    ("pair", {"prompt": "It is", "chosen": "It is A", "rejected": "It is B"}, "chosen", ("u:It is", "a: A", "a: B")),
+    ("pair", {"prompt": "It is", "chosen": "It is A", "rejected": "B"}, "chosen", ("u:It is", "a:It is A", "a:B")),
+    ("pair", {"prompt": "A", "chosen": "Ant", "rejected": "Ape"}, "chosen", ("u:A", "a:Ant", "a:Ape")),
+    (
+        "pair",
+        {"prompt": [S, Q, B, Q2], "chosen": [Q2, A], "rejected": [Q2, B]},
+        "chosen",
+        ("s:S | u:Q | a:B | u:Q2", "a:A", "a:B"),
+    ),
+    ("conversation", {"prompt": [Q, B, Q2], "completion": [Q2, A]}, "prompt", ("u:Q | a:B | u:Q2", "a:A")),
+    ("pair", {"chosen": HH.lstrip() + " A", "rejected": HH.lstrip() + " B"}, "chosen", PAIR),
+    ("pair", {"prompt": HH.lstrip(), "chosen": " A", "rejected": " B"}, "chosen", PAIR),
+    ("pair", {"prompt": "Q", "chosen": "A", "rejected": "A"}, "chosen", "the two replies are the same"),
+    ("pair", {"chosen": [Q, A], "rejected": [Q, A]}, "chosen", "the two replies are the same"),
     ("pair", {"prompt": HH, "chosen": " A", "rejected": " B"}, "chosen/rejected", PAIR),
     ("pair", {"chosen": HH + " A", "rejected": HH + " B"}, "chosen/rejected", PAIR),
     ("pair", {"instruction": "Q", "input": "", "output": "x", "chosen": "A", "rejected": "B"}, "Alpaca with", PAIR),
@@ -86,6 +107,32 @@ def test_a_layout_survives_being_saved_as_csv(write, read, kind, row, name, expe
     assert read(write(out.getvalue(), "rows.csv"), kind) == [expected]
 
 
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"messages": "hello", "status": 200}',
+        '{"messages": []}',
+        json.dumps({"messages": [Q, A]}),
+        json.dumps(A),
+        json.dumps([Q, A]),
+        "Human: Q\n\nAssistant: A",
+    ],
+)
+def test_a_reply_that_looks_like_messages_stays_as_typed(write, read, reply, name):
+    out = io.StringIO()
+    csv.writer(out).writerows([("input", "output"), ("Write", reply)])
+    path = write(out.getvalue() if name == "rows.csv" else [{"input": "Write", "output": reply}], name)
+    assert read(path, "conversation") == [("u:Write", f"a:{reply}")]
+
+
+@pytest.mark.parametrize("key", ["input_key", "prompt_key"])
+def test_naming_alpacas_instruction_keeps_its_input(write, read, key):
+    path = write([{"instruction": "Q", "input": "I", "output": "A"}])
+    assert read(path, **{key: "instruction"}) == [("u:Q\n\nI", "A")]
+    assert read(path, **{key: "instruction"}, output_key="input") == [("u:Q", "I")]
+
+
 def test_keys_name_unusual_columns(write, read):
     path = write([{"ask": "Q", "good": "A", "bad": "B", "turns": [Q, B], "rules": "S"}])
     assert read(path, input_key="ask", output_key="good") == [("u:Q", "A")]
@@ -100,6 +147,8 @@ def test_keys_name_unusual_columns(write, read):
         ("prompt", {"question": "Q", "problem": "P"}, {}, r"holds the prompt; set data.train.input_key"),
         ("prompt", {"input": "Q"}, {"output_key": "y"}, r"data.train.output_key=y, but the columns are `input`"),
         ("conversation", {"input": "Q"}, {}, r"holds the reply; set data.train.output_key"),
+        ("conversation", {"text": "Q A"}, {}, r"plain text, as in `text`, is not supported; give `messages`"),
+        ("conversation", {"text": "Q A"}, {"output_key": "text"}, r"plain text"),
         ("pair", {"input": "Q", "output": "A"}, {}, r"set data.train.chosen_key and data.train.rejected_key"),
         ("pair", {"ask": "Q", "chosen": "It is so", "rejected": "It is not"}, {}, r"set data.train.prompt_key"),
         ("pair", {"chosen": "A", "rejected": "B"}, {}, r"no prompt column"),

@@ -22,7 +22,7 @@ def test_a_prompt_carries_its_ids_columns_and_place(load, write, tokenizer):
     path = write('\n{"input": "Q", "output": 2.50, "level": 3}\n')
     splits = load({"data_path": path, "dataset_name": "ResponseDataset"}, "prompt")
     ids = tokenizer.encode("<bos>u:Q<eos>a:")
-    columns = {"output": 2.5, "level": 3, "ground_truth": "2.50"}
+    columns = {"input": "Q", "output": 2.5, "level": 3, "ground_truth": "2.50"}
     assert splits.train[0] == Prompt(ids, [{"role": "user", "content": "Q"}], columns, "math", f"{path}:2")
     assert (splits.validation, splits.env_names) == ({}, {"math"})
 
@@ -72,6 +72,52 @@ def test_validation_sets_are_grouped_by_name_and_a_limit_draws_on_every_part(loa
         "default": [10, 20, 11, 21],
         "hard": [30, 30],
     }
+
+
+def test_a_limit_is_announced(load, caplog):
+    caplog.set_level("INFO", "nemo_rl")
+    dataset = load(numbered(5), "prompt").train
+    assert len(dataset.usable(5)) == 5 and "Using" not in caplog.text
+    assert len(dataset.usable(3)) == 3 and "Using 3 of 5 rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("envs", "keys", "expected"),
+    [
+        (["mine", "mine"], {}, "mine"),
+        (["mine"], {"env_name": "other"}, "other"),
+        (["mine"], {"dataset_name": "gsm8k"}, "math"),
+        (["mine", "other"], {}, "math"),
+    ],
+)
+def test_validation_takes_the_environment_that_training_agrees_on(load, write, caplog, envs, keys, expected):
+    train = [{"data_path": write(numbered(2)), "env_name": env} for env in envs]
+    splits = load(train, "prompt", validation={"data_path": write(numbered(2), "v.jsonl"), **keys})
+    assert splits.validation["default"][0].env_name == expected
+    assert ("so `math` scores data.validation" in caplog.text) == (len(set(envs)) > 1)
+
+
+@pytest.mark.parametrize("value", [5, [1, 2], {"a": 1}, True, "Add.\n#### 5"])
+def test_a_ground_truth_column_stays_as_it_is_in_the_file(load, value):
+    found = load([{"question": "Q", "ground_truth": value}], "prompt").train[0].columns
+    assert found == {"question": "Q", "ground_truth": value} and type(found["ground_truth"]) is type(value)
+
+
+def test_only_built_in_environments_need_answers(load, write):
+    rows = [{"input": "Q", "output": value} for value in ("4", None, "")]
+    splits = load(rows, "prompt", own_rewards={"math"})
+    assert [prompt.columns["ground_truth"] for prompt in splits.train.usable()] == ["4", None, None]
+    with pytest.raises(UserError, match=r"rows.jsonl:2: the row has no value"):
+        load(rows, "prompt")
+    path = write([{"prompt": "Q"}])
+    assert load({"data_path": path}, "prompt").unanswered == [("data.train", "math", f"{path}:1")]
+    assert load(numbered(2), "prompt").unanswered == []
+
+
+def test_bad_rows_of_training_and_validation_are_both_reported(load, write):
+    rows = [*numbered(1), {"input": "Q"}]
+    with pytest.raises(UserError, match=r"rows.jsonl:2: .*\n.*v.jsonl:2: "):
+        load(rows, validation={"data_path": write(rows, "v.jsonl")})
 
 
 def test_default_fills_only_what_is_left_out_also_in_a_saved_config():
@@ -163,6 +209,10 @@ def test_check_says_when_it_looks_at_a_sample(load, tokenizer):
 )
 def test_public_files_load_by_their_path(public_data, load, read, name, kinds, rows, keys):
     for kind in kinds.split():
-        assert sum(isinstance(row, tuple) for row in read(public_data / name, kind, **keys)) == rows
+        found = read(public_data / name, kind, **keys)
+        ties = {"preference/politeness.json": 6, "preference/hh_helpful.jsonl": 1}.get(name, 0) if kind == "pair" else 0
+        assert [row for row in found if not isinstance(row, tuple)] == ["the two replies are the same"] * ties
+        assert len(found) == rows
         dataset = load({"data_path": str(public_data / name), **keys}, kind, length=100_000).train
-        assert not [example for index in range(min(rows, 30)) if isinstance(example := dataset[index], Dropped)]
+        first = [index for index, row in enumerate(found[:30]) if isinstance(row, tuple)]
+        assert not [example for index in first if isinstance(example := dataset[index], Dropped)]

@@ -123,6 +123,43 @@ def test_a_tsv_without_quoting_keeps_its_quotes(write, read, caplog):
     assert "rows.tsv:2 is not quoted" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "rows", [[("a", '"5 inch'), ("b", 'six"')], [('"5 inch', "a"), ('six"', "b")], [('"Hello"', "a"), ("b", '"x, y"')]]
+)
+def test_quotes_in_an_unquoted_tsv_neither_join_rows_nor_vanish(write, read, rows):
+    path = write("input\toutput\n" + "".join(f"{prompt}\t{answer}\n" for prompt, answer in rows), "rows.tsv")
+    assert read(path) == [(f"u:{prompt}", answer) for prompt, answer in rows]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("answer", ['"Hello"', "def f():\n\treturn 1", "a\tb", "plain"])
+def test_a_quoted_tsv_is_unquoted(write, read, answer, quoting):
+    out = io.StringIO()
+    csv.writer(out, delimiter="\t", quoting=quoting).writerows([("input", "output"), ("q", answer)])
+    assert read(write(out.getvalue(), "rows.tsv")) == [("u:q", answer)]
+
+
+@pytest.mark.parametrize(
+    ("content", "first", "rows"),
+    [
+        ("Prompt,Category,Reply\na,b,c\nquestion,x,answer\nd,e,f\ng,h,i\n", {"Prompt": "a"}, 4),
+        ("de,en\nFrage,question\nHund,dog\n", {"de": "Frage"}, 2),
+        ("de,en\nHund,dog\ninput,output\nHaus,house\n", {"de": "Hund"}, 3),
+        ("Prompt\tReply\nquestion, answer, both\tx\na\tb\n", {"Reply": "x"}, 2),
+        ("Questions, week 3\nquestion,answer\na,b\n", {"question": "a"}, 1),
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(write, content, first, rows):
+    found = read_file(Path(write(content, "rows.csv")), headers={"prompt", "question", "answer", "input", "output"})
+    assert len(found) == rows and first.items() <= found[0].items()
+
+
+def test_skipped_lines_are_named(write, read, caplog):
+    assert len(read(write("Week 3\n\ninput,output\na,b\ninput,output\nc,d\n", "rows.csv"))) == 2
+    assert "line 3 is taken as the header, so lines 1 to 2 are skipped" in caplog.text
+    assert "lines that repeat the header are skipped: 5" in caplog.text
+
+
 def test_unusual_headers_are_found_below_a_title_by_their_keys(write, read):
     path = write("Blatt 1;;\nNr;Frage;Lösung\n1;Wie viel?;0,5\n", "rows.csv")
     assert read(path, input_key="frage", output_key="Lösung") == [("u:Wie viel?", "0,5")]

@@ -33,6 +33,19 @@ def test_a_half_is_a_half_however_it_is_written(score, reference):
         (r"2\sqrt{3}", r"$\sqrt{12}$", "2"),
         (r"\left( 3, \frac{\pi}{2} \right)", r"\boxed{(3, \pi/2)}", r"\boxed{(\pi/2, 3)}"),
         (r"\text{Evelyn}", r"\boxed{Evelyn}", r"\boxed{Carla}"),
+        ("paris", r"\boxed{Paris}", r"\boxed{sirap}"),
+        ("no", "No.", r"\boxed{on}"),
+        ("Paris", "Paris", "Paris or Rome"),
+        ("New York", "I think.\nThe answer is **new york**.", r"\boxed{York New}"),
+        (r"\text{east}", r"So it is $\boxed{\textbf{East}}$.", r"\boxed{\text{seat}}"),
+        (r"\text{(C)}", r"\boxed{\text{(C)}}", r"\boxed{\text{(B)}}"),
+        ("ab", r"\boxed{ba}", r"\boxed{a+b}"),
+        ("bh", r"It is $b \cdot h$.", r"\boxed{-bh}"),
+        ("p - q", r"\boxed{-q + p}", r"\boxed{q - p}"),
+        ("B", "B", "C"),
+        ("The answer is $x$.", r"\boxed{x}", r"\boxed{y}"),
+        (True, "True", "false"),
+        ([1, 2], r"\boxed{[1, 2]}", r"\boxed{[1, 3]}"),
         ("The answer to part one is $3, so she has 3 * 6 = <<3*6=18>>18.\n#### 18", "18", "3"),
         ("18", "The answer to part one is 3, so she has 18.\n#### 18", "The answer is 18.\n#### 3"),
         (r"First $\boxed{2}$. The final answer is $2$ more: $\boxed{\frac{8}{2}}.$", "4", "2"),
@@ -59,7 +72,7 @@ def test_a_right_answer_scores_from_any_thread(score):
     assert results == [[1, 0]] * 8
 
 
-@pytest.mark.parametrize("reference", [None, " ", float("nan"), ["4"], "Add them.\n####", r"\boxed{}"])
+@pytest.mark.parametrize("reference", [None, " ", float("nan"), [], "Add them.\n####", r"\boxed{}"])
 def test_a_row_with_no_reference_is_named(score, reference):
     with pytest.raises(UserError, match=r"rows\.jsonl:1: .*reference answer"):
         score([("4", reference)])

@@ -27,6 +27,14 @@ def test_an_unknown_name_is_refused_with_the_nearest():
         Environments({}, {"maths"})
 
 
+def test_rows_with_no_answer_are_a_problem_only_for_a_built_in_environment(python_file):
+    unanswered = [("data.train", "math", "rows.jsonl:1")]
+    [problem] = problems({}, {"math"}, unanswered)
+    assert re.match(r"rows.jsonl:1: the row has no answer.*data.train.output_key", problem)
+    config = EnvConfig(reward_function=f"{python_file('def reward(): ...')}:reward")
+    assert problems({"math": config}, {"math"}, unanswered) == []
+
+
 def test_all_problems_are_found_without_running_anything(python_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr(subprocess, "Popen")

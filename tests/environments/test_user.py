@@ -182,6 +182,14 @@ def test_a_function_that_dies_every_time_ends_the_run(function, episode):
             environments.score([episode()])
 
 
+def test_a_function_that_scores_nothing_three_times_in_a_row_ends_the_run(function, episode):
+    with function("def reward(n): return n") as environments:
+        for batch in ([None], [None], [None, 0], [None], [None]):
+            assert environments.score([episode(n=n) for n in batch]) == batch
+        with pytest.raises(UserError, match="3 batches in a row: every reward was None"):
+            environments.score([episode(n=None)])
+
+
 def test_an_environment_gets_its_cfg_and_its_own_copy_of_each_row(python_file, episode):
     with start(class_path=f"{python_file(ENVIRONMENT)}:Mine", cfg={"prize": 3}) as environments:
         assert environments.score([episode("4")] * 2 + [episode("5")]) == [3, 3, 0]

@@ -35,7 +35,7 @@ class RowsConfig(Section):
     system_prompt_file: str | None = None
     """A text file that becomes the system message of rows that have none."""
     env_name: str | None = None
-    """The section of `env` that scores this set. By default a named set's own, else `math`."""
+    """The environment that scores this set. By default a named set's own; for validation, training's; else `math`."""
     max_samples: PositiveInt | None = None
     """Use only this many rows, from the start."""
     split_validation_size: NonNegativeFloat = 0

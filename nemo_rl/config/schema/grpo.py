@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_rl.config.schema.base import Section
 
@@ -10,7 +10,7 @@ from nemo_rl.config.schema.base import Section
 class LoopConfig(Section):
     """The keys that every algorithm's section has."""
 
-    max_num_steps: int = 1_000_000
+    max_num_steps: int = Field(default=1_000_000, ge=-1)
     """Stop after this many steps; -1 sets no limit."""
     max_num_epochs: int = 1
     """Stop after this many passes over the data; -1 sets no limit."""
@@ -22,6 +22,13 @@ class LoopConfig(Section):
     """Validate after the last step."""
     seed: NonNegativeInt = 42
     """Seeds the data order and the sampler."""
+
+    @field_validator("max_num_epochs")
+    @classmethod
+    def _trains(cls, epochs: int) -> int:
+        if epochs == 0 or epochs < -1:
+            raise ValueError("use 1 or more, or -1 for no limit")
+        return epochs
 
 
 class GRPOConfig(LoopConfig):

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -19,10 +20,15 @@ logger = logging.getLogger(__name__)
 
 DELIMITERS = ",\t;|"
 LINES_FOR_HEADER = 50
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+
+
+class CsvRows(JsonRows):
+    """Rows whose every value is text."""
 
 
 class _BadQuotes(UserError):
-    pass
+    line = 0
 
 
 @dataclass(frozen=True)
@@ -47,32 +53,77 @@ def read_csv(file: IO[bytes], name: str, headers: Collection[str]) -> Rows:
                 yield line.lstrip("\ufeff\x1a")
 
         try:
-            shape = _find_header(list(itertools.islice(lines(), LINES_FOR_HEADER)), headers)
-            try:
-                return JsonRows.store(name, _rows(lines(), name, shape))
-            except _BadQuotes as error:
-                if shape.delimiter != "\t":
-                    raise
-                # Many programs write tab-separated files with no quoting at all.
-                logger.warning(f"{str(error).partition(': ')[0]} is not quoted as CSV is, so quotes are read as text")
-                return JsonRows.store(name, _rows(lines(), name, replace(shape, quoted=False)))
+            top = list(itertools.islice(lines(), LINES_FOR_HEADER))
+            shape = _find_header(top, headers)
+            if any(line.strip() for line in top[: shape.header_line - 1]):
+                skipped = "line 1 is" if shape.header_line == 2 else f"lines 1 to {shape.header_line - 1} are"
+                logger.warning(f"{name}: line {shape.header_line} is taken as the header, so {skipped} skipped")
+            # Many programs write tab-separated files with no quoting at all.
+            if not (line := shape.delimiter == "\t" and _unquoted_line(lines(), shape)):
+                try:
+                    return CsvRows.store(name, _rows(lines(), name, shape))
+                except _BadQuotes as error:
+                    if shape.delimiter != "\t":
+                        raise
+                    line = error.line
+            logger.warning(f"{name}:{line} is not quoted as CSV is, so quotes are read as text")
+            return CsvRows.store(name, _rows(lines(), name, replace(shape, quoted=False)))
         except UnicodeDecodeError as error:
             raise text.not_utf8(file, name) from error
 
 
 def _find_header(lines: list[str], headers: Collection[str]) -> _Shape:
-    """The first line with the most known column names; failing those, the first of the commonest width."""
-    best, shape = (0, 0), _Shape(",", 1, False)
-    for delimiter in DELIMITERS:
+    """The delimiter is the one whose header has known names, and the most lines of its width."""
+    best, shape = (0, 0, 0), _Shape(",", 1, False)
+    for delimiter in DELIMITERS if lines else ():
         rows = [next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
-        widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
-        frequency = Counter(widths)
-        for index, row in enumerate(rows):
-            known = len({fold(cell) for cell in row if len(cell) < 100}.intersection(headers))
-            score = (known, widths[index] if known else frequency[widths[index]] * (widths[index] > 1))
-            if score > best:
-                best, shape = score, _Shape(delimiter, index + 1, delimiter + " " in lines[index])
+        widths = [max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0) for row in rows]
+        known = [len({fold(cell) for cell in row if len(cell) < 100}.intersection(headers)) for row in rows]
+        index = _header_index(widths, known)
+        several = widths[index] > 1
+        score = (bool(known[index]) * (1 + several), widths.count(widths[index]) * several, known[index])
+        if score > best:
+            best, shape = score, _Shape(delimiter, index + 1, delimiter + " " in lines[index])
     return shape
+
+
+def _header_index(widths: list[int], known: list[int]) -> int:
+    """The first line of full width, given each line's cells and how many of them are known column names."""
+    frequency = Counter(widths)
+    likeliest = max(range(len(widths)), key=lambda i: (known[i], bool(known[i]) or widths[i] > 1, frequency[widths[i]]))
+    first, *later = [index for index in range(likeliest + 1) if widths[index] >= widths[likeliest]]
+    # A title may hold the delimiter. It has no known names, and the header comes next or after a blank line.
+    below_title = later and not known[first] and (len(later) == 1 or not widths[likeliest - 1])
+    return likeliest if below_title and known[likeliest] >= min(2, max(widths)) else first
+
+
+def _unquoted_line(lines: Iterator[str], shape: _Shape) -> int | None:
+    """The first line of a tab-separated file with quotes that no CSV writer would put, unless a row needs quoting."""
+    header = next(itertools.islice(lines, shape.header_line - 1, None), "")
+    if any(cell.startswith('"') for cell in header.split("\t")):
+        return None
+    lines, copy = itertools.tee(lines)
+    reader, tabs, done, found = csv.reader(lines, delimiter="\t"), header.count("\t"), 0, None
+    try:
+        for _ in reader:
+            first, *more = itertools.islice(copy, reader.line_num - done)
+            if '"' in first:
+                # Lines that a quote joins are rows of their own if each looks like one.
+                rows = all(line.count("\t") == tabs and line[0] != "\t" for line in [first, *more] if line.strip())
+                if not rows if more else first.rstrip().count("\t") > tabs:
+                    return None
+                if not found and not all(map(_as_written_by_csv, first.rstrip("\n").split("\t"))):
+                    found = shape.header_line + done + 1
+            done = reader.line_num
+    except csv.Error:
+        return None
+    return found
+
+
+def _as_written_by_csv(cell: str) -> bool:
+    """A writer quotes a cell that holds a quote, and Excel also one that holds a comma."""
+    quoted = _QUOTED.fullmatch(cell)
+    return '"' not in cell or bool(quoted and (not quoted[1] or '"' in quoted[1] or "," in quoted[1]))
 
 
 def _rows(lines: Iterator[str], name: str, shape: _Shape) -> Iterator[tuple[int, str]]:
@@ -84,7 +135,7 @@ def _rows(lines: Iterator[str], name: str, shape: _Shape) -> Iterator[tuple[int,
         quoting=csv.QUOTE_MINIMAL if shape.quoted else csv.QUOTE_NONE,
         strict=True,
     )
-    line = shape.header_line
+    line, headers = shape.header_line, []
     try:
         header = [cell.strip() for cell in next(reader, [])]
         if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
@@ -98,13 +149,20 @@ def _rows(lines: Iterator[str], name: str, shape: _Shape) -> Iterator[tuple[int,
                     f"{width}; put a cell that holds {shape.delimiter!r} in double quotes"
                 )
             stripped = [cell.strip() for cell in cells]
-            if any(stripped) and stripped != header:  # Files that were joined repeat their header.
+            if stripped == header and any(stripped):  # Files that were joined repeat their header.
+                headers.append(str(line))
+            elif any(stripped):
                 row = {column: cell for column, cell in zip(header, cells, strict=False) if column}
                 yield line, json.dumps(row, ensure_ascii=False)
             line = shape.header_line + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
             raise UserError(f"{name}:{line}: {TOO_LARGE}") from error
-        raise _BadQuotes(
+        problem = _BadQuotes(
             f"{name}:{line}: a quoted cell is not closed properly ({error}); write a quote inside a cell twice"
-        ) from error
+        )
+        problem.line = line
+        raise problem from error
+    if headers:
+        more = f" and {len(headers) - 10:,} more" * (len(headers) > 10)
+        logger.warning(f"{name}: lines that repeat the header are skipped: {', '.join(headers[:10])}{more}")

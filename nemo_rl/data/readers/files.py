@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from nemo_rl.data.readers import text
+from nemo_rl.data.readers.csv_files import read_csv
 from nemo_rl.data.readers.json_files import read_json
 from nemo_rl.data.readers.rows import Rows
 from nemo_rl.errors import UserError
@@ -59,8 +60,6 @@ def read_file(path: Path, *, encoding: str | None = None, headers: Collection[st
             raise UserError(f"{name} is not text, Parquet or Arrow; save it as one of {', '.join(FORMATS)}")
         if _format(path) not in (".csv", ".tsv") and (not start or start[:1] in b"{[" or "json" in _format(path)):
             return read_json(file, name)
-        from nemo_rl.data.readers.csv_files import read_csv
-
         return read_csv(file, name, headers)
     except OSError as error:
         raise UserError(f"{name} cannot be read: {error.strerror or error}") from error

@@ -10,7 +10,7 @@ import re
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -86,7 +86,7 @@ class JsonRows:
         weakref.finalize(self, file.close)
 
     @classmethod
-    def store(cls, name: str, rows: Iterable[tuple[int, str]]) -> "JsonRows":
+    def store(cls, name: str, rows: Iterable[tuple[int, str]]) -> Self:
         """Keep each (line, JSON text) in a temporary file."""
         file, starts, lines = text.temporary(), array("q", [0]), array("I")
         for line, content in rows:

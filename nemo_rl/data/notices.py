@@ -1,0 +1,84 @@
+"""What loads, but may not be what the recipe's author meant. Each function yields warnings."""
+
+from collections.abc import Iterable, Iterator
+
+from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.data.examples import Kind, Unusable
+from nemo_rl.data.layouts import Layout
+from nemo_rl.data.messages import decoded
+from nemo_rl.data.origins import Origin
+from nemo_rl.data.readers.rows import BadRow, Row, fold
+from nemo_rl.data.recognition import ANSWER, CHOSEN, PROMPT, REPLY, Columns
+
+_UNREAD: dict[Kind, tuple[str, tuple[str, ...]]] = {
+    "prompt": ("prompts to generate from", ("chosen_key", "rejected_key")),
+    "conversation": ("SFT", ("chosen_key", "rejected_key", "env_name")),
+    "pair": ("preference pairs", ("output_key", "env_name")),
+}
+
+
+def idle_keys(origin: Origin, kind: Kind) -> Iterator[str]:
+    """A dataset's keys that are set and have no effect."""
+    config, (purpose, unread) = origin.config, _UNREAD[kind]
+    reasons = dict.fromkeys(unread, f"for {purpose}")
+    order = ("chat_key", "prompt_key", "input_key") if kind == "pair" else ("chat_key", "input_key", "prompt_key")
+    given = [setting for setting in order if getattr(config, setting)]
+    reasons |= {name: f"beside {given[0]}" for name in given if getattr(config, name) != getattr(config, given[0])}
+    if not origin.divided:
+        reasons |= dict.fromkeys(("split", "subset"), "without a folder or a Hub dataset to choose from")
+    if not origin.files and not origin.hub:
+        reasons["encoding"] = "on rows that code makes"
+    if origin.key.startswith("data.train") and not config.split_validation_size:
+        reasons |= dict.fromkeys(("seed", "name"), "without split_validation_size")
+    for name, reason in reasons.items():
+        if (value := getattr(config, name)) != type(config).model_fields[name].default:
+            yield f"{origin.key}.{name}={value} has no effect {reason}"
+
+
+def shared_settings(data: DataConfig, kind: Kind) -> Iterator[str]:
+    if kind == "prompt" and data.add_eos:
+        yield "data.add_eos=true has no effect for prompts to generate from"
+    if kind == "prompt" and not data.add_generation_prompt:
+        yield "data.add_generation_prompt=false has no effect for prompts to generate from"
+    for name in ("prompt_file", "system_prompt_file"):
+        if any(getattr(config, name) for config in data.datasets("train").values()):
+            for key, config in data.datasets("validation").items():
+                if not getattr(config, name):
+                    yield f"Training has a {name} and {key} has none; to give it to both, set data.default.{name}"
+
+
+def second_answers(layout: Layout, columns: Columns, key: str) -> Iterator[str]:
+    """Other columns that could have been taken for the answer."""
+    usual = (*ANSWER, "target", "label") if layout.kind == "prompt" else (*REPLY, *CHOSEN, "ground_truth", "label")
+    others = [name for name in columns.names if fold(name) in usual and name not in layout.columns.values()]
+    if layout.answer and others:
+        what = "answer" if layout.kind == "prompt" else "reply"
+        yield f"{key}: the {what} is read from `{layout.answer}`, not `{others[0]}`; set {key}.output_key to choose"
+
+
+def unused_text(layout: Layout, columns: Columns, rows: Iterable[Row], key: str) -> Iterator[str]:
+    """Columns whose names mark them as part of the prompt, and whose text the model never sees."""
+    usual, used = (*PROMPT, "context", "passage"), layout.columns.values()
+    unused = [name for name in columns.names if fold(name) in usual and name not in used]
+    for row in rows if unused else ():
+        try:
+            sample = layout.read(row)
+        except (BadRow, Unusable):
+            continue
+        seen = "\n".join(turn["content"] for turns in (sample.context, *sample.replies) for turn in turns)
+        for name in list(unused):
+            value = row.get(name)
+            if value.strip() not in seen if isinstance(value, str) else value and fold(name) == "context":
+                unused.remove(name)
+                yield (
+                    f"{key}: the column `{name}` is filled, but the model does not see it; if it belongs to the "
+                    f"prompt, join it to `{layout.chat or layout.prompt or layout.chosen or layout.answer}`, "
+                    f"or set {key}.system_key={name}"
+                )
+
+
+def messages_as_text(layout: Layout, first: Row, key: str) -> Iterator[str]:
+    """Outside CSV, a string is text even if it spells out messages."""
+    for name in () if layout.cells else (layout.prompt, layout.chosen):
+        if name and isinstance(value := first.get(name), str) and decoded(value, "user") is not value:
+            yield f"{key}: `{name}` is a string that spells out messages, and is used as text; save messages as a list"
