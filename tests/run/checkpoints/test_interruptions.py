@@ -17,7 +17,7 @@ nightly = pytest.mark.nightly
 ENDLESS = 100_000
 
 
-@pytest.mark.parametrize(("algorithm", "workers", "kills"), [("grpo", 1, 2), ("dpo", 2, 1)])
+@pytest.mark.parametrize(("algorithm", "workers", "kills"), [("grpo", 1, 2), ("sft", 2, 1)])
 def test_a_killed_run_ends_as_the_unbroken_one_does(tmp_path, tiny_model, algorithm, workers, kills):
     assert kill_and_resume.trial(tmp_path, tiny_model("qwen3"), algorithm, workers, kills, seed=1).problems == []
 
@@ -37,6 +37,7 @@ def test_a_signal_to_the_process_group_saves_and_exits(new_run, capsys, number, 
     assert f"Stopped after step {last['step']} ({number.name})" in process.output and "Traceback" not in process.output
 
 
+@nightly
 def test_ctrl_c_saves_though_it_also_ends_the_reader_of_the_output(new_run):
     run = new_run("grpo", steps=ENDLESS)
     with run.start(f"checkpointing.save_period={ENDLESS}", stdout=subprocess.PIPE) as process:

@@ -83,8 +83,8 @@ nightly = functools.partial(pytest.param, marks=pytest.mark.nightly)
     [
         ("gemma3", False, "TP 2", ["DP 2", "CP 2 ring", "PP 2", ONE]),
         ("qwen3", False, "PP 2", ["TP 2", ONE]),
-        ("qwen3", True, "TP 2", ["DP 2", ONE]),
-        ("qwen3_moe", False, "EP 2", ["DP 2", ONE]),
+        nightly("qwen3", True, "TP 2", ["DP 2", ONE]),
+        nightly("qwen3_moe", False, "EP 2", ["DP 2", ONE]),
         nightly("llama", False, "TP 2+SP", ["DP 2", "CP 2 Ulysses", "PP 2", "DP 2, offloaded, recomputed", ONE]),
         nightly("qwen2", False, ONE, ["TP 2", "DP 2", "PP 2"]),
         nightly("qwen3", False, "CP 2 ring", ["TP 2", ONE]),
