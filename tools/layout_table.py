@@ -1,4 +1,7 @@
-"""Runs every layout against plain transformers, and prints the table of docs/layouts.md. Exits 1 if a case fails."""
+"""Runs every layout against plain transformers, and prints the table of docs/layouts.md. Exits 1 if a case fails.
+
+An argument keeps the cases whose names contain it, such as `gemma4` or `TP 2`.
+"""
 
 import sys
 import tempfile
@@ -15,7 +18,8 @@ def main() -> int:
     from tests import tiny
     from tests.training.layouts import LAYOUTS, TOLERANCE, matrix, measure
 
-    cases, cells, failures = matrix(), {}, 0
+    cases = [case for case in matrix() if all(word in str(case) for word in sys.argv[1:])]
+    cells, failures = {}, 0
     with tempfile.TemporaryDirectory() as root:
         folders = {family: tiny.save(Path(root, family), family) for family in {case.family for case in cases}}
         for size in sorted({case.workers for case in cases}):

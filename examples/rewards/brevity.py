@@ -4,7 +4,7 @@ env:
   brevity:
     reward_function: examples/rewards/brevity.py:right_and_brief
 data:
-  train:
+  default:
     env_name: brevity
 """
 

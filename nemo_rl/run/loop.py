@@ -22,7 +22,7 @@ from nemo_rl.run.checkpoints.export import export_checkpoint, export_trainer, wr
 from nemo_rl.run.checkpoints.format import TrainingInfo
 from nemo_rl.run.checkpoints.store import CheckpointStore, ranking_metric
 from nemo_rl.run.logs import RunLog
-from nemo_rl.run.preflight import colocation, preflight
+from nemo_rl.run.preflight import colocation, preflight, total_steps
 from nemo_rl.run.stopping import EarlyStop, NothingToSave
 from nemo_rl.run.terminal import Display, console
 from nemo_rl.training.interface import Trainer
@@ -136,6 +136,10 @@ class Run[R: Recipe](ExitStack):
         if not sets and (loop.val_at_start or loop.val_at_end):
             logger.warning("There is no validation data; set data.validation or data.train.split_validation_size.")
 
+        if total != loop.max_num_steps >= 0 and "max_num_steps" in loop.model_fields_set:
+            key = f"{self.recipe.algorithm}.max_num_epochs={loop.max_num_epochs}"
+            logger.warning("%s ends the run after %d steps, before max_num_steps; -1 lifts that limit.", key, total)
+
         def next_examples() -> list[Any] | None:
             return None if 0 <= loop.max_num_steps <= number else self._sampler.next_batch()
 
@@ -211,12 +215,6 @@ class Run[R: Recipe](ExitStack):
         if kept:
             self.log.samples(f"val_data_step{number}", kept)
         return logged
-
-
-def total_steps(recipe: Recipe, batches: int | None) -> int | None:
-    """At most how many steps a run takes, given how many batches its epochs hold."""
-    limits = (recipe.loop.max_num_steps, batches)
-    return min((limit for limit in limits if limit is not None and limit >= 0), default=None)
 
 
 def launch[R: Recipe](loaded: Loaded[R], algorithm: Callable[[Run[R]], None]) -> None:

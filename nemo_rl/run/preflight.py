@@ -18,6 +18,7 @@ from nemo_rl.data.sampler import Sampler
 from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer
 from nemo_rl.environments import registry
 from nemo_rl.errors import UserError
+from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import lora, quirks
 from nemo_rl.models.loading import ModelUnavailableError, load_config, skeleton
 from nemo_rl.training import layout, optimizer
@@ -49,6 +50,12 @@ def colocation(recipe: Recipe) -> ColocatedConfig | None:
     return recipe.policy.generation.colocated if isinstance(recipe, GRPORecipe) else None
 
 
+def total_steps(recipe: Recipe, batches: int | None) -> int | None:
+    """At most how many steps a run takes, given how many batches its epochs hold."""
+    limits = (recipe.loop.max_num_steps, batches)
+    return min((limit for limit in limits if limit is not None and limit >= 0), default=None)
+
+
 def preflight(recipe: Recipe) -> Preflight:
     """Go as far as possible past each problem, so that all are reported at once."""
     found, policy, loop = Preflight(), recipe.policy, recipe.loop
@@ -59,7 +66,6 @@ def preflight(recipe: Recipe) -> Preflight:
         found.problems += _model_problems(recipe, found.config)
     if found.workers:
         found.problems += layout.problems(policy, found.workers.training_workers, found.config)
-    found.problems += optimizer.problems(policy)
     if policy.reward_model_cfg.enabled not in (None, recipe.scalar_head):
         found.problems.append("policy.reward_model_cfg.enabled must be true for `rm` and false otherwise; remove it")
     if found.config or policy.tokenizer.name not in (None, policy.model_name):
@@ -86,7 +92,12 @@ def preflight(recipe: Recipe) -> Preflight:
                 seed=loop.seed,
                 max_epochs=loop.max_num_epochs,
             )
+    steps = total_steps(recipe, found.sampler.total_batches) if found.sampler else 1
+    found.problems += optimizer.problems(policy, steps)
     if isinstance(recipe, GRPORecipe):
+        if found.config and found.tokenizer is not None:
+            with found.attempt():
+                StopRule(policy, found.config, found.tokenizer)
         found.problems += _rollout_problems(recipe)
         named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
         names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])

@@ -131,11 +131,14 @@ def test_the_same_prompt_twice_makes_two_groups_and_a_failed_score_is_counted(co
         (f"env.mine.reward_function={rewards.__file__}:raises", ["ZeroDivisionError", "rewards.py:14"]),
         ("policy.train_global_batch_size=6", ["does not divide a rollout's 16 samples", "use 4 or 8"]),
         ("policy.optimizer.kwargs.beta=0.9", ["policy.optimizer", "betas"]),
+        ("policy.generation.stop_token_ids=[999]", ["stop_token_ids has 999", "below 259"]),
+        ("data.train={data_path:open.jsonl,dataset_name:ResponseDataset,env_name:math}", ["data.train", "answer"]),
         ("logger.log_dir=bad.jsonl/logs", ["logger.log_dir", "cannot be written"]),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_status_2(command, recipe, override, expected):
     Path("bad.jsonl").write_text('{"input": "a", "output": "1"}\n{"input": "b", "output": }\n')
+    Path("open.jsonl").write_text('{"input": "a"}\n' * 12)
     result = command("grpo", recipe, override)
     assert result.status == 2 and len(result.err) < 700 and "Traceback" not in result.err
     assert all(part in result.err for part in expected), result.err

@@ -96,6 +96,11 @@ def test_check_marks_the_trained_tokens_and_counts_what_is_cut(command, tiny_mod
     assert "Of all 20 rows, 8 are cut and 0 dropped" in out  # five with four words; three with three and two digits
 
 
+def test_epochs_that_end_a_run_before_its_steps_are_announced(command, tiny_model):
+    result = command("sft", recipe_for("sft", tiny_model(), answers()), "sft.max_num_epochs=1", "sft.max_num_steps=9")
+    assert "sft.max_num_epochs=1 ends the run after 5 steps" in result.out and result.lines("metrics")[-1]["step"] == 5
+
+
 def test_an_adapter_target_that_matches_nothing_is_refused(command, tiny_model):
     lora = {"lora_cfg": {"enabled": True, "target_modules": ["q_proj", "qkv"]}}
     result = command("sft", recipe_for("sft", tiny_model(), answers(), dtensor_cfg=lora))

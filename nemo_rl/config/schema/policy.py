@@ -116,7 +116,7 @@ class PolicyConfig(Section):
     max_total_sequence_length: int = Field(2048, ge=2)
     """The most tokens in a sample, prompt included."""
     train_global_batch_size: PositiveInt | None = None
-    """Samples in one optimizer step. By default, the whole rollout."""
+    """Samples, or pairs, in one optimizer step. By default the whole rollout in GRPO, and 32 otherwise."""
     train_micro_batch_size: PositiveInt = 1
     """Samples in a worker's training micro-batch, or with a token budget, the number of longest samples that fit."""
     logprob_batch_size: PositiveInt | None = None

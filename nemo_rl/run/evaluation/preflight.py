@@ -47,17 +47,21 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
         if found.model and found.tokenizer is not None:
             found.prompts = _load_prompts(recipe, found.model.policy, found.tokenizer)
     named = found.prompts.parts[0].source.env_name if found.prompts else recipe.data.env_name
-    found.problems += registry.problems(recipe.env, {named} if named else set())
+    sources = [part.source for part in found.prompts.parts] if found.prompts else []
+    unanswered = [(source.key, source.env_name, source.unanswered) for source in sources if source.unanswered]
+    found.problems += registry.problems(recipe.env, {named} if named else set(), unanswered)
     found.problems, found.unreachable = list(map(own_keys, found.problems)), list(map(own_keys, found.unreachable))
     return found
 
 
 def _load_prompts(recipe: EvalRecipe, policy: PolicyConfig, tokenizer: PreTrainedTokenizerBase) -> Dataset:
-    data = recipe.data.as_training_data()
+    data, own = recipe.data.as_training_data(), registry.own_rewards(recipe.env)
     if data.train:
-        return load_data(data, policy, tokenizer, "prompt", seed=LoopConfig().seed).validation["default"]
+        return load_data(data, policy, tokenizer, "prompt", seed=LoopConfig().seed, own_rewards=own).validation[
+            "default"
+        ]
     [(key, config)] = data.datasets("validation").items()
-    (source := Source(config, key, "prompt")).check()
+    (source := Source(config, key, "prompt", own_rewards=own)).check()
     encoder = Encoder(data, policy, tokenizer, "prompt", only_last_turn=False)
     (dataset := Dataset([Part(source, range(len(source)))], encoder.encode)).require_usable()
     return dataset

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from nemo_rl.durable import Fingerprint, fingerprint, sync
 from nemo_rl.models.parallel.local import local
 from nemo_rl.training import shards
-from nemo_rl.training.backends.automodel.build import Part
 from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.backends.automodel.part import Part
 
 _GROUP = "param_group"
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
