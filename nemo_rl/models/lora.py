@@ -51,9 +51,9 @@ def add_adapters(model: nn.Module, config: LoRAConfig) -> None:
         layer.forward = partial(_adapted, layer)
 
 
-def _adapted(layer: Any, x: Tensor) -> Tensor:
-    output = linear(x, layer.weight, layer.bias)
-    return output + linear(linear(x, layer.lora_A) * layer.lora_scale, layer.lora_B) if layer.lora_scale else output
+def _adapted(layer: Any, input: Tensor) -> Tensor:
+    output = linear(input, layer.weight, layer.bias)
+    return output + linear(linear(input, layer.lora_A) * layer.lora_scale, layer.lora_B) if layer.lora_scale else output
 
 
 def random_value(shape: torch.Size, config: LoRAConfig, generator: torch.Generator) -> Tensor:
