@@ -51,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         arguments.overrides += rest
     notices, handler = logging.getLogger("nemo_rl"), NoticeHandler()
+    level = notices.level
     notices.addHandler(handler)
     try:
         notices.setLevel(env_vars.log_level())
@@ -67,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         notices.removeHandler(handler)
+        notices.setLevel(level)
     return 0
 
 

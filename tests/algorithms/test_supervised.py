@@ -93,7 +93,7 @@ def test_a_reward_model_learns_and_its_export_gives_the_validation_loss(command,
 def test_check_marks_the_trained_tokens_and_counts_what_is_cut(command, tiny_model):
     out = command("check", recipe_for("sft", tiny_model(), answers(), max_total_sequence_length=18)).out
     assert "<bos>u:q0<eos>a:⟦yes<eos>⟧" in out
-    assert "Of all 20 rows, 8 are cut and 0 dropped" in out  # five with four words; three with three and two digits
+    assert "Of all 20 rows, 8 cut and 0 dropped" in out  # five with four words; three with three and two digits
 
 
 def test_epochs_that_end_a_run_before_its_steps_are_announced(command, tiny_model):
