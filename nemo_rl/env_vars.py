@@ -3,12 +3,16 @@
 import difflib
 import logging
 import os
+from pathlib import Path
 
 from nemo_rl.errors import UserError
 
 DECLARED = {
     "NRL_LOG_LEVEL": "`DEBUG`, `INFO` (the default), `WARNING`, `ERROR` or `CRITICAL`.",
     "NRL_SKIP_TIED_WEIGHT_CHECK": "`1` skips the check that tied embeddings are still one tensor.",
+    "NEMO_RL_VENV_DIR": "Where each node keeps worker environments. By default `~/.cache/nemo_rl/venvs`.",
+    "NRL_FORCE_REBUILD_VENVS": "`1` builds the run's worker environments again, once on each node.",
+    "NRL_SOURCE_CHECKOUTS": "Back ends to run from source: `automodel`, `mcore` or `name=folder`, with commas between.",
 }
 
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
@@ -23,6 +27,21 @@ def log_level() -> int:
 
 def skip_tied_weight_check() -> bool:
     return _flag("NRL_SKIP_TIED_WEIGHT_CHECK")
+
+
+def venv_dir() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("NEMO_RL_VENV_DIR") or Path(cache, "nemo_rl", "venvs")).expanduser().absolute()
+
+
+def force_rebuild_venvs() -> bool:
+    return _flag("NRL_FORCE_REBUILD_VENVS")
+
+
+def source_checkouts() -> dict[str, str]:
+    """Each back end that is named, with its folder or an empty text."""
+    entries = (entry.partition("=") for entry in os.environ.get("NRL_SOURCE_CHECKOUTS", "").split(","))
+    return {name.strip(): folder.strip() for name, _, folder in entries if name.strip()}
 
 
 def forwarded() -> dict[str, str]:

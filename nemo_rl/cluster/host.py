@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import ray
 
-from nemo_rl.cluster import network, wire
+from nemo_rl.cluster import network
 from nemo_rl.cluster.quiet import silence_libraries
 
 # The driver times hangs. A rank may rightly wait in a collective for as long as another one works.
@@ -106,16 +106,14 @@ class Host:
         dist.init_process_group(
             backend, store=store, rank=job.rank, world_size=job.world_size, timeout=_COLLECTIVE_TIMEOUT
         )
-        self._rank = Rank(job.rank, job.world_size, device)
+        address = network.LOOPBACK if job.single_node else ray.util.get_node_ip_address()
+        self._rank = Rank(job.rank, job.world_size, device, address)
 
     def create(self, key: int, factory: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._objects[key] = factory(self._rank, *args)
 
     def call(self, key: int, method: str, args: tuple[Any, ...]) -> Any:
         return getattr(self._objects[key], method)(*args)
-
-    def hold(self, key: int, method: str, args: tuple[Any, ...]) -> wire.Held:
-        return wire.Held(ray.put(wire.pack(self.call(key, method, args))))
 
     def release(self, keys: list[int]) -> None:
         for key in keys:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from nemo_rl.cluster.network import LOOPBACK
 from nemo_rl.errors import RunError
 
 
@@ -16,6 +17,8 @@ class Rank:
     index: int
     world_size: int
     device: torch.device
+    address: str = LOOPBACK
+    """Where the run's other workers reach this one's node."""
 
 
 class Remote(Protocol):
@@ -33,11 +36,6 @@ class Remote(Protocol):
         """Call a method with one tuple of arguments for each rank."""
         ...
 
-    def hold(self, method: str, *args: Any) -> list[Any]:
-        """Like `call`, but results stay off the driver: each is a reference, which as an argument of a later call,
-        in any group, arrives as the value."""
-        ...
-
 
 class WorkerGroup(Protocol):
     """Processes with one device each. A group hosts any number of objects: a policy, its reference, an engine."""
@@ -49,6 +47,10 @@ class WorkerGroup(Protocol):
     def device_type(self) -> str:
         """`cpu` or `cuda`."""
         ...
+
+    @property
+    def store(self) -> tuple[str, int] | None:
+        """The address of the group's `TCPStore`, where other groups meet it. A group inside the driver has none."""
 
     def create(self, factory: Callable[..., Any], *args: Any) -> Remote:
         """Run `factory(rank, *args)` on every worker and keep the results there."""

@@ -23,14 +23,12 @@ class LocalRemote:
         (only,) = args
         return self.call(method, *only)
 
-    def hold(self, method: str, *args: Any) -> list[Any]:
-        return self.call(method, *args)
-
 
 class LocalGroup:
     """A group of one. Its process group is shared by later ones, until one is made for another device."""
 
     size = 1
+    store = None
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import queue
 import socket
@@ -13,6 +14,7 @@ from typing import Any
 
 import psutil
 import ray
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl.cluster import network, wire
@@ -20,9 +22,14 @@ from nemo_rl.cluster.host import Assignment, Seat
 from nemo_rl.cluster.placement import Placement
 from nemo_rl.cluster.reservation import CPU_PER_WORKER
 from nemo_rl.cluster.supervisor import Supervisor
+from nemo_rl.cluster.surroundings import Surroundings
+from nemo_rl.cluster.venvs.build import BUILD_TIMEOUT_S, Interpreter, ensure
+from nemo_rl.cluster.venvs.catalogue import Venv
 from nemo_rl.cluster.worker import Worker
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import RunError
+
+logger = logging.getLogger(__name__)
 
 
 class RayRemote:
@@ -41,26 +48,28 @@ class RayRemote:
             raise ValueError(f"{len(args)} sets of arguments for {self._group.size} ranks")
         return self._group.run("call", method, [(self._key, method, own) for own in args])
 
-    def hold(self, method: str, *args: Any) -> list[Any]:
-        return self._group.run("hold", method, [(self._key, method, args)])
-
 
 class RayGroup:
     """Calls from several threads take turns, so that every rank sees them in the same order."""
 
-    def __init__(self, name: str, bundles: list[int], reserved: Any, device_type: str, config: ClusterConfig) -> None:
-        """`bundles` has each rank's bundle in the placement group `reserved`."""
+    def __init__(
+        self, name: str, bundles: list[int], reserved: Any, device_type: str, config: ClusterConfig, venv: Venv | None
+    ) -> None:
+        """`bundles` has each rank's bundle in the placement group `reserved`. No `venv` means the driver's."""
+        self.store: tuple[str, int] | None = None
         self.size = len(bundles)
         self.device_type = device_type
         self._bundles = bundles
         self._load_limit = ("cluster.load_timeout_s", config.load_timeout_s)
         self._hang_limit = ("cluster.hang_timeout_s", config.hang_timeout_s)
         actor: Any = ray.remote(Worker)
+        environments = _environments(venv, sorted(set(bundles)), reserved) if venv else {}
         actors = [
             actor.options(
                 num_cpus=CPU_PER_WORKER,
                 num_gpus=int(device_type == "cuda"),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(reserved, bundle),
+                runtime_env=environments.get(bundle),
             ).remote()
             for bundle in bundles
         ]
@@ -80,6 +89,7 @@ class RayGroup:
         single_node = len(placement.nodes) == 1
         address = network.LOOPBACK if single_node else seats[0].address
         port = self.run("listen", "start-up", [(address,)] + [(None,)] * (self.size - 1))[0]
+        self.store = address, port
         threads = os.environ.get("OMP_NUM_THREADS", "")
         assignments = [
             Assignment(
@@ -117,7 +127,7 @@ class RayGroup:
             self._release()
             if len(parcels) == 1:
                 parcels = [ray.put(parcels[0]) if parcels[0].buffers else parcels[0]] * self.size
-            limit = self._hang_limit if verb in ("call", "hold") else self._load_limit
+            limit = self._hang_limit if verb == "call" else self._load_limit
             self._supervisor.start(verb, parcels, f"`{what}`", limit)
             return self._supervisor.finish()
 
@@ -152,6 +162,28 @@ class RayGroup:
             self._bell.get()
             with self._turn, contextlib.suppress(RunError):  # a broken group says so again at the next call
                 self._release()
+
+
+def _environments(venv: Venv, bundles: list[int], reserved: Any) -> dict[int, dict[str, Any]]:
+    """Ray's `runtime_env` for each bundle, once its node has built the environment."""
+    found = [ensure(venv)] * len(bundles)  # here first, where progress can be seen
+    if len(ray.nodes()) > 1:
+        logger.info("Making sure that %d nodes have the `%s` environment", len(bundles), venv.name)
+        task: Any = ray.remote(_ensure_there)
+        places = [PlacementGroupSchedulingStrategy(reserved, bundle) for bundle in bundles]
+        builds = [task.options(num_cpus=0, scheduling_strategy=at).remote(venv, Surroundings.here()) for at in places]
+        try:
+            found = ray.get(builds, timeout=BUILD_TIMEOUT_S)
+        except RayError as error:
+            raise RunError(f"On another node, {getattr(error, 'cause', error)}") from error
+    return {
+        at: {"py_executable": own.python, "env_vars": own.variables} for at, own in zip(bundles, found, strict=True)
+    }
+
+
+def _ensure_there(venv: Venv, surroundings: Surroundings) -> Interpreter:
+    surroundings.adopt()
+    return ensure(venv)
 
 
 def _processes(seat: Seat) -> list[psutil.Process]:

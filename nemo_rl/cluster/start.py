@@ -8,24 +8,32 @@ import torch
 from nemo_rl.cluster.interface import Cluster
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.placement import Placement, plan, ray_address, resolve_device
+from nemo_rl.cluster.venvs import catalogue
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.errors import UserError
 
 
 @contextmanager
-def start_cluster(cluster: ClusterConfig, colocated: ColocatedConfig | None = None) -> Iterator[Cluster]:
-    """The workers that `cluster` describes. Leaving the block kills them, so wait for their background work first."""
+def start_cluster(
+    cluster: ClusterConfig, colocated: ColocatedConfig | None = None, extra: str | None = None
+) -> Iterator[Cluster]:
+    """The workers that `cluster` describes. Leaving the block kills them, so wait for their background work first.
+
+    `extra` names the environment that the training workers need, which may be the driver's own.
+    """
     placement = plan(cluster, colocated)
     device_type = resolve_device(cluster)
-    if placement.in_process and (device_type == "cpu" or torch.cuda.is_available()):
+    apart = extra and (extra != catalogue.DRIVER or extra in catalogue.checkouts())
+    venv = catalogue.venv(extra, device_type) if extra and apart else None
+    if placement.in_process and not venv and (device_type == "cpu" or torch.cuda.is_available()):
         group = LocalGroup(device_type)
         yield Cluster(group, group)
         return
     if ray_address() is None:
         _check_this_machine(cluster, device_type)
     with ExitStack() as stack:
-        yield _start_on_ray(stack, cluster, placement, device_type)
+        yield _start_on_ray(stack, cluster, placement, device_type, venv)
 
 
 def _check_this_machine(cluster: ClusterConfig, device_type: str) -> None:
@@ -41,7 +49,9 @@ def _check_this_machine(cluster: ClusterConfig, device_type: str) -> None:
         )
 
 
-def _start_on_ray(stack: ExitStack, cluster: ClusterConfig, placement: Placement, device_type: str) -> Cluster:
+def _start_on_ray(
+    stack: ExitStack, cluster: ClusterConfig, placement: Placement, device_type: str, venv: catalogue.Venv | None
+) -> Cluster:
     # Imported here so that a run with one worker never loads Ray.
     from nemo_rl.cluster.ray_group import RayGroup
     from nemo_rl.cluster.reservation import reserve
@@ -52,7 +62,7 @@ def _start_on_ray(stack: ExitStack, cluster: ClusterConfig, placement: Placement
     groups: list[RayGroup] = []
     for pool, name in enumerate(["training"] if placement.colocated else ["training", "generation"]):
         bundles = [bundle for bundle, node in enumerate(placement.nodes) for _ in range(node[pool])]
-        groups.append(RayGroup(name, bundles, reserved, device_type, cluster))
+        groups.append(RayGroup(name, bundles, reserved, device_type, cluster, venv if name == "training" else None))
         stack.callback(groups[-1].close)
     for group in groups:
         group.begin_joining(placement)

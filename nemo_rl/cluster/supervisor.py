@@ -47,8 +47,7 @@ class Supervisor:
         self._watch(until_failure=True)
         if job.failures:
             raise self._raised(job)
-        outcomes = [job.results.pop(rank) for rank in range(len(self.actors))]
-        return [wire.unpack(outcome) if isinstance(outcome, wire.Parcel) else outcome for outcome in outcomes]
+        return [wire.unpack(job.results.pop(rank)) for rank in range(len(self.actors))]
 
     def _watch(self, until_failure: bool) -> None:
         job = self._job
@@ -148,7 +147,7 @@ class _Job:
         self.asked: dict[int, futures.Future[Report]] = {}
         self.heard: dict[int, float] = {}
         self.positions: dict[int, stall.Position | None] = {}
-        self.results: dict[int, wire.Parcel | wire.Held] = {}
+        self.results: dict[int, wire.Parcel] = {}
         self.failures: dict[int, Failure] = {}
         self._ticks: dict[int, int] = {}
         self._said: set[tuple[str, int, str]] = set()

@@ -8,7 +8,6 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
-import ray
 from ray import cloudpickle
 
 from nemo_rl import plugins
@@ -17,43 +16,32 @@ _OUT_OF_BAND_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
-class Held:
-    """A result that stays in its node's object store until the last copy of this reference goes."""
-
-    ref: ray.ObjectRef
-
-
-@dataclass(frozen=True)
 class Parcel:
-    """A pickled value. Ray moves the buffers through shared memory, and counts the references."""
+    """A pickled value. Ray moves the buffers through shared memory."""
 
     data: bytes
     buffers: list[Any]
-    refs: list[ray.ObjectRef]
 
 
 def pack(value: Any) -> Parcel:
     file = io.BytesIO()
     packer = _Packer(file)
     packer.dump(value)
-    return Parcel(file.getvalue(), packer.buffers, packer.refs)
+    return Parcel(file.getvalue(), packer.buffers)
 
 
 def unpack(parcel: Parcel) -> Any:
-    """The value, in memory of its own. Each `Held` inside arrives as its value, and tensors arrive on the CPU."""
-    return _Unpacker(parcel).load()
+    """The value, in memory of its own. Tensors arrive on the CPU."""
+    # The one copy. The object store's memory is read-only, and would stay pinned for as long as the value lives.
+    return pickle.loads(parcel.data, buffers=(buffer.copy() for buffer in parcel.buffers))
 
 
 class _Packer(cloudpickle.CloudPickler):
     def __init__(self, file: io.BytesIO) -> None:
         self.buffers: list[Any] = []
-        self.refs: list[ray.ObjectRef] = []
         super().__init__(file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Held):
-            self.refs.append(obj.ref)
-            return _held, (len(self.refs) - 1,)
         torch: Any = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_meta:
             # Torch's own pickling copies several times, and sends the whole storage behind a view.
@@ -65,17 +53,6 @@ class _Packer(cloudpickle.CloudPickler):
         return super().reducer_override(obj)
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, parcel: Parcel) -> None:
-        # The one copy. The object store's memory is read-only, and would stay pinned for as long as the value lives.
-        super().__init__(io.BytesIO(parcel.data), buffers=(buffer.copy() for buffer in parcel.buffers))
-        self._held = functools.partial(_held, refs=parcel.refs)
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return self._held if found is _held else found
-
-
 def _in_band(buffers: list[Any], buffer: pickle.PickleBuffer) -> bool:
     if buffer.raw().nbytes < _OUT_OF_BAND_BYTES:
         return True
@@ -83,11 +60,6 @@ def _in_band(buffers: list[Any], buffer: pickle.PickleBuffer) -> bool:
 
     buffers.append(numpy.frombuffer(buffer.raw(), numpy.uint8))
     return False
-
-
-def _held(index: int, refs: list[ray.ObjectRef]) -> Any:
-    parcel: Any = ray.get(refs[index])
-    return unpack(parcel)
 
 
 def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:

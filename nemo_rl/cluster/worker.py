@@ -37,7 +37,7 @@ class Report:
     """A worker's state. It has `outcome` once the job is over, and `position` until then."""
 
     ticks: int = 0
-    outcome: wire.Parcel | wire.Held | Failure | None = None
+    outcome: wire.Parcel | Failure | None = None
     position: Position | None = None
     logs: list[tuple[str, int, str]] = field(default_factory=list)
 
@@ -46,7 +46,7 @@ class Worker:
     def __init__(self) -> None:
         self._host = Host()
         self._jobs: queue.SimpleQueue[tuple[str, wire.Parcel, Surroundings]] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[wire.Parcel | wire.Held | Failure] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[wire.Parcel | Failure] = queue.SimpleQueue()
         self._logs = _Recorder()
         self._logger = logging.getLogger("nemo_rl")
         self._logger.addHandler(self._logs)
@@ -72,12 +72,11 @@ class Worker:
         while True:
             self._outcomes.put(self._run(*self._jobs.get()))
 
-    def _run(self, verb: str, args: wire.Parcel, surroundings: Surroundings) -> wire.Parcel | wire.Held | Failure:
+    def _run(self, verb: str, args: wire.Parcel, surroundings: Surroundings) -> wire.Parcel | Failure:
         try:
             surroundings.adopt()
             self._logger.setLevel(logging.DEBUG if debugging() else logging.INFO)
-            result = getattr(self._host, verb)(*wire.unpack(args))
-            return result if verb == "hold" else wire.pack(result)
+            return wire.pack(getattr(self._host, verb)(*wire.unpack(args)))
         except BaseException as error:
             return _failure(error)
 

@@ -47,8 +47,8 @@ def _enabled(section: str, names: str) -> dict[str, Rule]:
     return {name: Under(f"{section}.{name}.enabled".lstrip(".")) for name in names.split()}
 
 
-def _engine(name: str, section: str = "policy.generation") -> Under:
-    return Under(f"{section}.backend", on=name, off="builtin")
+def _engine(name: str) -> Under:
+    return Under("policy.generation.backend", on=name, off="builtin")
 
 
 # Sections, then names within them; a space separates several. `*` stands for any other name.
@@ -69,6 +69,17 @@ _EVERYWHERE: _Table = {
         "resources reward_model_cfg dtensor_cfg dynamic_batching sequence_packing": NOT_BUILT,
         "offload_optimizer_for_logprob": NOT_BUILT,
     },
+}
+
+_VLLM: dict[str, Rule] = {
+    "async_engine skip_tokenizer_init use_tqdm enable_vllm_metrics_logger vllm_metrics_logger_interval": HINT,
+    "cap_max_tokens_to_context use_deep_gemm limit_mm_per_prompt reset_encoder_cache_after_weight_update": HINT,
+    "logprobs_mode": Only("processed_logprobs"),
+    "kv_cache_dtype": Only("auto"),
+    "num_first_layers_in_bf16 num_last_layers_in_bf16": Only(0),
+    "expose_http_server is_mx enforce_monotonicity": Only(False),
+    "http_server_serving_chat_kwargs http_refit_api_key_env_var http_refit_server_port": NOT_BUILT,
+    "zmq_refit_server_port reasoning_parser_plugin enable_thinking quantization_ignored_layer_kws video": NOT_BUILT,
 }
 
 _TRAINING: _Table = {
@@ -94,7 +105,7 @@ _TRAINING: _Table = {
         "monitor_gpus gpu_monitoring tensorboard": HINT,
     },
     "grpo": {
-        **_enabled("grpo", "async_grpo reward_scaling reward_shaping"),
+        **_enabled("grpo", "reward_scaling reward_shaping"),
         "val_batch_size calculate_advantages_on_gpu deduplicate_multimodal_data": HINT,
         "skip_reference_policy_logprobs_calculation": HINT,  # the pass is skipped whenever there is no KL term
         "use_dynamic_sampling overlong_filtering zero_variance_prompt_filtering debug_payload_metrics": Only(False),
@@ -108,6 +119,7 @@ _TRAINING: _Table = {
         "invalid_tool_call_advantage malformed_thinking_advantage": NOT_BUILT,
         "stop_at_validation_metric stop_at_validation_threshold": NOT_BUILT,
     },
+    "grpo.async_grpo": {"max_generation_failures": Only(0)},
     "grpo.adv_estimator": {
         "name": Only("grpo"),
         "normalize_rewards": Same("grpo.normalize_rewards"),
@@ -157,9 +169,6 @@ _TRAINING: _Table = {
         "dropout_position": Only("post"),
     },
     "policy.generation": {
-        "vllm_cfg vllm_kwargs": _engine("vllm"),
-        "sglang_cfg": _engine("sglang"),
-        "trtllm_cfg trtllm_kwargs": _engine("trtllm"),
         "mcore_generation_config": _engine("megatron"),
         "dynamo_cfg": _engine("dynamo"),
         "port_range_low port_range_high": HINT,
@@ -168,23 +177,40 @@ _TRAINING: _Table = {
         "refit_cfg": Under("policy.generation.refit_transport", off=None),
         "bad_words quant_cfg refit_transport": NOT_BUILT,
     },
+    "policy.generation.vllm_cfg": _VLLM | {"enable_expert_parallel": HINT},
+    "policy.generation.sglang_cfg": {
+        "disable_piecewise_cuda_graph skip_server_warmup": HINT,
+        "allow_auto_truncate random_seed": HINT,  # no request is too long, and each sample has its own seed
+        "dp_size": Only(1),
+        "model_path": Same("policy.model_name"),
+    },
+    "policy.generation.sglang_cfg.sglang_router_config": {
+        "use_distributed_post": HINT,
+        "use_external_router": Only(False),
+    },
+    "policy.generation.sglang_cfg.sglang_server_config": {
+        "cpu_weight_backup needs_offload num_gpus pause_generation_mode sglang_server_concurrency": HINT,
+        "num_gpus_per_engine": Same("policy.generation.sglang_cfg.tp_size"),
+    },
+    "policy.generation.trtllm_cfg": {
+        "async_engine": HINT,
+        **{
+            name: Same(f"grpo.async_grpo.{name}")
+            for name in ("in_flight_weight_updates", "recompute_kv_cache_after_weight_updates")
+        },
+    },
 }
 
 _EVALUATION: _Table = {
     "data": {"num_workers": HINT, "processor": Only("math_hf_data_processor")},
     "tokenizer": _TRAINING["policy.tokenizer"],
     "generation": {
-        "vllm_kwargs": _engine("vllm", "generation"),
         "port_range_low port_range_high": HINT,
         **{f"val_{name}": Same(f"generation.{name}") for name in ("temperature", "top_k", "top_p")},
     },
     "generation.colocated": {"enabled": Only(True)},  # every worker generates
     "generation.colocated.resources": {"gpus_per_node num_nodes": NOT_BUILT},
-    "generation.vllm_cfg": {
-        "async_engine enforce_eager gpu_memory_utilization skip_tokenizer_init": _engine("vllm", "generation"),
-        "tensor_parallel_size pipeline_parallel_size expert_parallel_size": _engine("vllm", "generation"),
-        "limit_mm_per_prompt": _engine("vllm", "generation"),
-    },
+    "generation.vllm_cfg": _VLLM,
 }
 
 
@@ -200,6 +226,13 @@ def _by_key(table: _Table) -> dict[str, Rule]:
 
 RULES = _by_key(_TRAINING | _EVERYWHERE)
 EVAL_RULES = _by_key(_EVALUATION | _EVERYWHERE)
+
+READ_WHEN: dict[str, tuple[str, tuple[Any, ...]]] = {
+    f"policy.generation.{engine}_{part}": ("policy.generation.backend", backends)
+    for engine, backends in {"vllm": ("vllm", "auto"), "sglang": ("sglang",), "trtllm": ("trtllm",)}.items()
+    for part in ("cfg", "kwargs")
+}
+"""Sections of the schema that are inert, with all that they hold, unless another key has one of these values."""
 
 MEANS_NULL: dict[str, tuple[int, ...]] = {
     "policy.generation.top_k": (-1, 0),

@@ -11,7 +11,19 @@ from pydantic import BaseModel, ValidationError
 
 from nemo_rl.config import fields
 from nemo_rl.config.files import merge
-from nemo_rl.config.keys import EVAL_RULES, MEANS_NULL, NUMERIC, RULES, TRL_NAMES, Hint, Only, Rule, Same, Under
+from nemo_rl.config.keys import (
+    EVAL_RULES,
+    MEANS_NULL,
+    NUMERIC,
+    READ_WHEN,
+    RULES,
+    TRL_NAMES,
+    Hint,
+    Only,
+    Rule,
+    Same,
+    Under,
+)
 from nemo_rl.config.tree import Key, dotted, lookup, show
 from nemo_rl.errors import UserError
 
@@ -45,6 +57,9 @@ class Validation:
         known = fields.fields_of(section)
         sound = {}
         for name, value in node.items():
+            switch = READ_WHEN.get(_pattern((*key, name)))
+            if switch and lookup(self._values, switch[0]) not in switch[1]:
+                continue
             if name in known:
                 sound[name] = self._value(value, known[name].annotation, (*key, name))
             elif section.model_config.get("extra") == "allow" and _pattern((*key, name)) not in self._rules:

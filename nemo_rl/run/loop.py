@@ -27,7 +27,7 @@ from nemo_rl.run.stopping import EarlyStop, NothingToSave
 from nemo_rl.run.terminal import Display, console
 from nemo_rl.training.interface import Trainer
 from nemo_rl.training.layout import Layout
-from nemo_rl.training.trainer import build_trainer
+from nemo_rl.training.trainer import build_trainer, training_extra
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,8 @@ class Run[R: Recipe](ExitStack):
 
     @cached_property
     def cluster(self) -> Cluster:
-        return self.enter_context(start_cluster(self.recipe.cluster, colocation(self.recipe)))
+        recipe = self.recipe
+        return self.enter_context(start_cluster(recipe.cluster, colocation(recipe), training_extra(recipe.policy)))
 
     @cached_property
     def policy(self) -> Trainer:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
+from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
 from nemo_rl.objectives.interface import Head, Loss
@@ -19,10 +20,14 @@ class Weights(Protocol):
     def model(self) -> nn.Module | None:
         """The live Hugging Face model, when the whole of it is in this process."""
 
-    def buckets(self) -> Iterator[Any]:
-        """Every tensor once, whole, on the CPU, in the compute precision and under its `state_dict` name in the
-        Hugging Face model; tied tensors come under their first name. A bucket is of bounded size. Passed to a
-        `Remote` call, it arrives as a `dict[str, Tensor]`."""
+    def buckets(self, workers: WorkerGroup) -> Iterator[Any]:
+        """Every tensor once, whole, in the compute precision and under its `state_dict` name in the Hugging Face
+        model; tied tensors come under their first name. A bucket is of bounded size. Each of `workers` must pass it
+        to `cluster.transfer.receive` before the next is asked for."""
+        ...
+
+    def offload(self, *, keep_weights: bool) -> None:
+        """Make room on the trainer's devices for an engine. The trainer takes back what it needs when it needs it."""
         ...
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.interface import Remote, WorkerGroup
+from nemo_rl.cluster.transfer import Bucket, Link
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import RunError, UserError
@@ -28,6 +30,11 @@ logger = logging.getLogger(__name__)
 
 MAX_SKIPPED_IN_A_ROW = 5
 SAVE_TIMEOUT_S = 7200
+
+
+def training_extra(policy: PolicyConfig) -> str:
+    """The environment that the recipe's training workers need."""
+    return "automodel"
 
 
 def build_trainer(policy: PolicyConfig, workers: WorkerGroup, **settings: Any) -> "MeshTrainer":
@@ -52,19 +59,25 @@ class _Weights:
     trainer: "MeshTrainer"
     model: nn.Module | None
 
-    def buckets(self) -> Iterator[Any]:
-        remote = self.trainer.remote
-        return (remote.hold("gather", "refit", names)[rank] for rank, names in self.trainer.buckets("refit"))
+    def buckets(self, workers: WorkerGroup) -> Iterator[Bucket]:
+        for rank, names in self.trainer.buckets("refit"):
+            yield self.trainer.remote.call("send", names, Link.between(self.trainer.workers, rank, workers))[rank]
+
+    def offload(self, *, keep_weights: bool) -> None:
+        self.trainer.remote.call("offload", keep_weights)
+        for reference in self.trainer.references:
+            reference.remote.call("offload", False)
 
 
 class MeshTrainer:
     """Implements `Trainer`. Given another's `remote`, it is that model with its adapter switched off."""
 
     def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote | None = None) -> None:
-        self._spec, self._workers, self._policy = spec, workers, spec.policy
+        self._spec, self.workers, self._policy = spec, workers, spec.policy
         self._layout = layout.Layout.of(spec.policy, workers.size)
         self._adapter = remote is None
         self._skipped_in_a_row = 0
+        self.references: weakref.WeakSet[MeshTrainer] = weakref.WeakSet()
         self.remote = remote or workers.create(_worker, spec)
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
@@ -162,11 +175,14 @@ class MeshTrainer:
         flat = quirks.takes_flat_rows(self._spec.config)
         budget = Budget.of(self._policy, gradient=gradient) if flat else Budget(units=1)
         replicas = plan(batch, units, self._layout.dp, budget, self._policy.share_prefixes and flat)
-        return [replicas[self._layout.data_rank(rank)] for rank in range(self._workers.size)]
+        return [replicas[self._layout.data_rank(rank)] for rank in range(self.workers.size)]
 
     def reference(self) -> "MeshTrainer":
         shared = self.remote if self._policy.dtensor_cfg.lora_cfg.enabled else None
-        return MeshTrainer(replace(self._spec, frozen=True), self._workers, shared)
+        reference = MeshTrainer(replace(self._spec, frozen=True), self.workers, shared)
+        if not shared:
+            self.references.add(reference)
+        return reference
 
     def weights(self) -> _Weights:
         return _Weights(self, self.remote.local.model if self.remote.local else None)

@@ -14,9 +14,9 @@ import pytest
 import ray
 import torch
 import torch.distributed as dist
-from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from nemo_rl import plugins
+from nemo_rl.cluster import transfer
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -68,13 +68,6 @@ def test_scatter_gives_each_rank_its_own_arguments(group):
         probe.scatter("echo", [(0,)] * 3)
 
 
-def test_held_results_arrive_as_values_also_inside_a_list(group):
-    probe = group.create(Probe)
-    held = probe.hold("apply", lambda rank: rank.index + 10)
-    assert probe.call("echo", held[0]) == [10] * group.size
-    assert probe.call("echo", held)[0] == [10, 11][: group.size]
-
-
 def test_tensors_dataclasses_and_configs_make_the_round_trip(group):
     sent = Record(torch.arange(300_000).bfloat16(), ClusterConfig(num_nodes=3))
     for back in group.create(Probe).call("echo", sent):
@@ -107,17 +100,15 @@ def test_separate_pools_are_separate_processes_and_process_groups(cluster, probe
     assert len({*probe.call("pid"), *engine.call("pid"), os.getpid()}) == 4
 
 
-def test_a_held_result_crosses_pools_and_is_freed_with_its_references(cluster, probe):
-    def stored():
-        return get_memory_info_reply(get_state_from_address(address)).store_stats.object_store_bytes_used
-
-    address = ray.get_runtime_context().gcs_address
-    held = probe.hold("apply", lambda rank: torch.full((1 << 22,), rank.index + 1.0))
-    assert stored() >= 2 << 24
-    summed = cluster.generation.create(Probe).call("apply", lambda rank, parts: sum(parts).mean().item(), held)
-    assert summed == [3.0]
-    del held
-    assert eventually(lambda: stored() < 1 << 24)
+@pytest.mark.parametrize("pool", ["training", "generation"])
+def test_buckets_reach_every_worker_of_either_pool_from_each_source(cluster, probe, pool):
+    receivers = getattr(cluster, pool)
+    engine = receivers.create(Probe)
+    for source in (0, 1, 0):
+        link = transfer.Link.between(cluster.training, source, receivers)
+        bucket = probe.call("send", link)[source]
+        expected = {"odd": ([source] * 3, torch.bfloat16), "flipped": ([[0, 2], [1, 3]], torch.int64)}
+        assert engine.call("receive", bucket) == [expected] * receivers.size
 
 
 def test_an_object_is_freed_when_its_handle_is_dropped(cluster, probe, tmp_path):

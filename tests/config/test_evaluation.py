@@ -47,7 +47,7 @@ def test_nemo_rls_recipe_keeps_its_length_and_precision_on_the_built_in_engine(l
     assert (policy.max_total_sequence_length, policy.generation.max_new_tokens) == (3072, 3072)
     assert (policy.precision, policy.generation.top_k) == ("bfloat16", None)
     assert {name: env.num_workers for name, env in loaded.recipe.env.items()} == {"math": 3}
-    assert loaded.hints == ["data.num_workers"]
+    assert loaded.hints == ["generation.vllm_cfg.async_engine", "data.num_workers"]
 
 
 def test_the_keys_outside_vllm_cfg_win(load):
@@ -64,7 +64,7 @@ def test_nemo_rls_way_to_name_a_local_file_is_read(load):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("generation.backend=vllm", "not built; override with generation.backend=builtin"),
+        ("generation.backend=dynamo", "not built; use auto, builtin, vllm"),
         ("eval.metric=cons@k", "override with eval.metric=pass@k"),
         ("env.math.verifier_type=english_multichoice", "not built"),
         ("generation.colocated.enabled=false", "override with generation.colocated.enabled=true"),

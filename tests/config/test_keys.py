@@ -64,7 +64,7 @@ def test_switched_off_sections_are_accepted_and_hints_listed(load):
     ("override", "fix"),
     [
         ("policy.megatron_cfg.enabled=true", "policy.megatron_cfg.enabled=false"),
-        ("policy.generation.backend=vllm", "policy.generation.backend=builtin"),
+        ("policy.generation.refit_transport=nixl", "~policy.generation.refit_transport"),
         ("logger.wandb_enabled=true", "logger.wandb_enabled=false"),
         ("grpo.use_dynamic_sampling=true", "grpo.use_dynamic_sampling=false"),
         ("grpo.adv_estimator.name=gdpo", "grpo.adv_estimator.name=grpo"),

@@ -18,8 +18,11 @@ class LiveWeights:
         attention = attention_implementation(AutoConfig.from_pretrained(folder))
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation=attention)
 
-    def buckets(self):
-        return BucketWeights(self.model).buckets()
+    def buckets(self, workers):
+        return BucketWeights(self.model).buckets(workers)
+
+    def offload(self, keep_weights):
+        pass
 
 
 class BucketWeights:
@@ -33,8 +36,11 @@ class BucketWeights:
             names.setdefault(tensor, name)
         self.tensors = [(name, tensor.detach().to(dtype)) for tensor, name in names.items()]
 
-    def buckets(self):
+    def buckets(self, workers):
         return (dict(self.tensors[start : start + 5]) for start in range(0, len(self.tensors), 5))
+
+    def offload(self, keep_weights):
+        pass
 
 
 def generator(folder, weights=None, *, workers=None, tokenizer=None, precision="float32", **generation):

@@ -7,11 +7,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.data import DataConfig, DatasetConfig, RowsConfig
+from nemo_rl.config.schema.engines import Precision, VllmConfig
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.schema.generation import EngineConfig, GenerationConfig
 from nemo_rl.config.schema.policy import PolicyConfig, TokenizerConfig
-
-type Precision = Literal["auto", "float32", "bfloat16"]
 
 
 class EvalConfig(Section):
@@ -29,12 +28,12 @@ class EvalConfig(Section):
     """A folder for `results.json` and `samples.jsonl`. By default, nothing is saved."""
 
 
-class VllmConfig(Section):
+class EvalVllmConfig(VllmConfig):
     """NeMo-RL's eval recipes state these two nowhere else, so they hold under every engine."""
 
-    max_model_len: int = Field(default=2048, ge=2)
+    max_model_len: int = Field(default=2048, ge=2)  # pyright: ignore[reportIncompatibleVariableOverride]
     """The default of `generation.max_total_sequence_length`, under any engine."""
-    precision: Precision = "auto"
+    precision: Precision = "auto"  # pyright: ignore[reportIncompatibleVariableOverride]
     """The default of `generation.precision`, under any engine."""
 
 
@@ -49,7 +48,7 @@ class EvalGenerationConfig(EngineConfig):
     """What the model computes in. `auto` is bfloat16 on a GPU that has it. By default, `vllm_cfg.precision`."""
     num_prompts_per_step: PositiveInt | None = None
     """Prompts between two lines of progress. By default, or at -1, as many as fill each worker's batch."""
-    vllm_cfg: VllmConfig = VllmConfig()
+    vllm_cfg: EvalVllmConfig = EvalVllmConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
 class EvalDataConfig(RowsConfig):
@@ -106,12 +105,13 @@ class EvalRecipe(Section):
     def as_policy(self) -> PolicyConfig:
         """The model in a training recipe's shape, which the tokenizer, the data and the engines read."""
         generation = self.generation
+        vllm = VllmConfig(**_shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": None})
         return PolicyConfig(
             model_name=generation.model_name,
             tokenizer=self.tokenizer.model_copy(),
             precision=generation.precision or generation.vllm_cfg.precision,
             max_total_sequence_length=generation.max_total_sequence_length or generation.vllm_cfg.max_model_len,
-            generation=GenerationConfig(**_shared(generation, EngineConfig)),
+            generation=GenerationConfig(**_shared(generation, EngineConfig) | {"vllm_cfg": vllm}),
         )
 
 

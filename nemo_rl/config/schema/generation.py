@@ -1,10 +1,13 @@
 """`policy.generation`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_rl.config.schema.base import Section
+from nemo_rl.config.schema.engines import BuiltinConfig, SglangConfig, TrtllmConfig, VllmConfig
+
+ENGINES = ("auto", "builtin", "vllm", "sglang", "trtllm")
 
 
 class ResourcesConfig(Section):
@@ -20,18 +23,12 @@ class ColocatedConfig(Section):
     resources: ResourcesConfig = ResourcesConfig()
 
 
-class BuiltinConfig(Section):
-    kv_cache_gb: PositiveFloat = 2.0
-    """The most memory that a worker's KV cache takes, in GiB. Samples that do not fit wait for others to finish."""
-    max_batch_size: PositiveInt = 256
-    """The most samples that a worker decodes at once."""
-
-
 class EngineConfig(Section):
     """The keys that training and evaluation share."""
 
-    backend: Literal["auto", "builtin"] = "auto"
-    """The engine. `auto` is the built-in one."""
+    backend: str = "auto"
+    """`builtin`, `vllm`, `sglang`, `trtllm`, or a back end of your own by dotted path or `file.py:name`. `auto` is
+    vLLM on CUDA, and the built-in engine on a CPU."""
     max_new_tokens: PositiveInt | None = None
     """The longest completion. It is also cut where the sample reaches `max_total_sequence_length`."""
     top_k: PositiveInt | None = None
@@ -45,6 +42,22 @@ class EngineConfig(Section):
     ignore_eos: bool = False
     """Go on past the model's own end tokens, as benchmarks do. `stop_token_ids` and `stop_strings` still apply."""
     builtin_cfg: BuiltinConfig = BuiltinConfig()
+    vllm_cfg: VllmConfig = VllmConfig()
+    vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More of vLLM's engine arguments."""
+    sglang_cfg: SglangConfig = SglangConfig()
+    sglang_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More of SGLang's server arguments."""
+    trtllm_cfg: TrtllmConfig = TrtllmConfig()
+    trtllm_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More arguments of TensorRT-LLM's `LLM`."""
+
+    @field_validator("backend")
+    @classmethod
+    def _is_an_engine(cls, name: str) -> str:
+        if name not in ENGINES and "." not in name:
+            raise ValueError(f"that engine is not built; use {', '.join(ENGINES)} or `file.py:name`")
+        return name
 
 
 class GenerationConfig(EngineConfig):
@@ -56,4 +69,7 @@ class GenerationConfig(EngineConfig):
     """Top-k in validation. If the key is absent, `top_k`."""
     val_top_p: float | None = Field(default=None, gt=0, le=1)
     """Top-p in validation. By default, `top_p`."""
+    max_logprob_drift: PositiveFloat | None = 0.25
+    """End the run if the sampler's and the trainer's log-probs differ by more than this, in nats, on average over a
+    step's tokens. Samples that are n steps old may differ n + 1 times as much. Null sets no limit."""
     colocated: ColocatedConfig = ColocatedConfig()

@@ -31,6 +31,17 @@ class LoopConfig(Section):
         return epochs
 
 
+class AsyncConfig(Section):
+    enabled: bool = False
+    """Generate and score later steps' rollouts while the trainer works. Generation needs workers of its own."""
+    max_trajectory_age_steps: NonNegativeInt = 1
+    """The most steps by which a sample's weights lag behind those that it is trained with. 0 is synchronous."""
+    in_flight_weight_updates: bool = False
+    """Refit without waiting for the samples under way, which go on with the new weights."""
+    recompute_kv_cache_after_weight_updates: bool = False
+    """After such a refit, read those samples again with the new weights."""
+
+
 class GRPOConfig(LoopConfig):
     num_prompts_per_step: PositiveInt = 32
     """Prompts in a rollout."""
@@ -44,6 +55,12 @@ class GRPOConfig(LoopConfig):
     """The most validation prompts; null takes all."""
     val_num_generations_per_prompt: PositiveInt = 1
     """Samples for each validation prompt."""
+    async_grpo: AsyncConfig = AsyncConfig()
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many steps generation runs ahead of training."""
+        return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
 
 
 class PolicyLossConfig(Section):

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files
@@ -29,10 +30,13 @@ class StoredModel:
     checkpoint: SavedModel | None
     model: None = None
 
-    def buckets(self) -> Iterator[dict[str, Tensor]]:
+    def buckets(self, workers: WorkerGroup) -> Iterator[dict[str, Tensor]]:
         if self.checkpoint:
             return self.checkpoint.buckets()
         return _folder_buckets(model_folder(self.policy.model_name), self.config)
+
+    def offload(self, *, keep_weights: bool) -> None:
+        """Files take no room on a device."""
 
 
 def open_model(policy: PolicyConfig) -> StoredModel:

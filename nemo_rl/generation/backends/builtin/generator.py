@@ -30,7 +30,7 @@ class BuiltinGenerator:
                 config.model_type,
             )
         self._vocabulary = config.get_text_config().vocab_size
-        self._size = workers.size
+        self._size, self._group = workers.size, workers
         self._workers = workers.create(Worker, policy, config, StopRule(policy, config, tokenizer))
 
     def load_weights(self, weights: Weights) -> None:
@@ -38,7 +38,7 @@ class BuiltinGenerator:
             self._workers.local.read_in_place(weights.model)
             return
         self._workers.call("begin_refit")
-        for bucket in weights.buckets():
+        for bucket in weights.buckets(self._group):
             self._workers.call("load_bucket", bucket)
         self._workers.call("end_refit")
 

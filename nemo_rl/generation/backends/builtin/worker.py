@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from nemo_rl.cluster import progress
+from nemo_rl.cluster import progress, transfer
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError
@@ -25,7 +25,7 @@ class Worker:
     """Generates from the trainer's live model, or from a replica that is refitted. It uses no collectives."""
 
     def __init__(self, rank: Rank, policy: PolicyConfig, config: PreTrainedConfig, stop: StopRule) -> None:
-        self._device = rank.device
+        self._rank, self._device = rank, rank.device
         self._dtype = compute_dtype(policy.precision, rank.device)
         self._generation = policy.generation
         self._config = config
@@ -44,7 +44,7 @@ class Worker:
 
     def load_bucket(self, bucket: Mapping[str, Tensor]) -> None:
         assert self._replica
-        self._replica.load(bucket)
+        self._replica.load(transfer.receive(bucket, self._rank))
         progress.tick()
 
     def end_refit(self) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from nemo_rl.cluster import progress
+from nemo_rl.cluster import progress, transfer
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.durable import Fingerprint
 from nemo_rl.models import lora
@@ -25,6 +25,7 @@ from nemo_rl.training.backends.automodel.gradients import clip_gradients, finish
 from nemo_rl.training.backends.automodel.mesh import Mesh
 from nemo_rl.training.backends.automodel.probe import probe
 from nemo_rl.training.backends.automodel.schedule import run_schedule
+from nemo_rl.training.offload import Offload
 from nemo_rl.training.optimizer import build_optimizer, build_scheduler, step_scheduler
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
@@ -34,6 +35,8 @@ class AutomodelWorker:
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
         self._policy, self._device = spec.policy, rank.device
         self._lora = spec.policy.dtensor_cfg.lora_cfg
+        self._weights_away, self._state_away = Offload(rank.device), Offload(rank.device)
+        self._frozen = spec.frozen
         self._mesh = Mesh(spec.policy.dtensor_cfg)
         self._part = build(spec, self._mesh, rank.device)
         self._forward = Forward(self._part, spec, self._mesh, rank.device)
@@ -105,6 +108,7 @@ class AutomodelWorker:
         finish: Callable[[int, Pass, dict[str, Tensor]], Tensor | None],
         backward: bool,
     ) -> None:
+        self._weights_away.come_back()
         prepare = cache(lambda index: self._forward.prepare(micro_batches[index]))
 
         def forward(index: int, received: Tensor | None) -> Any:
@@ -136,6 +140,7 @@ class AutomodelWorker:
         """Clip and update, unless the gradient is not finite. Returns its norm before clipping, and the rate."""
         norm = clip_gradients(self._part, self._mesh, self._device, self._policy.max_grad_norm)
         if math.isfinite(norm):
+            self._come_back()
             self._optimizer.step()
         self.clear_gradients()
         return norm, float(self._optimizer.param_groups[0]["lr"])
@@ -144,7 +149,20 @@ class AutomodelWorker:
         if self._scheduler:
             step_scheduler(self._scheduler)
 
+    def offload(self, keep_weights: bool) -> None:
+        self._reshard()  # the built-in engine may have gathered them
+        if not self._frozen:
+            values = [value for own in self._optimizer.state.values() for value in own.values()]
+            self._state_away.leave(value for value in values if isinstance(value, Tensor))
+        if not keep_weights:
+            self._weights_away.leave(self.model.parameters())
+
+    def _come_back(self) -> None:
+        self._weights_away.come_back()
+        self._state_away.come_back()
+
     def begin_save(self, folder: Path) -> None:
+        self._come_back()
         self._saving = state.begin_save(self._part, self._optimizer, self._mesh, folder, self._lora.enabled)
 
     def saved(self) -> dict[str, Fingerprint] | OSError | None:
@@ -155,6 +173,7 @@ class AutomodelWorker:
 
     def load(self, folder: Path, steps: int) -> None:
         """The scheduler is replayed rather than stored, so a changed rate or schedule takes effect."""
+        self._come_back()
         state.load(self._part, self._optimizer, folder, self._lora.enabled)
         with warnings.catch_warnings(action="ignore"):  # that it is stepped without the optimizer
             for _ in range(steps):
@@ -167,6 +186,15 @@ class AutomodelWorker:
 
     def gather(self, kind: TensorKind, names: list[str]) -> dict[str, Tensor]:
         """The named tensors, whole, from the first rank of the stage that has them."""
+        return self._gather(kind, names, torch.device("cpu"))
+
+    def send(self, names: list[str], link: transfer.Link) -> transfer.Bucket | None:
+        """Start the named tensors on their way to an engine."""
+        tensors = self._gather("refit", names, self._device)
+        return transfer.send(link, tensors, self._device) if torch.distributed.get_rank() == link.source else None
+
+    def _gather(self, kind: TensorKind, names: list[str], device: torch.device) -> dict[str, Tensor]:
+        self._weights_away.come_back()
 
         def fetch(name: str) -> Tensor | None:
             return whole(self._part.tensors[name], self._device) if name in self._part.tensors else None
@@ -177,7 +205,7 @@ class AutomodelWorker:
             if kind in ("refit", "export"):
                 value = lora.merged(name, value, fetch, self._lora)
             if self._mesh.leads_stage:
-                gathered[name] = value.to("cpu", self._dtype(kind, tensors[name]), copy=True)
+                gathered[name] = value.to(device, self._dtype(kind, tensors[name]), copy=True)
             progress.tick()
         return gathered
 

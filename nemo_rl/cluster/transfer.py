@@ -1,0 +1,94 @@
+"""Broadcasts a bucket of tensors from one worker to every worker of a group, device to device.
+
+The driver calls the sending group, then the receiving one, and carries only the `Bucket` between them.
+"""
+
+import functools
+import secrets
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl.cluster.interface import Rank, WorkerGroup
+from nemo_rl.cluster.packed import Contents
+
+_TIMEOUT = timedelta(days=7)  # the driver times hangs
+
+
+@dataclass(frozen=True)
+class Link:
+    """From the rank `source` to a group. `store` is where the two meet, or None if the source is one of the group."""
+
+    source: int
+    receivers: int
+    store: tuple[str, int] | None
+    name: str
+
+    @classmethod
+    @functools.cache  # each link is a communicator
+    def between(cls, senders: WorkerGroup, source: int, receivers: WorkerGroup) -> Self:
+        return cls(source, receivers.size, None if senders is receivers else senders.store, secrets.token_hex(8))
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Tensors on their way. Every worker of the receiving group must `receive` them before the next are sent."""
+
+    link: Link
+    contents: Contents
+
+
+_waiting: dict[Link, Tensor] = {}
+_sending: dict[Link, Future[None]] = {}
+_sender = ThreadPoolExecutor(1, "nemo_rl sender")
+
+
+def send(link: Link, tensors: Mapping[str, Tensor], device: torch.device) -> Bucket:
+    """Call on the link's source. It returns at once, with the tensors copied."""
+    contents = Contents.of(tensors)
+    buffer = torch.empty(contents.nbytes, dtype=torch.uint8, device=device)
+    contents.fill(buffer, tensors)
+    if link.store is None:
+        _waiting[link] = buffer
+    else:
+        if link in _sending:
+            _sending[link].result()
+        _sending[link] = _sender.submit(_broadcast, link, 0, buffer)
+    return Bucket(link, contents)
+
+
+def receive(bucket: Bucket | Mapping[str, Tensor], rank: Rank) -> Mapping[str, Tensor]:
+    """The tensors. Those that the driver read itself, from a file say, come as they are."""
+    if not isinstance(bucket, Bucket):
+        return bucket
+    link = bucket.link
+    own = link.store is None and link.source == rank.index
+    buffer = _waiting.pop(link) if own else torch.empty(bucket.contents.nbytes, dtype=torch.uint8, device=rank.device)
+    if link.store is None:
+        dist.broadcast(buffer, link.source)
+    else:
+        _broadcast(link, 1 + rank.index, buffer)
+    return bucket.contents.views(buffer)
+
+
+def _broadcast(link: Link, member: int, buffer: Tensor) -> None:
+    if buffer.is_cuda:
+        torch.cuda.set_device(buffer.device)  # it belongs to the thread
+    _communicator(link, member, buffer.is_cuda).broadcast([buffer], dist.BroadcastOptions()).wait()
+    if buffer.is_cuda:
+        torch.cuda.current_stream().synchronize()
+
+
+@functools.cache
+def _communicator(link: Link, member: int, cuda: bool) -> Any:
+    """The source is member 0, and the receivers follow."""
+    assert link.store
+    store = dist.PrefixStore(link.name, dist.TCPStore(*link.store, is_master=False, timeout=_TIMEOUT))
+    backend: Any = dist.ProcessGroupNCCL if cuda else dist.ProcessGroupGloo  # pyright: ignore[reportAttributeAccessIssue]
+    return backend(store, member, 1 + link.receivers, _TIMEOUT)

@@ -1,0 +1,71 @@
+"""What each worker environment installs."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_rl import env_vars
+from nemo_rl.errors import UserError
+
+_HERE = Path(__file__).resolve().parent
+NAMES = sorted(file.stem for file in _HERE.glob("*.txt"))
+DRIVER = "automodel"
+SUBMODULES = {"automodel": ("Automodel", "nemo-automodel"), "mcore": ("Megatron-Bridge", "megatron-bridge")}
+"""For an environment, its back end's folder under 3rdparty/ and the package that the folder replaces."""
+
+_COMPILED = ("transformer-engine-torch", "fast-hadamard-transform")
+_LEFT_OUT_ON_A_CPU = {
+    # They need a CUDA compiler to install, or a GPU to import.
+    "mcore": (
+        *_COMPILED,
+        "transformer-engine",
+        "transformer-engine-cu13",
+        "flashinfer-python",
+        "flashinfer-cubin",
+        "flash-linear-attention",
+        "nvidia-resiliency-ext",
+    ),
+}
+_THIS_RUN = secrets.token_hex(8)
+
+
+@dataclass(frozen=True)
+class Venv:
+    """An environment, as the driver describes it to every node."""
+
+    name: str
+    wheels: tuple[str, ...]
+    compiled: tuple[str, ...] = ()
+    """Packages that are built against the torch among `wheels`."""
+    checkout: Path | None = None
+    rebuild: str | None = None
+    """Asks for a rebuild. The workers of one run carry the same text, so a node rebuilds once."""
+
+
+def venv(name: str, device_type: str) -> Venv:
+    """The environment of the extra `name`. For CUDA it has every package of the extra."""
+    source = checkouts().get(name)
+    left_out = {*(_LEFT_OUT_ON_A_CPU.get(name, ()) if device_type == "cpu" else ())}
+    left_out |= {SUBMODULES[name][1]} if source else set()
+    pins = {pin.split("==")[0]: pin for pin in (_HERE / f"{name}.txt").read_text().split()}
+    return Venv(
+        name,
+        wheels=tuple(pin for package, pin in pins.items() if package not in (*left_out, *_COMPILED)),
+        compiled=tuple(pin for package, pin in pins.items() if package not in left_out and package in _COMPILED),
+        checkout=source,
+        rebuild=_THIS_RUN if env_vars.force_rebuild_venvs() else None,
+    )
+
+
+def checkouts() -> dict[str, Path]:
+    """The source folder of each back end that NRL_SOURCE_CHECKOUTS names."""
+    found = {}
+    for name, path in env_vars.source_checkouts().items():
+        if name not in SUBMODULES:
+            raise UserError(f"NRL_SOURCE_CHECKOUTS names `{name}`; use {' or '.join(SUBMODULES)}")
+        submodule = Path("3rdparty", SUBMODULES[name][0])
+        found[name] = Path(path).expanduser().resolve() if path else _HERE.parents[2] / submodule
+        if not (found[name] / "pyproject.toml").is_file():
+            fix = "name the top folder of a checkout" if path else f"run `git submodule update --init {submodule}`"
+            raise UserError(f"NRL_SOURCE_CHECKOUTS names `{name}`, but {found[name]} has no pyproject.toml; {fix}")
+    return found

@@ -1,0 +1,31 @@
+"""Moves tensors' memory to the host and back, for an engine that shares the device."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.distributed.tensor import DTensor
+
+
+class Offload:
+    """It empties storages and fills them again, so every view, optimizer and FSDP's own records stay as they are."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._away: list[tuple[UntypedStorage, UntypedStorage]] = []
+
+    def leave(self, tensors: Iterable[Tensor]) -> None:
+        """The tensors must not be read until `come_back`."""
+        for tensor in tensors:
+            storage = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
+            if storage.device == self._device and storage.nbytes() and storage.resizable():
+                self._away.append((storage, UntypedStorage(storage.nbytes()).copy_(storage)))  # pyright: ignore[reportArgumentType]
+                storage.resize_(0)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def come_back(self) -> None:
+        while self._away:
+            storage, kept = self._away.pop()
+            storage.resize_(kept.nbytes())
+            storage.copy_(kept)

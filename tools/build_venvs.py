@@ -1,0 +1,30 @@
+"""Builds worker environments ahead of a run, for an image or for nodes that cannot reach a package index."""
+
+import argparse
+import logging
+import sys
+
+from nemo_rl.cluster.placement import resolve_device
+from nemo_rl.cluster.venvs.build import ensure
+from nemo_rl.cluster.venvs.catalogue import NAMES, venv
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.errors import RunError, UserError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=NAMES, metavar="NAME", help=", ".join(NAMES))
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="what the workers will have; by default, this machine's"
+    )
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        for name in arguments.names:
+            print(ensure(venv(name, arguments.device or resolve_device(ClusterConfig()))).python)
+    except (UserError, RunError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
