@@ -38,7 +38,7 @@ class Lost:
 
 
 class Pool:
-    """Applies a function to items in `size` processes. Any thread may use it.
+    """Applies a function to items in `size` processes. Threads may use it at once, and are served in order.
 
     `setup` is pickled and called once in each process, where it returns the function. A `UserError` from either is
     raised in the caller. An item's `timeout` runs from when a ready process is handed it.
@@ -61,8 +61,12 @@ class Pool:
         list(self._threads.map(self._ready, range(self.size)))
 
     def map(self, items: Iterable[Any]) -> list[Any]:
-        """The result for each item, in order, or `Lost`."""
-        return list(self._threads.map(self._run, items))
+        """The result for each item, in order, or `Lost`. Raises RunError as soon as the pool is closed."""
+        try:
+            return list(self._threads.map(self._run, items))
+        finally:
+            # Closing shows as a lost item, a cancelled one or a failed start. None of them is the scorer's fault.
+            self._require_open()
 
     def close(self) -> None:
         with self._lock:
@@ -73,6 +77,10 @@ class Pool:
         for process in self._processes:
             process.end(GRACE_SECONDS)
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RunError(f"{self._key} has been closed") from None
+
     def _run(self, item: Any) -> Any:
         slot = self._idle.get()
         try:
@@ -82,8 +90,7 @@ class Pool:
 
     def _ready(self, slot: int) -> "_Process":
         with self._lock:
-            if self._closed:
-                raise RunError(f"{self._key} has been closed")
+            self._require_open()
             if not self._processes[slot].alive:
                 self._processes[slot].end()
                 self._processes[slot] = _Process()
@@ -102,7 +109,7 @@ class _Process:
     """A scorer and its watchdog, in a process group of their own so that the scorer's children end with it."""
 
     def __init__(self) -> None:
-        self.ready = False
+        self.ready = self._hung_up = False
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._watchdog = subprocess.Popen(["/bin/sh", "-c", _WATCH], stdin=subprocess.PIPE, process_group=0)
@@ -127,7 +134,7 @@ class _Process:
             self.end()
             return Lost(f"took over {timeout:g} s")
         except (OSError, EOFError, pickle.UnpicklingError):
-            status = self.end(GRACE_SECONDS)
+            status = self.end(0 if self._hung_up else GRACE_SECONDS)
             return Lost(f"died of signal {-status}" if status < 0 else f"exited with status {status}")
         if isinstance(reply, UserError):
             raise reply
@@ -135,6 +142,7 @@ class _Process:
 
     def hang_up(self) -> None:
         """Wake a thread that waits in `ask`, and let an idle scorer exit in the usual way, flushing its files."""
+        self._hung_up = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

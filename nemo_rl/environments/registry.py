@@ -21,7 +21,10 @@ BUILT_IN: dict[str, Callable[[str, EnvConfig], Scorer]] = {
 
 
 class Environments:
-    """Starts the environments in `names`, and ends their processes when the `with` block does."""
+    """Starts the environments in `names`, and ends their processes when the `with` block does.
+
+    Several threads may score at once, and share the processes. Closing raises RunError in those that are waiting.
+    """
 
     def __init__(self, configs: dict[str, EnvConfig], names: set[str]) -> None:
         if found := problems(configs, names):
@@ -38,6 +41,9 @@ class Environments:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._stack.close()
 
     def score(self, episodes: list[Episode]) -> list[float | None]:

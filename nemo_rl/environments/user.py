@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 import reprlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,7 +27,7 @@ MAX_LOST_BATCHES = 3
 class UserScorer(Scorer):
     def __init__(self, key: str, config: EnvConfig) -> None:
         self._key = key
-        self._lost_batches = 0
+        self._lost_batches, self._lock = 0, threading.Lock()
         setup = functools.partial(_RewardFunction if config.reward_function else _Environment, key, config)
         timeout = config.timeout_seconds or 600
         self._pool = Pool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
@@ -49,8 +50,9 @@ class UserScorer(Scorer):
                 logger.warning("%s could not score %d replies: the scorer %s", self._key, len(part), result.reason)
                 lost, result = result, [None] * len(part)
             rewards += result
-        self._lost_batches = self._lost_batches + 1 if all(reward is None for reward in rewards) else 0
-        if self._lost_batches >= MAX_LOST_BATCHES:
+        with self._lock:
+            self._lost_batches = in_a_row = self._lost_batches + 1 if all(r is None for r in rewards) else 0
+        if in_a_row >= MAX_LOST_BATCHES:
             why = "every reward was None, NaN or infinite; return a number, such as 0, for a reply that is only wrong"
             if lost:
                 why = f"the scorer {lost.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"

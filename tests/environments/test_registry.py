@@ -1,11 +1,13 @@
 import re
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.registry import Environments, problems
-from nemo_rl.errors import UserError
+from nemo_rl.errors import RunError, UserError
 
 
 def test_each_episode_goes_to_its_own_environment(python_file, episode):
@@ -20,6 +22,27 @@ def test_a_users_function_replaces_the_built_in_of_that_name(python_file, episod
     config = EnvConfig(reward_function=f"{python_file('def reward(): return [9]')}:reward")
     with Environments({"math": config}, {"math"}) as environments:
         assert environments.score([episode(env="math")]) == [9]
+
+
+def test_threads_share_the_scorer_and_the_queue_does_not_time_them_out(python_file, episode):
+    source = "import os, time\ndef reward(n): return time.sleep(0.05) or [os.getpid() * 100 + n[0]]"
+    config = EnvConfig(reward_function=f"{python_file(source)}:reward", timeout_seconds=1)
+    with Environments({"mine": config}, {"mine"}) as environments, ThreadPoolExecutor(24) as threads:
+        rewards = list(threads.map(lambda n: environments.score([episode(n=n)])[0], range(24)))
+    assert [reward - rewards[0] for reward in rewards] == list(range(24))
+
+
+def test_closing_raises_in_the_threads_that_are_scoring_or_queued(python_file, episode, tmp_path, caplog):
+    source = f"import os, time\ndef reward(): os.mkdir({str(tmp_path / 'busy')!r}); time.sleep(600)"
+    config = EnvConfig(reward_function=f"{python_file(source)}:reward")
+    with ThreadPoolExecutor(3) as threads, Environments({"mine": config}, {"mine"}) as environments:
+        calls = [threads.submit(environments.score, [episode()]) for _ in range(3)]
+        while not (tmp_path / "busy").exists():
+            time.sleep(0.01)
+    for call in (*(call.result for call in calls), lambda: environments.score([episode()])):
+        with pytest.raises(RunError, match=r"env\.mine has been closed"):
+            call()
+    assert "could not score" not in caplog.text
 
 
 def test_an_unknown_name_is_refused_with_the_nearest():
