@@ -5,12 +5,11 @@ from typing import Any
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.registry import Environments
-from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import Metrics
 from nemo_rl.objectives.advantages import group_advantages
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
-from nemo_rl.rollouts.single_turn import Rollouts
+from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.run.loop import Run, Validation
 
 
@@ -19,8 +18,7 @@ def train(run: Run[GRPORecipe]) -> None:
     environments = run.enter_context(Environments(recipe.env, run.data.env_names))
     policy = run.policy
     reference = policy.reference() if recipe.uses_reference else None
-    generator = build_generator(recipe.policy, run.cluster.generation, run.tokenizer)
-    rollouts = Rollouts(recipe, generator, environments, run.tokenizer)
+    rollouts = run.keep("rollouts", Rollouts(recipe, run.generator, environments, run.tokenizer))
     loss = PolicyGradientLoss(recipe.loss_fn, TokenLogprobs(sampler.temperature, sampler.top_k, sampler.top_p))
 
     def validate(prompts: list[Prompt], step: int) -> tuple[Metrics, list[dict[str, Any]]]:
@@ -31,7 +29,7 @@ def train(run: Run[GRPORecipe]) -> None:
     rollouts.update(policy.weights())
     for step in run.steps(Validation(validate, cfg.max_val_samples)):
         with step.timed("generation"):
-            rollout = rollouts.collect(step.examples, step.number)
+            rollout = rollouts.collect(step.examples, step.number, step.upcoming)
         batch = rollout.batch
         batch.samples["advantages"] = group_advantages(
             batch.samples["rewards"],
@@ -48,6 +46,7 @@ def train(run: Run[GRPORecipe]) -> None:
                 ]
         with step.timed("policy_training"):
             step.log(policy.train(batch, loss))
+        rollouts.check_drift(rollout, step.metrics)
         rollouts.update(policy.weights())
         step.log(rollout.metrics())
         step.samples = rollout.records()

@@ -17,7 +17,7 @@ from nemo_rl.models import quirks
 from nemo_rl.run.evaluation.messages import notices_in_own_keys, own_keys
 from nemo_rl.run.evaluation.preflight import engine_memory, eval_preflight, plan
 from nemo_rl.run.footprint import worker_memory
-from nemo_rl.run.preflight import Preflight, preflight, total_steps
+from nemo_rl.run.preflight import Preflight, expected_device, preflight, total_steps
 from nemo_rl.run.terminal import console, printable
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.packing import Budget
@@ -98,6 +98,7 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
         cfg, samples, updates = recipe.grpo, recipe.samples_per_step, max(1, recipe.updates_per_step)
         new = f", {policy.generation.max_new_tokens} of them new" if policy.generation.max_new_tokens else ""
         where = "the training workers" if workers.colocated else f"{workers.generation_workers} separate worker(s)"
+        where += f", {recipe.steps_ahead} step(s) ahead of training" * bool(recipe.steps_ahead)
         yield (
             f"Generate {cfg.num_prompts_per_step} prompts × {cfg.num_generations_per_prompt} = {samples} samples of "
             f"at most {policy.max_total_sequence_length} tokens{new}, on {where}"
@@ -119,7 +120,7 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
 def _memory(role: str, cluster: ClusterConfig, estimate: Callable[..., dict[str, int]], unchecked: list[str]) -> None:
     gpus = torch.cuda.device_count()
     elsewhere = cluster.num_nodes > 1 or ray_address() is not None
-    on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and (gpus > 0 or elsewhere))
+    on_gpus = expected_device(cluster) == "cuda"
     elsewhere |= on_gpus and gpus < cluster.gpus_per_node
     parts = estimate(on_gpus=on_gpus)
     total = sum(parts.values())

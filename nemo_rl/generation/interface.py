@@ -2,9 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
-from nemo_rl.training.interface import Weights
+if TYPE_CHECKING:  # engines' environments import this module, and need not be able to import a trainer
+    from nemo_rl.training.interface import Weights
+
+NOT_FINITE = (
+    "the model gave non-finite logits in generation; its weights have diverged or overflow their precision, "
+    "so lower the learning rate or set policy.precision=float32"
+)
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,28 @@ class Completion:
     finish_reason: Literal["stop", "length"]
 
 
+@dataclass(frozen=True)
+class Ticket:
+    """A request on its way to a worker."""
+
+    number: int
+    request: Request
+    sampling: Sampling
+
+
 class Generator(Protocol):
-    """An engine. Stop tokens and strings come from the recipe that it was built with."""
+    """An engine. Stop tokens and strings come from the recipe that it was built with. Any thread may call it."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """For each request, one completion for each seed."""
+        """For each request, one completion for each seed. Calls that overlap share the engine."""
         ...
 
-    def load_weights(self, weights: Weights) -> None:
-        """Generate from these weights from now on. It must be called before the first `generate`."""
+    def load_weights(self, weights: "Weights") -> None:
+        """Generate from these weights from now on, samples under way included. It must precede the first `generate`."""
         ...
+
+    def sleep(self) -> None:
+        """Give the devices back to a trainer that shares them. `load_weights` wakes the engine."""
+        ...
+
+    def close(self) -> None: ...

@@ -1,20 +1,112 @@
 """Chooses the engine that a recipe names."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.cluster.interface import WorkerGroup
+from nemo_rl.cluster.placement import Pool
+from nemo_rl.cluster.venvs.catalogue import venv
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.grpo import AsyncConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.generation.backends.builtin.generator import BuiltinGenerator
+from nemo_rl.errors import UserError
+from nemo_rl.generation.backends.builtin.worker import Worker
+from nemo_rl.generation.backends.sglang import plan as sglang
+from nemo_rl.generation.backends.trtllm import plan as trtllm
+from nemo_rl.generation.backends.vllm import plan as vllm
+from nemo_rl.generation.engine import Engine
+from nemo_rl.generation.generator import Traits, WorkerGenerator
+from nemo_rl.generation.hosted.plan import Plan, Setting
+from nemo_rl.generation.hosted.worker import Hosting, HostWorker
 from nemo_rl.generation.interface import Generator
+from nemo_rl.generation.stopping import StopRule
+from nemo_rl.models.loading import load_config
+from nemo_rl.plugins import load
+from nemo_rl.training.interface import Weights
 
-BACKENDS: dict[str, Callable[[PolicyConfig, WorkerGroup, PreTrainedTokenizerBase], Generator]] = {
-    "builtin": BuiltinGenerator,
-}
+logger = logging.getLogger(__name__)
+
+HOSTED: dict[str, Callable[[Setting], Plan]] = {"vllm": vllm.plan, "sglang": sglang.plan, "trtllm": trtllm.plan}
+_SYNCHRONOUS = AsyncConfig()
 
 
-def build_generator(policy: PolicyConfig, workers: WorkerGroup, tokenizer: PreTrainedTokenizerBase) -> Generator:
-    """The engine of `policy.generation.backend` on `workers`. It has no weights until `load_weights`."""
-    name = policy.generation.backend
-    return BACKENDS["builtin" if name == "auto" else name](policy, workers, tokenizer)
+def plan(setting: Setting) -> Plan | None:
+    """How to host the recipe's engine, or None for the built-in one, which runs inside the workers."""
+    name = setting.policy.generation.backend
+    if name == "auto":
+        name = "vllm" if setting.device == "cuda" else "builtin"
+    if name == "builtin":
+        return None
+    if name in HOSTED:
+        return HOSTED[name](setting)
+    found = load(name, "policy.generation.backend")
+    if not (isinstance(found, type) and issubclass(found, Engine)):
+        raise UserError(f"policy.generation.backend={name} must be a subclass of nemo_rl.generation.engine.Engine")
+    file, _, attribute = name.rpartition(":")
+    return Plan(found.__name__, f"{Path(file).absolute()}:{attribute}" if file.endswith(".py") else name)
+
+
+def problems(setting: Setting, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterator[str]:
+    """Why the recipe's engine cannot run on these workers."""
+    generation = setting.policy.generation
+    if (hosted := plan(setting)) is None:
+        if _recomputes(asynchrony):
+            yield (
+                "the built-in engine keeps its cache through a refit in flight; "
+                "set grpo.async_grpo.recompute_kv_cache_after_weight_updates=false"
+            )
+        return
+    yield from hosted.problems
+    for key, off in {"top_k": None, "top_p": 1.0, "val_top_k": None, "val_top_p": 1.0}.items():
+        if not hosted.filters and (value := getattr(generation, key)) not in (None, off):
+            yield (
+                f"policy.generation.{key}={value}, but {hosted.title} reports log-probs before that filter; override "
+                f"with policy.generation.{key}={off or 'null'} or policy.generation.backend=vllm"
+            )
+
+
+def build_generator(
+    policy: PolicyConfig,
+    workers: WorkerGroup,
+    tokenizer: PreTrainedTokenizerBase,
+    cluster: ClusterConfig | None = None,
+    *,
+    beside: Weights | None = None,
+    asynchrony: AsyncConfig = _SYNCHRONOUS,
+) -> Generator:
+    """The engine of `policy.generation.backend` on `workers`. It has no weights until `load_weights`.
+
+    `beside` are the weights of a trainer on the same workers, with which it takes turns.
+    """
+    cluster, config = cluster or ClusterConfig(), load_config(policy)
+    per_node = min(workers.size, cluster.gpus_per_node) if cluster.num_nodes > 1 else workers.size
+    setting = Setting(policy, config, workers.device_type, Pool(workers.size // per_node, per_node))
+    if found := list(problems(setting, asynchrony)):
+        raise UserError("\n".join(found))
+    stop, vocabulary = StopRule(policy, config, tokenizer), config.get_text_config().vocab_size
+    if (hosted := plan(setting)) is None:
+        traits = Traits(vocabulary, interruptible=asynchrony.enabled)
+        return WorkerGenerator(workers, workers.create(Worker, policy, config, stop), traits)
+
+    logger.info("Starting %s", hosted.title)
+    if hosted.extra and workers.device_type == "cpu":
+        logger.warning(
+            "On a CPU, %s runs with stand-ins for its kernels, for debugging and rehearsal; "
+            "policy.generation.backend=builtin is much faster.",
+            hosted.title,
+        )
+    beside_trainer = beside is not None
+    if beside:
+        beside.offload(keep_weights=False)  # an engine sizes its cache by what is free
+    length = min(policy.max_total_sequence_length, hosted.max_length or policy.max_total_sequence_length)
+    environment = venv(hosted.extra, workers.device_type) if hosted.extra else None
+    hosting = Hosting(hosted, environment, policy, config, cluster, length, beside_trainer, _recomputes(asynchrony))
+    traits = Traits(vocabulary, hosted.size, length, beside_trainer, asynchrony.enabled)
+    return WorkerGenerator(workers, workers.create(HostWorker, hosting, stop), traits)
+
+
+def _recomputes(config: AsyncConfig) -> bool:
+    return config.enabled and config.in_flight_weight_updates and config.recompute_kv_cache_after_weight_updates

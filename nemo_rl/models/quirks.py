@@ -90,6 +90,11 @@ def fixed_rope_limit(config: PreTrainedConfig) -> int | None:
     return None
 
 
+def engine_reads_files(config: PreTrainedConfig) -> bool:
+    """Whether an engine that started from dummy weights might keep one that no refit replaces."""
+    return text_config(config).model_type.startswith("gemma")
+
+
 def _window(config: PreTrainedConfig) -> int | None:
     kinds = setting(config, "layer_types")
     return setting(config, "sliding_window") if not kinds or "sliding_attention" in kinds else None
@@ -147,7 +152,7 @@ QUIRKS = (
     ),
     Quirk(
         "generation load format `auto`",
-        lambda c, tp: text_config(c).model_type.startswith("gemma"),
+        lambda c, tp: engine_reads_files(c),
         "a refit does not carry its embedding scale, so an engine must build that itself, as the built-in one does",
     ),
 )

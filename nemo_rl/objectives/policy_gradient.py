@@ -66,6 +66,7 @@ class PolicyGradientLoss(Loss):
                 "kl_penalty": Sum(kl.total.detach(), kl.per),
                 "approx_entropy": token_mean(-(logprobs - sampler).exp() * logprobs),
                 "token_mult_prob_error": token_mean((previous - sampler).abs().exp()),
+                "logprob_drift": token_mean((previous - sampler).abs()),
                 "gen_kl_error": token_mean(KL_ESTIMATORS[config.reference_policy_kl_type](previous - sampler)),
                 "probs_ratio": token_mean(ratio),
                 "clipped_share": token_mean((bounded != ratio) & (advantages != 0)),

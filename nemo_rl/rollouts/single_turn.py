@@ -1,8 +1,9 @@
 """Samples a group of completions for each prompt and scores them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,11 @@ from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode
 from nemo_rl.environments.registry import Environments
 from nemo_rl.generation.interface import Completion, Generator, Request, Sampling
 from nemo_rl.metrics import Count, Mean, Metrics
-from nemo_rl.training.interface import Weights
 
 TRAINING, VALIDATION, EVALUATION = 0, 1, 2
 """The purposes of a sample, which keep their seeds apart."""
@@ -30,10 +29,19 @@ class Rollout:
     batch: Batch
     episodes: list[Episode]
 
+    def answers(self, prompts: Sequence[Prompt]) -> bool:
+        """Whether its groups are for these prompts."""
+        groups, rows = self.batch.samples["group"].tolist(), self.batch.rows("token_ids")
+        return max(groups) + 1 == len(prompts) and all(
+            row[: len(prompts[group].token_ids)].tolist() == list(prompts[group].token_ids)
+            for group, row in zip(groups, rows, strict=True)
+        )
+
     def metrics(self) -> Metrics:
         rewards = self.batch.samples["rewards"]
         failures, samples = int(rewards.isnan().sum()), len(rewards)
-        return {
+        ages = self.batch.samples.get("age")
+        return ({} if ages is None else {"avg_trajectory_age": Mean(int(ages.sum()), samples)}) | {
             "reward": Mean(float(rewards.nansum()), samples - failures),
             "reward_failures": Count(failures),
             "mean_gen_tokens_per_sample": Mean(int(self.batch.mask.sum()), samples),
@@ -47,7 +55,7 @@ class Rollout:
             "content": [[message.get("content") for message in episode.messages] for episode in self.episodes],
             **{
                 name: batch.samples[name].tolist()
-                for name in ("rewards", "advantages", "group")
+                for name in ("rewards", "advantages", "group", "age")
                 if name in batch.samples
             },
             "finish_reason": [episode.finish_reason for episode in self.episodes],
@@ -84,11 +92,19 @@ class SingleTurn:
 
     def roll_out(self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], sampling: Sampling) -> Rollout:
         """For each prompt, one sample for each of its seeds."""
+        return self.sample(prompts, seeds, sampling)()
+
+    def sample(
+        self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], sampling: Sampling
+    ) -> Callable[[], Rollout]:
+        """The part that needs the generator. The function returned does the rest."""
         policy, requests = self._policy, []
         for prompt, own in zip(prompts, seeds, strict=True):
             room = policy.max_total_sequence_length - len(prompt.token_ids)
             requests.append(Request(prompt.token_ids, own, min(room, policy.generation.max_new_tokens or room)))
-        groups = self._generator.generate(requests, sampling)
+        return partial(self._score, prompts, requests, self._generator.generate(requests, sampling))
+
+    def _score(self, prompts: Sequence[Prompt], requests: list[Request], groups: list[list[Completion]]) -> Rollout:
         batch = batch_of_groups(requests, groups)
         drawn = [(prompt, completion) for prompt, group in zip(prompts, groups, strict=True) for completion in group]
         texts = self._tokenizer.batch_decode(
@@ -108,39 +124,3 @@ class SingleTurn:
         rewards = [math.nan if reward is None else reward for reward in self._environments.score(episodes)]
         batch.samples["rewards"] = torch.tensor(rewards, dtype=torch.float64)
         return Rollout(batch, episodes)
-
-
-class Rollouts:
-    """The rollouts of a training run."""
-
-    def __init__(
-        self, recipe: GRPORecipe, generator: Generator, environments: Environments, tokenizer: PreTrainedTokenizerBase
-    ) -> None:
-        self._recipe, self._generator = recipe, generator
-        self._turn = SingleTurn(recipe.policy, generator, environments, tokenizer)
-        self._new_weights: Weights | None = None
-
-    def update(self, weights: Weights) -> None:
-        """Sample from these weights from now on. They travel when they are first needed."""
-        self._new_weights = weights
-
-    def collect(self, prompts: Sequence[Prompt], step: int) -> Rollout:
-        cfg = self._recipe.policy.generation
-        sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
-        return self._roll_out(prompts, self._recipe.grpo.num_generations_per_prompt, sampling, (TRAINING, step))
-
-    def validate(self, prompts: Sequence[Prompt], step: int) -> Rollout:
-        cfg = self._recipe.policy.generation
-        sampling = Sampling(
-            cfg.temperature if cfg.val_temperature is None else cfg.val_temperature,
-            cfg.val_top_k if "val_top_k" in cfg.model_fields_set else cfg.top_k,
-            cfg.val_top_p or cfg.top_p,
-        )
-        return self._roll_out(prompts, self._recipe.grpo.val_num_generations_per_prompt, sampling, (VALIDATION, step))
-
-    def _roll_out(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, int]) -> Rollout:
-        if self._new_weights is not None:
-            self._generator.load_weights(self._new_weights)
-            self._new_weights = None
-        seeds = [sample_seeds(self._recipe.grpo.seed, (*key, index), samples) for index in range(len(prompts))]
-        return self._turn.roll_out(prompts, seeds, sampling)

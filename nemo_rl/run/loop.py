@@ -1,5 +1,6 @@
 """A run: everything around an algorithm's own few lines."""
 
+import copy
 import itertools
 import logging
 import math
@@ -9,12 +10,15 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from nemo_rl.cluster.interface import Cluster, WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
-from nemo_rl.config.schema.recipe import Recipe
+from nemo_rl.config.schema.recipe import GRPORecipe, Recipe
+from nemo_rl.data.sampler import Sampler
+from nemo_rl.generation.interface import Generator
+from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import Count, Mean, Metrics, merge, values
 from nemo_rl.models.loading import model_folder, skeleton
 from nemo_rl.run.checkpoints.changes import model_digest, report_changes, settings
@@ -38,6 +42,8 @@ class Step:
 
     number: int
     examples: list[Any]
+    upcoming: list[list[Any]] = field(default_factory=list)
+    """The examples of the next `recipe.steps_ahead` steps, as far as the run goes."""
     metrics: Metrics = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     samples: Sequence[Mapping[str, Any]] = ()
@@ -67,6 +73,16 @@ class Validation:
     default_prefix: str = "validation"
 
 
+class Kept(Protocol):
+    """State of an algorithm's own, which checkpoints hold in a folder. In a `hurry` the run is being stopped."""
+
+    def save(self, folder: Path, hurry: bool) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Run[R: Recipe](ExitStack):
     """A context manager. Mistakes in the recipe show on construction; workers and weights come when first used."""
 
@@ -80,6 +96,7 @@ class Run[R: Recipe](ExitStack):
         self.tokenizer, self.data, self._sampler = found.tokenizer, found.data, found.sampler
         self._loaded, self._config = loaded, found.config
         self._stop = stop or EarlyStop(self.recipe.checkpointing.time_limit)
+        self._kept: dict[str, Kept] = {}
 
     @cached_property
     def _base(self) -> Path:
@@ -128,6 +145,27 @@ class Run[R: Recipe](ExitStack):
             self.callback(self._store.close)  # again, so that a save under way ends before its workers do
         return trainer
 
+    @cached_property
+    def generator(self) -> Generator:
+        recipe, cluster = self.recipe, self.cluster
+        assert isinstance(recipe, GRPORecipe)
+        generator = build_generator(
+            recipe.policy,
+            cluster.generation,
+            self.tokenizer,
+            recipe.cluster,
+            beside=self.policy.weights() if cluster.generation is cluster.training else None,
+            asynchrony=recipe.grpo.async_grpo,
+        )
+        return self.enter_context(closing(generator))
+
+    def keep[K: Kept](self, name: str, state: K) -> K:
+        """Resume `state`, save it with each checkpoint, and close it with the run."""
+        self._kept[name] = self.enter_context(closing(state))
+        if self._resumed:
+            state.load(self._resumed[0] / name)
+        return state
+
     def steps(self, validation: Validation) -> Iterator[Step]:
         """Yield each step; then validate, log and save it. After the last, save the model."""
         loop, store = self.recipe.loop, self._store
@@ -141,8 +179,8 @@ class Run[R: Recipe](ExitStack):
             key = f"{self.recipe.algorithm}.max_num_epochs={loop.max_num_epochs}"
             logger.warning("%s ends the run after %d steps, before max_num_steps; -1 lifts that limit.", key, total)
 
-        def next_examples() -> list[Any] | None:
-            return None if 0 <= loop.max_num_steps <= number else self._sampler.next_batch()
+        def next_examples(sampler: Sampler = self._sampler, ahead: int = 0) -> list[Any] | None:
+            return None if 0 <= loop.max_num_steps <= number + ahead else sampler.next_batch()
 
         display = self.enter_context(Display(number, total))
         if loop.val_at_start and sets and not number:
@@ -157,6 +195,9 @@ class Run[R: Recipe](ExitStack):
         while examples and not reason:
             step = Step(number := number + 1, examples)
             step.log({f"rows_{name}": Count(count) for name, count in self._sampler.take_counts().items()})
+            scout = copy.copy(self._sampler)
+            scout.take_counts()  # from here on it has counts of its own
+            step.upcoming = [own for ahead in range(self.recipe.steps_ahead) if (own := next_examples(scout, ahead))]
             with step.timed("total_step_time"):
                 yield step
             logged = {f"train/{name}": value for name, value in values(step.metrics).items()}
@@ -172,7 +213,7 @@ class Run[R: Recipe](ExitStack):
                 store.poll()
                 reason = self._stop.reason(store.slowest_save)
                 if reason or not examples or number % self.recipe.checkpointing.save_period == 0:
-                    self._save(store, number, position, logged)
+                    self._save(store, number, position, logged, hurry=bool(reason))
 
         if store:
             store.finish()
@@ -182,7 +223,9 @@ class Run[R: Recipe](ExitStack):
         export_trainer(self.policy, self.tokenizer, self._base, self.log.folder / "model")
         console.print(f"Saved the model to {self.log.folder / 'model'}", style="bold green")
 
-    def _save(self, store: CheckpointStore, number: int, position: dict[str, int], logged: dict[str, float]) -> None:
+    def _save(
+        self, store: CheckpointStore, number: int, position: dict[str, int], logged: dict[str, float], hurry: bool
+    ) -> None:
         recipe, name = self.recipe, self.recipe.checkpointing.metric_name
         if name and ranking_metric(name, logged) is None:
             logger.warning(
@@ -193,6 +236,8 @@ class Run[R: Recipe](ExitStack):
         def write_extras(folder: Path) -> None:
             (folder / "config.yaml").write_text(self._loaded.to_yaml(), encoding="utf-8")
             write_companions(folder / "policy" / "tokenizer", self.tokenizer, self._base)
+            for kind, state in self._kept.items():
+                state.save(folder / kind, hurry)
 
         self.log.sync()
         finite = {key: value for key, value in logged.items() if math.isfinite(value)}

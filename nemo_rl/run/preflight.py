@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.cluster import placement
+from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import GRPORecipe, Recipe, SFTRecipe
@@ -18,6 +20,8 @@ from nemo_rl.data.sampler import Sampler
 from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer
 from nemo_rl.environments import registry
 from nemo_rl.errors import UserError
+from nemo_rl.generation import registry as engines
+from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import lora, quirks
 from nemo_rl.models.loading import ModelUnavailableError, load_config, skeleton
@@ -48,6 +52,13 @@ class Preflight:
 
 def colocation(recipe: Recipe) -> ColocatedConfig | None:
     return recipe.policy.generation.colocated if isinstance(recipe, GRPORecipe) else None
+
+
+def expected_device(cluster: ClusterConfig) -> str:
+    """The workers' device, without asking a cluster: workers that are not on this machine are taken to have GPUs."""
+    elsewhere = cluster.num_nodes > 1 or placement.ray_address() is not None
+    on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and (torch.cuda.is_available() or elsewhere))
+    return "cuda" if on_gpus else "cpu"
 
 
 def total_steps(recipe: Recipe, batches: int | None) -> int | None:
@@ -99,6 +110,10 @@ def preflight(recipe: Recipe) -> Preflight:
             with found.attempt():
                 StopRule(policy, found.config, found.tokenizer)
         found.problems += _rollout_problems(recipe)
+        if found.workers:
+            with found.attempt():
+                setting = Setting(policy, found.config, expected_device(recipe.cluster), found.workers.generation)
+                found.problems += engines.problems(setting, recipe.grpo.async_grpo)
         named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
         names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
         found.problems += registry.problems(recipe.env, names, unanswered)
@@ -137,6 +152,19 @@ def _rollout_problems(recipe: GRPORecipe) -> Iterator[str]:
         yield (
             f"policy.train_global_batch_size={size} does not divide a rollout's {samples} samples "
             f"(grpo.num_prompts_per_step × grpo.num_generations_per_prompt); use {' or '.join(map(str, nearest))}"
+        )
+    if recipe.steps_ahead and recipe.policy.generation.colocated.enabled:
+        share = "num_nodes" if recipe.cluster.num_nodes > 1 else "gpus_per_node"
+        yield (
+            "grpo.async_grpo.enabled=true needs workers that only generate; override with "
+            f"policy.generation.colocated.enabled=false {placement.RESOURCES}.{share}=1"
+            + " cluster.gpus_per_node=2"
+            * (recipe.cluster.num_nodes * recipe.cluster.gpus_per_node == 1)
+        )
+    if recipe.steps_ahead and not recipe.loss_fn.use_importance_sampling_correction:
+        yield (
+            "grpo.async_grpo.enabled=true trains on samples of older weights, which biases the gradient; "
+            "override with loss_fn.use_importance_sampling_correction=true"
         )
     if recipe.grpo.num_generations_per_prompt == 1:
         yield (

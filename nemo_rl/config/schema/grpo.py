@@ -57,11 +57,6 @@ class GRPOConfig(LoopConfig):
     """Samples for each validation prompt."""
     async_grpo: AsyncConfig = AsyncConfig()
 
-    @property
-    def steps_ahead(self) -> int:
-        """How many steps generation runs ahead of training."""
-        return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
-
 
 class PolicyLossConfig(Section):
     reference_policy_kl_penalty: NonNegativeFloat = 0.01

@@ -45,6 +45,11 @@ class Recipe(Section):
     def uses_reference(self) -> bool:
         return False
 
+    @property
+    def steps_ahead(self) -> int:
+        """How many steps' examples the algorithm works on before their turn."""
+        return 0
+
 
 class GRPORecipe(Recipe):
     algorithm = "grpo"
@@ -65,6 +70,10 @@ class GRPORecipe(Recipe):
     @property
     def uses_reference(self) -> bool:
         return self.loss_fn.reference_policy_kl_penalty > 0
+
+    @property
+    def steps_ahead(self) -> int:
+        return self.grpo.async_grpo.max_trajectory_age_steps if self.grpo.async_grpo.enabled else 0
 
     @property
     def samples_per_step(self) -> int:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, cast
 
 from rich.text import Text
@@ -76,8 +76,11 @@ def _evaluate(recipe: EvalRecipe) -> dict[str, Any]:
 def _single_turn(
     recipe: EvalRecipe, model: StoredModel, tokenizer: PreTrainedTokenizerBase, env_names: set[str]
 ) -> Iterator[SingleTurn]:
-    with Environments(recipe.env, env_names) as environments, start_cluster(recipe.cluster) as cluster:
-        generator = build_generator(model.policy, cluster.generation, tokenizer)
+    with (
+        Environments(recipe.env, env_names) as environments,
+        start_cluster(recipe.cluster) as cluster,
+        closing(build_generator(model.policy, cluster.generation, tokenizer, recipe.cluster)) as generator,
+    ):
         generator.load_weights(model)
         yield SingleTurn(model.policy, generator, environments, tokenizer)
 

@@ -58,6 +58,8 @@ def _policy_of(folder: Path, saved: SavedModel, asked: PolicyConfig) -> PolicyCo
     """Points at the parts of a checkpoint, so that nothing is needed of its base model unless it is an adapter."""
     policy = asked.model_copy(deep=True, update={"model_name": str(folder / "policy" / "weights")})
     tokenizer, generation = policy.tokenizer, policy.generation
+    generation.vllm_cfg.load_format = generation.sglang_cfg.load_format = "dummy"  # no engine can read these files
+    generation.trtllm_kwargs["load_format"] = "dummy"
     if tokenizer.name in (None, asked.model_name):
         tokenizer.name = str(saved.companions)
         trained_with = TrainingInfo.read(folder).recipe["policy"]["tokenizer"]["chat_template_kwargs"]

@@ -17,13 +17,15 @@ from nemo_rl.data.origins import Origin
 from nemo_rl.data.sources import Source
 from nemo_rl.data.tokenizer import load_tokenizer
 from nemo_rl.environments import registry
+from nemo_rl.generation import registry as engines
 from nemo_rl.generation.backends.builtin.memory import cache_bytes
+from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.models.loading import skeleton
 from nemo_rl.run.evaluation.messages import own_keys
 from nemo_rl.run.evaluation.model import StoredModel, open_model
 from nemo_rl.run.evaluation.results import save_path_problems
 from nemo_rl.run.footprint import RUNTIME_BYTES
-from nemo_rl.run.preflight import Preflight, position_problems
+from nemo_rl.run.preflight import Preflight, expected_device, position_problems
 
 
 @dataclass
@@ -40,6 +42,8 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
         found.model = model = open_model(recipe.as_policy())
         found.problems += position_problems(model.policy, model.config, skeleton(model.config))
         found.tokenizer = load_tokenizer(model.policy)
+        device, pool = expected_device(recipe.cluster), found.workers.generation
+        found.problems += engines.problems(Setting(model.policy, model.config, device, pool))
     with found.attempt():
         data = recipe.data.as_training_data()
         for key, config in (data.datasets("train") | data.datasets("validation")).items():

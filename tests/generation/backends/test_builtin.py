@@ -19,9 +19,9 @@ from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends.builtin import cache
-from nemo_rl.generation.backends.builtin.generator import spread
 from nemo_rl.generation.backends.builtin.memory import GIB, cache_bytes, token_bytes
 from nemo_rl.generation.backends.builtin.replica import Replica
+from nemo_rl.generation.generator import spread
 from nemo_rl.generation.interface import Request, Sampling
 from tests import tiny
 from tests.generation.harness import (
@@ -211,7 +211,7 @@ def test_several_workers_give_the_results_of_one_even_when_some_are_idle(tiny_mo
 
 def test_requests_are_spread_by_tokens():
     requests = [Request([1] * length, range(n), 10) for length, n in [(10, 1), (10, 1), (20, 4), (10, 1)]]
-    assert spread(requests, 2) == [[2], [0, 1, 3]]
+    assert spread(requests, [0, 0]) == [[2], [0, 1, 3]]
 
 
 def test_the_fallback_is_announced_and_reads_a_prompt_once(tiny_model, caplog):

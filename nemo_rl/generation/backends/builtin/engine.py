@@ -1,7 +1,7 @@
 """Continuous batching: prompts are read once, samples decode together, and each that ends makes room for another."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -28,14 +28,14 @@ class Engine:
         self._stop = stop
         self._layers = probe(model, device)
 
-    def complete(self, groups: Sequence[Group], sampling: Sampling) -> None:
-        """Extend every sample until it ends."""
+    def complete(self, groups: Sequence[Group], sampling: Sampling) -> Iterator[None]:
+        """Extend every sample until it ends, with a pause after each forward pass."""
         token_bytes = sum(layer.token_bytes for layer in self._layers)
         # A list, so that a request that cannot fit is refused before any work is done.
         for wave, plan in list(plans(groups, token_bytes, self._limits)):
-            self._run(deque(wave), plan, sampling)
+            yield from self._run(deque(wave), plan, sampling)
 
-    def _run(self, waiting: deque[Group], plan: Plan, sampling: Sampling) -> None:
+    def _run(self, waiting: deque[Group], plan: Plan, sampling: Sampling) -> Iterator[None]:
         prompts = Pool[Group](self._layers, plan.prompts, plan.prompt_length, self._device)
         running = Pool[Sample](self._layers, plan.samples, plan.sample_length, self._device)
         ready: deque[Sample] = deque()  # these have their prompt in the cache and their first token, but no row
@@ -49,6 +49,7 @@ class Engine:
                 self._decode(prompts, running, sampling)
                 running.retain(lambda sample: not sample.finish_reason)
             prompts.retain(Group.unfinished)
+            yield
 
     def _prefill(self, groups: list[Group], prompts: Pool[Group], sampling: Sampling) -> None:
         prompts.owners += groups

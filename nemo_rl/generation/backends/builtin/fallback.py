@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import batched
 from typing import Any
 
@@ -31,13 +31,13 @@ class FallbackEngine:
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_name = "cache_params" if "cache_params" in self._arguments else "past_key_values"
 
-    def complete(self, groups: Sequence[Group], sampling: Sampling) -> None:
-        """Extend every sample until it ends."""
+    def complete(self, groups: Sequence[Group], sampling: Sampling) -> Iterator[None]:
+        """Extend every sample until it ends, with a pause after each decoding step."""
         for group, rows in [(group, self._batch_size(group)) for group in groups]:
             logits, cache = self._forward([group.prompt], 0, None)
             extend(group.samples, logits, sampling, self._stop)
             for samples in batched(group.unfinished(), rows):
-                self._decode(samples, copy.deepcopy(cache), sampling)
+                yield from self._decode(samples, copy.deepcopy(cache), sampling)
 
     def _batch_size(self, group: Group) -> int:
         sample_bytes = (len(group.prompt) + group.max_new_tokens - 1) * self._token_bytes
@@ -46,7 +46,7 @@ class FallbackEngine:
             raise never_fits(group, self._token_bytes, self._limits)
         return min(rows, self._limits.max_batch_size)
 
-    def _decode(self, samples: Sequence[Sample], cache: Cache | None, sampling: Sampling) -> None:
+    def _decode(self, samples: Sequence[Sample], cache: Cache | None, sampling: Sampling) -> Iterator[None]:
         rows, cached_rows = [0] * len(samples), 1  # every sample starts from the prompt's one row
         while samples:
             if cache is None:  # the model has no cache that transformers can reorder, so it reads everything again
@@ -59,6 +59,7 @@ class FallbackEngine:
             extend(samples, logits, sampling, self._stop)
             rows, cached_rows = [row for row, s in enumerate(samples) if not s.finish_reason], len(samples)
             samples = [samples[row] for row in rows]
+            yield
 
     def _forward(self, tokens: list[list[int]], start: int, cache: Cache | None) -> tuple[Tensor, Cache | None]:
         ids = torch.tensor(tokens, device=self._device)

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
-from nemo_rl.errors import RunError
+from nemo_rl.generation.ledger import Ledger
+from nemo_rl.models.files import stored_tensors
 from nemo_rl.models.linear import use_fast_linear
 from nemo_rl.models.quirks import attention_implementation
 
@@ -28,29 +29,15 @@ class Replica:
             kind = dtype if parameter.is_floating_point() else parameter.dtype
             parameter.data = torch.empty_like(parameter, dtype=kind, device=device)
         self.model = model.to(device).eval()
-
-        first_names: dict[Tensor, str] = {}
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            first_names.setdefault(tensor, name)
-        self._tensors = {name: tensor for tensor, name in first_names.items()}
-        self._missing = set(self._tensors)
+        self._tensors = stored_tensors(model)
 
     def begin_refit(self) -> None:
-        self._missing = set(self._tensors)
+        self._ledger = Ledger(self._tensors)
 
     def load(self, bucket: Mapping[str, Tensor]) -> None:
+        self._ledger.enter(bucket)
         for name, tensor in bucket.items():
-            if name not in self._tensors:
-                raise RunError(f"the refit sent `{name}`, which is not a tensor of the engine's model")
-            if name not in self._missing:
-                raise RunError(f"the refit sent `{name}` twice")
-            target = self._tensors[name]
-            if tensor.shape != target.shape:  # `copy_` would broadcast
-                raise RunError(f"the refit sent `{name}` as {list(tensor.shape)}; the engine has {list(target.shape)}")
-            target.copy_(tensor.detach())
-            self._missing.remove(name)
+            self._tensors[name].copy_(tensor.detach())
 
     def end_refit(self) -> None:
-        if self._missing:
-            names = ", ".join(sorted(self._missing)[:3])
-            raise RunError(f"the refit left out {len(self._missing)} of the model's tensors, such as {names}")
+        self._ledger.close()

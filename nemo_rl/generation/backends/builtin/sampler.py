@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nemo_rl.errors import RunError
-from nemo_rl.generation.interface import Sampling
+from nemo_rl.generation.interface import NOT_FINITE, Sampling
 from nemo_rl.models.filtering import cutoff
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -21,10 +21,7 @@ def draw(
     """One token and its log-prob for each seed, from [seeds, vocabulary] logits or from one row that all share."""
     logits = logits.float() / (sampling.temperature or 1.0)
     if not logits.amax(-1).isfinite().all():  # a lone -inf is only a token that cannot be drawn
-        raise RunError(
-            "the model gave non-finite logits in generation; its weights have diverged or overflow their precision, "
-            "so lower the learning rate or set policy.precision=float32"
-        )
+        raise RunError(NOT_FINITE)
     if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
         logits.masked_fill_(logits < cutoff(logits, sampling.top_k, sampling.top_p), -math.inf)
     logprobs = logits.log_softmax(-1)

@@ -1,0 +1,52 @@
+"""What SGLang 0.5's wheel lacks on a CPU, in plain torch, for debugging and rehearsal. A CUDA run never imports it.
+
+Import it before SGLang. The scheduler, the cache, the models and the sampler are SGLang's own.
+"""
+
+import importlib.machinery
+import os
+import sys
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.generation.engine import Launch
+
+
+def options(launch: Launch) -> dict[str, Any]:
+    size, cores = launch.options["tp_size"] * launch.options["pp_size"], sorted(os.sched_getaffinity(0))
+    if size > 1:  # it would ask for a NUMA node for each rank
+        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(str(cores[rank % len(cores)]) for rank in range(size))
+    return {
+        "device": "cpu",
+        "attention_backend": "torch_native",
+        "max_total_tokens": max(16384, 2 * launch.max_length),
+        "sleep_on_idle": True,
+    }
+
+
+def _missing(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def kernel(*_: Any, **__: Any) -> None:
+        raise NotImplementedError(f"sgl_kernel.{name} needs a GPU; use policy.generation.backend=builtin")
+
+    return kernel
+
+
+@torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+def _noise(seed: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
+    """Not SGLang's hash, so a seed draws other tokens here than on a GPU."""
+    generators = (
+        torch.Generator().manual_seed(hash(key)) for key in zip(seed.tolist(), positions.tolist(), strict=True)
+    )
+    return torch.stack([torch.randint(2**32, columns.shape, generator=generator) for generator in generators])
+
+
+# The installed kernels cannot be imported without a GPU.
+sys.modules["sgl_kernel"] = kernels = types.ModuleType("sgl_kernel")
+vars(kernels).update(__getattr__=_missing, __spec__=importlib.machinery.ModuleSpec("sgl_kernel", None))
+torch.cuda.synchronize = lambda *_: None  # releasing memory calls it

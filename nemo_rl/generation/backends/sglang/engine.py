@@ -1,0 +1,173 @@
+"""SGLang's offline engine. Its schedulers are processes of their own, and work on between our calls."""
+
+# pyright: reportMissingImports=false
+
+import asyncio
+import base64
+import json
+import math
+import os
+import pickle
+from typing import Any
+
+import torch
+
+from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
+
+if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":  # before SGLang, here and in each process that it starts
+    from nemo_rl.generation.backends.sglang import cpu
+
+from sglang.srt.entrypoints import engine as offline
+from sglang.srt.managers import io_struct
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+
+_LOADER = f"{__name__}.load_bucket"
+_SPARE_TOKENS = 8
+"""SGLang keeps the end of its context to itself."""
+
+
+def _run_scheduler(*args: Any, **kwargs: Any) -> Any:
+    """SGLang 0.5 reads requests' seeds only in its deterministic mode, which also swaps in slower kernels."""
+    build = SamplingBatchInfo.from_schedule_batch
+
+    def seeded(batch: Any, *rest: Any) -> Any:
+        info = build(batch, *rest)
+        seeds = torch.tensor([request.sampling_params.sampling_seed or 0 for request in batch.reqs])
+        info.sampling_seed = seeds.to(info.temperatures.device, non_blocking=True)
+        return info
+
+    SamplingBatchInfo.from_schedule_batch = staticmethod(seeded)
+    return offline.run_scheduler_process(*args, **kwargs)
+
+
+def _run_detokenizer(*args: Any, **kwargs: Any) -> Any:
+    """Starting here makes the process import this module first."""
+    return offline.run_detokenizer_process(*args, **kwargs)
+
+
+def load_bucket(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
+    """Runs in each scheduler. The bucket's address comes as a tensor's name, as SGLang unpickles nothing else."""
+    bucket: Staged = pickle.loads(base64.b64decode(named[0][0]))
+    model.load_weights(list(bucket.open(torch.distributed.get_rank()).items()))
+
+
+class _Offline(offline.Engine):
+    run_scheduler_process_func = staticmethod(_run_scheduler)
+    run_detokenizer_process_func = staticmethod(_run_detokenizer)
+
+
+class SglangEngine(Engine):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        size = launch.options["tp_size"] * launch.options["pp_size"]
+        options: dict[str, Any] = {
+            "model_path": launch.folder,
+            "json_model_override_args": json.dumps(launch.overrides),
+            "dtype": launch.dtype,
+            "context_length": launch.max_length + _SPARE_TOKENS,
+            "enable_memory_saver": launch.sleeps and launch.device == "cuda",
+            "custom_weight_loader": [_LOADER],
+            "nnodes": launch.nodes,
+            "node_rank": launch.rank * launch.nodes // size,
+            "dist_init_addr": launch.rendezvous,
+            "host": "127.0.0.1",
+        }
+        if launch.device == "cpu":
+            options |= cpu.options(launch)
+        self._engine = _Offline(**options | launch.options)
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._outputs: list[Output] = []
+        self._asleep = self._refitting = False
+        if launch.sleeps and launch.rank == 0:
+            self.sleep()
+
+    def add(self, job: Job) -> None:
+        self._tasks[job.id] = self._engine.loop.create_task(self._generate(job))
+
+    async def _generate(self, job: Job) -> None:
+        parameters = {
+            "temperature": job.sampling.temperature,
+            "sampling_seed": job.seed,
+            "max_new_tokens": job.max_new_tokens,
+            "stop_token_ids": job.stop_token_ids,
+            "ignore_eos": job.ignore_eos,  # and with it the stop tokens, so such a job is streamed
+        }
+        request = io_struct.GenerateReqInput(
+            input_ids=job.prompt,
+            sampling_params=parameters,
+            return_logprob=True,
+            stream=job.stream,
+            rid=_name(job.id),
+            cache_salt=f"version {job.version}",
+        )
+        async for result in self._engine.tokenizer_manager.generate_request(request, None):
+            drawn, ending = result["meta_info"].get("output_token_logprobs", []), result["meta_info"]["finish_reason"]
+            if ending and ending["type"] == "abort" and job.id in self._tasks:
+                raise RuntimeError(f"SGLang aborted a sample: {ending.get('message')}")
+            logprobs = [math.nan if entry[0] is None else entry[0] for entry in drawn]
+            self._outputs.append(Output(job.id, [entry[1] for entry in drawn], logprobs, ending is not None))
+
+    def abort(self, ids: list[int]) -> None:
+        for number in ids:
+            if self._tasks.pop(number, None):
+                self._engine.tokenizer_manager.abort_request(_name(number))
+
+    def step(self) -> list[Output]:
+        self._run(asyncio.sleep(0.01))
+        for number in [number for number, task in self._tasks.items() if task.done()]:
+            self._tasks.pop(number).result()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def begin_refit(self) -> None:
+        if self._refitting:  # an earlier one was given up half way
+            return
+        if self._asleep:
+            self._engine.resume_memory_occupation(["weights"])
+        self._paused = bool(self._tasks)
+        if self._paused:
+            self._run(
+                self._engine.tokenizer_manager.pause_generation(io_struct.PauseGenerationReqInput(mode="in_place"))
+            )
+        _check(self._engine.begin_weight_update())
+        self._refitting = True
+
+    def load(self, bucket: Staged) -> None:
+        named = [(base64.b64encode(pickle.dumps(bucket)).decode(), torch.empty(0))]
+        _check(self._engine.update_weights_from_tensor(named, load_format=_LOADER, flush_cache=False))
+
+    def end_refit(self) -> None:
+        _check(self._engine.end_weight_update())
+        if self._asleep:
+            self._engine.resume_memory_occupation(["kv_cache"])
+        self._asleep = self._refitting = False
+        if self._paused:  # the cache cannot be flushed while samples run, and the salt then protects us
+            self._run(self._engine.tokenizer_manager.continue_generation(io_struct.ContinueGenerationReqInput()))
+        else:
+            self._engine.flush_cache()
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            self._run(self._drained())
+            self._engine.release_memory_occupation(["weights", "kv_cache"])
+        self._asleep = True
+
+    async def _drained(self) -> None:
+        """Aborted samples may still be running, and SGLang releases memory only when it is idle."""
+        while self._engine.tokenizer_manager.rid_to_state:
+            await asyncio.sleep(0.01)
+        await self._engine.tokenizer_manager.flush_cache(timeout_s=60)
+
+    def _run(self, coroutine: Any) -> Any:
+        return self._engine.loop.run_until_complete(coroutine)
+
+
+def _name(number: int) -> str:
+    """An abort takes every request whose name starts with the one given."""
+    return f"{number}."
+
+
+def _check(answer: tuple[bool, str]) -> None:
+    """SGLang reports a failed update in its result, and goes on with the old weights."""
+    if not answer[0]:
+        raise RuntimeError(answer[1])

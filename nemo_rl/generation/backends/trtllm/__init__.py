@@ -1,0 +1,1 @@
+"""TensorRT-LLM. `plan` runs in the driver, and `engine` in the `trtllm` environment."""

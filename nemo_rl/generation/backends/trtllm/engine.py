@@ -1,0 +1,124 @@
+"""TensorRT-LLM's PyTorch back end. Written against its documentation, and not yet run."""
+
+# pyright: reportMissingImports=false
+
+import asyncio
+import dataclasses
+from contextlib import ExitStack
+
+import torch
+from tensorrt_llm import LLM, SamplingParams
+from tensorrt_llm._torch.utils import get_device_uuid
+from tensorrt_llm._torch.virtual_memory import ExecutorMemoryType
+from tensorrt_llm.llmapi import KvCacheConfig
+from tensorrt_llm.llmapi.rlhf_utils import WorkerExtension
+
+from nemo_rl.cluster.session import connected
+from nemo_rl.errors import UserError
+from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
+
+_CACHE = [ExecutorMemoryType.KV_CACHE.value]
+_REST = [kind.value for kind in ExecutorMemoryType if kind.value not in _CACHE and not kind.value.startswith("_")]
+_PROCESSED = "logprobs_mode" in {field.name for field in dataclasses.fields(SamplingParams)}
+
+
+class TrtllmEngine(Engine):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        # It updates weights and sleeps only under Ray. This node is private, and sees only the replica's GPUs.
+        self._ray = ExitStack()
+        self._ray.enter_context(connected(None))
+        self._llm = LLM(
+            model=launch.folder,
+            dtype=launch.dtype,
+            max_seq_len=launch.max_length,
+            enable_sleep=launch.sleeps,
+            orchestrator_type="ray",
+            ray_worker_extension_cls=f"{__name__}.Refit",
+            **launch.options | {"kv_cache_config": KvCacheConfig(**launch.options["kv_cache_config"])},
+        )
+        self._loop = asyncio.new_event_loop()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._outputs: list[Output] = []
+        self._asleep = False
+        if launch.sleeps:
+            self.sleep()
+
+    def add(self, job: Job) -> None:
+        sampling = job.sampling
+        if not _PROCESSED and (sampling.temperature not in (0, 1) or sampling.top_k or sampling.top_p < 1):
+            raise UserError(
+                "this TensorRT-LLM reports log-probs before temperature, top-k and top-p; set "
+                "policy.generation.temperature=1 with neither filter, or policy.generation.backend=vllm"
+            )
+        self._tasks[job.id] = self._loop.create_task(self._generate(job))
+
+    async def _generate(self, job: Job) -> None:
+        greedy = not job.sampling.temperature
+        parameters = SamplingParams(
+            temperature=job.sampling.temperature,
+            top_k=job.sampling.top_k,
+            top_p=None if greedy else job.sampling.top_p,
+            seed=job.seed,
+            max_tokens=job.max_new_tokens,
+            end_id=-1,  # it would drop an end token, so those are among the stop tokens, which it can keep
+            stop_token_ids=job.stop_token_ids or None,
+            include_stop_str_in_output=True,
+            logprobs=1,
+            detokenize=False,
+            **({"logprobs_mode": "processed"} if _PROCESSED and not greedy else {}),
+        )
+        result, seen = self._llm.generate_async(job.prompt, parameters, streaming=job.stream), 0
+        try:
+            async for _ in result:
+                (drawn,) = result.outputs
+                tokens, entries = list(drawn.token_ids[seen:]), drawn.logprobs[seen:]
+                logprobs = [entry[token].logprob for token, entry in zip(tokens, entries, strict=True)]
+                self._outputs.append(Output(job.id, tokens, logprobs, result.finished))
+                seen += len(tokens)
+        except asyncio.CancelledError:
+            result.abort()
+            raise
+
+    def abort(self, ids: list[int]) -> None:
+        for task in filter(None, (self._tasks.pop(number, None) for number in ids)):
+            task.cancel()
+        self._loop.run_until_complete(asyncio.sleep(0))
+
+    def step(self) -> list[Output]:
+        self._loop.run_until_complete(asyncio.sleep(0.01))
+        for number in [number for number, task in self._tasks.items() if task.done()]:
+            self._tasks.pop(number).result()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def begin_refit(self) -> None:
+        if self._asleep:
+            self._llm._collective_rpc("wakeup", args=(_REST,))
+
+    def load(self, bucket: Staged) -> None:
+        self._llm._collective_rpc("load_bucket", args=(bucket,))
+
+    def end_refit(self) -> None:
+        if self._asleep:
+            self._llm._collective_rpc("wakeup", args=(_CACHE,))
+        self._asleep = False
+        self._llm._collective_rpc("update_weights", args=(None,))  # finishes the layers, and resets the prefix cache
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            self._llm._collective_rpc("sleep", args=(_REST + _CACHE,))
+        self._asleep = True
+
+
+class Refit(WorkerExtension):
+    """Mixed into TensorRT-LLM's workers. Its `update_weights` first lets the running samples finish."""
+
+    device_id: int
+
+    def load_bucket(self, bucket: Staged) -> None:
+        torch.cuda.set_device(self.device_id)
+        tensors = bucket.open(torch.distributed.get_rank())
+        # It expects torch's recipe for rebuilding each tensor: a function, and arguments whose seventh is the device.
+        recipes = [(name, (lambda tensor, *_: tensor, [tensor, *[None] * 6])) for name, tensor in tensors.items()]
+        self.update_weights({get_device_uuid(self.device_id): recipes})

@@ -1,0 +1,1 @@
+"""vLLM. `plan` runs in the driver, and the other modules in the `vllm` environment."""

@@ -1,0 +1,54 @@
+"""`vllm_cfg` and `vllm_kwargs` as vLLM's arguments."""
+
+from nemo_rl.generation.hosted.plan import Plan, Setting, layout_problems, overridden
+
+_FIXED = ("model", "dtype", "max_model_len", "enable_sleep_mode", "worker_extension_cls", "data_parallel_size")
+
+
+def plan(setting: Setting) -> Plan:
+    cfg, kwargs = setting.policy.generation.vllm_cfg, setting.policy.generation.vllm_kwargs
+    tp, size = cfg.tensor_parallel_size, cfg.tensor_parallel_size * cfg.pipeline_parallel_size
+    spans_nodes = size > setting.pool.workers_per_node
+    executor = cfg.distributed_executor_backend or ("external_launcher" if spans_nodes else "mp" if size > 1 else "uni")
+    options = {
+        "tensor_parallel_size": tp,
+        "pipeline_parallel_size": cfg.pipeline_parallel_size,
+        "enable_expert_parallel": cfg.expert_parallel_size > 1,
+        "distributed_executor_backend": executor,
+        "gpu_memory_utilization": cfg.gpu_memory_utilization,
+        "enforce_eager": cfg.enforce_eager or setting.device == "cpu",
+        "enable_prefix_caching": cfg.enable_prefix_caching,
+        "load_format": setting.load_format(cfg.load_format),
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",  # the model's own sampling defaults and end tokens must not apply
+        "skip_tokenizer_init": True,
+    }
+    keys = "vllm_cfg.tensor_parallel_size × pipeline_parallel_size"
+    problems = [
+        *layout_problems(setting, keys, size, "vllm_cfg.tensor_parallel_size", tp),
+        *overridden("vllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
+    ]
+    if cfg.expert_parallel_size not in (1, tp):
+        problems.append(
+            f"policy.generation.vllm_cfg.expert_parallel_size={cfg.expert_parallel_size} needs vLLM's own data "
+            f"parallelism, which is not built; use 1 or {tp}, the tensor_parallel_size"
+        )
+    if spans_nodes and executor == "mp":
+        problems.append(
+            "policy.generation.vllm_cfg.distributed_executor_backend=mp cannot span nodes; use external_launcher"
+        )
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    if setting.device == "cpu":
+        variables |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return Plan(
+        title="vLLM",
+        engine="nemo_rl.generation.backends.vllm.engine.VllmEngine",
+        extra="vllm",
+        size=size,
+        processes="worker" if executor == "external_launcher" else "node",
+        precision=cfg.precision,
+        max_length=cfg.max_model_len,
+        options=options | kwargs,
+        variables=variables | {name: str(value) for name, value in (cfg.env_vars or {}).items()},
+        problems=problems,
+    )

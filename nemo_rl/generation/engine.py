@@ -1,0 +1,101 @@
+"""What a generation back end implements. An `Engine` lives in a process of its own, and deals in plain data."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.generation.hosted.staging import Staged
+from nemo_rl.generation.interface import Sampling
+
+__all__ = ["Engine", "Job", "Launch", "Output", "Staged"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start one of a replica's processes. It sees only the replica's GPUs on its node, in rank order.
+
+    Attributes:
+        folder: the model's Hugging Face folder. It has weights only if `options` ask the engine to read them.
+        overrides: values that replace those of its config.
+        dtype: `float32` or `bfloat16`.
+        device: `cpu` or `cuda`.
+        max_length: the most tokens in a sample, prompt included.
+        sleeps: whether `sleep` will be called.
+        options: the back end's own arguments.
+        rank: the first of the replica's workers that this process stands for.
+        local_rank: that worker's place among the replica's workers on this node.
+        nodes: how many nodes the replica spans.
+        rendezvous: a free `host:port` on the replica's first node.
+    """
+
+    folder: str
+    overrides: dict[str, Any]
+    dtype: str
+    device: str
+    max_length: int
+    sleeps: bool
+    options: dict[str, Any]
+    rank: int = 0
+    local_rank: int = 0
+    nodes: int = 1
+    rendezvous: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One sample to draw. Its randomness depends on `seed` (below 2**63) and the token's position alone.
+
+    An engine may go on past a stop token if it reports as it goes, since the job is then aborted. With `stream` it
+    must report as it goes. Jobs of different `version` must not share cached keys and values.
+    """
+
+    id: int
+    prompt: list[int]
+    seed: int
+    max_new_tokens: int
+    sampling: Sampling
+    stop_token_ids: list[int]
+    ignore_eos: bool
+    stream: bool
+    version: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """A job's tokens since its last output, with their log-probs after temperature, top-k and top-p."""
+
+    id: int
+    token_ids: list[int]
+    logprobs: list[float]
+    done: bool
+
+
+class Engine(ABC):
+    """Calls come one at a time, and any exception ends the run. A refit comes before the first job."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+
+    @abstractmethod
+    def add(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def abort(self, ids: list[int]) -> None:
+        """Drop these jobs. They may have ended already."""
+
+    @abstractmethod
+    def step(self) -> list[Output]:
+        """Work for a moment. It is called only while there are jobs."""
+
+    def begin_refit(self) -> None:  # noqa: B027
+        """Hold any jobs where they are, and after `sleep` take back the memory for the weights."""
+
+    @abstractmethod
+    def load(self, bucket: Staged) -> None:
+        """Copy in some of the new weights. Each of the engine's ranks must call `bucket.open(rank)` once."""
+
+    def end_refit(self) -> None:  # noqa: B027
+        """Forget cached prefixes, take back the rest of the memory, and go on with the jobs."""
+
+    def sleep(self) -> None:  # noqa: B027
+        """Give up device memory, the weights' included. There are no jobs."""
