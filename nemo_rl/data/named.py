@@ -5,9 +5,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.messages import as_structure
-from nemo_rl.data.readers.rows import Row
+from nemo_rl.data.readers.rows import Row, Rows
+from nemo_rl.data.reasoning import ReasoningRows
+from nemo_rl.data.tasks import code_tests
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class NamedSet:
     """What a local copy has, if no adapter says."""
     has_replies: bool = True
     generate: Callable[[], list[Row]] | None = None
+    tasks: Callable[[DatasetConfig, str, str], Rows] | None = None
+    """For a family of generated tasks, the rows for a dataset's config, key and split."""
     aliases: tuple[str, ...] = ()
 
 
@@ -114,13 +119,26 @@ def _math_shepherd(row: Row, kind: Kind) -> Row:
 def _apps(row: Row, kind: Kind) -> Row:
     """APPS and TACO. Their tests stay in `input_output`, as JSON text."""
     solutions = as_structure(row["solutions"] or [], "solutions") if kind == "conversation" else []
-    return _program(row["question"], row.get("starter_code") or "", solutions, kind)
+    starter, task = row.get("starter_code") or "", _STANDARD_STREAMS
+    if starter.strip():
+        task = f"Complete this Python 3 code:\n```python\n{starter.rstrip()}\n```"
+    elif "fn_name" in str(row["input_output"]) and (name := getattr(code_tests(row), "function", None)):
+        task = f"Write a Python 3 function named `{name}`."
+    return _program(row["question"], task, solutions, kind)
+
+
+def _mbpp(row: Row, kind: Kind) -> Row:
+    """One test is shown, for the function's name. The others stay hidden, so that listing the answers fails."""
+    example = as_structure(row["test_list"], "test_list")[0].strip()
+    task = f"Write it in Python 3. It must pass tests such as this one:\n{example}"
+    return _program(row["text"], task, [row["code"].replace("\r\n", "\n")], kind)
 
 
 def _code_contests(row: Row, kind: Kind) -> Row:
     solutions = as_structure(row["solutions"], "solutions")
     python = zip(solutions["language"], solutions["solution"], strict=True)
-    added = _program(row["description"], "", [code for language, code in python if language in (3, "PYTHON3")], kind)
+    programs = [code for language, code in python if language in (3, "PYTHON3")]
+    added = _program(row["description"], _STANDARD_STREAMS, programs, kind)
     if kind == "prompt":
         names = [name for name in ("public_tests", "private_tests", "generated_tests") if row.get(name)]
         groups = [as_structure(row[name], name) for name in names]
@@ -129,10 +147,7 @@ def _code_contests(row: Row, kind: Kind) -> Row:
     return added
 
 
-def _program(statement: str, starter: str, solutions: list[str], kind: Kind) -> Row:
-    task = "Write a Python 3 program that reads standard input and writes standard output."
-    if starter.strip():
-        task = f"Complete this Python 3 code:\n```python\n{starter.rstrip()}\n```"
+def _program(statement: str, task: str, solutions: list[str], kind: Kind) -> Row:
     added = {"prompt": f"{statement.rstrip()}\n\n{task}\nGive the whole solution in one ```python block."}
     if kind == "conversation":
         if not solutions:
@@ -141,6 +156,7 @@ def _program(statement: str, starter: str, solutions: list[str], kind: Kind) -> 
     return added
 
 
+_STANDARD_STREAMS = "Write a Python 3 program that reads standard input and writes standard output."
 _APPS = Adapter(_apps, ("question", "solutions", "input_output"), ("prompt", "completion"))
 _VERL, _SOLVED, _PAIRS = ("prompt", "reward_model"), ("problem", "answer"), ("chosen", "rejected")
 
@@ -171,6 +187,7 @@ SETS = (
         adapter=Adapter(_countdown, ("target", "nums"), ("prompt", "ground_truth")),
         has_replies=False,
     ),
+    NamedSet("reasoning_gym", env_name="reasoning_gym", has_replies=False, tasks=ReasoningRows),
     NamedSet(
         "Guru",
         "LLM360/guru-RL-92k",
@@ -235,6 +252,13 @@ SETS = (
         validation="valid",
         env_name="code",
         adapter=Adapter(_code_contests, ("description", "solutions", "public_tests"), ("prompt", "completion")),
+    ),
+    NamedSet(
+        "MBPP",
+        "google-research-datasets/mbpp",
+        "full",
+        env_name="code",
+        adapter=Adapter(_mbpp, ("text", "code", "test_list"), ("prompt", "completion")),
     ),
 )
 

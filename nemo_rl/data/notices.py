@@ -28,6 +28,8 @@ def idle_keys(origin: Origin, kind: Kind) -> Iterator[str]:
         reasons |= dict.fromkeys(("split", "subset"), "without a folder or a Hub dataset to choose from")
     if not origin.files and not origin.hub:
         reasons["encoding"] = "on rows that code makes"
+    if config.task_config and not (origin.named and origin.named.tasks):
+        reasons["task_config"] = "except on reasoning_gym"
     if origin.key.startswith("data.train") and not config.split_validation_size:
         reasons |= dict.fromkeys(("seed", "name"), "without split_validation_size")
     for name, reason in reasons.items():

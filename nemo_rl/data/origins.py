@@ -40,6 +40,8 @@ class Origin:
             named.files.format(split=self._splits[0], subset=self._subset) if named and named.files else None
         )
 
+        if path and named and named.tasks:
+            raise UserError(f"{key}.data_path={path}: {named.name} makes its own rows; remove one of the two keys")
         if name and not named and squash(name) not in map(squash, LAYOUT_NAMES):
             if ":" in name or ("." in name and "/" not in name and not _is_file_name(name)):
                 self.function = plugins.load(name, f"{key}.dataset_name")
@@ -57,7 +59,7 @@ class Origin:
     @property
     def divided(self) -> bool:
         """Whether `split` and `subset` have anything to choose from."""
-        return bool(self.hub) or self._folder
+        return bool(self.hub or (self.named and self.named.tasks)) or self._folder
 
     def open(self) -> list[Rows]:
         config, files = self.config, self.files
@@ -72,6 +74,8 @@ class Origin:
             return [read_file(path, encoding=config.encoding, headers=headers) for path in files]
         if self.named and self.named.generate:
             return [MemoryRows(self.named.name, self.named.generate())]
+        if self.named and self.named.tasks:
+            return [self.named.tasks(config, self.key, self._splits[0])]
         assert self.function
         try:
             rows = self.function(config.data_path) if config.data_path else self.function()

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import logging
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -17,6 +17,7 @@ from nemo_rl.data.prompt_files import PromptFiles
 from nemo_rl.data.readers.csv_files import CsvRows
 from nemo_rl.data.readers.rows import BadRow, Row, Rows, fold
 from nemo_rl.data.recognition import Columns, recognise
+from nemo_rl.data.tasks import READERS
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ class Table:
 
     def __init__(self, rows: Rows, origin: Origin, kind: Kind) -> None:
         self.rows = rows
+        self.task_reader: Callable[[Row], object] | None = None
+        """Refuses or drops the rows that the environment could not score."""
         self._kind: Kind = kind
         config, key, names = origin.config, origin.key, {}
         first_rows = range(min(len(rows), ROWS_FOR_COLUMNS))
@@ -72,7 +75,10 @@ class Table:
             row = self.rows[index]
             if self._adapter:
                 row = row | self._adapted(row)
-            return self.layout.read(row), row
+            sample = self.layout.read(row)
+            if self.task_reader:
+                self.task_reader({"ground_truth": sample.ground_truth} | row)
+            return sample, row
         except BadRow as error:
             raise UserError(f"{self.rows.source(index)}: {error}") from error
 
@@ -123,8 +129,10 @@ class Source:
         self.env_name = config.env_name or (named.env_name if named else default_env)
         self.unanswered: str | None = None
         """After `check`, where the first prompt with no answer is."""
+        own = self.env_name in own_rewards
         for table in self._tables:
-            table.layout = replace(table.layout, optional_answer=self.env_name in own_rewards)
+            table.layout = replace(table.layout, optional_answer=own or self.env_name in READERS)
+            table.task_reader = READERS.get(self.env_name) if kind == "prompt" and not own else None
         self.layout = "; ".join(dict.fromkeys(str(table.layout) for table in self._tables))
         if name := self._tables[0].set_name:
             self.layout = f"{name}, {self.layout}"

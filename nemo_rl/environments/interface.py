@@ -1,10 +1,13 @@
 """What is scored, and the two kinds of thing that score it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nemo_rl.data.answers import answer_text
+from nemo_rl.data.examples import Unusable
+from nemo_rl.data.readers.rows import BadRow
 from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:
@@ -44,6 +47,21 @@ class Episode:
             )
         return text.strip()
 
+    def read[T](self, reader: Callable[[dict[str, Any]], T]) -> T:
+        """What one of `nemo_rl.data.tasks`' readers finds in the row."""
+        try:
+            return reader(self.columns)
+        except (BadRow, Unusable) as error:
+            raise UserError(f"{self.source}: {error.args[0]}") from error
+
+
+class Reward(NamedTuple):
+    """None is a failure."""
+
+    total: float | None
+    parts: dict[str, float | None]
+    """Each of `reward_functions` by its name, before weighting. Empty for an environment with one reward."""
+
 
 class Scorer(ABC):
     """How a run sees an environment."""
@@ -51,6 +69,9 @@ class Scorer(ABC):
     @abstractmethod
     def score(self, episodes: list[Episode]) -> list[float | None]:
         """One finite reward for each episode, or None where it could not be scored."""
+
+    def score_parts(self, episodes: list[Episode]) -> list[Reward]:
+        return [Reward(total, {}) for total in self.score(episodes)]
 
     def close(self) -> None:  # noqa: B027
         """End the scorer's processes, if it has any."""

@@ -6,12 +6,11 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 
-from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments.interface import Episode, Scorer
-from nemo_rl.environments.pool import Lost, Pool
+from nemo_rl.config.schema.env import ScorerConfig
+from nemo_rl.environments.interface import Episode
+from nemo_rl.environments.per_reply import PerReplyScorer
+from nemo_rl.environments.pool import Pool
 from nemo_rl.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 _FINAL_NUMBER = re.compile(r"####[ \t]*(-?\$?[\d.][\d.,/]*)\s*\Z")
 _SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}")
@@ -20,24 +19,15 @@ _PRODUCT = re.compile(r"a?b?c?d?|m?n?|p?q?r?|x?y?z?")
 """Letters that are the usual variables multiplied, and no word."""
 
 
-class MathScorer(Scorer):
-    def __init__(self, key: str, config: EnvConfig) -> None:
-        self._key = key
-        timeout = config.timeout_seconds or 10
-        self._pool = Pool(key, load_verifier, config.num_workers or 8, timeout, config.startup_timeout_seconds)
+class MathScorer(PerReplyScorer):
+    def __init__(self, key: str, config: ScorerConfig) -> None:
+        size, timeout = config.num_workers or 8, config.timeout_seconds or 10
+        super().__init__(key, Pool(key, load_verifier, size, timeout, config.startup_timeout_seconds))
 
-    def score(self, episodes: list[Episode]) -> list[float | None]:
-        for episode in episodes:
-            if not final_answer(episode.ground_truth()):
-                raise UserError(f"{episode.source}: the reference answer's last `####` or box is empty; fill it in")
-        results = self._pool.map([(episode.reply, episode.ground_truth()) for episode in episodes])
-        if lost := [(e.source, r.reason) for e, r in zip(episodes, results, strict=True) if isinstance(r, Lost)]:
-            message = "%s could not score %d of %d replies; on one to %s the verifier %s"
-            logger.warning(message, self._key, len(lost), len(episodes), *lost[0])
-        return [None if isinstance(result, Lost) else result for result in results]
-
-    def close(self) -> None:
-        self._pool.close()
+    def item(self, episode: Episode) -> tuple[str, str]:
+        if not final_answer(episode.ground_truth()):
+            raise UserError(f"{episode.source}: the reference answer's last `####` or box is empty; fill it in")
+        return episode.reply, episode.ground_truth()
 
 
 def load_verifier() -> Callable[[tuple[str, str]], float]:

@@ -21,6 +21,7 @@ from typing import Any
 from nemo_rl.errors import RunError, UserError
 
 GRACE_SECONDS = 2.0
+MAX_LOST_BATCHES = 3
 
 _SERVE = "import sys; sys.path[:] = sys.argv[2:]; from nemo_rl.environments.pool import serve; serve(int(sys.argv[1]))"
 # The read returns when the driver is gone, however it went. A thread in the scorer could not do this job while
@@ -37,15 +38,36 @@ class Lost:
     reason: str
 
 
+class Streak:
+    """Counts the batches in a row in which nothing was scored."""
+
+    def __init__(self) -> None:
+        self._count, self._lock = 0, threading.Lock()
+
+    def add(self, lost: bool) -> int:
+        with self._lock:
+            self._count = self._count + 1 if lost else 0
+            return self._count
+
+
 class Pool:
     """Applies a function to items in `size` processes. Threads may use it at once, and are served in order.
 
     `setup` is pickled and called once in each process, where it returns the function. A `UserError` from either is
-    raised in the caller. An item's `timeout` runs from when a ready process is handed it.
+    raised in the caller. An item's `timeout`, which may depend on it, runs from when a ready process is handed it.
     """
 
-    def __init__(self, key: str, setup: Setup, size: int, timeout: float, startup_timeout: float) -> None:
-        self.size = min(size, _cores())
+    def __init__(
+        self,
+        key: str,
+        setup: Setup,
+        size: int,
+        timeout: float | Callable[[Any], float],
+        startup_timeout: float,
+        *,
+        one_per_core: bool = True,
+    ) -> None:
+        self.size = min(size, _cores()) if one_per_core else size
         self._key, self._setup, self._timeout, self._startup_timeout = key, setup, timeout, startup_timeout
         self._lock = threading.Lock()
         self._closed = False
@@ -58,7 +80,11 @@ class Pool:
 
     def start(self) -> None:
         """Run `setup` now, so that its errors come before any costly work. Otherwise the first items run it."""
-        list(self._threads.map(self._ready, range(self.size)))
+        try:
+            list(self._threads.map(self._ready, range(self.size)))
+        except BaseException:
+            self.close()
+            raise
 
     def map(self, items: Iterable[Any]) -> list[Any]:
         """The result for each item, in order, or `Lost`. Raises RunError as soon as the pool is closed."""
@@ -84,7 +110,7 @@ class Pool:
     def _run(self, item: Any) -> Any:
         slot = self._idle.get()
         try:
-            return self._ready(slot).ask(item, self._timeout)
+            return self._ready(slot).ask(item, self._timeout(item) if callable(self._timeout) else self._timeout)
         finally:
             self._idle.put(slot)
 

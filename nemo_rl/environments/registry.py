@@ -2,22 +2,50 @@
 
 import contextlib
 import difflib
-import importlib.util
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
-from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.config.schema.env import EnvConfig, RewardPart, ScorerConfig
+from nemo_rl.data.tasks import READERS
+from nemo_rl.environments import reasoning
 from nemo_rl.environments.arithmetic import ArithmeticScorer
-from nemo_rl.environments.interface import Episode, Scorer
+from nemo_rl.environments.choices import ChoiceScorer
+from nemo_rl.environments.code import scorer as code
+from nemo_rl.environments.combined import CombinedScorer
+from nemo_rl.environments.countdown import CountdownScorer
+from nemo_rl.environments.dapo import DapoScorer
+from nemo_rl.environments.interface import Episode, Reward, Scorer
 from nemo_rl.environments.maths import MathScorer
+from nemo_rl.environments.tags import AlphanumericScorer, ExpressionScorer, FormatScorer
+from nemo_rl.environments.targets import cannot_load
 from nemo_rl.environments.user import UserScorer
 from nemo_rl.errors import UserError
 
-BUILT_IN: dict[str, Callable[[str, EnvConfig], Scorer]] = {
-    "math": MathScorer,
+
+def _maths(key: str, config: ScorerConfig) -> Scorer:
+    if config.verifier_type not in ("math", None):
+        return ChoiceScorer(multilingual=config.verifier_type == "multilingual_multichoice")
+    return DapoScorer() if config.math_verify_impl == "dapo_math_verify" else MathScorer(key, config)
+
+
+BUILT_IN: dict[str, Callable[..., Scorer]] = {
+    "math": _maths,
     "arithmetic": lambda key, config: ArithmeticScorer(),
+    "code": code.CodeScorer,
+    "countdown": lambda key, config: CountdownScorer(),
+    "reasoning_gym": reasoning.ReasoningScorer,
+    "format": FormatScorer,
+    "exact_alnum": AlphanumericScorer,
+    "math_expr": ExpressionScorer,
 }
+"""Each is called with its key and its config, and as a part of `reward_functions`, with its `kwargs`."""
+
+_NEED_NO_ANSWER = {*READERS, "format"}
+_CHECKS = {"code": code.problems, "reasoning_gym": reasoning.problems}
+_READ_BY = {"verifier_type": "math", "math_verify_impl": "math", "max_tests": "code", "sandbox": "code"}
+_INHERITED = ("num_workers", "timeout_seconds", "startup_timeout_seconds")
+"""The keys of an environment that are the defaults of its parts."""
 
 
 class Environments:
@@ -32,8 +60,7 @@ class Environments:
         self._scorers: dict[str, Scorer] = {}
         with contextlib.ExitStack() as stack:
             for name in sorted(names):
-                config = configs.get(name, EnvConfig())
-                self._scorers[name] = (UserScorer if _is_users(config) else BUILT_IN[name])(f"env.{name}", config)
+                self._scorers[name] = _start_environment(name, configs.get(name, EnvConfig()))
                 stack.callback(self._scorers[name].close)
             self._stack = stack.pop_all()
 
@@ -48,16 +75,48 @@ class Environments:
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         """Each episode's reward from its own environment. None is a failure, for the caller to count."""
-        rewards: dict[int, float | None] = {}
+        return [reward.total for reward in self.score_parts(episodes)]
+
+    def score_parts(self, episodes: list[Episode]) -> list[Reward]:
+        """As `score`, with the parts that each reward is combined from."""
+        rewards: dict[int, Reward] = {}
         for name in dict.fromkeys(episode.env_name for episode in episodes):
             indices = [index for index, episode in enumerate(episodes) if episode.env_name == name]
-            rewards.update(zip(indices, self._scorers[name].score([episodes[i] for i in indices]), strict=True))
+            rewards.update(zip(indices, self._scorers[name].score_parts([episodes[i] for i in indices]), strict=True))
         return [rewards[index] for index in range(len(episodes))]
 
 
+def _start_environment(name: str, config: EnvConfig) -> Scorer:
+    if not config.reward_functions:
+        return _start(f"env.{name}", name, config)
+    scorers: dict[str, Scorer] = {}
+    with contextlib.ExitStack() as stack:
+        for key, part in _parts(f"env.{name}", config):
+            scorers[part.name] = _start(key, part.name, part)
+            stack.callback(scorers[part.name].close)
+        stack.pop_all()
+    return CombinedScorer(scorers, {part.name: part.weight for part in config.reward_functions})
+
+
+def _start(key: str, name: str, config: ScorerConfig) -> Scorer:
+    if _is_users(config):
+        return UserScorer(key, config)
+    return BUILT_IN[name](key, config, **(config.kwargs if isinstance(config, RewardPart) else {}))
+
+
+def _parts(key: str, config: EnvConfig) -> Iterator[tuple[str, RewardPart]]:
+    for index, part in enumerate(config.reward_functions or ()):
+        inherited = {name: getattr(config, name) for name in _INHERITED if name not in part.model_fields_set}
+        yield f"{key}.reward_functions.{index}", part.model_copy(update=inherited)
+
+
 def own_rewards(configs: dict[str, EnvConfig]) -> set[str]:
-    """The environments that run a user's code. The others need each row's answer."""
-    return {name for name, config in configs.items() if _is_users(config)}
+    """The environments that a recipe defines, and whose rows need no answer."""
+    return {
+        name
+        for name, config in configs.items()
+        if (_is_users(config) or config.reward_functions) and not _needs_answer(name, config)
+    }
 
 
 def problems(
@@ -67,54 +126,83 @@ def problems(
 
     `unanswered` is `Splits.unanswered`.
     """
-    known = sorted(BUILT_IN.keys() | own_rewards(configs))
+    defined = {name for name, config in configs.items() if _is_users(config) or config.reward_functions}
+    known = sorted(BUILT_IN.keys() | defined)
     found = [
         f"{place}: the row has no answer, and the `{name}` environment needs one; set {key}.output_key to the column "
         f"that holds it, or {key}.env_name to a reward of your own"
         for key, name, place in unanswered
-        if name in BUILT_IN.keys() - own_rewards(configs)
+        if _needs_answer(name, configs.get(name, EnvConfig()))
     ]
     for name in sorted(names):
         key, config = f"env.{name}", configs.get(name, EnvConfig())
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            advice = f"did you mean {nearest[0]}? Otherwise" if nearest else f"use one of {', '.join(known)}, or"
-            found.append(f"env_name={name} is not an environment; {advice} set {key}.reward_function or .class_path")
-            continue
-        if config.reward_function and config.class_path:
-            found.append(f"{key} has both reward_function and class_path; keep one")
-        if config.cfg and not config.class_path:
-            found.append(f"{key}.cfg is for the constructor of a class_path, and there is none; remove it")
-        if config.reward_input != "messages" and not config.reward_function:
-            found.append(f"{key}.reward_input is for a reward_function, and there is none; remove it")
-        for field, target in (("reward_function", config.reward_function), ("class_path", config.class_path)):
-            if target and (problem := _cannot_load(target)):
-                found.append(f"{key}.{field}={target}: {problem}")
+            found.append(f"env_name={name} is not an environment; {_advice(key, name, known)}")
+        elif config.reward_functions:
+            found += _combination_problems(key, config)
+        else:
+            found += _scorer_problems(key, name, config)
     return found
 
 
-def _is_users(config: EnvConfig) -> bool:
+def _combination_problems(key: str, config: EnvConfig) -> Iterator[str]:
+    for field in _given(config):
+        if field not in (*_INHERITED, "reward_functions"):
+            yield f"{key}.{field} has no effect beside {key}.reward_functions; move it into the part that it is for"
+    parts = dict(_parts(key, config))
+    if (total := sum(part.weight for part in parts.values())) <= 1e-9:
+        yield f"the weights of {key}.reward_functions are divided by their sum, which is {total:g}; make it positive"
+    seen = set()
+    for part_key, part in parts.items():
+        if part.name in seen:
+            yield f"{part_key}.name={part.name} is that of an earlier part; each is logged by name, so keep one"
+        seen.add(part.name)
+        if not _is_users(part) and part.name not in BUILT_IN:
+            yield f"{part_key}.name={part.name} is not a built-in reward; {_advice(part_key, part.name, [*BUILT_IN])}"
+            continue
+        yield from _scorer_problems(part_key, part.name, part)
+        if not part.reward_function:
+            takes = [] if part.class_path else list(inspect.signature(BUILT_IN[part.name]).parameters)[2:]
+            for name in sorted(part.kwargs.keys() - set(takes)):
+                fix = f"use {' or '.join(takes)}" if takes else "remove it"
+                yield f"{part_key}.kwargs.{name} is not an argument of `{part.name}`; {fix}"
+
+
+def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]:
+    if config.reward_function and config.class_path:
+        yield f"{key} has both reward_function and class_path; keep one"
+    if config.cfg and not config.class_path:
+        yield f"{key}.cfg is for the constructor of a class_path, and there is none; remove it"
+    if config.reward_input != "messages" and not config.reward_function:
+        yield f"{key}.reward_input is for a reward_function, and there is none; remove it"
+    for field, target in (("reward_function", config.reward_function), ("class_path", config.class_path)):
+        if target and (problem := cannot_load(target)):
+            yield f"{key}.{field}={target}: {problem}"
+    built_in, given = None if _is_users(config) else name, _given(config)
+    for field, reader in _READ_BY.items():
+        if field in given and built_in != reader:
+            yield f"{key}.{field} is for the built-in `{reader}` environment; remove it"
+    if "verifier_type" in given and "math_verify_impl" in given:
+        yield f"{key}.math_verify_impl has no effect with {key}.verifier_type={config.verifier_type}; remove one"
+    if built_in in _CHECKS:
+        yield from _CHECKS[built_in](key, config)
+
+
+def _advice(key: str, name: str, known: list[str]) -> str:
+    nearest = difflib.get_close_matches(name, known, n=1)
+    advice = f"did you mean {nearest[0]}? Otherwise" if nearest else f"use one of {', '.join(known)}, or"
+    return f"{advice} set {key}.reward_function or .class_path"
+
+
+def _given(config: ScorerConfig) -> list[str]:
+    return list(config.model_dump(exclude_defaults=True, exclude_none=True))
+
+
+def _is_users(config: ScorerConfig) -> bool:
     return bool(config.reward_function or config.class_path)
 
 
-def _cannot_load(target: str) -> str | None:
-    source, _, attribute = target.rpartition(":" if ":" in target else ".")
-    if not source or (source.startswith(".") and not source.endswith(".py")) or attribute in ("", "py"):
-        return "it names no object; write `file.py:name` or `package.module.name`"
-    if not source.endswith(".py"):
-        package = source.partition(".")[0]
-        return (
-            None
-            if importlib.util.find_spec(package)
-            else f"there is no module {package}; for a file, write `file.py:name`"
-        )
-    try:
-        code = Path(source).read_bytes()
-        compile(code, source, "exec")
-    except OSError as error:
-        return f"cannot read {Path(source).absolute()}: {error.strerror}"
-    except SyntaxError as error:
-        return f"{source}:{error.lineno} is not valid Python: {error.msg}"
-    if attribute.encode() not in code and b"import *" not in code:
-        return f"{source} defines no `{attribute}`"
-    return None
+def _needs_answer(name: str, config: ScorerConfig) -> bool:
+    if isinstance(config, EnvConfig) and config.reward_functions:
+        return any(_needs_answer(part.name, part) for part in config.reward_functions)
+    return not _is_users(config) and name in BUILT_IN.keys() - _NEED_NO_ANSWER

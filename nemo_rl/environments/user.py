@@ -9,33 +9,26 @@ import itertools
 import logging
 import math
 import reprlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from nemo_rl import plugins
-from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.config.schema.env import RewardPart, ScorerConfig
 from nemo_rl.environments.interface import Episode, Scorer
-from nemo_rl.environments.pool import Lost, Pool
+from nemo_rl.environments.pool import MAX_LOST_BATCHES, Lost, Pool, Streak
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-MAX_LOST_BATCHES = 3
-
 
 class UserScorer(Scorer):
-    def __init__(self, key: str, config: EnvConfig) -> None:
+    def __init__(self, key: str, config: ScorerConfig) -> None:
         self._key = key
-        self._lost_batches, self._lock = 0, threading.Lock()
+        self._lost_batches = Streak()
         setup = functools.partial(_RewardFunction if config.reward_function else _Environment, key, config)
         timeout = config.timeout_seconds or 600
         self._pool = Pool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
-        try:
-            self._pool.start()
-        except BaseException:
-            self._pool.close()
-            raise
+        self._pool.start()
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         # A prompt's samples stay in one call, so that a reward can compare them.
@@ -50,9 +43,7 @@ class UserScorer(Scorer):
                 logger.warning("%s could not score %d replies: the scorer %s", self._key, len(part), result.reason)
                 lost, result = result, [None] * len(part)
             rewards += result
-        with self._lock:
-            self._lost_batches = in_a_row = self._lost_batches + 1 if all(r is None for r in rewards) else 0
-        if in_a_row >= MAX_LOST_BATCHES:
+        if self._lost_batches.add(all(reward is None for reward in rewards)) >= MAX_LOST_BATCHES:
             why = "every reward was None, NaN or infinite; return a number, such as 0, for a reply that is only wrong"
             if lost:
                 why = f"the scorer {lost.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
@@ -112,19 +103,24 @@ class _UserCode:
 class _RewardFunction(_UserCode):
     """Calls `fn(prompts, completions, **columns)` by keyword, as TRL does."""
 
-    def __init__(self, key: str, config: EnvConfig) -> None:
+    def __init__(self, key: str, config: ScorerConfig) -> None:
         super().__init__(f"{key}.reward_function", config.reward_function or "")
         if not callable(self.target) or inspect.isclass(self.target):
             raise UserError(f"{self.label} is not a function; name one, or name a class with {key}.class_path")
         self._key = key
         self._as_text = config.reward_input == "text"
         self._parameters = inspect.signature(self.target).parameters
+        self._kwargs = config.kwargs if isinstance(config, RewardPart) else {}
+        try:
+            inspect.signature(self.target).bind_partial(**self._kwargs)
+        except TypeError as error:
+            raise UserError(f"{self.label} does not take {key}.kwargs: {error}") from error
 
     def __call__(self, episodes: list[Episode]) -> list[float | None]:
         fix = "return None for what cannot be scored"
         if not self._as_text:
             fix += f". Each completion is a list of one message; for strings, set {self._key}.reward_input=text"
-        arguments = self._accepted(self._arguments(episodes))
+        arguments = self._accepted(self._arguments(episodes) | self._kwargs)
         return self.rewards(self.call(lambda: self.target(**arguments), fix), episodes)
 
     def _arguments(self, episodes: list[Episode]) -> dict[str, list[Any]]:
@@ -158,7 +154,7 @@ class _RewardFunction(_UserCode):
 class _Environment(_UserCode):
     """Takes one step of an `EnvironmentInterface`."""
 
-    def __init__(self, key: str, config: EnvConfig) -> None:
+    def __init__(self, key: str, config: ScorerConfig) -> None:
         super().__init__(f"{key}.class_path", config.class_path or "")
         # NeMo-RL's environments are decorated with `ray.remote`. This process already is their actor.
         cls: Any = getattr(self.target, "__ray_actor_class__", self.target)

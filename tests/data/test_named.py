@@ -29,6 +29,11 @@ CONTESTS = {
     "private_tests": {"input": [], "output": []},
     "generated_tests": {"input": ["2\n"], "output": ["4\n"]},
 }
+MBPP = {"text": "Q", "code": "def f():\r\n\treturn 1", "test_list": ["assert f() == 1", "assert f() < 2"]}
+MBPP_TASK = (
+    "u:Q\n\nWrite it in Python 3. It must pass tests such as this one:\nassert f() == 1\n"
+    "Give the whole solution in one ```python block."
+)
 TASK = (
     "u:Q\n\nWrite a Python 3 program that reads standard input and writes standard output.\n"
     "Give the whole solution in one ```python block."
@@ -80,6 +85,21 @@ CASES = [
     ("APPS", "conversation", APPS | {"solutions": ""}, "the problem has no Python solution"),
     ("TACO", "prompt", APPS | {"solutions": ""}, (TASK, None)),
     ("CodeContests", "conversation", CONTESTS, PROGRAM),
+    ("APPS", "prompt", APPS | {"input_output": ""}, "the problem has no tests"),
+    (
+        "APPS",
+        "prompt",
+        APPS | {"input_output": json.dumps(TESTS | {"outputs": ["1"]})},
+        "the tests have unequal numbers of inputs and outputs",
+    ),
+    (
+        "TACO",
+        "prompt",
+        APPS | {"input_output": json.dumps(TESTS | {"fn_name": "f"})},
+        ("u:Q\n\nWrite a Python 3 function named `f`.\nGive the whole solution in one ```python block.", None),
+    ),
+    ("MBPP", "conversation", MBPP, (MBPP_TASK, "a:```python\ndef f():\n\treturn 1\n```")),
+    (None, "prompt", MBPP, (MBPP_TASK, None)),
 ]
 
 
@@ -107,6 +127,21 @@ def test_safe_rlhf_can_rank_by_safety(write, read):
 def test_code_sets_give_their_tests_in_one_form(write, name, row):
     source = Source(DatasetConfig(dataset_name=name, data_path=write([row])), "data.train", "prompt")
     assert (source.env_name, json.loads(source.read(0)[1]["input_output"])) == ("code", TESTS)
+
+
+@pytest.mark.parametrize(
+    ("env", "columns", "message"),
+    [
+        ("code", {}, "the `code` environment needs tests"),
+        ("code", {"input_output": "[1]"}, "`input_output` must hold the lists `inputs` and `outputs`"),
+        ("code", {"test_list": ["f() == 1"]}, "each of `test_list` must be one assert statement"),
+        ("countdown", {"nums": [1]}, "the `countdown` environment needs whole numbers"),
+        ("reasoning_gym", {}, "the `reasoning_gym` environment scores only"),
+    ],
+)
+def test_a_row_that_its_environment_could_not_score_is_refused_at_load(write, read, env, columns, message):
+    with pytest.raises(UserError, match=f"rows.jsonl:1: {message}"):
+        read(write([{"prompt": "Q"} | columns]), env_name=env)
 
 
 def test_a_copy_of_guru_gives_one_domain(write, read, tmp_path):

@@ -85,9 +85,28 @@ def test_an_answer_too_costly_to_check_is_a_failure_and_the_next_is_scored(episo
     assert "could not score 1 of 2 replies; on one to rows.jsonl:7 the verifier took over 2 s" in caplog.text
 
 
-def test_scores_agree_with_the_grades_of_gsm8k_solutions(score, public_data):
-    rows = [json.loads(line) for line in (public_data / "gsm8k/graded_solutions.jsonl").read_text().splitlines()[:50]]
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("count", "least"), [(50, 1), pytest.param(500, 0.99, marks=pytest.mark.nightly)])
+def test_scores_agree_with_the_grades_of_gsm8k_solutions(score, public_data, count, least):
+    rows = rows_of(public_data / "gsm8k/graded_solutions.jsonl")[:count]
     graded = [(value, row["ground_truth"]) for row in rows for value in row.values() if isinstance(value, dict)]
     scores = score([(value["solution"], truth.replace("\nA: ", "\n#### ")) for value, truth in graded])
-    assert len(scores) == 200
-    assert scores == [value["is_correct"] for value, _ in graded]
+    agreed = sum(score == value["is_correct"] for score, (value, _) in zip(scores, graded, strict=True))
+    print(f"{agreed} of {len(scores)} agree")
+    assert len(scores) == 4 * count
+    assert agreed >= least * len(scores)
+
+
+@pytest.mark.parametrize("step", [100, pytest.param(1, marks=pytest.mark.nightly)])
+@pytest.mark.parametrize(
+    ("file", "solution"), [("gsm8k/train", "answer"), ("gsm8k/test", "answer"), ("math500/test", "solution")]
+)
+def test_every_reference_solution_is_accepted(score, public_data, file, solution, step):
+    rows = rows_of(public_data / f"{file}.jsonl")[::step]
+    answers = [row["answer"].rpartition("#### ")[2] for row in rows]
+    scores = score([(row[solution], answer) for row, answer in zip(rows, answers, strict=True)])
+    assert rows
+    assert [answer for answer, score in zip(answers, scores, strict=True) if score != 1] == []

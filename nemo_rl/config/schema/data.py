@@ -1,6 +1,6 @@
 """`data`."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
@@ -17,7 +17,9 @@ class RowsConfig(Section):
     split: str | None = None
     """The split of a folder or a Hub dataset. By default `train`, or for validation, `validation` or `test`."""
     subset: str | None = None
-    """The configuration of a Hub dataset, or a sub-folder of `data_path`."""
+    """The configuration of a Hub dataset, a sub-folder of `data_path`, or the task of `reasoning_gym`."""
+    task_config: dict[str, Any] = Field(default_factory=dict)
+    """The settings of a `reasoning_gym` task, such as its difficulty."""
     encoding: str | None = None
     """The encoding of text files that are not UTF-8, UTF-16 or UTF-32, such as `cp1252`."""
     input_key: str | None = None

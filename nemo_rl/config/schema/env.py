@@ -1,15 +1,42 @@
 """`env.<name>`."""
 
+import re
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from nemo_rl.config.schema.base import Section
 
 _WEEK = 7 * 24 * 3600
 
 
-class EnvConfig(Section):
+class SandboxConfig(Section):
+    backend: str = "bubblewrap"
+    """`bubblewrap`, `sandbox_fusion`, `none` for no isolation, or a `Sandbox` by dotted path or `file.py:name`."""
+    url: str | None = None
+    """The address of a SandboxFusion server."""
+    memory_mb: int = Field(default=1024, gt=0, le=2**20)
+    """The address space of each of a program's processes."""
+    max_processes: int = Field(default=8, ge=2, le=4096)
+    """The most processes and threads of one program."""
+    max_output_mb: int = Field(default=16, gt=0, le=1024)
+    """The size of a program's output, and of each file that it writes."""
+    scratch_mb: int = Field(default=64, gt=0, le=2**20)
+    """The size of the one folder that a program can write to, which is held in memory."""
+    cfg: dict[str, Any] = Field(default_factory=dict)
+    """Settings for a `Sandbox` of your own."""
+
+    @field_validator("url")
+    @classmethod
+    def _http(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s/@?#]+(/[!-~]*)?", url):
+            raise ValueError("must be an address such as http://host:8080")
+        return url
+
+
+class ScorerConfig(Section):
+    """The keys that an environment and a part of `reward_functions` share."""
+
     reward_function: str | None = None
     """`fn(prompts, completions, **columns) -> list[float | None]`, by dotted path or `file.py:name`."""
     reward_input: Literal["messages", "text"] = "messages"
@@ -19,8 +46,29 @@ class EnvConfig(Section):
     cfg: dict[str, Any] = Field(default_factory=dict)
     """The argument of that class's constructor."""
     num_workers: PositiveInt | None = None
-    """The most scorer processes, and never more than the cores. By default, 8 for `math` and 1 for a user's code."""
+    """The most scorer processes. By default, 8 for `math` and `code`, 2 for `reasoning_gym` and 1 for a user's code."""
     timeout_seconds: float | None = Field(default=None, gt=0, le=_WEEK)
-    """When a scorer process is killed. By default, 10 for one reply in `math` and 600 for one call of a user's code."""
+    """By default, 10 for one reply, or in `code` for one test, and 600 for one call of a user's code."""
     startup_timeout_seconds: float = Field(default=300, gt=0, le=_WEEK)
     """How long a scorer process may take to import and construct its scorer."""
+    verifier_type: Literal["math", "english_multichoice", "multilingual_multichoice"] | None = "math"
+    """Whether `math` compares mathematics, or the letter after `Answer:`."""
+    math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] | None = "hf_math_verify"
+    """Whether `math` compares by math-verify, or compares the last `Answer:` line as text, as DAPO does."""
+    max_tests: PositiveInt | None = None
+    """Has `code` run only this many of each problem's tests, from the start."""
+    sandbox: SandboxConfig = SandboxConfig()
+
+
+class RewardPart(ScorerConfig):
+    name: str = Field(pattern=r"^[\w.-]+$")
+    """A built-in reward, or with `reward_function` or `class_path`, any name. The part is logged under it."""
+    weight: float = 1.0
+    """Weights are divided by their sum. At 0, the part is only logged."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of the built-in reward or the `reward_function`."""
+
+
+class EnvConfig(ScorerConfig):
+    reward_functions: list[RewardPart] | None = None
+    """Several rewards, to combine by weight."""

@@ -1,0 +1,135 @@
+"""What the environments that compare with no answer read from a row. Loading and scoring both use these readers."""
+
+import ast
+import functools
+import json
+import keyword
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from nemo_rl.data.examples import Unusable
+from nemo_rl.data.messages import as_structure
+from nemo_rl.data.readers.rows import BadRow, Row, fold, show
+
+
+@dataclass(frozen=True)
+class InputsAndOutputs:
+    """APPS's layout: the text of standard input and output, or with `function`, its arguments and its value."""
+
+    inputs: list[Any]
+    outputs: list[Any]
+    function: str | None
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+
+@dataclass(frozen=True)
+class Assertions:
+    """MBPP's layout. `setup` runs after the solution, whose classes it may use."""
+
+    conditions: list[ast.expr]
+    setup: str
+
+    def __len__(self) -> int:
+        return len(self.conditions)
+
+
+type CodeTests = InputsAndOutputs | Assertions
+
+
+def code_tests(row: Row) -> CodeTests:
+    row = _folded(row)
+    if "test_list" in row and not row.get("input_output"):
+        tests = _assertions(row)
+    elif "input_output" in row:
+        tests = _inputs_and_outputs(row["input_output"], "input_output")
+    elif "inputs" in str(row.get("ground_truth")):  # as in verl's data
+        tests = _inputs_and_outputs(row["ground_truth"], "ground_truth")
+    else:
+        raise BadRow("the `code` environment needs tests; give them in a column `input_output` or `test_list`")
+    if not len(tests):
+        raise Unusable("the problem has no tests")  # Any program would pass.
+    return tests
+
+
+def _inputs_and_outputs(cell: Any, column: str) -> InputsAndOutputs:
+    try:
+        tests = _parsed(cell or "{}")
+    except TypeError:
+        tests = cell
+    except (ValueError, RecursionError):
+        tests = as_structure(cell, column)
+    match {"inputs": [], "outputs": []} if tests == {} else tests:
+        case {"inputs": list(inputs), "outputs": list(outputs), **rest}:
+            name = rest.get("fn_name") or None
+        case _:
+            raise BadRow(f"`{column}` must hold the lists `inputs` and `outputs`, but it is {show(cell)}")
+    if len(inputs) != len(outputs):
+        raise Unusable("the tests have unequal numbers of inputs and outputs")
+    if name is not None and (not str(name).isidentifier() or keyword.iskeyword(name)):
+        raise Unusable("`fn_name` is not the name of a Python function", show(name))
+    return InputsAndOutputs(inputs, outputs, name)
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(text: str) -> Any:
+    """Tests can take megabytes, and a row's samples come one after another."""
+    return json.loads(text, parse_int=_long_int)
+
+
+def _long_int(digits: str) -> int:
+    """APPS has numbers of more digits than `int` reads."""
+    return int(Decimal(digits) if len(digits) > 4000 else digits)
+
+
+def _assertions(row: Row) -> Assertions:
+    lines = as_structure(row["test_list"] or [], "test_list")
+    if not isinstance(lines, list):
+        raise BadRow(f"`test_list` must be a list of assert statements, but it is {show(lines)}")
+    imports = as_structure(row.get("test_imports") or [], "test_imports")
+    return Assertions(list(map(_condition, lines)), "\n".join([*imports, row.get("test_setup_code") or ""]))
+
+
+def _condition(line: Any) -> ast.expr:
+    try:
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # MBPP has strings such as "\d".
+            statements = ast.parse(str(line).strip()).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        statements = []
+    match statements:
+        case [ast.Assert(test)]:
+            return test
+    raise BadRow(f"each of `test_list` must be one assert statement, but one is {show(line)}")
+
+
+def countdown_puzzle(row: Row) -> tuple[list[int], int]:
+    """The numbers and the target."""
+    row = _folded(row)
+    try:
+        return [int(number) for number in as_structure(row["nums"], "nums")], int(row["target"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadRow("the `countdown` environment needs whole numbers in the columns `nums` and `target`") from error
+
+
+def reasoning_entry(row: Row) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The task's name, its settings, and the entry that it made."""
+    match row:
+        case {"task": str(task), "task_config": dict(settings), "entry": dict(entry)}:
+            return task, settings, entry
+    raise BadRow("the `reasoning_gym` environment scores only the rows of `dataset_name: reasoning_gym`")
+
+
+def _folded(row: Row) -> Row:
+    return {fold(name): value for name, value in row.items()}
+
+
+READERS: dict[str, Callable[[Row], Any]] = {
+    "code": code_tests,
+    "countdown": countdown_puzzle,
+    "reasoning_gym": reasoning_entry,
+}
+"""By environment. Each raises BadRow for a malformed row, and Unusable for one to drop."""

@@ -1,0 +1,45 @@
+"""The multiple-choice verifiers: 1 when the letter after a reply's first `Answer:` is the reference, else 0."""
+
+import re
+import unicodedata
+
+from nemo_rl.environments.interface import Episode, Scorer
+from nemo_rl.errors import UserError
+
+_MARKUP = re.compile(r"\\(?:boxed|text(?:bf)?|math(?:rm|bf))|\\?[*${}()\[\]]")
+# "Answer" in the languages of MMMLU. A word also matches as the end of a longer one, as 답 does in 정답.
+_WORDS = (
+    "answer|antwort|réponse|respuesta|resposta|risposta|jawaban|jibu|[iì]d[aá]h[uù]n|àdáhùn|àṣàyàn|àmọ̀nà|ànúgọ|"
+    "उत्तर|উত্তর|답변?|答[案复曰え]?|(?:إجابة|جواب)(?: النهائية?| الصحيحة)?(?: هي)?"
+)
+_LETTERS = {letter: latin for script in ("أبجد", "অবডঢ") for letter, latin in zip(script, "ABCD", strict=True)}
+_LATIN = "[A-Z](?![A-Za-z])"
+_ENGLISH = re.compile(rf"(?i:answer)\s*:[ \t]*({_LATIN})")
+_MULTILINGUAL = re.compile(rf"(?i:{_WORDS})\s*[:ঃ][ \t]*({_LATIN}|[{''.join(_LETTERS)}](?!\w))")
+
+
+class ChoiceScorer(Scorer):
+    def __init__(self, *, multilingual: bool) -> None:
+        self._pattern = _MULTILINGUAL if multilingual else _ENGLISH
+
+    def score(self, episodes: list[Episode]) -> list[float | None]:
+        return [float(self._choice(episode.reply) == _reference(episode)) for episode in episodes]
+
+    def _choice(self, reply: str) -> str | None:
+        found = self._pattern.search(_plain(reply))
+        return _LETTERS.get(found[1], found[1]) if found else None
+
+
+def _reference(episode: Episode) -> str:
+    letter = _plain(episode.ground_truth()).strip(" .").upper()
+    if not re.fullmatch("[A-Z]", letter):
+        raise UserError(
+            f"{episode.source}: a multiple-choice verifier needs a letter as the reference answer, and this row has "
+            f"{episode.ground_truth()!r:.80}; set `output_key` to a column of letters"
+        )
+    return letter
+
+
+def _plain(text: str) -> str:
+    """NFKC turns full-width letters and colons into the usual ones."""
+    return _MARKUP.sub("", unicodedata.normalize("NFKC", text))

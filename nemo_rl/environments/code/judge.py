@@ -1,0 +1,135 @@
+"""Turns a solution and a row's tests into programs, and judges what they print. No expected value enters a sandbox."""
+
+import ast
+import functools
+import inspect
+import math
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.data.tasks import Assertions, CodeTests
+from nemo_rl.environments.code import harness
+
+TOLERANCE = 1e-6
+"""Relative or absolute, where the expected number has a fraction."""
+
+_HARNESS = inspect.getsource(harness)
+_DECIMAL = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Case:
+    program: str
+    stdin: str
+    accepts: Callable[[str], bool]
+    """Given what the program printed."""
+
+
+def solution_of(reply: str) -> str:
+    """The last closed block of Python, or else the last with no language, or a reply that has no fences."""
+    reply = reply.rpartition("</think>")[2]
+    blocks: dict[str, str] = {}
+    opening = None
+    for fence in re.finditer(r"(?m)```(?:[ \t]*([\w+#-]+))?[ \t\r]*$", reply):
+        if opening is None:
+            opening = fence
+            continue
+        language = re.sub(r"^py(thon)?3?$", "python", (opening[1] or "").lower())
+        indent = reply[reply.rfind("\n", 0, opening.start()) + 1 : opening.start()]
+        lines = reply[opening.end() + 1 : fence.start()].split("\n")
+        blocks[language] = "\n".join(line.removeprefix(indent) if indent.isspace() else line for line in lines)
+        opening = None
+    return blocks.get("python") or blocks.get("") or ("" if "```" in reply else reply)
+
+
+def cases(solution: str, tests: CodeTests) -> Iterator[Case]:
+    if isinstance(tests, Assertions):
+        for test in tests.conditions:
+            expression, expected = _split(test)
+            yield _call(solution, tests.setup, expression, expected, lambda value, expected: value == expected)
+    elif name := tests.function:
+        # Some of APPS's sources put each expected value in a list of its own, and nothing says which.
+        wrapped = all(isinstance(output, list) and len(output) == 1 for output in tests.outputs)
+        for given, expected in zip(tests.inputs, tests.outputs, strict=True):
+            arguments = [_with_number_keys(value) for value in (given if isinstance(given, list) else [given])]
+            function = f"(Solution().{name} if hasattr(globals().get('Solution'), '{name}') else {name})"
+            same = _same_or_wrapped if wrapped else _same_as_json
+            yield _call(solution, "", f"{function}(*{harness.literal(arguments)})", expected, same)
+    else:
+        for given, expected in zip(tests.inputs, tests.outputs, strict=True):
+            yield Case(solution, _text(given), functools.partial(_same_words, _text(expected)))
+
+
+def _split(test: ast.expr) -> tuple[str, Any]:
+    """An assertion as an expression and the value that it must have."""
+    match test:
+        case ast.Compare(left, [ast.Eq()], [right]):
+            try:
+                return ast.unparse(left), ast.literal_eval(right)
+            except (ValueError, TypeError):
+                pass
+    # Any other condition has to be decided inside, and passing it shows by a value that cannot be guessed.
+    token = secrets.token_hex(8)
+    return f"{token!r} if ({ast.unparse(test)}) else None", token
+
+
+def _call(solution: str, setup: str, expression: str, expected: Any, same: Callable[[Any, Any], bool]) -> Case:
+    def accepts(stdout: str) -> bool:
+        _, marked, rest = stdout.rpartition(harness.MARK)
+        text = rest.partition("\n")[0]
+        if not marked or len(text) > 10 * len(harness.literal(expected)) + 100:  # Parsing megabytes takes gigabytes.
+            return False
+        try:
+            return same(ast.literal_eval(text), expected)
+        except (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, RecursionError):
+            return False
+
+    return Case(f"{_HARNESS}\nevaluate({solution!r}, {setup!r}, {expression!r})\n", "", accepts)
+
+
+def _same_or_wrapped(value: Any, expected: list[Any]) -> bool:
+    return _same_as_json(value, expected[0]) or _same_as_json(value, expected)
+
+
+def _same_as_json(value: Any, expected: Any) -> bool:
+    """JSON has no tuples, and its keys are text."""
+    if isinstance(expected, list):
+        same_length = isinstance(value, list | tuple) and len(value) == len(expected)
+        return same_length and all(map(_same_as_json, value, expected))
+    if isinstance(expected, dict) and isinstance(value, dict):
+        value = {str(key): item for key, item in value.items()}
+        return value.keys() == expected.keys() and all(_same_as_json(value[key], expected[key]) for key in value)
+    if isinstance(expected, float) and isinstance(value, int | float):
+        return _close(value, expected)
+    return value == expected
+
+
+def _with_number_keys(value: Any) -> Any:
+    if isinstance(value, dict) and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", str(key)) for key in value):
+        return {int(key): item for key, item in value.items()}
+    return value
+
+
+def _same_words(expected: str, stdout: str) -> bool:
+    wanted = expected.split()
+    words = stdout.split(maxsplit=len(wanted))
+    return len(words) == len(wanted) and all(map(_same_word, words, wanted))
+
+
+def _same_word(word: str, expected: str) -> bool:
+    try:
+        return word == expected or (bool(_DECIMAL.fullmatch(expected)) and _close(float(word), float(expected)))
+    except ValueError:
+        return False
+
+
+def _close(value: float, expected: float) -> bool:
+    return math.isclose(value, expected, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+
+
+def _text(value: Any) -> str:
+    """A few of APPS's tests are lists of lines."""
+    return "".join(f"{line}\n" for line in value) if isinstance(value, list) else str(value)

@@ -1,0 +1,31 @@
+"""`reward_functions`: the weighted mean of several rewards."""
+
+import contextlib
+import math
+
+from nemo_rl.environments.interface import Episode, Reward, Scorer
+
+
+class CombinedScorer(Scorer):
+    """Weights are divided by their sum, as in NeMo-RL. A part of weight 0 is only logged, so it may fail."""
+
+    def __init__(self, parts: dict[str, Scorer], weights: dict[str, float]) -> None:
+        self._parts = parts
+        self._weights = {name: weight for name, weight in weights.items() if weight}
+
+    def score(self, episodes: list[Episode]) -> list[float | None]:
+        return [reward.total for reward in self.score_parts(episodes)]
+
+    def score_parts(self, episodes: list[Episode]) -> list[Reward]:
+        columns = [scorer.score(episodes) for scorer in self._parts.values()]
+        rows = [dict(zip(self._parts, row, strict=True)) for row in zip(*columns, strict=True)]
+        return [Reward(self._total(row), row) for row in rows]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for scorer in self._parts.values():
+                stack.callback(scorer.close)
+
+    def _total(self, parts: dict[str, float | None]) -> float | None:
+        terms = [weight * value for name, weight in self._weights.items() if (value := parts[name]) is not None]
+        return math.fsum(terms) / math.fsum(self._weights.values()) if len(terms) == len(self._weights) else None

@@ -1,0 +1,1 @@
+"""Places to run a program that a model wrote."""

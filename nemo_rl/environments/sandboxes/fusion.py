@@ -1,0 +1,49 @@
+"""A remote sandbox that speaks SandboxFusion's protocol: one `POST /run_code` for each run."""
+
+import http.client
+import json
+import time
+import urllib.request
+
+from nemo_rl.environments.sandboxes.interface import MB, Outcome, Sandbox, SandboxError
+
+PAUSES = (0.25, 1.0)
+"""Seconds before each further try."""
+REPLY_SECONDS = 30
+"""What the server may take on top of the program's time."""
+
+
+class SandboxFusion(Sandbox):
+    def run(self, program: str, stdin: str, seconds: float) -> Outcome:
+        for pause in PAUSES:
+            try:
+                return self._ask(program, stdin, seconds)
+            except SandboxError:
+                time.sleep(pause)
+        return self._ask(program, stdin, seconds)
+
+    def _ask(self, program: str, stdin: str, seconds: float) -> Outcome:
+        url = f"{str(self.config.url).rstrip('/').removesuffix('/run_code')}/run_code"
+        body = {"code": program, "stdin": stdin, "language": "python"}
+        limits = {"run_timeout": seconds, "memory_limit_MB": self.config.memory_mb}
+        data = json.dumps(body | limits, ensure_ascii=False).encode(errors="replace")
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        limit = self.config.max_output_mb * MB
+        longest = 12 * limit + MB  # two streams, in which JSON may spell a byte with six
+        try:
+            with urllib.request.urlopen(request, timeout=seconds + REPLY_SECONDS) as response:
+                text = response.read(longest)
+        except (OSError, http.client.HTTPException) as error:
+            raise SandboxError(f"{url}: {error}") from error
+        if len(text) == longest:
+            return Outcome(ok=False)
+        try:
+            reply = json.loads(text)
+            if reply["status"] not in ("Success", "Failed"):
+                raise SandboxError(f"{url} answered {reply['status']}: {reply.get('message')!s:.200}")
+            result = reply["run_result"]
+            stdout, stderr = result.get("stdout") or "", result.get("stderr") or ""
+            exited = result["status"] == "Finished" and result["return_code"] == 0
+            return Outcome(exited and len(stdout.encode(errors="replace")) < limit, stdout, stderr)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise SandboxError(f"{url} does not answer as SandboxFusion does: {text[:100]!r}") from error

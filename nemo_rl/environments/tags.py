@@ -1,0 +1,49 @@
+"""Rewards for replies that mark their parts with tags, under the names of NeMo-RL's `reward_functions`."""
+
+from nemo_rl.config.schema.env import ScorerConfig
+from nemo_rl.environments.interface import Episode, Scorer
+from nemo_rl.environments.maths import MathScorer
+
+
+def tagged(reply: str, tag: str = "answer") -> str | None:
+    """What the last `<tag>…</tag>` holds."""
+    _, opened, content = reply.rpartition(f"</{tag}>")[0].rpartition(f"<{tag}>")
+    return content.strip() if opened else None
+
+
+class FormatScorer(Scorer):
+    """`format`: a quarter for reasoning in tags, and three quarters for an answer in tags."""
+
+    def __init__(self, key: str, config: ScorerConfig, *, think_tag: str = "think", answer_tag: str = "answer") -> None:
+        self._shares = [(think_tag, 0.25), (answer_tag, 0.75)]
+
+    def score(self, episodes: list[Episode]) -> list[float | None]:
+        return [sum(share * (tagged(e.reply, tag) is not None) for tag, share in self._shares) for e in episodes]
+
+
+class AlphanumericScorer(Scorer):
+    """`exact_alnum`: 1 when the tagged answer has the reference's letters and digits, in any case."""
+
+    def __init__(self, key: str, config: ScorerConfig, *, answer_tag: str = "answer") -> None:
+        self._tag = answer_tag
+
+    def score(self, episodes: list[Episode]) -> list[float | None]:
+        pairs = [(tagged(episode.reply, self._tag), episode.ground_truth()) for episode in episodes]
+        return [float(answer is not None and _alphanumeric(answer) == _alphanumeric(truth)) for answer, truth in pairs]
+
+
+class ExpressionScorer(MathScorer):
+    """`math_expr`: as `math`, on the tagged answer alone."""
+
+    def __init__(self, key: str, config: ScorerConfig, *, tag: str = "answer") -> None:
+        super().__init__(key, config)
+        self._tag = tag
+
+    def item(self, episode: Episode) -> tuple[str, str]:
+        answer = tagged(episode.reply, self._tag) or ""
+        boxed = answer if not answer or "\\boxed" in answer else f"\\boxed{{{answer.strip('$')}}}"
+        return boxed, super().item(episode)[1]
+
+
+def _alphanumeric(text: str) -> str:
+    return "".join(filter(str.isalnum, text)).lower()
