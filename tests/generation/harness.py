@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nemo_rl.cluster.local import LocalGroup
+from nemo_rl.config.schema.grpo import AsyncConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.generation.interface import Request
 from nemo_rl.generation.registry import build_generator
@@ -43,9 +44,14 @@ class BucketWeights:
         pass
 
 
-def generator(folder, weights=None, *, workers=None, tokenizer=None, precision="float32", **generation):
-    policy = PolicyConfig.model_validate(dict(model_name=folder, precision=precision, generation=generation))
-    built = build_generator(policy, workers or LocalGroup("cpu"), tokenizer or tiny.tokenizer())
+def generator(
+    folder, weights=None, *, workers=None, tokenizer=None, precision="float32", asynchrony=None, **generation
+):
+    policy = PolicyConfig.model_validate(
+        dict(model_name=folder, precision=precision, max_total_sequence_length=512, generation=generation)
+    )
+    workers, asynchrony = workers or LocalGroup("cpu"), AsyncConfig(**asynchrony or {})
+    built = build_generator(policy, workers, tokenizer or tiny.tokenizer(), asynchrony=asynchrony)
     built.load_weights(weights or LiveWeights(folder))
     return built
 

@@ -5,14 +5,15 @@ import json
 import math
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Request, Sampling
-from nemo_rl.generation.registry import BACKENDS
 from tests import tiny
 from tests.generation import harness
 from tests.generation.harness import BucketWeights, logprob_error, prompt, tokens, uneven_requests, with_logits
@@ -22,16 +23,55 @@ A, B = tiny.tokenizer().encode("ab")
 OFTEN = list(range(3, 40))  # stop tokens that end samples at uneven lengths
 
 
-@pytest.fixture(params=sorted(BACKENDS))
-def generator(request):
-    return functools.partial(harness.generator, backend=request.param)
+TUTORIAL = f"{Path(__file__).parents[2]}/examples/backends/plain_engine.py:PlainEngine"
+DENSE = ["llama", "qwen2", "qwen3", "gemma2", "gemma3"]
+# Each back end's device, and the families that it runs there.
+BACKENDS = {
+    "builtin": ("builtin", "cpu", list(tiny.FAMILIES)),
+    "tutorial": (TUTORIAL, "cpu", DENSE),
+    "vllm": ("vllm", "cpu", DENSE),
+    "sglang": ("sglang", "cpu", ["llama", "qwen2", "qwen3", "gemma3"]),
+    **{f"{name}-cuda": (name, "cuda", DENSE) for name in ("vllm", "sglang", "trtllm")},
+}
+NO_FILTERS = ("sglang",)
+
+
+def pytest_generate_tests(metafunc):
+    """Every model means another start of a hosted engine, so those take all but Llama in the nightly run."""
+    own = metafunc.definition.get_closest_marker("family")
+    cases = []
+    for name, (_, device, families) in BACKENDS.items():
+        if "family" in metafunc.fixturenames:
+            chosen = families
+        else:
+            chosen = [own.args[0]] * (own.args[0] in families) if own else ["llama"]
+        for family in chosen:
+            marks = [pytest.mark.gpu] * (device == "cuda")
+            if name != "builtin":
+                marks += [pytest.mark.engines] + [pytest.mark.nightly] * bool(own or family != "llama")
+            cases.append(pytest.param((name, family), marks=marks, id=f"{name}-{family}"))
+    metafunc.parametrize("case", cases)
+
+
+@pytest.fixture
+def family(case):
+    return case[1]
+
+
+@pytest.fixture
+def backend(case):
+    return BACKENDS[case[0]][0]
+
+
+@pytest.fixture
+def generator(case, backend, reused_engines):
+    return functools.partial(harness.generator, backend=backend, workers=LocalGroup(BACKENDS[case[0]][1]))
 
 
 def samples(engine, count, new_tokens, **sampling):
     return engine.generate([Request([1], range(count), new_tokens)], Sampling(**sampling))[0]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_greedy_equals_transformers_generate(generator, tiny_model, family):
     folder, requests = tiny_model(family), uneven_requests()
     plain = tiny.plain(folder)
@@ -43,7 +83,6 @@ def test_greedy_equals_transformers_generate(generator, tiny_model, family):
     assert logprob_error(plain, requests, results) < 2e-5
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_sampled_logprobs_after_a_refit_equal_a_plain_forward_pass(generator, tiny_model, family):
     folder, requests = tiny_model(family), uneven_requests()
     newer = tiny.plain(tiny_model(family, seed=1))
@@ -62,7 +101,11 @@ def test_sampled_logprobs_after_a_refit_equal_a_plain_forward_pass(generator, ti
         ({"top_k": 3, "top_p": 0.82}, [0.5, 0.3]),  # top-p counts what top-k left: 0.8 / 0.95 reaches 0.82
     ],
 )
-def test_tokens_are_drawn_with_the_probabilities_reported(generator, tiny_model, sampling, expected):
+def test_tokens_are_drawn_with_the_probabilities_reported(generator, backend, tiny_model, sampling, expected):
+    if backend in NO_FILTERS and sampling.keys() & {"top_k", "top_p"}:
+        with pytest.raises(UserError, match="log-probs before top-k and top-p"):
+            samples(generator(tiny_model()), 1, 1, **sampling)
+        return
     ids = [3, 4, 130, tiny.VOCABULARY - 1]
     weights = with_logits(tiny_model(), dict(zip(ids, map(math.log, [0.5, 0.3, 0.15, 0.05]), strict=True)))
     probs = {token: share / sum(expected) for token, share in zip(ids, expected, strict=False)}
@@ -83,6 +126,7 @@ def test_logits_2_and_0_at_temperature_half_give_the_tempered_logprob(generator,
     assert next(c.logprobs for c in drawn if c.token_ids == [A]) == pytest.approx([-0.01815], abs=1e-5)
 
 
+@pytest.mark.family("gemma2")
 def test_a_logit_of_100_under_a_cap_of_30_is_29_92(generator, tiny_model):
     folder = tiny_model("gemma2", final_logit_softcapping=30.0, tie_word_embeddings=False)
     model = tiny.plain(folder).requires_grad_(False)
@@ -135,6 +179,7 @@ def test_a_faulty_refit_is_an_error_and_leaves_nothing_to_generate_from(generato
         samples(engine, 1, 1)
 
 
+@pytest.mark.family("llama")
 def test_every_end_token_ends_a_sample_and_is_kept(generator, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model(eos_token_id=9), tmp_path / "model")
     Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": [10, 11]}))
@@ -153,6 +198,7 @@ def test_ignore_eos_goes_on_past_the_end_token(generator, tiny_model):
     assert (drawn.token_ids, drawn.finish_reason) == ([EOS] * 4, "length")
 
 
+@pytest.mark.family("llama")
 def test_a_stop_string_ends_a_sample_across_tokens_and_ids_that_the_tokenizer_lacks(generator, tiny_model):
     folder, tokenizer, stops = tiny_model(vocab_size=300), tiny.tokenizer(), ["abb", "éa"]
     weights = with_logits(folder, dict.fromkeys([A, B, *tokenizer.encode("é"), 299], 0.0))
@@ -176,9 +222,63 @@ def test_a_stop_string_in_the_prompt_ends_nothing(generator, tiny_model):
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_p": 0.5}])
 @pytest.mark.parametrize("logit", [math.nan, math.inf])
-def test_non_finite_logits_are_an_error(generator, tiny_model, logit, sampling):
+def test_non_finite_logits_are_an_error(generator, backend, tiny_model, logit, sampling):
+    sampling = {} if backend in NO_FILTERS and "top_p" in sampling else sampling
     with pytest.raises(RunError, match="non-finite logits"):
         samples(generator(tiny_model(), with_logits(tiny_model(), {A: 0, B: logit})), 2, 2, **sampling)
+
+
+def test_a_sleeping_engine_has_no_weights_until_it_is_refitted(generator, tiny_model):
+    engine, newer, requests = generator(tiny_model()), tiny.plain(tiny_model(seed=1)), uneven_requests()
+    engine.sleep()
+    with pytest.raises(RunError, match="no weights"):
+        samples(engine, 1, 1)
+    engine.load_weights(BucketWeights(newer))
+    assert logprob_error(newer, requests, engine.generate(requests, Sampling())) < 2e-5
+
+
+def test_calls_from_several_threads_give_what_each_gives_alone(generator, tiny_model):
+    engine = generator(tiny_model(), asynchrony={"enabled": True})
+    calls = [([request], Sampling(0.5 * (index % 3))) for index, request in enumerate(uneven_requests())]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        together = list(pool.map(lambda call: tokens(engine.generate(*call)), calls))
+    assert together == [tokens(engine.generate(*call)) for call in calls]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_refit_in_flight_reaches_the_samples_under_way(generator, backend, tiny_model, monkeypatch, recompute):
+    if backend == "trtllm" and not recompute:
+        pytest.skip("TensorRT-LLM lets its samples finish first")
+    mode = {"enabled": True, "in_flight_weight_updates": True, "recompute_kv_cache_after_weight_updates": recompute}
+    old, new = tiny.plain(tiny_model()), tiny.plain(tiny_model(seed=1))
+    if backend == "builtin" and recompute:
+        with pytest.raises(UserError, match="keeps its cache"):
+            generator(tiny_model(), asynchrony=mode)
+        return
+    engine = generator(tiny_model(), BucketWeights(old), asynchrony=mode, ignore_eos=True)
+    monkeypatch.setattr("nemo_rl.generation.backends.builtin.worker._SLICE_S", 0)
+    advance, weights = engine._advance, [BucketWeights(new)]
+
+    def advance_then_refit():  # as another thread would, but at a known moment
+        advance()
+        if weights:
+            engine._refit(weights.pop())
+
+    monkeypatch.setattr(engine, "_advance", advance_then_refit)
+    text = prompt(40)
+    drawn = engine.generate([Request(text, range(4), 400)], Sampling())[0][0]
+    errors = {
+        model: (torch.tensor(harness.plain_logprobs(model, text, drawn.token_ids)) - torch.tensor(drawn.logprobs)).abs()
+        for model in (old, new)
+    }
+    switch = int((errors[old] > 1e-4).nonzero()[0])
+    assert len(drawn.token_ids) == 400
+    assert errors[new][switch:].mean() < errors[old][switch:].mean()
+    if recompute:
+        assert errors[new][switch:].max() < 2e-5
+    # The old weights' keys and values are still cached, but no new sample may read them.
+    again = [Request(text, [0], 4)]
+    assert logprob_error(new, again, engine.generate(again, Sampling())) < 2e-5
 
 
 def test_no_requests_and_no_seeds_give_no_completions(generator, tiny_model):

@@ -1,5 +1,6 @@
 """A generation worker that hosts an engine: it stages weights for it, and decides where each sample ends."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -31,6 +32,8 @@ from nemo_rl.generation.ledger import Ledger
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import files
 from nemo_rl.models.loading import compute_dtype, load_config, model_folder, skeleton
+
+_job_ids = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,6 @@ class HostWorker:
         self._commands = self._place == 0 or hosting.plan.processes == "worker"
         self._stage: Stage | None = None
         self._version = 0
-        self._ids = itertools.count()
         self._running: dict[int, _Sample] = {}
         self._waiting: list[_Sample] = []
         self._aborted: list[int] = []
@@ -120,11 +122,8 @@ class HostWorker:
     def begin_refit(self) -> None:
         self._ledger = Ledger(files.stored_tensors(self._model))
         if self._hosting.recompute:
-            self._aborted += self._running
             self._waiting += self._running.values()
-            self._running.clear()
-        if self._aborted:
-            self._call("advance", [], self._take_aborted())
+            self._abort_all()
         self._call("begin_refit")
 
     def load_bucket(self, bucket: transfer.Bucket | Mapping[str, Tensor]) -> None:
@@ -156,7 +155,6 @@ class HostWorker:
 
     def sleep(self) -> None:
         if self._hosting.sleeps:
-            self._call("advance", [], self._take_aborted())
             self._call("sleep")
 
     def close(self) -> None:
@@ -178,10 +176,17 @@ class HostWorker:
                 if not to_the_end:
                     break
         except Exception:
-            self._aborted += self._running
-            self._running, self._waiting, self._groups = {}, [], {}
+            self._waiting, self._groups = [], {}
+            with contextlib.suppress(WorkerError):
+                self._abort_all()
             raise
+        if self._aborted and not self._running:  # no later call may come to carry them
+            self._abort_all()
         return finished
+
+    def _abort_all(self) -> None:
+        aborted, self._running = [*self._take_aborted(), *self._running], {}
+        self._call("advance", [], aborted)
 
     def _take_aborted(self) -> list[int]:
         aborted, self._aborted = self._aborted, []
@@ -193,7 +198,7 @@ class HostWorker:
             sampling = replace(sampling, top_k=None, top_p=1.0)
         if (sampling.top_k or sampling.top_p < 1) and not self._hosting.plan.filters:
             raise UserError(f"{self._hosting.plan.title} reports log-probs before top-k and top-p; use neither")
-        self._running[number := next(self._ids)] = sample
+        self._running[number := next(_job_ids)] = sample
         ignore_eos = self._hosting.policy.generation.ignore_eos
         return Job(
             id=number,

@@ -9,6 +9,7 @@ import sys
 import types
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,10 +41,8 @@ def _missing(name: str) -> Any:
 @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
 def _noise(seed: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
     """Not SGLang's hash, so a seed draws other tokens here than on a GPU."""
-    generators = (
-        torch.Generator().manual_seed(hash(key)) for key in zip(seed.tolist(), positions.tolist(), strict=True)
-    )
-    return torch.stack([torch.randint(2**32, columns.shape, generator=generator) for generator in generators])
+    keys = zip(seed.tolist(), positions.tolist(), strict=True)
+    return torch.from_numpy(np.stack([np.random.default_rng(key).integers(2**32, size=len(columns)) for key in keys]))
 
 
 # The installed kernels cannot be imported without a GPU.

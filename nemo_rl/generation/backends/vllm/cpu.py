@@ -1,15 +1,18 @@
 """What vLLM 0.35's wheel lacks on a CPU, in plain torch, for debugging and rehearsal. A CUDA run never imports it.
 
-The scheduler, the model runner and the sampler are vLLM's own, and its Triton kernels run in Triton's interpreter.
+The scheduler, the cache and the models are vLLM's own, and so is the runner that it has for CPUs without Triton.
+In the bookkeeping below, `states` has each request's row in the runner's tables, and `edges` its tokens in the batch.
 """
 
 # pyright: reportMissingImports=false
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm import _cpu_ops as ops
+from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -56,9 +59,90 @@ def _attend(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Te
         output[start:end] = (weights @ values).flatten(0, 1).transpose(0, 1)
 
 
+def _tokens(states: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token of the batch, its request's row and its offset among that request's tokens."""
+    counts = edges[: len(states) + 1].diff()
+    starts = edges[: len(states)].repeat_interleave(counts)
+    return states.long().repeat_interleave(counts), torch.arange(len(starts)) - starts
+
+
+def _gather_blocks(table: Tensor, output: Tensor, states: Tensor, counts: Tensor, _: int) -> None:
+    output[: len(states)] = table[states] * (torch.arange(table.shape[1]) < counts[states, None])
+
+
+def _map_slots(
+    table: Tensor, slots: Tensor, states: Tensor, edges: Tensor, positions: Tensor, size: int, enabled: bool, pad: int
+) -> None:
+    rows, _ = _tokens(states, edges)
+    slots.fill_(pad)
+    if enabled:
+        slots[: len(rows)] = table[rows, positions[: len(rows)] // size] * size + positions[: len(rows)] % size
+
+
+def _prefill_inputs(
+    ids: Tensor, _: Tensor, states: Tensor, edges: Tensor, known: Tensor, __: Tensor, done: Tensor
+) -> None:
+    rows, offsets = _tokens(states, edges)
+    ids[: len(rows)] = known[rows, done[rows] + offsets].to(ids.dtype)
+
+
+def _positions(states: Tensor, edges: Tensor, done: Tensor, positions: Tensor, lengths: Tensor) -> None:
+    rows, offsets = _tokens(states, edges)
+    positions[: len(rows)] = done[rows] + offsets
+    lengths.zero_()[: len(states)] = done[states] + edges[: len(states) + 1].diff()
+
+
+def _decode_inputs(
+    ids: Tensor, states: Tensor, last: Tensor, edges: Tensor, lengths: Tensor, prompts: Tensor, *rest: Any
+) -> Tensor:
+    """Returns where in the batch logits are needed."""
+    if rest[2] != len(states):
+        raise NotImplementedError("on a CPU, vLLM has no speculative decoding")
+    ends, decoding = edges[1 : len(states) + 1].long() - 1, lengths[: len(states)] > prompts[states]
+    ids[ends[decoding]] = last.flatten()[states[decoding]].to(ids.dtype)
+    return ends
+
+
+def _record(
+    states: Tensor, done: Tensor, last: Tensor, _: Any, tokens: Tensor, counts: Tensor, __: Tensor, *rest: Any
+) -> None:
+    edges, known, totals = rest
+    live = states >= 0
+    drew = live & (counts > 0)
+    rows = states[drew].long()
+    last.view(-1)[rows], known[rows, totals[rows].long()] = (
+        tokens[drew, 0].to(last.dtype),
+        tokens[drew, 0].to(known.dtype),
+    )
+    totals[rows] += 1
+    if edges is not None:
+        done[states[live]] += edges[: len(states) + 1].diff()[live]
+
+
+def _draw(
+    logits: Tensor, states: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, divide: bool, *_: Any
+) -> Tensor:
+    """Not vLLM's hash, so a seed draws other tokens here than on a GPU."""
+    tokens = []
+    for row, state, position in zip(logits.double(), states.tolist(), positions.tolist(), strict=True):
+        if temperature := float(temperatures[state]):
+            noise = np.random.default_rng([int(seeds[state]) % 2**64, position]).gumbel(size=len(row))
+            row = (row / temperature if divide else row) + torch.from_numpy(noise)
+        tokens.append(int(row.argmax()))
+    return torch.tensor(tokens)
+
+
+CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda _: True)
+ops.gather_block_table_cpu = _gather_blocks
+ops.compute_slot_mapping_cpu = _map_slots
+ops.prepare_prefill_inputs_cpu = _prefill_inputs
+ops.prepare_pos_seq_lens_cpu = _positions
+ops.combine_sampled_and_draft_tokens_cpu = _decode_inputs
+ops.post_update_cpu = _record
+ops.gumbel_sample_cpu = _draw
 setattr(torch.ops._C, "init_cpu_memory_env", lambda nodes: None)  # noqa: B010
 ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 ops.cpu_attn_reshape_and_cache = _store
 ops.cpu_attention_with_kv_cache = _attend
 CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # any
-topk_topp_sampler.HAS_TRITON = False  # that kernel fails in the interpreter
+topk_topp_sampler.HAS_TRITON = False  # Triton's interpreter only gets vLLM past its check for Triton

@@ -40,6 +40,7 @@ def plan(setting: Setting) -> Plan:
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     if setting.device == "cpu":
         variables |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        variables["TORCHDYNAMO_DISABLE"] = "1"
     return Plan(
         title="vLLM",
         engine="nemo_rl.generation.backends.vllm.engine.VllmEngine",

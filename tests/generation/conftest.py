@@ -1,0 +1,25 @@
+from dataclasses import replace
+
+import pytest
+
+from nemo_rl.generation.hosted import worker
+
+
+@pytest.fixture(scope="module")
+def reused_engines():
+    """An engine takes half a minute to start, so generators that would launch the same process share the last three."""
+    start, running = worker.start_engine, {}
+
+    def shared(hosting, launch, variables):
+        key = repr((hosting.plan.engine, replace(launch, rendezvous="")))
+        process = running.pop(key, None)
+        running[key] = process if process and process.close.alive else start(hosting, launch, variables)
+        if len(running) > 3:
+            running.pop(next(iter(running))).close()
+        return running[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(worker, "start_engine", shared)
+        yield
+    for process in running.values():
+        process.close()

@@ -1,0 +1,121 @@
+"""What the host does around any engine, shown on the tutorial's."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nemo_rl.cluster.interface import WorkerError
+from nemo_rl.cluster.local import LocalGroup
+from nemo_rl.cluster.placement import Pool
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.generation import registry
+from nemo_rl.generation.hosted.plan import Setting
+from nemo_rl.generation.interface import Request, Sampling
+from nemo_rl.models.loading import load_config
+from tests import tiny
+from tests.cluster.probes import eventually, living
+from tests.generation.harness import BucketWeights
+
+FAULTY = Path(__file__).with_name("faulty_engines.py")
+
+
+def setting(folder, device="cpu", pool=(1, 4), **generation):
+    policy = PolicyConfig.model_validate({"model_name": folder, "generation": generation})
+    return Setting(policy, load_config(policy), device, Pool(*pool))
+
+
+def started(folder, name, **cluster):
+    policy = setting(folder, backend=f"{FAULTY}:{name}").policy
+    engine = registry.build_generator(policy, LocalGroup("cpu"), tiny.tokenizer(), ClusterConfig(**cluster))
+    engine.load_weights(BucketWeights(tiny.plain(folder)))
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Crashes", r"(?s)Crashes died of SIGSEGV in `advance`.*illegal memory access"),
+        ("Raises", r"(?s)Raises failed in `advance`.*faulty_engines.py.*MemoryError: no free blocks"),
+        ("Hangs", r"Hangs hangs: no answer to `advance` in 2 s \(cluster.hang_timeout_s\)"),
+    ],
+)
+def test_an_engine_that_fails_mid_rollout_gives_its_own_error_to_every_caller(tiny_model, name, message):
+    before = set(psutil.Process().children(recursive=True))
+    engine, errors = started(tiny_model(), name, hang_timeout_s=2), []
+
+    def ask():
+        with pytest.raises(WorkerError, match=message) as caught:
+            engine.generate([Request([1], range(2), 50)], Sampling())
+        errors.append(caught)
+
+    (other := threading.Thread(target=ask)).start()
+    ask()
+    other.join()
+    assert len(errors) == 2
+    assert living(set(psutil.Process().children(recursive=True)) - before) == []
+
+
+def test_an_engine_ends_with_a_worker_that_is_killed():
+    script = "import time; from nemo_rl.generation.hosted.process import EngineProcess as P; "
+    script += "p = P('x', None, {}); print(p._process.pid, flush=True); time.sleep(600)"
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as worker:
+        engine = psutil.Process(int(worker.stdout.readline()))
+        os.kill(worker.pid, signal.SIGKILL)
+    assert eventually(lambda: not living([engine]))
+
+
+@pytest.mark.parametrize(
+    ("generation", "message"),
+    [
+        ({"backend": "trtllm"}, "needs an NVIDIA GPU.*override with policy.generation.backend=builtin"),
+        ({"backend": "sglang", "top_k": 5}, "before that filter; override with policy.generation.top_k=null"),
+        ({"backend": "sglang", "val_top_p": 0.5}, "override with policy.generation.val_top_p=1.0"),
+        ({"backend": "sglang", "sglang_cfg": {"ep_size": 2}}, "ep_size=2 must divide tp_size=1"),
+        ({"backend": "vllm", "vllm_cfg": {"pipeline_parallel_size": 3}}, "takes 3 workers.*not divide the 4"),
+        ({"backend": "vllm", "vllm_cfg": {"tensor_parallel_size": 8}}, "does not divide the model's 4 attention heads"),
+        ({"backend": "vllm", "vllm_cfg": {"expert_parallel_size": 2}}, "use 1 or 1"),
+        ({"backend": "vllm", "vllm_kwargs": {"logprobs_mode": "raw_logprobs"}}, "vllm_kwargs.logprobs_mode is set"),
+    ],
+)
+def test_an_engine_that_cannot_run_is_refused_before_anything_is_built(tiny_model, generation, message):
+    class NoWorkers:
+        size, device_type = 4, "cpu"
+
+    with pytest.raises(UserError, match=message):
+        registry.build_generator(setting(tiny_model(), **generation).policy, NoWorkers(), tiny.tokenizer())
+
+
+def test_a_back_end_must_be_an_engine(tiny_model):
+    with pytest.raises(UserError, match="must be a subclass of"):
+        registry.plan(setting(tiny_model(), backend="json.JSONDecoder"))
+
+
+def test_auto_is_vllm_on_cuda_and_spmd_across_nodes(tiny_model):
+    assert registry.plan(setting(tiny_model())) is None
+    for pool, executor, processes in [((1, 4), "mp", "node"), ((2, 2), "external_launcher", "worker")]:
+        plan = registry.plan(setting(tiny_model(), "cuda", pool, vllm_cfg={"tensor_parallel_size": 4}))
+        assert (plan.options["distributed_executor_backend"], plan.processes, plan.problems) == (
+            executor,
+            processes,
+            [],
+        )
+        assert not [name for name in plan.variables if "CPU" in name or "TARGET" in name]
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("family", "asked", "expected"), [("llama", None, "dummy"), ("llama", "auto", "auto"), ("gemma3", None, "auto")]
+)
+def test_the_load_format_is_dummy_unless_a_quirk_or_the_recipe_says_otherwise(
+    tiny_model, backend, family, asked, expected
+):
+    plan = registry.plan(setting(tiny_model(family), backend=backend, **{f"{backend}_cfg": {"load_format": asked}}))
+    assert plan.options["load_format"] == expected
