@@ -28,12 +28,27 @@ def test_every_library_that_the_source_imports_is_declared():
     modules = {module for path in (pins.ROOT / "nemo_rl").rglob("*.py") for module in imported_modules(path)}
     libraries = modules - sys.stdlib_module_names - {"nemo_rl"}
     assert "pydantic" in libraries
+    providers = {**providers, "megatron": ["megatron-bridge"], "transformer_engine": ["megatron-bridge"]}
     assert {name for name in libraries if not declared & set(map(canonical, providers.get(name, [name])))} == set()
 
 
 def test_pins_are_exact_and_hold_no_address():
     assert "torch" in map(canonical, pins.pinned(pins.ROOT))
-    assert [pin for pin in pins.pinned(pins.ROOT) if not re.fullmatch(r"[a-z0-9-]+==[\w.]+", pin)] == []
+    assert [pin for pin in pins.pinned(pins.ROOT) if not re.fullmatch(r"[a-z0-9-]+(==|>=[\w.]+,<=)[\w.]+", pin)] == []
+
+
+def test_a_worker_environments_list_must_agree_with_its_extra_and_the_constraints(tmp_path):
+    assert list(pins.disagreements(pins.ROOT)) == []
+    (tmp_path / "pyproject.toml").write_text("""
+        project = {dependencies = ["ray==2"], optional-dependencies = {a = ["engine==3"], b = []}}
+        tool.uv.constraint-dependencies = ["ray==2", "engine==3", "torch>=1,<=2"]""")
+    (tmp_path / pins.LISTS).mkdir(parents=True)
+    (tmp_path / pins.LISTS / "a.txt").write_text("ray==2\ntorch==3\n")
+    assert [fault.replace(f"{pins.LISTS}/", "") for fault in pins.disagreements(tmp_path)] == [
+        "the extra `a` needs engine==3, but a.txt has none",
+        "a.txt has torch==3, but the constraint is torch<=2,>=1",
+        "b.txt is missing",
+    ]
 
 
 def test_drift_is_found_both_ways_and_writing_the_pins_ends_it(tmp_path):
@@ -45,6 +60,6 @@ def test_drift_is_found_both_ways_and_writing_the_pins_ends_it(tmp_path):
         {name = "ours", version = "0", source = {editable = "."}},
     ]""")
     assert pins.drift(tmp_path) == ["new==2 is in uv.lock but not pinned", "gone==1 is pinned but not in uv.lock"]
-    pins.write(tmp_path, pins.locked(tmp_path))
+    pins.write(tmp_path, "constraint-dependencies", pins.locked(tmp_path))
     assert pins.drift(tmp_path) == []
     assert (tmp_path / "pyproject.toml").read_text() == project.replace("kept==1", "new==2").replace("gone", "kept")

@@ -1,0 +1,129 @@
+"""GRPO through the real engines, from their own environments."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nemo_rl.cluster.venvs.build import ensure
+from nemo_rl.cluster.venvs.catalogue import venv
+from tests import tiny
+from tests.algorithms import rewards
+
+pytestmark = pytest.mark.engines
+nightly = pytest.mark.nightly
+GENERATION = "policy.generation"
+TP = {"vllm": f"{GENERATION}.vllm_cfg.tensor_parallel_size", "sglang": f"{GENERATION}.sglang_cfg.tp_size"}
+PP = {"vllm": f"{GENERATION}.vllm_cfg.pipeline_parallel_size", "sglang": f"{GENERATION}.sglang_cfg.pp_size"}
+TRAINER_TP_2 = ["cluster.gpus_per_node=2", "policy.dtensor_cfg.tensor_parallel_size=2"]
+SPMD = f"{GENERATION}.vllm_cfg.distributed_executor_backend=external_launcher"
+
+
+def apart(training, generation):
+    pool = f"{GENERATION}.colocated"
+    return [
+        f"cluster.gpus_per_node={training + generation}",
+        f"{pool}.enabled=false",
+        f"{pool}.resources.gpus_per_node={generation}",
+    ]
+
+
+def recipe(folder, backend):
+    return {
+        "grpo": {"num_prompts_per_step": 2, "num_generations_per_prompt": 8, "max_num_steps": 3},
+        "policy": {
+            "model_name": folder,
+            "max_total_sequence_length": 256,
+            "optimizer": {"kwargs": {"lr": 3e-2}},
+            "refit_buffer_size_gb": 2e-5,
+            "generation": {"backend": backend, "max_new_tokens": 3 * tiny.WINDOW, "temperature": 0.7}
+            | ({"top_k": 100} if backend == "vllm" else {}),
+        },
+        "data": {"train": {"dataset_name": "arithmetic", "env_name": "mine"}},
+        "env": {"mine": {"reward_function": f"{rewards.__file__}:letters"}},
+        "cluster": {"device": "cpu"},
+    }
+
+
+def assert_on_policy_after_large_updates(result):
+    assert result.status == 0, result.err
+    metrics = result.lines("metrics")
+    print([line["train/token_mult_prob_error"] for line in metrics], metrics[-1]["train/kl_penalty"])
+    assert len(metrics) == 3 and max(line["train/token_mult_prob_error"] for line in metrics) < 1.001
+    assert metrics[-1]["train/kl_penalty"] > 0.1  # an engine that kept any old weight would be far out
+
+
+def cases():
+    in_ci = {("vllm", "gemma3", "1 into 2"), ("sglang", "qwen3", "2 into 1")}
+    for backend in TP:
+        for family in ("llama", "qwen3", "gemma3"):
+            for way in ("1 into 2", "2 into 1"):
+                yield pytest.param(backend, family, way, marks=[] if (backend, family, way) in in_ci else nightly)
+
+
+@pytest.mark.parametrize(("backend", "family", "way"), list(cases()))
+def test_a_trainer_refits_an_engine_of_another_tensor_parallel_size(command, tiny_model, backend, family, way):
+    # One engine on workers of its own, by a collective; or one beside each trainer's rank, taking turns.
+    layout = [*apart(1, 2), f"{TP[backend]}=2"] if way == "1 into 2" else TRAINER_TP_2
+    assert_on_policy_after_large_updates(command("grpo", recipe(tiny_model(family), backend), *layout))
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout"),
+    [
+        ("vllm", [f"{TP['vllm']}=2", SPMD]),
+        pytest.param("vllm", [f"{PP['vllm']}=2", "policy.dtensor_cfg.pipeline_parallel_size=2"], marks=nightly),
+        pytest.param("sglang", [f"{PP['sglang']}=2", "policy.dtensor_cfg.lora_cfg.enabled=true"], marks=nightly),
+    ],
+)
+def test_spmd_and_pipeline_engines_share_the_trainers_workers(command, tiny_model, backend, layout):
+    result = command("grpo", recipe(tiny_model("qwen3"), backend), "cluster.gpus_per_node=2", *layout)
+    assert_on_policy_after_large_updates(result)
+
+
+@pytest.mark.parametrize("backend", TP)
+def test_an_engine_has_other_versions_than_the_trainer(backend):
+    script = (
+        "import json, importlib.metadata as m; print(json.dumps([m.version(n) for n in ('torch', 'transformers')]))"
+    )
+    found = subprocess.run([ensure(venv(backend, "cpu")).python, "-c", script], capture_output=True, timeout=60)
+    torch, transformers = json.loads(found.stdout)
+    assert torch != version("torch") and transformers != version("transformers")
+
+
+@nightly
+@pytest.mark.parametrize(("backend", "title"), [("vllm", "vLLM"), ("sglang", "SGLang")])
+def test_an_engine_that_is_killed_mid_rollout_ends_the_run(command, tiny_model, monkeypatch, backend, title):
+    from nemo_rl.generation.hosted.worker import HostWorker
+
+    advance = HostWorker.advance
+
+    def advance_and_die(worker, *args):
+        engine = psutil.Process(worker._process._process.pid)
+        victim = next((child for child in engine.children() if "scheduler" in " ".join(child.cmdline())), engine)
+        threading.Timer(0.3, os.kill, [victim.pid, signal.SIGKILL]).start()
+        return advance(worker, *args)
+
+    monkeypatch.setattr(HostWorker, "advance", advance_and_die)
+    long = [f"{GENERATION}.max_new_tokens=200", f"{GENERATION}.ignore_eos=true"]
+    result = command("grpo", recipe(tiny_model(), backend), *long)
+    assert result.status == 1 and f"{title} " in result.err and "in `advance`" in result.err, result.err
+
+
+@nightly
+@pytest.mark.parametrize("backend", TP)
+def test_smollm2_trains_with_nothing_changed_but_the_back_end(command, backend):
+    quickstart = {"defaults": str(Path(__file__).parents[2] / "examples/configs/quickstart.yaml")}
+    short = ["grpo.max_num_steps=3", "grpo.val_at_start=false", "grpo.val_at_end=false", "checkpointing.enabled=false"]
+    result = command("grpo", quickstart, f"{GENERATION}.backend={backend}", *short)
+    assert result.status == 0, result.err
+    metrics = result.lines("metrics")
+    print([(line["train/token_mult_prob_error"], line["timing/train/generation"]) for line in metrics])
+    assert len(metrics) == 3 and all(line["train/grad_norm"] > 0 for line in metrics)
+    assert max(line["train/token_mult_prob_error"] for line in metrics) < 1.001
