@@ -9,6 +9,7 @@ import pytest
 from nemo_rl.cli.main import parser
 from nemo_rl.cluster.progress import tick
 from nemo_rl.environments.interfaces import EnvironmentInterface, EnvironmentReturn
+from nemo_rl.generation import engine
 
 ROOT = Path(__file__).parents[1]
 WITH_RECIPE = ["grpo", "sft", "dpo", "rm", "eval", "check", "verify"]
@@ -32,6 +33,18 @@ def test_the_python_names():
     fields = "observations metadata next_stop_strings rewards terminateds answers"
     assert EnvironmentReturn._fields == tuple(fields.split())
     assert not inspect.signature(tick).parameters
+
+
+def test_what_an_engine_is_written_against():
+    assert engine.Engine.__abstractmethods__ == {"add", "abort", "step", "load"}
+    assert {"begin_refit", "end_refit", "sleep"} <= set(vars(engine.Engine))
+    assert list(inspect.signature(engine.Staged.open).parameters) == ["self", "rank"]
+    assert list(inspect.signature(engine.Output).parameters) == ["id", "token_ids", "logprobs", "done"]
+    for kind, names in {
+        engine.Job: "id prompt seed max_new_tokens sampling stop_token_ids ignore_eos stream version",
+        engine.Launch: "folder overrides dtype device max_length sleeps options rank local_rank nodes rendezvous",
+    }.items():
+        assert set(names.split()) <= set(inspect.signature(kind).parameters)
 
 
 def documented_keys():
