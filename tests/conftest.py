@@ -23,10 +23,10 @@ def tiny_model(tmp_path_factory):
     from tests import tiny
 
     @functools.cache
-    def folder(family="llama", **changes):
+    def folder(family, **changes):
         return tiny.save(tmp_path_factory.mktemp(family), family, **changes)
 
-    return folder
+    return lambda family="llama", **changes: folder(family, **changes)
 
 
 @pytest.fixture(scope="session")

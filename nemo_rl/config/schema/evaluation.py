@@ -105,13 +105,13 @@ class EvalRecipe(Section):
     def as_policy(self) -> PolicyConfig:
         """The model in a training recipe's shape, which the tokenizer, the data and the engines read."""
         generation = self.generation
-        vllm = VllmConfig(**_shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": None})
+        vllm = _shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": None}
         return PolicyConfig(
             model_name=generation.model_name,
             tokenizer=self.tokenizer.model_copy(),
             precision=generation.precision or generation.vllm_cfg.precision,
             max_total_sequence_length=generation.max_total_sequence_length or generation.vllm_cfg.max_model_len,
-            generation=GenerationConfig(**_shared(generation, EngineConfig) | {"vllm_cfg": vllm}),
+            generation=GenerationConfig.model_validate(_shared(generation, EngineConfig) | {"vllm_cfg": vllm}),
         )
 
 

@@ -73,7 +73,7 @@ class SglangEngine(Engine):
             "host": "127.0.0.1",
         }
         if launch.device == "cpu":
-            options |= cpu.options(launch)
+            options |= cpu.options(launch)  # pyright: ignore[reportPossiblyUnboundVariable]
         self._engine = _Offline(**options | launch.options)
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._outputs: list[Output] = []

@@ -4,7 +4,7 @@ The scheduler, the cache and the models are vLLM's own, and so is the runner tha
 In the bookkeeping below, `states` has each request's row in the runner's tables, and `edges` its tokens in the batch.
 """
 
-# pyright: reportMissingImports=false
+# pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 
 from typing import Any
 
@@ -140,7 +140,7 @@ ops.prepare_pos_seq_lens_cpu = _positions
 ops.combine_sampled_and_draft_tokens_cpu = _decode_inputs
 ops.post_update_cpu = _record
 ops.gumbel_sample_cpu = _draw
-setattr(torch.ops._C, "init_cpu_memory_env", lambda nodes: None)  # noqa: B010
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
 ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 ops.cpu_attn_reshape_and_cache = _store
 ops.cpu_attention_with_kv_cache = _attend

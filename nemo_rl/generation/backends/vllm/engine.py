@@ -1,6 +1,6 @@
 """vLLM's engine core, stepped in this process."""
 
-# pyright: reportMissingImports=false
+# pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 
 import os
 from typing import Any
