@@ -1,6 +1,6 @@
 """Kills tiny runs at random moments, restarts each with the same command, and compares it with an unbroken run.
 
-    uv run tools/kill_and_resume.py [--kills 50] [--seed 0]
+    uv run tools/kill_and_resume.py [--kills 50] [--seed 0] [override ...]
 
 It exits with status 1 unless weights, optimizer state, metrics and samples are all the same, bit for bit.
 """
@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -47,15 +48,17 @@ def kill(run: TinyRun, process: Process, step: int, aim_at_save: bool, draw: ran
     process.signal(signal.SIGKILL)
 
 
-def trial(folder: Path, model: str, algorithm: str, workers: int, kills: int, seed: int) -> Result:
+def trial(
+    folder: Path, model: str, algorithm: str, workers: int, kills: int, seed: int, overrides: Sequence[str] = ()
+) -> Result:
     """One run that is killed `kills` times, against one that is not."""
     draw = random.Random(f"{seed} {algorithm} {workers}")
     result = Result(kills * STEPS_PER_KILL + SPARE_STEPS)
     unbroken, broken = (TinyRun(folder / name, algorithm, model, result.steps, workers) for name in ("whole", "killed"))
-    with unbroken.start() as control:
+    with unbroken.start(*overrides) as control:
         for attempt in range(kills + 1):
             committed = max(broken.saved(), default=0)
-            with broken.start() as process:
+            with broken.start(*overrides) as process:
                 if attempt < kills:
                     kill(broken, process, attempt * STEPS_PER_KILL + draw.randint(3, 7), attempt % 2 == 0, draw)
                 if (status := process.finish()) != (-signal.SIGKILL if attempt < kills else 0):
@@ -84,6 +87,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=50, help="in all; about a fifth go to the runs on two workers")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("overrides", nargs="*", help="for every run, such as policy.megatron_cfg.enabled=true")
     options = parser.parse_args()
     if options.kills < 2 * len(ALGORITHMS):
         parser.error(f"--kills must be at least {2 * len(ALGORITHMS)}, one for each run")
@@ -95,7 +99,8 @@ def main() -> int:
         model = tiny.save(Path(scratch, "model"), "qwen3")
         for workers, (index, algorithm) in itertools.product((1, 2), enumerate(ALGORITHMS)):
             kills = on_two if workers == 2 else len(range(index, on_one, len(ALGORITHMS)))
-            result = trial(Path(scratch, f"{algorithm}_{workers}"), model, algorithm, workers, kills, options.seed)
+            folder = Path(scratch, f"{algorithm}_{workers}")
+            result = trial(folder, model, algorithm, workers, kills, options.seed, options.overrides)
             verdict = "FAILED" if result.problems else "bit-identical"
             print(f"| {algorithm.upper()} | {workers} | {result.steps} | {kills} | {result.during_saves} | {verdict} |")
             print(*result.problems, sep="\n", end="\n" * bool(result.problems), flush=True)

@@ -1,4 +1,4 @@
-"""`nemo-rl verify`: one step in the recipe's layout against the same step on one plain worker."""
+"""`nemo-rl verify`: one step on the recipe's back end and layout, against the same on one plain Automodel worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from nemo_rl.algorithms.supervised import batch_of
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.loading import algorithm_of, load_recipe
+from nemo_rl.config.schema.megatron import FP8Config, MegatronConfig
 from nemo_rl.config.schema.policy import DTensorConfig, PolicyConfig
 from nemo_rl.config.schema.recipe import RECIPES, DPORecipe, GRPORecipe, RMRecipe
 from nemo_rl.errors import RunError, UserError
@@ -28,6 +29,7 @@ from nemo_rl.rollouts.single_turn import batch_of_groups
 from nemo_rl.run.loop import Run
 from nemo_rl.run.terminal import console
 from nemo_rl.training.layout import Layout
+from nemo_rl.training.registry import backend_of
 from nemo_rl.training.trainer import MeshTrainer, build_trainer
 
 # Rounding in fp32 reaches about 1e-5 in a deep model, and a wrong layout gives 1e-2 or more.
@@ -52,15 +54,19 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
     loaded = load_recipe(path, overrides, RECIPES[algorithm_of(path, overrides)])
     recipe = loaded.recipe
     recipe.policy.precision = "float32"  # in bf16, rounding would hide a fault
+    recipe.policy.megatron_cfg.fp8_cfg, recipe.policy.megatron_cfg.transformer_impl = FP8Config(), "auto"
+    recipe.policy.megatron_cfg.freeze_moe_router = False  # so that its gradient is compared too
     if layers is not None:
         _cut(recipe.policy, layers)
+    one_worker = DTensorConfig(lora_cfg=recipe.policy.parallelism.lora_cfg)
     plain = recipe.policy.model_copy(
-        update={"share_prefixes": False, "dtensor_cfg": DTensorConfig(lora_cfg=recipe.policy.dtensor_cfg.lora_cfg)}
+        update={"share_prefixes": False, "dtensor_cfg": one_worker, "megatron_cfg": MegatronConfig(), "trainer": None}
     )
     with Run(loaded) as run:
         workers, settings = run.cluster.training, {"seed": recipe.loop.seed, "scalar_head": recipe.scalar_head}
         settings["random_adapters"] = True
-        console.print(f"Comparing {Layout.of(recipe.policy, workers.size)} with one plain worker, in float32")
+        backend, layout = backend_of(recipe.policy).name, Layout.of(recipe.policy, workers.size)
+        console.print(f"Comparing {backend} ({layout}) with Automodel on one plain worker, in float32")
         ours = build_trainer(recipe.policy, workers, **settings)
         single = build_trainer(
             plain, LocalGroup(workers.device_type if torch.cuda.is_available() else "cpu"), **settings
@@ -89,6 +95,8 @@ def _cut(policy: PolicyConfig, layers: int) -> None:
         raise UserError(f"--layers {layers}: the model has {depth} layers; use 1 to {depth}")
     if quirks.setting(config, "num_kv_shared_layers", "hidden_size_per_layer_input", "per_layer_config"):
         raise UserError(f"--layers {layers}: the layers of `{config.model_type}` cannot be cut off; leave it out")
+    megatron = policy.megatron_cfg
+    megatron.num_layers_in_first_pipeline_stage = megatron.num_layers_in_last_pipeline_stage = None
     text, changes = quirks.text_config(config), policy.hf_config_overrides
     if text is not config:
         changes = changes.setdefault("text_config", {})

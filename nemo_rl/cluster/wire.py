@@ -48,6 +48,10 @@ class _Packer(cloudpickle.CloudPickler):
             flat = obj.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided((obj.numel(),), (1,))
             data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
             return _tensor, (data, obj.dtype, tuple(obj.shape), obj.requires_grad)
+        configs: Any = sys.modules.get("transformers.configuration_utils")
+        if configs and isinstance(obj, getattr(configs, "PreTrainedConfig", ())):
+            # As its file has it: a worker's transformers may be another version, whose configs have other attributes.
+            return _config, (type(obj), obj.to_dict())
         if isinstance(obj, type | types.FunctionType) and (path := _plugin_file(obj)):
             return _plugin, (path, obj.__qualname__)
         return super().reducer_override(obj)
@@ -67,6 +71,10 @@ def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) 
 
     flat = torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype)
     return flat.reshape(shape).detach().requires_grad_(requires_grad)
+
+
+def _config(kind: Any, values: dict[str, Any]) -> Any:
+    return kind.from_dict(values)
 
 
 def _plugin_file(obj: Any) -> str | None:

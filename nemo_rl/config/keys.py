@@ -7,6 +7,8 @@ asks for anything, whatever its rule, and nor does a key of a section that has `
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl.config.schema.megatron import MegatronConfig
+
 
 @dataclass(frozen=True)
 class Hint:
@@ -61,9 +63,6 @@ _EVERYWHERE: _Table = {
         "nemo_gym should_log_nemo_gym_responses should_mask_flagged_samples": Under("env.should_use_nemo_gym"),
     },
     "env.<name>": {
-        "math_verify_impl": Only("hf_math_verify"),
-        "verifier_type": Only("math"),
-        "reward_functions": NOT_BUILT,
         # A reward model's.
         "model_name tokenizer precision batch_size checkpoint_path max_model_len max_grad_norm processor": NOT_BUILT,
         "resources reward_model_cfg dtensor_cfg dynamic_batching sequence_packing": NOT_BUILT,
@@ -150,7 +149,7 @@ _TRAINING: _Table = {
         "characters_per_sample data_files text_key video_maintain_aspect_ratio video_target_num_patches": NOT_BUILT,
     },
     "policy": {
-        **_enabled("policy", "megatron_cfg draft"),
+        **_enabled("policy", "draft"),
         "generation_batch_size make_sequence_length_divisible_by offload_optimizer_for_logprob": HINT,
         "is_vlm dequantize_base_checkpoint activation_checkpointing_enabled": Only(False),
         "quant_cfg": NOT_BUILT,
@@ -168,6 +167,55 @@ _TRAINING: _Table = {
         "dropout": Only(0),
         "dropout_position": Only("post"),
     },
+    "policy.megatron_cfg": {
+        "apply_rope_fusion attention_backend bias_activation_fusion gradient_accumulation_fusion": HINT,
+        "checkpoint clear_memory_caches_before_refit converter_type empty_unused_memory_level": HINT,
+        "force_reconvert_from_hf use_gloo_process_groups train_iters": HINT,
+        "defer_fp32_logits use_fused_linear_logprobs fused_linear_logprobs_chunk_size": HINT,  # the head is chunked
+        "cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps use_fused_weighted_squared_relu": HINT,
+        "moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_per_layer_logging track_moe_metrics": HINT,
+        "moe_flex_dispatcher_backend moe_hybridep_num_sms": HINT,
+        "moe_router_bias_update_rate": HINT,  # none of the families has such a bias
+        # A loss is always a sum that is divided once.
+        "calculate_per_token_loss cp_normalize do_not_average_loss": Only(True),
+        "scale_loss_by_dp_cp_size moe_enable_deepep moe_router_enable_expert_bias": Only(False),
+        "fine_grained_activation_offloading": Only(False),
+        "offload_modules": Under("policy.megatron_cfg.fine_grained_activation_offloading"),
+        "expert_tensor_parallel_size": Only(1),
+        "pipeline_dtype": Same("policy.precision"),
+        "mtp_num_layers": Only(0),
+        "mtp_detach_heads mtp_loss_scaling_factor mtp_use_repeated_layer": HINT,  # with no such layers
+        "model_overrides freeze_config radio_force_cpe_eval_mode": NOT_BUILT,
+        "freeze_sound_encoder freeze_sound_projection freeze_vision_model freeze_vision_projection": NOT_BUILT,
+    },
+    "policy.megatron_cfg.env_vars": {
+        "PYTORCH_CUDA_ALLOC_CONF TORCH_CUDA_ARCH_LIST": HINT,
+        "*": NOT_BUILT,
+    },
+    "policy.megatron_cfg.distributed_data_parallel_config": {
+        # Gradients are summed in fp32, once for each optimizer step.
+        "average_in_collective grad_reduce_in_fp32 overlap_grad_reduce overlap_param_gather": HINT,
+        "data_parallel_sharding_strategy": HINT,
+        "use_custom_fsdp": Only(False),
+    },
+    "policy.megatron_cfg.optimizer": {
+        "bf16 params_dtype use_precision_aware_optimizer": HINT,  # masters and state are fp32
+        "fp16 optimizer_cpu_offload": Only(False),
+        "optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d": HINT,
+    },
+    "policy.megatron_cfg.scheduler": {
+        "start_weight_decay": Same("policy.megatron_cfg.scheduler.end_weight_decay"),
+        "weight_decay_incr_style": Only("constant"),
+        "override_opt_param_scheduler": Only(True),  # a resumed run follows its recipe's schedule
+    },
+    "policy.megatron_cfg.peft": {
+        "a2a_experimental": HINT,
+        "dropout": Only(0),
+        "dropout_position": Only("post"),
+        "lora_B_init_method": Only("zero"),
+        "lora_dtype": Only("None"),
+    },
+    "policy.megatron_cfg.fp8_cfg": {"fp8_param": Only(False)},
     "policy.generation": {
         "mcore_generation_config": _engine("megatron"),
         "dynamo_cfg": _engine("dynamo"),
@@ -231,6 +279,10 @@ READ_WHEN: dict[str, tuple[str, tuple[Any, ...]]] = {
     f"policy.generation.{engine}_{part}": ("policy.generation.backend", backends)
     for engine, backends in {"vllm": ("vllm", "auto"), "sglang": ("sglang",), "trtllm": ("trtllm",)}.items()
     for part in ("cfg", "kwargs")
+} | {
+    # Key by key, so that a misspelt `enabled` is still found.
+    f"policy.megatron_cfg.{name}": ("policy.megatron_cfg.enabled", (True, "true", "True"))
+    for name in {*MegatronConfig.model_fields, "distributed_data_parallel_config", "env_vars"} - {"enabled"}
 }
 """Sections of the schema that are inert, with all that they hold, unless another key has one of these values."""
 

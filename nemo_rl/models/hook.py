@@ -47,6 +47,11 @@ def _window(module: Any, kwargs: dict[str, Any]) -> int | None:
     return getattr(config, "sliding_window", None) or None
 
 
+def spec_of(module: Any) -> AttentionSpec:
+    """The attention of a Hugging Face layer that has no soft cap, for a model that stands in for it."""
+    return AttentionSpec(module.layer_idx, module.scaling, _window(module, {}))
+
+
 class _PlainCausal:
     """For a call with no attender: unpadded rows whose queries are the last of the keys, as with a cache."""
 

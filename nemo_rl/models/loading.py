@@ -128,3 +128,10 @@ def decoder(model: Any) -> Any:
 def decoder_layers(model: Any) -> nn.ModuleList:
     """The language model's stack of layers, whatever it is called."""
     return max((module for module in decoder(model).modules() if isinstance(module, nn.ModuleList)), key=len)
+
+
+def decoder_blocks(model: Any) -> dict[str, nn.Module]:
+    """The embedding, each layer's blocks and norms, and the last norm, by name."""
+    blocks = {module for layer in decoder_layers(model) for module in layer.children()}
+    blocks |= {module for module in decoder(model).children() if any(True for _ in module.parameters())}
+    return {name: module for name, module in model.named_modules() if module in blocks}

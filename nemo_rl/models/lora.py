@@ -22,7 +22,7 @@ def is_adapter(name: str) -> bool:
     return name.endswith((".lora_A", ".lora_B"))
 
 
-def targets(model: Any, config: LoRAConfig) -> dict[str, nn.Linear]:
+def targets(model: Any, config: LoRAConfig, key: str = "policy.dtensor_cfg.lora_cfg") -> dict[str, nn.Linear]:
     """The linear layers of the language model that get an adapter. The head never does."""
     inside = set(decoder(model).modules())
     linears = {name: m for name, m in model.named_modules() if type(m) is nn.Linear and m in inside}
@@ -35,7 +35,7 @@ def targets(model: Any, config: LoRAConfig) -> dict[str, nn.Linear]:
     unused = [pattern for pattern in config.target_modules if not any(matches(name, [pattern]) for name in linears)]
     if unused or not chosen:
         raise UserError(
-            f"policy.dtensor_cfg.lora_cfg: {unused or 'target_modules less exclude_modules'} matches no linear layer; "
+            f"{key}: {unused or 'target_modules less exclude_modules'} matches no linear layer; "
             f"this model's are {sorted({name.split('.')[-1] for name in linears})}"
         )
     return chosen

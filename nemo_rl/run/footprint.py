@@ -33,7 +33,7 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     parts = {"runtime": RUNTIME_BYTES} | memory.estimate(
         policy, config, count, dtype, tokens, reference=recipe.uses_reference, scalar_head=recipe.scalar_head
     )
-    if on_gpus and policy.dtensor_cfg.cpu_offload:
+    if on_gpus and policy.parallelism.cpu_offload:
         parts = {name: size for name, size in parts.items() if name not in _OFFLOADED}
     if isinstance(recipe, GRPORecipe) and workers.colocated:
         if not workers.in_process:

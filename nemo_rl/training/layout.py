@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig
 
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
+from nemo_rl.training.registry import backend_of
 
 _KEY = "policy.dtensor_cfg"
 
@@ -22,7 +24,7 @@ class Layout:
 
     @classmethod
     def of(cls, policy: PolicyConfig, workers: int) -> "Layout":
-        cfg = policy.dtensor_cfg
+        cfg = policy.parallelism
         tp, cp, pp = cfg.tensor_parallel_size, cfg.context_parallel_size, cfg.pipeline_parallel_size
         return cls(max(1, workers // (tp * cp * pp)), tp, cp, pp)
 
@@ -34,15 +36,21 @@ class Layout:
 
 
 def uses_ulysses(policy: PolicyConfig, config: PreTrainedConfig) -> bool:
-    cfg = policy.dtensor_cfg
+    cfg = policy.parallelism
     if cfg.context_parallel_attention == "auto":
         return quirks.heads(config)[0] % (cfg.tensor_parallel_size * cfg.context_parallel_size) == 0
     return cfg.context_parallel_attention == "ulysses"
 
 
-def problems(policy: PolicyConfig, workers: int, config: PreTrainedConfig | None) -> list[str]:
-    """Everything that is wrong with the layout. Without the model's config, only the arithmetic is checked."""
-    return [*_arithmetic(policy, workers), *(_against_model(policy, config) if config else ())]
+def problems(
+    policy: PolicyConfig, workers: int, config: PreTrainedConfig | None, device_type: str | None = None
+) -> list[str]:
+    """Everything that is wrong with the layout, or that the back end cannot do, as far as the arguments tell."""
+    try:
+        own = list(backend_of(policy).problems(policy, config, device_type))
+    except UserError as error:
+        own = [str(error)]
+    return [*_arithmetic(policy, workers), *(_against_model(policy, config) if config else ()), *own]
 
 
 def _divisors(number: int) -> list[int]:
@@ -50,14 +58,15 @@ def _divisors(number: int) -> list[int]:
 
 
 def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
-    cfg, layout = policy.dtensor_cfg, Layout.of(policy, workers)
+    cfg, layout = policy.parallelism, Layout.of(policy, workers)
     per_replica = layout.tp * layout.cp * layout.pp
     if cfg.custom_parallel_plan and layout.tp > 1 and (layout.pp > 1 or cfg.lora_cfg.enabled or cfg.sequence_parallel):
         yield f"{_KEY}.custom_parallel_plan cannot go with PP, LoRA or sequence_parallel; the built-in plan (null) can"
     if workers % per_replica:
+        (section, tp), (_, pp) = (policy.key(f"{kind}_parallel_size").rsplit(".", 1) for kind in ("tensor", "pipeline"))
         yield (
-            f"{_KEY}: tensor_parallel_size={layout.tp} × context_parallel_size={layout.cp} × pipeline_parallel_size="
-            f"{layout.pp} needs a multiple of {per_replica} training workers, and `cluster` gives {workers}; "
+            f"{section}: {tp}={layout.tp} × context_parallel_size={layout.cp} × {pp}={layout.pp} "
+            f"needs a multiple of {per_replica} training workers, and `cluster` gives {workers}; "
             "change these sizes or cluster.gpus_per_node"
         )
         return
@@ -68,13 +77,13 @@ def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
         )
     if cfg.expert_parallel_size not in (sizes := _divisors(workers // layout.pp)):
         yield (
-            f"{_KEY}.expert_parallel_size={cfg.expert_parallel_size} does not divide the {workers // layout.pp} "
-            f"workers of a pipeline stage; use one of {sizes}"
+            f"{policy.key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the "
+            f"{workers // layout.pp} workers of a pipeline stage; use one of {sizes}"
         )
 
 
 def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[str]:
-    cfg = policy.dtensor_cfg
+    cfg = policy.parallelism
     tp, cp, pp = cfg.tensor_parallel_size, cfg.context_parallel_size, cfg.pipeline_parallel_size
     heads, kv_heads = quirks.heads(config)
     name = f"`{config.model_type}`"
@@ -82,8 +91,8 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
     sizes = [size for size in _divisors(heads) if kv_heads % size == 0 or size % kv_heads == 0]
     if tp not in sizes and not cfg.custom_parallel_plan:
         yield (
-            f"{_KEY}.tensor_parallel_size={tp} does not divide the model's {heads} attention heads and {kv_heads} "
-            f"KV heads; use one of {sizes}, or context_parallel_size, which takes any number of heads"
+            f"{policy.key('tensor_parallel_size')}={tp} does not divide the model's {heads} attention heads and "
+            f"{kv_heads} KV heads; use one of {sizes}, or context_parallel_size, which takes any number of heads"
         )
     elif cfg.context_parallel_attention == "ulysses" and heads % (tp * cp):
         yield (
@@ -98,11 +107,12 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
     if pp > 1 and (per_layer_inputs or quirks.setting(config, "num_kv_shared_layers")):
         yield f"{_KEY}.pipeline_parallel_size={pp}: the layers of {name} share more than hidden states; set it to 1"
     if pp > (layers := quirks.setting(config, "num_hidden_layers") or 1):
-        yield f"{_KEY}.pipeline_parallel_size={pp} is more than the model's {layers} layers; use at most {layers}"
+        key = policy.key("pipeline_parallel_size")
+        yield f"{key}={pp} is more than the model's {layers} layers; use at most {layers}"
     experts = quirks.experts(config)
     if cfg.expert_parallel_size not in (sizes := _divisors(experts or 1)):
         yield (
-            f"{_KEY}.expert_parallel_size={cfg.expert_parallel_size} does not divide the model's {experts} "
+            f"{policy.key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the model's {experts} "
             f"experts; use one of {sizes}"
         )
     if policy.router_replay.enabled and not (experts and quirks.takes_flat_rows(config)):

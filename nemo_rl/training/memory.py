@@ -11,6 +11,7 @@ from nemo_rl.models.loading import decoder_layers, skeleton
 from nemo_rl.training.heads import CHUNK_BYTES
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.optimizer import state_bytes
+from nemo_rl.training.registry import backend_of
 
 # What the built-in tensor-parallel plan shards.
 _SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
@@ -27,7 +28,7 @@ def estimate(
     scalar_head: bool = False,
 ) -> dict[str, int]:
     """Bytes by purpose on the fullest worker, for a micro-batch of `tokens` tokens."""
-    cfg, layout, size = policy.dtensor_cfg, Layout.of(policy, workers), dtype.itemsize
+    cfg, layout, size = policy.parallelism, Layout.of(policy, workers), dtype.itemsize
     model = skeleton(config, scalar_head=scalar_head)
     if cfg.lora_cfg.enabled:
         lora.add_adapters(model, cfg.lora_cfg)
@@ -37,6 +38,7 @@ def estimate(
     shards = layout.dp * layout.cp // cfg.dp_replicate_size
 
     held = trained = layer = root = 0.0  # numbers: in this rank's shards, and in what FSDP gathers
+    copied = copied_trained = 0.0  # and with no sharding over the data-parallel workers
     for name, parameter in model.named_parameters():
         expert = ".experts." in name and cfg.expert_parallel_size > 1
         gathered = parameter.numel() / (cfg.expert_parallel_size if expert else layout.tp if _SPLIT.search(name) else 1)
@@ -50,6 +52,9 @@ def estimate(
             continue
         held += share
         trained += share * parameter.requires_grad
+        copy = gathered * (stage_layers / len(layers) if id(parameter) in in_layers else 1)
+        copied += copy
+        copied_trained += copy * parameter.requires_grad
 
     vocabulary = 0 if scalar_head else quirks.setting(config, "vocab_size") / layout.tp
     chunk = min(tokens / layout.cp, policy.logprob_chunk_size or CHUNK_BYTES / 4 / max(vocabulary, 1))
@@ -67,6 +72,14 @@ def estimate(
         "activations": (kept + per_layer) * tokens / layout.cp,
         "head": 2 * 4 * chunk * vocabulary + head_gradient,
     }
+    if not backend_of(policy).shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
+        del parts["gathered weights"]
+        parts |= {
+            "weights": size * copied,
+            "master weights": 4 * trained * (size != 4),
+            "gradients": 4 * copied_trained,
+        }
+        parts["reference model"] *= copied / held
     return {name: round(value) for name, value in parts.items() if value}
 
 
@@ -81,7 +94,7 @@ def _activations(policy: PolicyConfig, config: PreTrainedConfig, layout: Layout,
         inner = (per_expert + hidden) * (quirks.setting(config, "num_experts_per_tok", "top_k_experts") or 1)
     family = quirks.text_config(config).model_type
     norms = 4 if family.startswith("gemma") and family != "gemma" else 2
-    outside = hidden / (layout.tp if policy.dtensor_cfg.sequence_parallel else 1)
+    outside = hidden / (layout.tp if policy.parallelism.sequence_parallel else 1)
     # A norm keeps an fp32 input and its scaled copy, and each block its input; attention keeps queries, keys,
     # values and output; a gated MLP keeps both projections, the activation and their product.
     attention = 2 * (heads + kv_heads) * head_size * (size + 4 * quirks.has_qk_norms(config))

@@ -24,6 +24,7 @@ from nemo_rl.models.loading import load_config, model_folder, skeleton
 from nemo_rl.objectives.interface import Head, Loss, denominators
 from nemo_rl.training import layout, optimizer, shards
 from nemo_rl.training.packing import Budget, MicroBatch, plan
+from nemo_rl.training.registry import backend_of
 from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
 
 logger = logging.getLogger(__name__)
@@ -34,24 +35,18 @@ SAVE_TIMEOUT_S = 7200
 
 def training_extra(policy: PolicyConfig) -> str:
     """The environment that the recipe's training workers need."""
-    return "automodel"
+    return backend_of(policy).extra
 
 
 def build_trainer(policy: PolicyConfig, workers: WorkerGroup, **settings: Any) -> "MeshTrainer":
     """A trainable model. `settings` are those of `ModelSpec`."""
     config = load_config(policy)
-    if problems := layout.problems(policy, workers.size, config) + optimizer.problems(policy):
+    if problems := layout.problems(policy, workers.size, config, workers.device_type) + optimizer.problems(policy):
         raise UserError("\n".join(problems))
     model_folder(policy.model_name)  # fetched here first, where progress can be seen
-    for line in quirks.describe(config, policy.dtensor_cfg.tensor_parallel_size):
+    for line in quirks.describe(config, policy.parallelism.tensor_parallel_size):
         logger.info("Model quirk: %s", line)
     return MeshTrainer(ModelSpec(policy, config, **settings), workers)
-
-
-def _worker(*args: Any) -> object:
-    from nemo_rl.training.backends.automodel.worker import AutomodelWorker  # only where it runs
-
-    return AutomodelWorker(*args)
 
 
 @dataclass(frozen=True)
@@ -78,7 +73,7 @@ class MeshTrainer:
         self._adapter = remote is None
         self._skipped_in_a_row = 0
         self.references: weakref.WeakSet[MeshTrainer] = weakref.WeakSet()
-        self.remote = remote or workers.create(_worker, spec)
+        self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
         work = self._plan(batch, batch.units(), gradient=False)
@@ -178,7 +173,7 @@ class MeshTrainer:
         return [replicas[self._layout.data_rank(rank)] for rank in range(self.workers.size)]
 
     def reference(self) -> "MeshTrainer":
-        shared = self.remote if self._policy.dtensor_cfg.lora_cfg.enabled else None
+        shared = self.remote if self._policy.parallelism.lora_cfg.enabled else None
         reference = MeshTrainer(replace(self._spec, frozen=True), self.workers, shared)
         if not shared:
             self.references.add(reference)

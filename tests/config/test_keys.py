@@ -44,7 +44,7 @@ data:
   default: {processor: math_hf_data_processor, env_name: math}
 env:
   math: {num_workers: 8, math_verify_impl: hf_math_verify}
-  vlm: {reward_functions: [{name: format}]}
+  vlm: {model_name: judge}
 logger: {wandb_enabled: false, wandb: {project: dev}, tensorboard: {}}
 data_plane: {enabled: false, backend: simple}
 reward_penalties: {penalize_unwanted_tokens: false, token_ids: null}
@@ -63,13 +63,13 @@ def test_switched_off_sections_are_accepted_and_hints_listed(load):
 @pytest.mark.parametrize(
     ("override", "fix"),
     [
-        ("policy.megatron_cfg.enabled=true", "policy.megatron_cfg.enabled=false"),
+        ("policy.draft.enabled=true", "policy.draft.enabled=false"),
         ("policy.generation.refit_transport=nixl", "~policy.generation.refit_transport"),
         ("logger.wandb_enabled=true", "logger.wandb_enabled=false"),
         ("grpo.use_dynamic_sampling=true", "grpo.use_dynamic_sampling=false"),
         ("grpo.adv_estimator.name=gdpo", "grpo.adv_estimator.name=grpo"),
         ("policy.quant_cfg=NVFP4", "~policy.quant_cfg"),
-        ("env.math.math_verify_impl=dapo_math_verify", "env.math.math_verify_impl=hf_math_verify"),
+        ("env.math.batch_size=4", "~env.math.batch_size"),
     ],
 )
 def test_what_is_not_built_is_refused_once_with_an_override_that_works(load, problems, override, fix):
@@ -128,19 +128,64 @@ logger: {wandb_enabled: true, wandb: {project: dev}, tensorboard: {log_dir: tb},
         ("rm", ["policy.reward_model_cfg={enabled:true,reward_model_type:bradley_terry}", "rm.max_num_steps=-1"]),
     ],
 )
-def test_supervised_recipes_are_refused_only_for_megatron_and_remote_logging(write, name, own):
+def test_supervised_recipes_are_refused_only_for_remote_logging(write, name, own):
     path = write("a.yaml", SUPERVISED_IN_NEMO_RLS_STYLE + f"{name}: {{val_batches: 8, val_micro_batch_size: 1}}")
     with pytest.raises(ConfigError) as caught:
         load_recipe(path, own, RECIPES[name])
     fixes = sorted(problem.split()[-1] for problem in caught.value.problems)
-    assert fixes == [
-        "logger.wandb_enabled=false",
-        "policy.dtensor_cfg.enabled=true",
-        "policy.megatron_cfg.enabled=false",
-    ]
+    assert fixes == ["logger.wandb_enabled=false"]
     loaded = load_recipe(path, own + fixes, RECIPES[name])
     assert f"{name}.val_micro_batch_size" in loaded.hints
     assert (loaded.recipe.loop.val_batches, loaded.recipe.checkpointing.time_limit) == (8, 13500)
+
+
+MEGATRON_IN_NEMO_RLS_STYLE = """
+policy:
+  precision: bfloat16
+  max_grad_norm: 0.5
+  optimizer: null
+  dtensor_cfg: {enabled: false, cpu_offload: true}
+  megatron_cfg:
+    enabled: true
+    env_vars: {PYTORCH_CUDA_ALLOC_CONF: "expandable_segments:False"}
+    tensor_model_parallel_size: 2
+    expert_tensor_parallel_size: 1
+    pipeline_dtype: ${policy.precision}
+    num_layers_in_first_pipeline_stage: null
+    moe_router_dtype: fp64
+    moe_router_bias_update_rate: "1e-3"
+    apply_rope_fusion: true
+    model_overrides: {}
+    checkpoint: {async_save: true}
+    fp8_cfg: {enabled: false, fp8: e4m3, fp8_recipe: blockwise, fp8_param: false}
+    peft: {enabled: true, dim: 4, target_modules: [linear_qkv, "*.mlp.linear_fc2"], dropout: 0.0, lora_dtype: None}
+    optimizer:
+      {lr: "3e-6", adam_eps: "1e-8", bf16: true, fp16: false, clip_grad: "${policy.max_grad_norm}", weight_decay: 0.1}
+    scheduler:
+      start_weight_decay: ${policy.megatron_cfg.optimizer.weight_decay}
+      end_weight_decay: ${policy.megatron_cfg.optimizer.weight_decay}
+      weight_decay_incr_style: constant
+      lr_warmup_iters: 13
+    distributed_data_parallel_config: {overlap_grad_reduce: true, use_custom_fsdp: false}
+"""
+
+
+def test_a_megatron_recipe_is_read_and_its_section_is_inert_when_off(load, problems):
+    loaded = load(yaml=MEGATRON_IN_NEMO_RLS_STYLE)
+    policy = loaded.recipe.policy
+    assert (policy.megatron_cfg.optimizer.lr, policy.megatron_cfg.optimizer.clip_grad) == (3e-6, 0.5)
+    assert (policy.parallelism.tensor_parallel_size, policy.parallelism.cpu_offload) == (2, False)
+    assert policy.parallelism.lora_cfg.target_modules == ["q_proj", "k_proj", "v_proj", "*.mlp.down_proj"]
+    assert "policy.megatron_cfg.apply_rope_fusion" in loaded.hints
+
+    unbuilt = ["moe_token_dispatcher_type=flex", "mtp_num_layers=2", "optimizer.optimizer_cpu_offload=true"]
+    unbuilt = [f"policy.megatron_cfg.{override}" for override in unbuilt]
+    found = problems(*unbuilt, yaml=MEGATRON_IN_NEMO_RLS_STYLE)
+    assert sorted(problem.split()[0] for problem in found) == unbuilt
+    off = "policy.megatron_cfg.enabled=false"
+    [problem] = problems(*unbuilt, off, yaml=MEGATRON_IN_NEMO_RLS_STYLE)
+    policy = load(*unbuilt, off, problem.split()[-1], yaml=MEGATRON_IN_NEMO_RLS_STYLE).recipe.policy
+    assert policy.parallelism.tensor_parallel_size == 1 and not policy.parallelism.lora_cfg.enabled
 
 
 def test_a_second_name_for_a_key_must_agree_with_it(problems):
@@ -162,6 +207,7 @@ def test_a_second_name_for_a_key_must_agree_with_it(problems):
         ("env.math.reward_fuction", "env.math.reward_function"),
         ("grpo.reward_shaping.enable", "grpo.reward_shaping.enabled"),
         ("policy.dtensor_cfg.lora_cfg.enabeld", "policy.dtensor_cfg.lora_cfg.enabled"),
+        ("policy.megatron_cfg.enabeld", "policy.megatron_cfg.enabled"),
     ],
 )
 def test_an_unknown_key_is_refused_with_the_nearest(problems, key, nearest):
@@ -170,7 +216,7 @@ def test_an_unknown_key_is_refused_with_the_nearest(problems, key, nearest):
 
 def test_an_environment_is_checked_once_a_dataset_uses_it(problems):
     [problem] = problems("data.train.env_name=vlm", yaml=IN_NEMO_RLS_STYLE)
-    assert problem.startswith("env.vlm.reward_functions=")
+    assert problem.startswith("env.vlm.model_name=")
 
 
 def test_a_named_sets_own_environment_is_honoured(load):

@@ -3,12 +3,14 @@
 import random
 
 import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.grpo import PolicyLossConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.supervised import DPOConfig
-from nemo_rl.objectives.interface import TokenLogprobs
+from nemo_rl.objectives.interface import Loss, LossOutput, Sum, TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.preference import BradleyTerryLoss, DPOLoss
 from nemo_rl.objectives.supervised import NLLLoss
@@ -163,3 +165,42 @@ def completion_loss(model, rows):
         ).item()
         tokens += ids.shape[1] - start
     return total / tokens
+
+
+def sgd(lr):
+    return {"name": "torch.optim.SGD", "kwargs": {"lr": lr}}
+
+
+class Given(Loss):
+    """Each token's loss is its `given` value, and its gradient that of `weight` × its log-prob."""
+
+    head = TokenLogprobs()
+
+    def __init__(self, weight=1.0):
+        self.weight = weight
+
+    def __call__(self, outputs, batch):
+        moving = self.weight * (outputs["logprobs"] - outputs["logprobs"].detach())
+        total = (batch.tokens.get("given", 0) + moving)[batch.mask].sum()
+        return LossOutput([Sum(total, "tokens")], {"again": Sum(total, "tokens")})
+
+
+def assert_exports(trainer, original_folder, folder):
+    """After a step, plain transformers gives the trainer's log-probs, from files with the original's keys."""
+    batch = sample_batch()
+    trainer.train(batch, NLLLoss())
+    trainer.export(folder)
+    exported, original = tiny.plain(folder), tiny.plain(original_folder)
+    ours = trainer.infer(batch, TokenLogprobs())["logprobs"]
+    torch.testing.assert_close(logprobs(exported, batch), ours, atol=2e-5, rtol=0)
+    assert (logprobs(original, batch) - ours).abs().max() > 0.1
+    assert len(list(exported.parameters())) == len(list(original.parameters()))  # so what was tied still is
+    stored = {key for file in folder.glob("*.safetensors") for key in load_file(file)}
+    assert stored == load_file(f"{original_folder}/model.safetensors").keys()
+
+
+def scores(folder, batch):
+    """A saved reward model's score at each sample's last token."""
+    model, (ids, real) = AutoModelForSequenceClassification.from_pretrained(folder), padded(batch)
+    hidden = model.model(input_ids=ids, attention_mask=real.long()).last_hidden_state
+    return model.score(hidden[torch.arange(len(batch)), batch.lengths - 1])[:, 0]

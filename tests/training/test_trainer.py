@@ -1,64 +1,29 @@
-"""What the Trainer promises beyond parity, on one worker."""
+"""What the Automodel Trainer promises beyond parity and the contract, on one worker."""
 
-import math
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForSequenceClassification
 
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.local import LocalGroup
-from nemo_rl.errors import RunError, UserError
+from nemo_rl.errors import UserError
 from nemo_rl.metrics import values
 from nemo_rl.models import linear
-from nemo_rl.objectives.interface import Loss, LossOutput, Sum, TokenLogprobs, Values
+from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.training import optimizer
-from nemo_rl.training.trainer import MAX_SKIPPED_IN_A_ROW, build_trainer
+from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.training import oracle
+from tests.training.oracle import sgd
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-ONE_AT_A_TIME = {"sequence_packing": {"enabled": False}}
-LORA = {"lora_cfg": {"enabled": True}}
 
 
 def trainer_of(folder, device="cpu", scalar_head=False, **changes):
     return build_trainer(oracle.policy_config(folder, **changes), LocalGroup(device), scalar_head=scalar_head)
-
-
-def sgd(lr):
-    return {"name": "torch.optim.SGD", "kwargs": {"lr": lr}}
-
-
-class Given(Loss):
-    """Each token's loss is its `given` value, and its gradient that of `weight` × its log-prob."""
-
-    head = TokenLogprobs()
-
-    def __init__(self, weight=1.0):
-        self.weight = weight
-
-    def __call__(self, outputs, batch):
-        moving = self.weight * (outputs["logprobs"] - outputs["logprobs"].detach())
-        total = (batch.tokens.get("given", 0) + moving)[batch.mask].sum()
-        return LossOutput([Sum(total, "tokens")], {"again": Sum(total, "tokens")})
-
-
-def test_one_token_of_loss_four_and_three_of_none_in_another_micro_batch_give_one(tiny_model):
-    batch = Batch.from_lists([[1, 5], [1, 5, 6, 7]], [[0, 1], [0, 1, 1, 1]], given=[[0, 4], [0, 0, 0, 0]])
-    metrics = values(trainer_of(tiny_model(), **ONE_AT_A_TIME).train(batch, Given()))
-    assert metrics["loss"] == metrics["again"] == 1.0
-
-
-def test_a_fully_masked_sample_changes_neither_loss_nor_gradient(tiny_model):
-    trainer, batch = trainer_of(tiny_model(), **ONE_AT_A_TIME), oracle.sample_batch()
-    expected = values(trainer.backward(batch, NLLLoss())), oracle.gathered(trainer, "gradients")
-    longer = Batch.concatenate([batch, Batch.from_lists([[1, 2, 3]], [[False] * 3])])
-    assert values(trainer.backward(longer, NLLLoss())) == pytest.approx(expected[0])
-    torch.testing.assert_close(oracle.gathered(trainer, "gradients"), expected[1])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -80,15 +45,6 @@ def test_bfloat16_computes_in_bf16_over_fp32_masters(tiny_model, family, device)
     torch.testing.assert_close(oracle.gathered(trainer, "masters"), dict(model.named_parameters()), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_the_update_after_clipping_has_the_maximum_norm(tiny_model, precision):
-    trainer = trainer_of(tiny_model(), precision=precision, max_grad_norm=0.25, optimizer=sgd(1.0))
-    before = oracle.gathered(trainer, "masters")
-    assert values(trainer.train(oracle.sample_batch(), Given(100)))["grad_norm"] > 10
-    moved = [value - before[name] for name, value in oracle.gathered(trainer, "masters").items()]
-    assert float(torch.nn.utils.get_total_norm(moved)) == pytest.approx(0.25, rel=1e-5)
-
-
 def test_a_thousand_steps_of_a_millionth_move_a_weight_under_bfloat16(tiny_model):
     trainer = trainer_of(tiny_model(), precision="bfloat16", optimizer=sgd(1e-6), max_grad_norm=None)
     weight = trainer.weights().model.model.norm.weight
@@ -105,34 +61,6 @@ def test_an_update_reaches_the_next_pass_under_bfloat16(tiny_model):
         trainer.weights().model(input_ids=torch.tensor([[1, 2]]))
     first, second = (values(trainer.train(batch, NLLLoss()))["loss"] for _ in range(2))
     assert values(trainer.evaluate(batch, NLLLoss()))["loss"] < second - 0.05 < first - 0.1
-
-
-def test_validation_changes_nothing(tiny_model):
-    def losses_and_weights(validate):
-        trainer, losses = trainer_of(tiny_model(), optimizer={"kwargs": {"lr": 1e-2}}), []
-        for _ in range(3):
-            if validate:
-                trainer.evaluate(oracle.sample_batch(seed=1), NLLLoss())
-            losses.append(values(trainer.train(oracle.sample_batch(), NLLLoss()))["loss"])
-        return losses, oracle.gathered(trainer, "masters")
-
-    torch.testing.assert_close(losses_and_weights(True), losses_and_weights(False), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_gradient_that_is_not_finite_never_reaches_the_weights_or_the_optimizer(tiny_model, poison, caplog):
-    batch = oracle.sample_batch()
-    poisoned, healthy = (trainer_of(tiny_model(), optimizer={"kwargs": {"lr": 1e-2}}) for _ in range(2))
-    metrics = values(poisoned.train(batch, Given(poison)))
-    assert metrics["skipped_updates"] == 1 and "grad_norm" not in metrics and "skipped" in caplog.text
-    for trainer in (poisoned, healthy):
-        trainer.train(batch, NLLLoss())
-    torch.testing.assert_close(
-        oracle.gathered(poisoned, "masters"), oracle.gathered(healthy, "masters"), atol=0, rtol=0
-    )
-    with pytest.raises(RunError, match=f"not finite in {MAX_SKIPPED_IN_A_ROW} optimizer steps in a row"):
-        for _ in range(MAX_SKIPPED_IN_A_ROW):
-            poisoned.train(batch, Given(poison))
 
 
 @pytest.mark.parametrize("flat_groups", [[1], [0, 1, 2, 3]])
@@ -161,9 +89,8 @@ def test_a_shared_prompt_goes_through_the_model_once(tiny_model, share, expected
     assert seen == [expected]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
-def test_changing_a_sample_leaves_its_packed_neighbours_logprobs_as_they_were(tiny_model, family):
-    trainer, batch = trainer_of(tiny_model(family)), oracle.sample_batch()
+def test_changing_a_sample_leaves_its_neighbours_in_a_recurrent_model_as_they_were(tiny_model):
+    trainer, batch = trainer_of(tiny_model("qwen3_5")), oracle.sample_batch()
     before = trainer.infer(batch, TokenLogprobs())["logprobs"]
     changed = batch.token_indices([1])[9:]
     batch.tokens["token_ids"][changed] = 77
@@ -171,67 +98,10 @@ def test_changing_a_sample_leaves_its_packed_neighbours_logprobs_as_they_were(ti
     assert moved.tolist() == changed.tolist()
 
 
-def test_a_rollout_is_cut_into_optimizer_steps_and_the_scheduler_steps_once(tiny_model):
-    scheduler = [
-        {"name": "torch.optim.lr_scheduler.LinearLR", "kwargs": {"start_factor": 0.5, "total_iters": 2}},
-        {"name": "torch.optim.lr_scheduler.ExponentialLR", "kwargs": {"gamma": 0.1}},
-        {"milestones": [2]},
-    ]
-    trainer = trainer_of(
-        tiny_model(), train_global_batch_size=5, optimizer=sgd(0.1), scheduler=scheduler, max_grad_norm=None
-    )
-    model, batch = tiny.plain(tiny_model()), oracle.sample_batch()
-    for lr in (0.05, 0.075, 0.1, 0.01):
-        assert values(trainer.train(batch, NLLLoss()))["lr"] == pytest.approx(lr)
-        for half in (batch.select(range(5)), batch.select(range(5, 10))):
-            for name, gradient in oracle.gradients(model, oracle.sft_loss(model, half)).items():
-                model.get_parameter(name).data -= lr * gradient
-    assert oracle.worst_error(oracle.gathered(trainer, "masters"), dict(model.named_parameters()))[0] < 1e-5
-
-
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("dtensor_cfg", [{}, LORA])
-def test_the_reference_stays_the_original_model(tiny_model, dtensor_cfg, precision):
-    trainer = trainer_of(tiny_model(), dtensor_cfg=dtensor_cfg, precision=precision, optimizer={"kwargs": {"lr": 1e-2}})
-    batch, reference = oracle.sample_batch(), trainer.reference()
-    original = trainer.infer(batch, TokenLogprobs())["logprobs"]
-    trainer.train(batch, NLLLoss())
-    assert torch.equal(reference.infer(batch, TokenLogprobs())["logprobs"], original)
-    assert (trainer.infer(batch, TokenLogprobs())["logprobs"] - original).abs().max() > 0.1
-    assert (reference.remote is trainer.remote) == bool(dtensor_cfg)
-
-
-@pytest.mark.parametrize(("family", "dtensor_cfg"), [*((family, {}) for family in tiny.FAMILIES), ("qwen2", LORA)])
-def test_an_export_gives_the_trained_logprobs_in_plain_transformers(tiny_model, tmp_path, family, dtensor_cfg):
-    trainer = trainer_of(
-        tiny_model(family), dtensor_cfg=dtensor_cfg, optimizer={"kwargs": {"lr": 1e-2}}, refit_buffer_size_gb=2e-5
-    )
-    batch = oracle.sample_batch()
-    trainer.train(batch, NLLLoss())
-    trainer.export(tmp_path)
-    exported, original = tiny.plain(tmp_path), tiny.plain(tiny_model(family))
-    ours = trainer.infer(batch, TokenLogprobs())["logprobs"]
-    torch.testing.assert_close(oracle.logprobs(exported, batch), ours, atol=2e-5, rtol=0)
-    assert (oracle.logprobs(original, batch) - ours).abs().max() > 0.1
-    assert len(list(exported.parameters())) == len(list(original.parameters()))  # so what was tied still is
-    stored = {key for file in tmp_path.glob("*.safetensors") for key in load_file(file)}
-    assert stored == load_file(f"{tiny_model(family)}/model.safetensors").keys()
-
-
-def test_a_reward_model_exports_as_a_classifier_and_is_read_back(tiny_model, tmp_path):
-    trainer = trainer_of(tiny_model("qwen3"), scalar_head=True, optimizer={"kwargs": {"lr": 1e-2}})
-    batch, loss, _ = oracle.task("rm", tiny.plain(tiny_model("qwen3")))
-    trainer.train(batch, loss)
-    trainer.export(tmp_path)
-    ours = trainer.infer(batch, Values())["values"]
-    model = AutoModelForSequenceClassification.from_pretrained(tmp_path)
-    expected = [
-        model(ids[None], attention_mask=torch.ones(1, len(ids))).logits.item() for ids in batch.rows("token_ids")
-    ]
-    ends_in_padding = [ids[-1] == 0 for ids in batch.rows("token_ids")]  # where transformers looks one token earlier
-    for value, wanted, skipped in zip(ours[batch.mask].tolist(), expected, ends_in_padding, strict=True):
-        assert skipped or value == pytest.approx(wanted, abs=1e-5)
-    assert torch.equal(trainer_of(str(tmp_path), scalar_head=True).infer(batch, Values())["values"], ours)
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in ("llama", "qwen3")])
+def test_an_export_gives_the_trained_logprobs_in_plain_transformers(tiny_model, tmp_path, family):
+    trainer = trainer_of(tiny_model(family), optimizer={"kwargs": {"lr": 1e-2}}, refit_buffer_size_gb=2e-5)
+    oracle.assert_exports(trainer, tiny_model(family), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["mamba", "qwen3_5"])

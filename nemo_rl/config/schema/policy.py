@@ -1,11 +1,30 @@
 """`policy`: the model, its optimizer and its layout."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.generation import GenerationConfig
+from nemo_rl.config.schema.megatron import MegatronConfig, PeftConfig
+
+# Each of Megatron's linear layers stands for these of Hugging Face's.
+_FUSED_LAYERS = {
+    "linear_qkv": ("q_proj", "k_proj", "v_proj"),
+    "linear_proj": ("o_proj",),
+    "linear_fc1": ("gate_proj", "up_proj"),
+    "linear_fc2": ("down_proj",),
+}
+# For a key of `dtensor_cfg`, the one of `megatron_cfg` that means the same.
+MEGATRON_NAMES = {
+    "activation_checkpointing": "activation_checkpointing",
+    "tensor_parallel_size": "tensor_model_parallel_size",
+    "sequence_parallel": "sequence_parallel",
+    "context_parallel_size": "context_parallel_size",
+    "pipeline_parallel_size": "pipeline_model_parallel_size",
+    "expert_parallel_size": "expert_model_parallel_size",
+    "lora_cfg": "peft",
+}
 
 
 class TokenizerConfig(Section):
@@ -66,6 +85,25 @@ class LoRAConfig(Section):
     lora_A_init: Literal["xavier", "uniform"] = "xavier"
     """How A starts. B starts at zero."""
 
+    @classmethod
+    def of_peft(cls, peft: PeftConfig) -> Self:
+        """The same adapters, by Hugging Face's names."""
+
+        def translated(patterns: list[str]) -> list[str]:
+            patterns = [p.replace("self_attention", "self_attn").replace("decoder.", "") for p in patterns]
+            for fused, parts in _FUSED_LAYERS.items():
+                patterns = [pattern.replace(fused, part) for pattern in patterns for part in parts]
+            return list(dict.fromkeys(patterns))
+
+        return cls(
+            enabled=peft.enabled,
+            dim=peft.dim,
+            alpha=peft.alpha,
+            target_modules=translated(peft.target_modules),
+            exclude_modules=translated(peft.exclude_modules),
+            lora_A_init="xavier" if peft.lora_A_init_method == "xavier" else "uniform",
+        )
+
 
 class RouterReplayConfig(Section):
     enabled: bool = False
@@ -80,8 +118,8 @@ class RewardModelConfig(Section):
 
 
 class DTensorConfig(Section):
-    enabled: Literal[True] = True
-    """Train on Automodel."""
+    enabled: bool = True
+    """Train on Automodel, unless `megatron_cfg.enabled` or `trainer` names another back end."""
     activation_checkpointing: bool = False
     """Compute each layer's activations again in the backward pass instead of keeping them."""
     tensor_parallel_size: PositiveInt = 1
@@ -136,5 +174,36 @@ class PolicyConfig(Section):
     """The size, in GiB, of the buckets in which weights travel to the engine and to disk."""
     reward_model_cfg: RewardModelConfig = RewardModelConfig()
     router_replay: RouterReplayConfig = RouterReplayConfig()
+    trainer: str | None = None
+    """A training back end of your own, by dotted path or `file.py:name`. It takes its layout from `dtensor_cfg`."""
     dtensor_cfg: DTensorConfig = DTensorConfig()
+    megatron_cfg: MegatronConfig = MegatronConfig()
     generation: GenerationConfig = GenerationConfig()
+
+    @model_validator(mode="after")
+    def _has_one_back_end(self) -> Self:
+        if self.megatron_cfg.enabled and self.trainer:
+            raise ValueError(
+                f"policy.trainer={self.trainer} and Megatron are both chosen; "
+                "override with policy.megatron_cfg.enabled=false"
+            )
+        if not (self.dtensor_cfg.enabled or self.megatron_cfg.enabled):
+            raise ValueError(
+                "policy.dtensor_cfg.enabled=false leaves no back end unless policy.megatron_cfg.enabled is true; "
+                "override with policy.dtensor_cfg.enabled=true"
+            )
+        return self
+
+    @property
+    def parallelism(self) -> DTensorConfig:
+        """The layout and the adapters, in one vocabulary whichever section sets them."""
+        if not (cfg := self.megatron_cfg).enabled:
+            return self.dtensor_cfg
+        values = {name: getattr(cfg, theirs) for name, theirs in MEGATRON_NAMES.items()}
+        return DTensorConfig.model_validate(values | {"lora_cfg": LoRAConfig.of_peft(cfg.peft)})
+
+    def key(self, name: str) -> str:
+        """The recipe's key for a field of `parallelism`, for messages."""
+        if self.megatron_cfg.enabled:
+            return f"policy.megatron_cfg.{MEGATRON_NAMES[name]}"
+        return f"policy.dtensor_cfg.{name}"

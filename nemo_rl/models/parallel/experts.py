@@ -42,10 +42,11 @@ def _dispatch(
     return (outputs.unflatten(0, chosen.shape) * weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
 
 
-def replay_routes(layer: nn.Module, index: int, experts: int) -> None:
+def replay_routes(layer: nn.Module, index: int, experts: int, keyword: str = "attender") -> None:
     """Have a layer's router use `attender.routes[index]` where that is set, and record its choice there where not.
 
     Only the choice is replayed. The weights of the chosen experts come from the current router, with their gradient.
+    `keyword` is the layer's argument that has the `routes`.
     """
     router = next((module for name, module in layer.named_modules() if name.split(".")[-1] in ("gate", "router")), None)
     if router is None:
@@ -54,7 +55,7 @@ def replay_routes(layer: nn.Module, index: int, experts: int) -> None:
     layer_forward, router_forward = layer.forward, router.forward
 
     def run_layer(*args: Any, **kwargs: Any) -> Any:
-        mode.routes = getattr(kwargs.get("attender"), "routes", {})  # the engine's attender has none
+        mode.routes = getattr(kwargs.get(keyword), "routes", {})  # the engine's attender has none
         return layer_forward(*args, **kwargs)
 
     def run_router(*args: Any, **kwargs: Any) -> Any:

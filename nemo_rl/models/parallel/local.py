@@ -13,6 +13,13 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def fill(tensor: Tensor, whole: Tensor) -> None:
+    """Give a tensor, or this rank's shard of it, the value of a whole one that every rank has."""
+    if isinstance(tensor, DTensor):
+        whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    local(tensor.detach()).copy_(local(whole))
+
+
 def shard(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -> None:
     """Shard one of a module's parameters, if it has it."""
     if (parameter := getattr(module, name, None)) is not None:

@@ -14,7 +14,9 @@ from nemo_rl.run.checkpoints.format import TrainingInfo
 logger = logging.getLogger(__name__)
 
 # These decide which tensors there are, and what they mean. So does the model, which is known by its weights.
-_FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", "policy.optimizer.name", "policy.dtensor_cfg.lora_cfg")
+_LORA = "policy.dtensor_cfg.lora_cfg"
+_OPTIMIZERS = ("policy.optimizer.name", "policy.megatron_cfg.optimizer.optimizer")
+_FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", *_OPTIMIZERS, _LORA)
 _FREE_FORM = {"kwargs", "hf_config_overrides", "chat_template_kwargs", "cfg"}
 _PROBES, _PROBE_BYTES = 64, 1 << 16
 
@@ -37,8 +39,10 @@ def settings(recipe: Recipe) -> dict[str, Any]:
     values = recipe.model_dump(mode="json")
     if recipe.policy.tokenizer.name == recipe.policy.model_name:
         values["policy"]["tokenizer"]["name"] = None
-    if not recipe.policy.dtensor_cfg.lora_cfg.enabled:
-        values["policy"]["dtensor_cfg"]["lora_cfg"] = {"enabled": False}
+    # The adapters stand in one place whichever back end trains them, so that either can export or resume them.
+    adapters = recipe.policy.parallelism.lora_cfg
+    values["policy"]["dtensor_cfg"]["lora_cfg"] = adapters.model_dump() if adapters.enabled else {"enabled": False}
+    del values["policy"]["megatron_cfg"]["peft"]
     return values
 
 
@@ -56,7 +60,8 @@ def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe, digest: st
         )
     changes = list(_differences(saved.recipe, settings(recipe)))
     if refused := [
-        f"{key}={new}, but {folder} was trained with {old}; change it back, {advice}"
+        f"{key.replace(_LORA, recipe.policy.key('lora_cfg'))}={new}, but {folder} was trained with {old}; "
+        f"change it back, {advice}"
         for key, old, new in changes
         if key.startswith(_FIXED)
     ]:

@@ -23,18 +23,19 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks
 from nemo_rl.models.hook import hook_recurrent_layers
-from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers, model_folder, skeleton
+from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers, skeleton
 from nemo_rl.models.parallel import experts
+from nemo_rl.models.parallel.local import fill
 from nemo_rl.models.parallel.tensor import apply_tensor_parallel
-from nemo_rl.training.backends.automodel.initial import read_initial_weights
-from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
 from nemo_rl.training.backends.automodel.part import Part
+from nemo_rl.training.initial import InitialWeights
 from nemo_rl.training.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 
-def build(spec: ModelSpec, mesh: Mesh, device: torch.device) -> Part:
+def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> Part:
     policy, cfg = spec.policy, spec.policy.dtensor_cfg
     dtype = compute_dtype(policy.precision, device)
     model = skeleton(spec.config, scalar_head=spec.scalar_head)
@@ -66,7 +67,8 @@ def build(spec: ModelSpec, mesh: Mesh, device: torch.device) -> Part:
     _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
 
     part = Part(model, head if mesh.last_stage else None, files.stored_tensors(model), tied if mirrored else None)
-    read_initial_weights(part, spec, model_folder(policy.model_name), head_name, tied)
+    for name, whole in InitialWeights(spec).read(part.tensors):
+        fill(part.tensors[name], whole)
     return part
 
 
@@ -100,7 +102,7 @@ class _Elsewhere(nn.Module):
         return kwargs["attender"].received if self.first else hidden_states
 
 
-def _keep_stage(model: Any, head_name: str, mesh: Mesh) -> dict[int, nn.Module]:
+def _keep_stage(model: Any, head_name: str, mesh: AutomodelMesh) -> dict[int, nn.Module]:
     """Drop what other pipeline stages hold. Returns this stage's layers by their index."""
     body, layers = decoder(model), decoder_layers(model)
     if mesh.stages > 1:
@@ -120,7 +122,7 @@ def _keep_stage(model: Any, head_name: str, mesh: Mesh) -> dict[int, nn.Module]:
     return {index: layer for index, layer in enumerate(layers) if not isinstance(layer, _Elsewhere)}
 
 
-def _apply_custom_plan(model: nn.Module, name: str, mesh: Mesh) -> None:
+def _apply_custom_plan(model: nn.Module, name: str, mesh: AutomodelMesh) -> None:
     key = "policy.dtensor_cfg.custom_parallel_plan"
     plan = plugins.load(name, key)
     plan = plan() if callable(plan) else plan
@@ -167,7 +169,7 @@ class _Parallelizer(ModelParallelizer):
         return module if isinstance(module, _Elsewhere) else super()._fully_shard_module(module, **kwargs)
 
 
-def _shard(model: nn.Module, mesh: Mesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
+def _shard(model: nn.Module, mesh: AutomodelMesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
     if mesh.experts is not None:
         from nemo_automodel.components.moe.parallelizer import ExpertParallel  # slow to import
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from nemo_rl.models.parallel.collectives import start_transfers
 from nemo_rl.models.parallel.local import local
-from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
 from nemo_rl.training.backends.automodel.part import Part
 
 
@@ -25,7 +25,7 @@ def _gradients(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def finish_gradients(part: Part, mesh: Mesh, device: torch.device) -> None:
+def finish_gradients(part: Part, mesh: AutomodelMesh, device: torch.device) -> None:
     """Call once for each optimizer step: a second call would count the partial gradients twice."""
     for tensor in part.tensors.values():
         if tensor.requires_grad and tensor.grad is None:  # every backward pass was skipped; momentum still moves it
@@ -43,7 +43,7 @@ def finish_gradients(part: Part, mesh: Mesh, device: torch.device) -> None:
         _sum_tied(here, mesh, device)
 
 
-def _sum_tied(gradients: list[Tensor], mesh: Mesh, device: torch.device) -> None:
+def _sum_tied(gradients: list[Tensor], mesh: AutomodelMesh, device: torch.device) -> None:
     if mesh.pp is None:
         total = whole(gradients[0], device) + whole(gradients[1], device)
         for gradient in gradients:
@@ -60,7 +60,7 @@ def _sum_tied(gradients: list[Tensor], mesh: Mesh, device: torch.device) -> None
 
 
 @torch.no_grad()
-def clip_gradients(part: Part, mesh: Mesh, device: torch.device, max_norm: float | None) -> float:
+def clip_gradients(part: Part, mesh: AutomodelMesh, device: torch.device, max_norm: float | None) -> float:
     """Scale the gradient down to `max_norm`. Returns its norm before that, the same on every rank."""
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for gradient in _gradients(part.own).values():

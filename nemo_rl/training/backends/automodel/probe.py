@@ -9,7 +9,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
 from nemo_rl.models.attention.row import Tree
 from nemo_rl.objectives.interface import TokenLogprobs
-from nemo_rl.training.backends.automodel.forward import Forward
+from nemo_rl.training.forward import Forward
 from nemo_rl.training.packing import MicroBatch
 
 TESTED = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "gemma2", "gemma3_text", "gemma4_text"}

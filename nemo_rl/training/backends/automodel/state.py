@@ -1,7 +1,5 @@
 """Saves and restores a rank's weights and optimizer state, under names that no layout changes."""
 
-import json
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from nemo_rl.durable import Fingerprint, fingerprint, sync
 from nemo_rl.models.parallel.local import local
 from nemo_rl.training import shards
-from nemo_rl.training.backends.automodel.mesh import Mesh
 from nemo_rl.training.backends.automodel.part import Part
+from nemo_rl.training.mesh import Mesh
+from nemo_rl.training.saving import Snapshot, read_scalars
 
 _GROUP = "param_group"
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
@@ -51,41 +49,19 @@ def _writes(tensor: Tensor, mesh: Mesh) -> bool:
     return not copy_within and not copy_across and local(tensor).numel() > 0
 
 
-def begin_save(
-    part: Part, optimizer: Optimizer, mesh: Mesh, folder: Path, adapters_only: bool
-) -> Future[dict[str, Fingerprint]]:
-    """Copy the state to host memory now, and write it in the background. The result lists this rank's files."""
+def snapshot(part: Part, optimizer: Optimizer, mesh: Mesh, adapters_only: bool) -> Snapshot:
+    """Each rank copies its own shards, so nothing is gathered."""
     large, scalars = _split_state(part.own, optimizer)
-    scalars |= _group_state(optimizer)
-    staged = {
-        kind: {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if _writes(t, mesh)}
-        for kind, tensors in {"weights": _weights(part.own, adapters_only), "optimizer": large}.items()
-    }
-    rank = mesh.devices.get_rank()
-
-    def write() -> dict[str, Fingerprint]:
-        files = []
-        for kind in list(staged):
-            (folder / kind).mkdir(exist_ok=True)
-            files += shards.write(staged.pop(kind), folder / kind, rank)
-        if mesh.leads_stage:
-            files.append(folder / "optimizer" / f"scalars-{mesh.stage:05d}.json")
-            files[-1].write_text(json.dumps(scalars))
-        for file in files:
-            sync(file)
-        return {str(file.relative_to(folder)): fingerprint(file) for file in files}
-
-    executor = ThreadPoolExecutor(1, "nemo_rl checkpoint")
-    future = executor.submit(write)
-    executor.shutdown(wait=False)
-    return future
+    weights, state = (
+        {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if _writes(t, mesh)}
+        for tensors in (_weights(part.own, adapters_only), large)
+    )
+    return Snapshot(weights, state, scalars | _group_state(optimizer))
 
 
 @torch.no_grad()
 def load(part: Part, optimizer: Optimizer, folder: Path, adapters_only: bool) -> None:
-    scalars = {}
-    for file in (folder / "optimizer").glob("scalars-*.json"):
-        scalars |= json.loads(file.read_text())
+    scalars = read_scalars(folder)
     mirror = {part.tied[0]: part.tensors[part.tied[1]]} if part.tied and part.tied[1] in part.tensors else {}
     # A parameter has no state until it has had a gradient.
     updated = {name.rpartition(".")[0] for name in [*scalars, *shards.stored(folder / "optimizer")]}

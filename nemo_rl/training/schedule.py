@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nemo_rl.cluster import progress
 from nemo_rl.models.parallel.collectives import start_transfers
-from nemo_rl.training.backends.automodel.mesh import Mesh
+from nemo_rl.training.mesh import Mesh
 
 
 def run_schedule(

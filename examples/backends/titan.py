@@ -1,0 +1,174 @@
+"""A training back end in TorchTitan's style: a plain model, with one function for each kind of parallelism.
+
+    policy.trainer=examples/backends/titan.py:BACKEND
+
+docs/adding-a-trainer.md walks through it.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import PreTrainedConfig
+
+from nemo_rl.cluster.interface import Rank
+from nemo_rl.config.schema.policy import DTensorConfig, PolicyConfig
+from nemo_rl.models import quirks
+from nemo_rl.models.loading import skeleton
+from nemo_rl.models.parallel.local import fill, local
+from nemo_rl.training.forward import Forward, Pass
+from nemo_rl.training.initial import InitialWeights
+from nemo_rl.training.mesh import Mesh
+from nemo_rl.training.optimizer import build_optimizer, build_scheduler
+from nemo_rl.training.registry import Backend
+from nemo_rl.training.saving import Snapshot, read_scalars, read_tensors
+from nemo_rl.training.spec import ModelSpec, TensorKind
+from nemo_rl.training.worker import Worker
+
+EMBEDDING, MOMENTS = "model.embed_tokens.weight", ("exp_avg", "exp_avg_sq")
+
+
+def apply_pp(model: Any, mesh: Mesh, head: str, tied: bool) -> None:
+    """Keep this stage's modules. In a ModuleDict, a layer keeps its name. A tied embedding stays on every stage."""
+    body, count = model.model, len(model.model.layers)
+    first, last = (count * stage // mesh.stages for stage in (mesh.stage, mesh.stage + 1))
+    body.layers = nn.ModuleDict({str(index): body.layers[index] for index in range(first, last)})
+    if mesh.stage > 0 and not tied:
+        body.embed_tokens = None
+    if not mesh.last_stage:
+        body.norm = None
+        setattr(model, head, None)
+
+
+def apply_tp(model: Any, devices: DeviceMesh) -> None:
+    for layer in model.model.layers.values():
+        plan: dict[str, Any] = {"self_attn.[qkv]_proj": ColwiseParallel(), "self_attn.o_proj": RowwiseParallel()}
+        plan |= {f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+        parallelize_module(layer, devices, plan | {"mlp.down_proj": RowwiseParallel()}, src_data_rank=None)
+
+
+class TitanForward(Forward):
+    def __init__(self, model: Any, head: str, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
+        super().__init__(spec, mesh, device)
+        self.body, self.head, self.dtype = model.model, getattr(model, head), torch.float32
+
+    def decode(self, work: Pass, received: Tensor | None) -> Tensor:
+        row = work.attender.row
+        hidden = self.body.embed_tokens(row.token_ids[None]) if received is None else received
+        rotation = self.body.rotary_emb(hidden, row.positions[None])
+        for layer in self.body.layers.values():
+            hidden = layer(hidden, position_embeddings=rotation, attender=work.attender)
+        return self.body.norm(hidden) if self.mesh.last_stage else hidden
+
+    def head_weights(self) -> tuple[Tensor, Tensor | None, bool]:
+        return self.head.weight, None, False
+
+
+class TitanWorker(Worker):
+    def __init__(self, rank: Rank, spec: ModelSpec) -> None:
+        cfg = spec.policy.dtensor_cfg
+        shape = (cfg.pipeline_parallel_size, -1, cfg.tensor_parallel_size)
+        shape = tuple(torch.arange(rank.world_size).view(shape).shape)
+        self.devices = init_device_mesh(rank.device.type, shape, mesh_dim_names=("pp", "dp", "tp"))
+        mesh = Mesh(tp=self.devices.get_group("tp"), pp=self.devices.get_group("pp"))
+
+        model = skeleton(spec.config, scalar_head=spec.scalar_head)  # on the meta device
+        head = "score" if spec.scalar_head else "lm_head"
+        self.tied = quirks.is_tied(spec.config) and not spec.scalar_head
+        apply_pp(model, mesh, head, self.tied)
+        if mesh.tp:
+            apply_tp(model, self.devices["tp"])
+        self.tensors: dict[str, Any] = dict(model.requires_grad_(not spec.frozen).named_parameters())
+        for tensor in self.tensors.values():
+            real = nn.Parameter(torch.empty_like(tensor, device=rank.device), tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, real)  # in place, so what is tied stays so
+        model.model.rotary_emb.to(rank.device)
+        for name, whole in InitialWeights(spec).read(self.tensors):
+            fill(self.tensors[name], whole)
+
+        own = {name: tensor for name, tensor in self.tensors.items() if name != EMBEDDING or mesh.stage == 0}
+        super().__init__(spec, TitanForward(model, head, spec, mesh, rank.device), model, own)
+        if not spec.frozen:
+            self.optimizer = build_optimizer(spec.policy.optimizer, self.tensors.values())
+            self.scheduler = build_scheduler(spec.policy, self.optimizer)
+
+    def blocks(self) -> dict[str, nn.Module]:
+        return {name: module for name, module in self.module.named_modules() if name.endswith(("self_attn", "mlp"))}
+
+    def whole(self, kind: TensorKind, name: str) -> Tensor:
+        return gathered(self.tensors[name].grad if kind == "gradients" else self.tensors[name])
+
+    def finish_gradients(self) -> None:
+        for name, tensor in self.tensors.items():
+            if tensor.grad is None:  # no pass reached it
+                tensor.grad = torch.zeros_like(tensor)
+            axes = ["dp"]
+            if name == EMBEDDING and self.tied:
+                axes.append("pp")
+            if ".q_norm." in name or ".k_norm." in name:  # each rank has seen only its own heads
+                axes.append("tp")
+            for axis in axes:
+                dist.all_reduce(local(tensor.grad.detach()), group=self.devices.get_group(axis))
+
+    def clip_gradients(self) -> float:
+        squares = torch.stack([gathered(self.tensors[name].grad).double().square().sum() for name in self.own]).sum()
+        dist.all_reduce(squares, group=self.devices.get_group("pp"))
+        norm, limit = squares.sqrt().item(), self.spec.policy.max_grad_norm
+        if limit and norm > limit:
+            for tensor in self.tensors.values():
+                tensor.grad.mul_(limit / norm)
+        return norm
+
+    def snapshot(self) -> Snapshot:
+        snapshot = Snapshot()
+        for name, tensor in self.own.items():
+            state = self.optimizer.state.get(tensor, {})
+            weight, moments = gathered(tensor), {f"{name}.{key}": gathered(state[key]) for key in MOMENTS if state}
+            if self.mesh.leads_stage:
+                snapshot.weights[name] = weight.to("cpu", copy=True)
+                snapshot.optimizer |= {key: value.to("cpu", copy=True) for key, value in moments.items()}
+                snapshot.scalars |= {f"{name}.step": float(state["step"])} if state else {}
+        return snapshot
+
+    def restore(self, folder: Path) -> None:
+        shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in self.tensors.items()}
+        for name, whole in read_tensors(folder / "weights", shapes):
+            fill(self.tensors[name], whole)
+        if steps := read_scalars(folder):
+            for name, tensor in self.tensors.items():
+                step = torch.tensor(steps[f"{name}.step"], device=self.device)
+                self.optimizer.state[tensor] = {"step": step} | {key: torch.zeros_like(tensor) for key in MOMENTS}
+            like = {f"{name}.{key}": shape for name, shape in shapes.items() for key in MOMENTS}
+            for stored, whole in read_tensors(folder / "optimizer", like):
+                name, _, key = stored.rpartition(".")
+                fill(self.optimizer.state[self.tensors[name]][key], whole)
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # pyright: ignore
+
+
+def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type: str | None) -> Iterator[str]:
+    """A key is honoured or refused."""
+    cfg, plain = policy.dtensor_cfg, DTensorConfig()
+    for name in DTensorConfig.model_fields.keys() - {"tensor_parallel_size", "pipeline_parallel_size"}:
+        if cfg.lora_cfg.enabled if name == "lora_cfg" else getattr(cfg, name) != getattr(plain, name):
+            yield f"policy.dtensor_cfg.{name} is set, but this back end has only DP, TP and PP; remove it"
+    if policy.precision == "bfloat16":
+        yield "policy.precision=bfloat16, but this back end computes in float32; use that"
+    name, kwargs = policy.optimizer.name, policy.optimizer.kwargs
+    if (name != "torch.optim.AdamW" or "amsgrad" in kwargs) and (name != "torch.optim.SGD" or "momentum" in kwargs):
+        yield f"policy.optimizer={name} {kwargs} has state that this back end cannot save; use torch.optim.AdamW"
+    if config and config.model_type not in ("llama", "qwen2", "qwen3"):
+        yield f"policy.model_name is a `{config.model_type}`, and this back end takes Llama, Qwen2 and Qwen3"
+    elif config and quirks.heads(config)[1] % cfg.tensor_parallel_size:
+        yield f"policy.dtensor_cfg.tensor_parallel_size must divide the model's {quirks.heads(config)[1]} KV heads"
+
+
+BACKEND = Backend("the Titan example", TitanWorker, problems)

@@ -1,0 +1,110 @@
+"""`policy.megatron_cfg`: training on Megatron."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from nemo_rl.config.schema.base import Section
+
+
+class MegatronOptimizerConfig(Section):
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """`adam` has decoupled weight decay. `sgd` needs `use_distributed_optimizer=false`."""
+    lr: NonNegativeFloat = 5e-6
+    """The peak learning rate."""
+    min_lr: NonNegativeFloat = 0
+    """Where `megatron_cfg.scheduler`'s decay ends."""
+    weight_decay: NonNegativeFloat = 0.01
+    """As is Megatron's custom, norms and biases get none."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """The decay of Adam's first moment."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """The decay of Adam's second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+    sgd_momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum."""
+    clip_grad: NonNegativeFloat | None = None
+    """Replaces `policy.max_grad_norm`; 0 does not clip."""
+    use_distributed_optimizer: bool = True
+    """Shard master weights and optimizer state over the DP × CP workers."""
+
+
+class MegatronSchedulerConfig(Section):
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "constant"
+    """How the rate falls to `min_lr` after the warm-up."""
+    lr_decay_iters: PositiveInt | None = None
+    """The step at which it gets there. Any style but `constant` needs it."""
+    lr_warmup_iters: NonNegativeInt = 0
+    """Steps over which the rate rises in a line from `lr_warmup_init`."""
+    lr_warmup_init: NonNegativeFloat = 0
+    """The rate at the first step of a warm-up."""
+    end_weight_decay: NonNegativeFloat | None = None
+    """Replaces the optimizer's weight decay, for the whole run."""
+
+
+class PeftConfig(Section):
+    enabled: bool = False
+    """Train low-rank adapters, and freeze the rest. The reference policy is then the adapter switched off."""
+    dim: PositiveInt = 8
+    """The adapters' rank."""
+    alpha: PositiveFloat = 32
+    """An adapter's output is scaled by `alpha / dim`."""
+    target_modules: list[str] = Field(default_factory=list)
+    """Layers to adapt, by Megatron's names (`linear_qkv`) or Hugging Face's (`q_proj`). By default, all."""
+    exclude_modules: list[str] = Field(default_factory=list)
+    """Layers to leave alone."""
+    lora_A_init_method: Literal["xavier", "kaiming"] = "xavier"
+    """How A starts. B starts at zero."""
+
+
+class FP8Config(Section):
+    enabled: bool = False
+    """Multiply in FP8, through Transformer Engine. Results then depend a little on packing and layout."""
+    fp8: Literal["e4m3", "hybrid"] = "e4m3"
+    """`hybrid` has gradients in E5M2."""
+    fp8_recipe: Literal["blockwise", "tensorwise", "mxfp8"] = "blockwise"
+    """What shares a scale."""
+
+
+class MegatronConfig(Section):
+    enabled: bool = False
+    """Train on Megatron instead of Automodel."""
+    tensor_model_parallel_size: PositiveInt = 1
+    """Workers that divide each layer's heads and columns, and the vocabulary."""
+    sequence_parallel: bool = False
+    """Under tensor parallelism, shard the activations between blocks by token."""
+    context_parallel_size: PositiveInt = 1
+    """Workers that divide each micro-batch's tokens."""
+    pipeline_model_parallel_size: PositiveInt = 1
+    """Workers that divide the layers."""
+    num_layers_in_first_pipeline_stage: PositiveInt | None = None
+    """By default, as many as in the others."""
+    num_layers_in_last_pipeline_stage: PositiveInt | None = None
+    """By default, as many as in the others."""
+    expert_model_parallel_size: PositiveInt = 1
+    """Workers that divide each layer's experts. They are the same workers that divide the rest of a stage."""
+    activation_checkpointing: bool = False
+    """Compute activations again in the backward pass instead of keeping them."""
+    recompute_granularity: Literal["full", "selective"] = "full"
+    """With `activation_checkpointing`: whole layers, or `recompute_modules`."""
+    recompute_modules: list[Literal["core_attn", "mlp", "moe"]] | None = None
+    """What `selective` computes again. By default, `core_attn`."""
+    transformer_impl: Literal["auto", "transformer_engine", "local"] = "auto"
+    """Whose linear layers and norms. `auto` is Transformer Engine's in bfloat16, on a GPU with flash attention."""
+    freeze_moe_router: bool = False
+    """Leave the routers' weights as they are."""
+    moe_router_dtype: Literal["fp32", "fp64"] | None = None
+    """What routers compute in. By default, `policy.precision`."""
+    moe_token_dispatcher_type: Literal["alltoall", "allgather"] = "alltoall"
+    """How tokens reach their experts."""
+    moe_router_load_balancing_type: Literal["none", "aux_loss"] = "none"
+    """No balancing loss is built, so a mixture of experts takes `aux_loss` only with `moe_aux_loss_coeff=0`."""
+    moe_aux_loss_coeff: NonNegativeFloat | None = None
+    """See `moe_router_load_balancing_type`."""
+    optimizer: MegatronOptimizerConfig | None = None
+    """Replaces `policy.optimizer`."""
+    scheduler: MegatronSchedulerConfig | None = None
+    """Replaces `policy.scheduler`, and like it steps once for each rollout."""
+    peft: PeftConfig = PeftConfig()
+    fp8_cfg: FP8Config = FP8Config()

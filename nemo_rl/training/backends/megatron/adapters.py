@@ -1,0 +1,56 @@
+"""LoRA on Megatron's linear layers, with the adapters that Automodel and PEFT have: q, k and v each get their own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_rl.config.schema.policy import LoRAConfig
+from nemo_rl.models.parallel import collectives
+from nemo_rl.training.backends.megatron.mesh import MegatronMesh
+from nemo_rl.training.backends.megatron.pieces import Piece
+
+
+class Adapter(nn.Module):
+    """Adds to one piece of a layer's output. It is small, so each tensor-parallel rank holds all of it."""
+
+    def __init__(self, base: Piece, shape: torch.Size, config: LoRAConfig, mesh: MegatronMesh) -> None:
+        super().__init__()
+        self._base, self._mesh = base, mesh
+        self.lora_scale = config.alpha / config.dim
+        self.lora_A = nn.Parameter(base.parameter.new_empty(config.dim, shape[1]))
+        self.lora_B = nn.Parameter(base.parameter.new_empty(shape[0], config.dim))
+        # A rank uses a part of the side on which the layer is sharded, and under SP sees a part of the tokens.
+        for parameter, sharded in ((self.lora_A, base.dim == 1), (self.lora_B, base.dim == 0)):
+            vars(parameter)["sum_gradients_across_tp_domain"] = sharded or mesh.sequence_parallel
+
+    def hook(self, layer: nn.Module, inputs: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+        """[tokens, 1, features] in and out."""
+        if not self.lora_scale:
+            return result
+        (output, bias), base, tp, parted = result, self._base, self._mesh.tp, self._mesh.sequence_parallel
+        if base.dim == 1 and tp:
+            low = inputs[0] @ self.lora_A.index_select(1, base.there).T
+            low = collectives.scatter_sum(low, tp, 0) if parted else collectives.sum_parts(low, tp)
+            return output + (low * self.lora_scale) @ self.lora_B.T, bias
+        low = inputs[0] @ self.lora_A.T
+        if tp:
+            low = collectives.gather_for_parts(low, tp, 0) if parted else collectives.fan_out(low, tp)
+        return output.index_add(2, base.here, (low * self.lora_scale) @ self.lora_B.index_select(0, base.there).T), bias
+
+
+def add_adapters(
+    model: nn.Module,
+    pieces: dict[str, list[Piece]],
+    targets: dict[str, nn.Linear],
+    config: LoRAConfig,
+    mesh: MegatronMesh,
+) -> None:
+    """Adapt those of Hugging Face's `targets` that this stage has, and add the new parameters to `pieces`."""
+    owners = {parameter: module for module in model.modules() for parameter in module.parameters(recurse=False)}
+    for name, target in targets.items():
+        for base in pieces.get(f"{name}.weight", ()):
+            adapter, layer = Adapter(base, target.weight.shape, config, mesh), owners[base.parameter]
+            layer.add_module(f"{name.rpartition('.')[2]}_adapter", adapter)
+            layer.register_forward_hook(adapter.hook, prepend=True)  # before a norm that follows the layer
+            pieces |= {f"{name}.{side}": [Piece.entire(p, mesh)] for side, p in adapter.named_parameters()}

@@ -1,0 +1,159 @@
+# pyright: reportMissingImports=false
+"""Builds a rank's part of a Megatron model from a Hugging Face config. Its weights are filled in afterwards."""
+
+import copy
+import logging
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from megatron.bridge import AutoBridge
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.transformer.enums import AttnBackend
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from nemo_rl.errors import UserError
+from nemo_rl.models import files, lora, quirks
+from nemo_rl.models.loading import compute_dtype, skeleton
+from nemo_rl.models.parallel.experts import replay_routes
+from nemo_rl.training.backends.megatron import layers
+from nemo_rl.training.backends.megatron.adapters import add_adapters
+from nemo_rl.training.backends.megatron.mesh import MegatronMesh
+from nemo_rl.training.backends.megatron.pieces import Piece, find_pieces
+from nemo_rl.training.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one rank holds.
+
+    Attributes:
+        model: Megatron's `GPTModel`, for this stage.
+        twin: the whole Hugging Face model, with its parameters on the meta device.
+        pieces: where the twin's tensors lie in the model. A tied head on its own stage has the embedding's name.
+        shapes: the twin's tensor for each name of `pieces`.
+        mirror: the name of that tied head, which is neither saved nor counted.
+    """
+
+    model: Any
+    twin: Any
+    pieces: dict[str, list[Piece]]
+    shapes: dict[str, Tensor]
+    mirror: str | None
+
+
+def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Part:
+    policy, adapters = spec.policy, spec.policy.parallelism.lora_cfg
+    twin = skeleton(spec.config, scalar_head=spec.scalar_head)
+    bridge = _bridge(spec)
+    provider = _provider(bridge, spec, mesh, device)
+    model = provider.provide(pre_process=mesh.stage == 0, post_process=mesh.last_stage)
+    if spec.scalar_head and mesh.last_stage:
+        model.output_layer = nn.Linear(provider.hidden_size, 1, bias=False, dtype=provider.params_dtype)
+    for layer in model.decoder.layers:
+        if has_post_norms(twin):
+            layers.add_post_norms(layer, provider)
+        if policy.router_replay.enabled:
+            replay_routes(layer, layer.layer_number - 1, quirks.experts(spec.config), layers.CARRIER)
+    model.to(device)
+
+    shapes = dict(twin.named_parameters(remove_duplicate=False))
+    pieces = find_pieces(model, bridge._model_bridge.mapping_registry(), shapes, mesh)
+    mirror = _EMBEDDING if _HEAD in pieces and shapes[_HEAD] is shapes[_EMBEDDING] else None
+    if mirror:
+        pieces[mirror] = [replace(piece, counted=False) for piece in pieces.pop(_HEAD)]
+    if adapters.enabled and not spec.frozen:
+        add_adapters(model, pieces, lora.targets(twin, adapters, policy.key("lora_cfg")), adapters, mesh)
+        lora.add_adapters(twin, adapters)
+
+    shapes = {name: tensor for name, tensor in files.stored_tensors(twin).items() if name in pieces}
+    for name, tensor in shapes.items():
+        frozen = spec.frozen or (policy.megatron_cfg.freeze_moe_router and name.endswith(".mlp.gate.weight"))
+        tensor.requires_grad_(not frozen and (tensor.requires_grad or name == "score.weight"))
+        for piece in pieces[name]:
+            piece.parameter.requires_grad_(tensor.requires_grad).data.zero_()  # rows that pad the vocabulary stay so
+    return Part(model, twin, pieces, shapes, mirror)
+
+
+def has_post_norms(twin: Any) -> bool:
+    return hasattr(twin.model.layers[0], "post_feedforward_layernorm")
+
+
+def _bridge(spec: ModelSpec) -> Any:
+    config: Any = copy.deepcopy(spec.config)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]  # a reward model's files name another
+    if "rope_type" in config.rope_parameters:  # the twin rotates, so the bridge need not know every kind of scaling
+        config.rope_parameters = {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]}
+    return AutoBridge.from_hf_config(config)
+
+
+def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Any:
+    cfg, dtype = spec.policy.megatron_cfg, compute_dtype(spec.policy.precision, device)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Gemma has no other route in Bridge 0.8
+        provider = bridge.to_megatron_provider(load_weights=False)
+    te, tp = _uses_transformer_engine(spec, device, dtype), cfg.tensor_model_parallel_size
+    if mesh.rank == 0 and not spec.frozen:
+        logger.info("Megatron builds the model from %s layers", "Transformer Engine's" if te else "its local")
+    settings: dict[str, Any] = {
+        "_pg_collection": mesh.groups,
+        "tensor_model_parallel_size": tp,
+        "sequence_parallel": mesh.sequence_parallel,
+        "context_parallel_size": cfg.context_parallel_size,
+        "pipeline_model_parallel_size": mesh.stages,
+        "expert_model_parallel_size": cfg.expert_model_parallel_size,
+        "expert_tensor_parallel_size": 1,
+        "vocab_size": provider.vocab_size + -provider.vocab_size % tp,
+        "share_embeddings_and_output_weights": quirks.is_tied(spec.config) and not spec.scalar_head,
+        "position_embedding_type": "none",
+        **dict.fromkeys(("params_dtype", "pipeline_dtype", "autocast_dtype"), dtype),
+        "bf16": dtype == torch.bfloat16,
+        "fp16": False,
+        "perform_initialization": False,
+        "use_cpu_initialization": device.type == "cpu",
+        "calculate_per_token_loss": True,  # so data-parallel gradients are summed, not averaged
+        "attention_backend": AttnBackend.auto,  # unused, but all models of a process must agree on it
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "transformer_impl": "transformer_engine" if te else "local",
+        "transformer_layer_spec": layers.block_spec,
+        "bias_activation_fusion": te and provider.activation_func is nn.functional.silu,
+        "moe_grouped_gemm": te,
+        "moe_permute_fusion": te,
+        **dict.fromkeys(("apply_rope_fusion", "gradient_accumulation_fusion", "cross_entropy_loss_fusion"), False),
+        "moe_router_load_balancing_type": "none",
+        "moe_aux_loss_coeff": 0.0,
+        "moe_router_dtype": cfg.moe_router_dtype,
+        "moe_token_dispatcher_type": cfg.moe_token_dispatcher_type,
+    }
+    if mesh.pp:
+        settings |= cfg.model_dump(include={"num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"})
+    if cfg.activation_checkpointing and cfg.recompute_granularity == "full":
+        settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    elif cfg.activation_checkpointing:
+        settings |= {"recompute_granularity": "selective", "recompute_modules": cfg.recompute_modules or ["core_attn"]}
+    if cfg.fp8_cfg.enabled:
+        settings |= {"fp8": cfg.fp8_cfg.fp8, "fp8_recipe": cfg.fp8_cfg.fp8_recipe}
+    for name, value in settings.items():
+        getattr(provider, name)  # a name that Megatron has dropped must not be set in vain
+        setattr(provider, name, value)
+    provider.finalize()
+    return provider
+
+
+def _uses_transformer_engine(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> bool:
+    cfg = spec.policy.megatron_cfg
+    usable = HAVE_TE and device.type == "cuda"
+    if cfg.fp8_cfg.enabled or cfg.transformer_impl == "transformer_engine":
+        if not usable:
+            key = "fp8_cfg.enabled=true" if cfg.fp8_cfg.enabled else "transformer_impl=transformer_engine"
+            raise UserError(f"policy.megatron_cfg.{key} needs Transformer Engine, which the workers lack; remove it")
+        return True
+    # Its float32 products are TF32, which would set the back ends 1e-3 apart.
+    suits = usable and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
+    return suits and cfg.transformer_impl == "auto"

@@ -1,0 +1,57 @@
+"""The forward pass of a Megatron model, whose hidden states are [tokens, 1, hidden]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.models.hook import spec_of
+from nemo_rl.training.backends.megatron.build import Part
+from nemo_rl.training.backends.megatron.layers import CARRIER, RowContext
+from nemo_rl.training.forward import Forward, Pass
+from nemo_rl.training.mesh import Mesh
+from nemo_rl.training.spec import ModelSpec
+
+
+class MegatronForward(Forward):
+    def __init__(self, part: Part, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
+        super().__init__(spec, mesh, device)
+        self._model, self._spec = part.model, spec
+        self._specs = [spec_of(layer.self_attn) for layer in part.twin.model.layers]
+        self._padding: int | None = part.twin.get_input_embeddings().padding_idx
+        self._rotary = part.twin.model.rotary_emb.to(device)
+        # Gemma has other frequencies in its windowed layers.
+        by_kind = hasattr(self._rotary, "layer_types")
+        self._kinds = [(spec.config.layer_types[at],) if by_kind else () for at in range(len(self._specs))]
+
+    def decode(self, work: Pass, received: Tensor | None) -> Tensor:
+        row, held = work.attender.row, work.attender.held
+        positions = row.positions[None, held]
+        if received is None:
+            hidden = self._model.embedding(row.token_ids[None, held], positions)
+            if self._padding is not None:  # Hugging Face's embedding gives that row no gradient
+                hidden = hidden.where(
+                    row.token_ids[self.offsets(work.attender), None, None] != self._padding, hidden.detach()
+                )
+            if torch.is_grad_enabled() and not hidden.requires_grad:
+                hidden.requires_grad_()  # or Megatron's recomputation would never reach the adapters
+        else:
+            hidden = received.view(-1, 1, received.shape[-1])
+            self._model.set_input_tensor(hidden)
+        rotations = {kind: self._rotary(hidden, positions, *kind) for kind in set(self._kinds)}
+        context = RowContext(work.attender, self._specs, [rotations[kind] for kind in self._kinds])
+        hidden = self._model.decoder(hidden, attention_mask=None, **{CARRIER: context})
+        self._model.set_input_tensor(None)
+        return hidden.transpose(0, 1)
+
+    def head_weights(self) -> tuple[Tensor, Tensor | None, bool]:
+        model, tp = self._model, self.mesh.tp
+        tied = model.share_embeddings_and_output_weights
+        weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
+        if self._spec.scalar_head or not tp:
+            return weight, None, False
+        return weight[: self._spec.config.vocab_size - tp.rank() * len(weight)], None, True  # without the padding
+
+    def fingerprints(self, work: Pass, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
+        states = {name: output[0] if isinstance(output, tuple) else output for name, output in outputs.items()}
+        return super().fingerprints(work, {name: hidden.transpose(0, 1) for name, hidden in states.items()})

@@ -1,0 +1,107 @@
+# pyright: reportMissingImports=false
+"""The parts of a Megatron layer. Transformer Engine's and the local ones fill the same slots, under the same names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.backends import get_backend
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
+from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from nemo_rl.models.attention.row import RowAttender
+from nemo_rl.models.hook import AttentionSpec
+
+CARRIER = "attention_bias"
+"""The one argument that reaches each layer's attention untouched, also when the layer is computed again."""
+
+
+@dataclass(frozen=True)
+class RowContext:
+    """What the layers need to know of a micro-batch. For each layer, its attention and its rotary (cos, sin)."""
+
+    attender: RowAttender
+    specs: list[AttentionSpec]
+    rotations: list[tuple[Tensor, Tensor]]
+
+    @property
+    def routes(self) -> dict[int, Tensor]:
+        return self.attender.routes
+
+
+class RowAttention(nn.Module):
+    """Attention over the flat row. Megatron's own rotates by row offset, and has no notion of a shared prefix."""
+
+    def __init__(self, layer_number: int, **_: Any) -> None:
+        super().__init__()
+        self._index = layer_number - 1
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attention_bias: RowContext, **_: Any
+    ) -> Tensor:
+        """[tokens, 1, heads, dim] each -> [tokens, 1, heads × dim]."""
+        context = attention_bias
+        query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+        query, key = apply_rotary_pos_emb(query, key, *context.rotations[self._index])
+        output = context.attender.attend(query, key, value.contiguous(), context.specs[self._index])
+        return output.flatten(2).transpose(0, 1).contiguous()
+
+
+class LocalNorm(nn.Module):
+    """RMSNorm. Megatron's local one refuses sequence parallelism, and Gemma's weights, which are centred on zero."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel  # so its gradient is summed over TP ranks
+        self._eps, self._centre = eps, float(config.layernorm_zero_centered_gamma)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        scale = self.weight.float() + self._centre
+        return nn.functional.rms_norm(hidden.float(), scale.shape, scale, self._eps).to(hidden.dtype)
+
+
+def _norm(config: Any) -> Callable[..., nn.Module]:
+    if config.transformer_impl == "local":
+        return LocalNorm
+    return get_backend(config.transformer_impl).layer_norm(rms_norm=True, for_qk=False)
+
+
+def block_spec(config: Any) -> Any:
+    """This stage's layers. No norm is fused into a linear layer, since an adapter needs the norm's output."""
+    backend, norm = get_backend(config.transformer_impl), _norm(config)
+    column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
+    qk_norms = {"q_layernorm": norm, "k_layernorm": norm} if config.qk_layernorm else {}
+    attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=RowAttention, linear_proj=row, **qk_norms)
+    if config.num_moe_experts:
+        mlp = get_moe_module_spec_for_backend(backend, config.num_moe_experts, config.moe_grouped_gemm)
+    else:
+        mlp = partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row))
+    layer = TransformerLayerSubmodules(
+        input_layernorm=norm,
+        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=norm,
+        mlp=mlp,
+        mlp_bda=get_bias_dropout_add,
+    )
+    layers = [ModuleSpec(TransformerLayer, submodules=layer)] * get_num_layers_to_build(config)
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)
+
+
+def add_post_norms(layer: Any, config: Any) -> None:
+    """Gemma's norm after each block, where the bridge looks for it. Its own layer for that needs Transformer Engine."""
+    for linear in (layer.self_attention.linear_proj, layer.mlp.linear_fc2):
+        linear.post_layernorm = _norm(config)(
+            config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon
+        )
+        linear.register_forward_hook(lambda module, _, output: (module.post_layernorm(output[0]), output[1]))

@@ -1,0 +1,138 @@
+"""What the Megatron back end cannot do of a recipe, found without importing Megatron."""
+
+from collections.abc import Iterator
+
+from transformers import PreTrainedConfig
+
+from nemo_rl.config.schema.megatron import MegatronConfig, MegatronOptimizerConfig
+from nemo_rl.config.schema.policy import MEGATRON_NAMES, DTensorConfig, PolicyConfig
+from nemo_rl.models import quirks
+from nemo_rl.training.optimizer import DEFAULT_LR
+
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text")
+_KEY = "policy.megatron_cfg"
+_AUTOMODEL = f"train it on Automodel, with {_KEY}.enabled=false"
+# The torch optimizers that Megatron has, and the arguments that it can pass on.
+_TORCH_OPTIMIZERS = {
+    "torch.optim.AdamW": {"lr", "weight_decay", "betas", "eps", "fused", "foreach"},
+    "torch.optim.SGD": {"lr", "weight_decay", "momentum", "fused", "foreach"},
+}
+# Settings that Megatron-Bridge 0.8 would drop without a word.
+_UNMAPPED = ("attention_bias", "mlp_bias", "mlp_only_layers", "use_bidirectional_attention")
+
+
+def optimizer_of(policy: PolicyConfig) -> MegatronOptimizerConfig:
+    """`megatron_cfg.optimizer`, or else `policy.optimizer` in its terms."""
+    if policy.megatron_cfg.optimizer:
+        return policy.megatron_cfg.optimizer
+    kwargs, adam = policy.optimizer.kwargs, policy.optimizer.name.endswith("AdamW")
+    beta1, beta2 = kwargs.get("betas", (0.9, 0.999))
+    return MegatronOptimizerConfig.model_construct(  # torch has checked the values, by its own rules
+        optimizer="adam" if adam else "sgd",
+        lr=kwargs.get("lr", DEFAULT_LR),
+        weight_decay=kwargs.get("weight_decay", 0.01 if adam else 0),
+        adam_beta1=beta1,
+        adam_beta2=beta2,
+        adam_eps=kwargs.get("eps", 1e-8),
+        sgd_momentum=kwargs.get("momentum", 0),
+        use_distributed_optimizer=adam,
+    )
+
+
+def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type: str | None) -> Iterator[str]:
+    cfg = policy.megatron_cfg
+    yield from _unread(policy)
+    yield from _optimizer(policy)
+    yield from _transformer_engine(policy, device_type)
+    if policy.router_replay.enabled and cfg.activation_checkpointing and "moe" in (cfg.recompute_modules or ()):
+        yield f"{_KEY}.recompute_modules cannot hold `moe` with policy.router_replay; use recompute_granularity=full"
+    if config:
+        yield from _model(cfg, config)
+        yield from _stages(cfg, quirks.setting(config, "num_hidden_layers") or 1)
+
+
+def _unread(policy: PolicyConfig) -> Iterator[str]:
+    """A layout that was meant for Automodel must not be dropped in silence."""
+    given, plain = policy.dtensor_cfg.model_dump(), DTensorConfig().model_dump()
+    given["lora_cfg"], plain["lora_cfg"] = policy.dtensor_cfg.lora_cfg.enabled, False
+    for name in given if policy.dtensor_cfg.enabled else ():
+        if given[name] != plain[name]:
+            instead = f"set {policy.key(name)} instead" if name in MEGATRON_NAMES else "remove it"
+            yield (
+                f"policy.dtensor_cfg.{name} is set, but Megatron does not read it; {instead}, "
+                "or switch the section off with policy.dtensor_cfg.enabled=false"
+            )
+
+
+def _optimizer(policy: PolicyConfig) -> Iterator[str]:
+    own, schedule = policy.megatron_cfg.optimizer, policy.megatron_cfg.scheduler
+    name, kwargs = policy.optimizer.name, policy.optimizer.kwargs
+    if not own and name not in _TORCH_OPTIMIZERS:
+        yield f"policy.optimizer.name={name} is not one of Megatron's; use {' or '.join(_TORCH_OPTIMIZERS)}"
+    elif not own and (others := sorted(kwargs.keys() - _TORCH_OPTIMIZERS[name])):
+        yield f"policy.optimizer.kwargs.{others[0]} cannot be passed to Megatron's optimizer; remove it"
+    if own and own.optimizer == "sgd" and own.use_distributed_optimizer:
+        yield f"{_KEY}.optimizer.optimizer=sgd cannot be sharded; set {_KEY}.optimizer.use_distributed_optimizer=false"
+    if not schedule:
+        return
+    lr = own.lr if own else kwargs.get("lr", DEFAULT_LR)
+    lower = {"optimizer.min_lr": own.min_lr if own else 0, "scheduler.lr_warmup_init": schedule.lr_warmup_init}
+    used = {
+        "optimizer.min_lr": schedule.lr_decay_style != "constant",
+        "scheduler.lr_warmup_init": schedule.lr_warmup_iters,
+    }
+    for key, value in lower.items():
+        if used[key] and isinstance(lr, int | float) and value > lr:
+            yield f"{_KEY}.{key}={value} is above the learning rate of {lr}; lower it"
+    if schedule.lr_decay_style != "constant" and (schedule.lr_decay_iters or 0) <= schedule.lr_warmup_iters:
+        yield (
+            f"{_KEY}.scheduler.lr_decay_style={schedule.lr_decay_style} needs lr_decay_iters, the step at which the "
+            f"decay ends; set it above lr_warmup_iters={schedule.lr_warmup_iters}"
+        )
+
+
+def _transformer_engine(policy: PolicyConfig, device_type: str | None) -> Iterator[str]:
+    cfg = policy.megatron_cfg
+    if device_type == "cpu" and cfg.transformer_impl == "transformer_engine":
+        yield f"{_KEY}.transformer_impl=transformer_engine needs CUDA, and the workers are on a CPU; use `auto`"
+    if device_type == "cpu" and cfg.fp8_cfg.enabled:
+        yield f"{_KEY}.fp8_cfg.enabled=true needs CUDA, and the workers are on a CPU; set it to false"
+    elif cfg.fp8_cfg.enabled and (cfg.transformer_impl == "local" or policy.precision == "float32"):
+        yield f"{_KEY}.fp8_cfg.enabled=true needs {_KEY}.transformer_impl=auto and policy.precision=bfloat16"
+
+
+def _model(cfg: MegatronConfig, config: PreTrainedConfig) -> Iterator[str]:
+    if config.model_type not in FAMILIES:
+        yield f"{_KEY}.enabled=true takes {', '.join(FAMILIES)}, and the model is a `{config.model_type}`; {_AUTOMODEL}"
+        return
+    unmapped = [name for name in _UNMAPPED if quirks.setting(config, name)]
+    for name in unmapped + ["decoder_sparse_step"] * ((quirks.setting(config, "decoder_sparse_step") or 1) > 1):
+        yield f"{_KEY}.enabled=true cannot convert a model with {name}={quirks.setting(config, name)}; {_AUTOMODEL}"
+    tp, (heads, kv_heads) = cfg.tensor_model_parallel_size, quirks.heads(config)
+    head_size = quirks.setting(config, "head_dim") or config.hidden_size // heads
+    widths = {"query, key and value rows": (heads + 2 * kv_heads) * head_size}
+    if not quirks.experts(config):
+        widths["MLP columns"] = config.intermediate_size
+    for name, width in widths.items():
+        if width % tp and not heads % tp:
+            yield f"{_KEY}.tensor_model_parallel_size={tp} does not divide the model's {width} {name}; lower it"
+    if not quirks.experts(config):
+        return
+    if tp > 1 and not cfg.sequence_parallel:
+        yield f"{_KEY}.tensor_model_parallel_size={tp} on a mixture of experts needs {_KEY}.sequence_parallel=true"
+    if cfg.moe_router_load_balancing_type != "none" and cfg.moe_aux_loss_coeff != 0:
+        yield (
+            f"{_KEY}.moe_router_load_balancing_type=aux_loss asks for a loss that depends on the micro-batches, "
+            "which is not built; set it to none"
+        )
+
+
+def _stages(cfg: MegatronConfig, layers: int) -> Iterator[str]:
+    stages = cfg.pipeline_model_parallel_size
+    ends = [size for size in (cfg.num_layers_in_first_pipeline_stage, cfg.num_layers_in_last_pipeline_stage) if size]
+    left, others = layers - sum(ends), stages - len(ends)
+    if 1 < stages <= layers and (left < others or left % others if others else left):
+        yield (
+            f"{_KEY}.pipeline_model_parallel_size={stages} leaves {left} of the model's {layers} layers for {others} "
+            "equal stages; change it, or num_layers_in_first_pipeline_stage and num_layers_in_last_pipeline_stage"
+        )

@@ -1,0 +1,112 @@
+# pyright: reportMissingImports=false
+"""Where each Hugging Face tensor lies in a rank's Megatron parameters, as the bridge's mapping has it.
+
+Import, refit, export, gradients and optimizer state all go through this one table, in both directions. The bridge's
+own conversion takes only a model's weights, and needs every pipeline stage at once.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.bridge.models.conversion.param_mapping import GatedMLPMapping, QKVMapping, merge_qkv_biases
+from torch import Tensor, nn
+
+from nemo_rl.training.backends.megatron.mesh import MegatronMesh, is_spread_expert
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|down)_proj\.weight")
+# Experts are modules of their own, or with grouped products, numbered weights of one module.
+_LOCAL_EXPERT = re.compile(r"(?<=\.local_experts\.)\d+|(?<=\.experts\.linear_fc[12]\.weight)\d+")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Along `dim`, the entries `here` of a parameter are the entries `there` of a whole tensor, or of one expert's.
+
+    A piece is `counted` unless another tensor-parallel rank or pipeline stage stands for it.
+    """
+
+    parameter: nn.Parameter
+    dim: int
+    here: Tensor
+    there: Tensor
+    counted: bool
+    expert: int | None = None
+
+    @classmethod
+    def entire(cls, parameter: nn.Parameter, mesh: MegatronMesh, expert: int | None = None) -> "Piece":
+        rows = torch.arange(len(parameter), device=parameter.device)
+        return cls(parameter, 0, rows, rows, is_spread_expert(parameter) or mesh.groups.tp.rank() == 0, expert)
+
+    def take(self, whole: Tensor, local: Tensor) -> None:
+        """From a whole tensor into one of the parameter's shape."""
+        part = (whole if self.expert is None else whole[self.expert]).to(local.device)
+        local.index_copy_(self.dim, self.here, part.index_select(self.dim, self.there).to(local.dtype))
+
+    def give(self, local: Tensor, whole: Tensor) -> None:
+        part = whole if self.expert is None else whole[self.expert]
+        part.index_copy_(self.dim, self.there, local.index_select(self.dim, self.here).to(whole.dtype))
+
+
+def find_pieces(model: Any, registry: Any, shapes: Mapping[str, Tensor], mesh: MegatronMesh) -> dict[str, list[Piece]]:
+    """By `state_dict` name, for the tensors of this stage. `shapes` is the whole Hugging Face model's."""
+    pieces: dict[str, list[Piece]] = {}
+    for local_name, parameter in model.named_parameters():
+        if local_name == "output_layer.weight":  # the bridge knows neither a scalar head nor a tied one's second copy
+            found = _plain("score.weight" if "score.weight" in shapes else "lm_head.weight", parameter, shapes, mesh)
+        else:
+            mapping = registry.megatron_to_hf_lookup(_global_name(local_name, model, mesh))
+            found = _mapped(mapping, parameter, shapes, mesh, model.config)
+        for name, piece in found:
+            pieces.setdefault(name, []).append(piece)
+    return {name: pieces[name] for name in shapes if name in pieces}
+
+
+def _global_name(name: str, model: Any, mesh: MegatronMesh) -> str:
+    """Layers and experts are numbered from 0 on every rank."""
+    layers, experts = model.decoder.layers, mesh.groups.ep
+    first_expert = (model.config.num_moe_experts or 0) // experts.size() * experts.rank()
+    name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda found: str(layers[int(found[0])].layer_number - 1), name)
+    return _LOCAL_EXPERT.sub(lambda found: str(first_expert + int(found[0])), name)
+
+
+def _mapped(
+    mapping: Any, parameter: nn.Parameter, shapes: Mapping[str, Tensor], mesh: MegatronMesh, config: Any
+) -> Iterator[tuple[str, Piece]]:
+    names, tp = mapping.hf_param, mesh.groups.tp
+    gated = isinstance(mapping, GatedMLPMapping)
+    if isinstance(mapping, QKVMapping):
+        sizes = {names[part]: len(shapes[names[part]]) for part in "qkv"}
+        order = merge_qkv_biases(config, *torch.arange(sum(sizes.values())).split(list(sizes.values())))
+        yield from _parted(parameter, 0, order.chunk(tp.size())[tp.rank()], sizes)
+    elif expert := _EXPERT.fullmatch(names["gate"] if gated else names):  # transformers stacks them in memory
+        yield f"{expert[1]}.{'gate_up_proj' if gated else 'down_proj'}", Piece.entire(parameter, mesh, int(expert[2]))
+    elif gated:
+        sizes = {names[part]: len(shapes[names[part]]) for part in ("gate", "up")}
+        order = torch.arange(sum(sizes.values())).view(2, tp.size(), -1)
+        yield from _parted(parameter, 0, order[:, tp.rank()].flatten(), sizes)
+    else:
+        yield from _plain(names, parameter, shapes, mesh)
+
+
+def _plain(
+    name: str, parameter: nn.Parameter, shapes: Mapping[str, Tensor], mesh: MegatronMesh
+) -> Iterator[tuple[str, Piece]]:
+    shape = shapes[name].shape
+    if parameter.shape == shape:
+        yield name, Piece.entire(parameter, mesh)
+        return
+    dim = int(len(parameter) == shape[0])
+    order = mesh.groups.tp.rank() * parameter.shape[dim] + torch.arange(parameter.shape[dim])
+    yield from _parted(parameter, dim, order, {name: shape[dim]})
+
+
+def _parted(parameter: nn.Parameter, dim: int, order: Tensor, sizes: dict[str, int]) -> Iterator[tuple[str, Piece]]:
+    """`order` gives each entry's place in the whole tensors laid end to end. One past them pads the vocabulary."""
+    order = order.to(parameter.device)
+    for name, size in sizes.items():
+        here = ((order >= 0) & (order < size)).nonzero().squeeze(1)
+        yield name, Piece(parameter, dim, here, order[here], counted=True)
+        order = order - size

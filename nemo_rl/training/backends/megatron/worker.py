@@ -1,0 +1,183 @@
+"""One rank of a Trainer on Megatron. Outside it, tensors have Hugging Face's names and shapes."""
+
+from collections.abc import Callable, Iterable
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from nemo_rl.cluster import progress
+from nemo_rl.cluster.interface import Rank
+from nemo_rl.training import shards
+from nemo_rl.training.backends.megatron.build import build, has_post_norms
+from nemo_rl.training.backends.megatron.forward import MegatronForward
+from nemo_rl.training.backends.megatron.mesh import MegatronMesh
+from nemo_rl.training.backends.megatron.optimizer import MegatronOptimizer, Scheduler, Shard
+from nemo_rl.training.initial import InitialWeights
+from nemo_rl.training.saving import Snapshot, read_scalars, read_tensors
+from nemo_rl.training.spec import ModelSpec, TensorKind
+from nemo_rl.training.worker import Worker
+
+# One of the tensors that the optimizer has for a shard.
+type _Field = Callable[[Shard], Any]
+
+_BLOCKS = ("input_layernorm", "self_attention", "pre_mlp_layernorm", "mlp")
+_TWIN_BLOCKS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
+_TWIN_BLOCKS_WITH_POST_NORMS = (
+    "input_layernorm",
+    "post_attention_layernorm",
+    "pre_feedforward_layernorm",
+    "post_feedforward_layernorm",
+)
+
+
+def _master(shard: Shard) -> Tensor:
+    return shard.master
+
+
+def _state(key: str) -> _Field:
+    return lambda shard: shard.state[key]
+
+
+class MegatronWorker(Worker):
+    def __init__(self, rank: Rank, spec: ModelSpec) -> None:
+        self._mesh = mesh = MegatronMesh(spec.policy.megatron_cfg)
+        self._part = part = build(spec, mesh, rank.device)
+        own = {name: tensor for name, tensor in part.shapes.items() if name != part.mirror}
+        super().__init__(spec, MegatronForward(part, spec, mesh, rank.device), part.model, own)
+        self._counted = {piece.parameter for pieces in part.pieces.values() for piece in pieces if piece.counted}
+        self._shards: dict[nn.Parameter, Shard] = {}
+        self._updates = 0
+        if not spec.frozen:
+            self.optimizer = MegatronOptimizer(spec.policy, part.model, mesh)
+            self.scheduler = Scheduler(spec.policy, self.optimizer)
+            self._shards = self.optimizer.shards
+        self._initial = InitialWeights(spec)
+        self._set_weights(self._initial.read(part.shapes))
+
+    def blocks(self) -> dict[str, nn.Module]:
+        model = self._part.model
+        names = _TWIN_BLOCKS_WITH_POST_NORMS if has_post_norms(self._part.twin) else _TWIN_BLOCKS
+        blocks = {"model.embed_tokens": getattr(model, "embedding", None), "model.norm": model.decoder.final_layernorm}
+        for layer in model.decoder.layers:
+            for name, ours in zip(names, _BLOCKS, strict=True):
+                blocks[f"model.layers.{layer.layer_number - 1}.{name}"] = getattr(layer, ours)
+        return {name: module for name, module in blocks.items() if module is not None}
+
+    # Updates.
+
+    def finish_gradients(self) -> None:
+        self.optimizer.finish_gradients()
+
+    def clip_gradients(self) -> float:
+        return self.optimizer.clip_gradients(self._counted.__contains__, self.device)
+
+    def clear_gradients(self) -> None:
+        self.come_back()  # the masters are about to be handed their gradients
+        super().clear_gradients()
+
+    def step(self) -> tuple[float, float]:
+        norm, lr = super().step()
+        self._updates += norm < float("inf")
+        return norm, lr
+
+    def optimizer_state(self) -> Iterable[Tensor]:
+        for shard in self._shards.values():
+            yield from (value for value in shard.state.values() if isinstance(value, Tensor))
+            if self.forward.dtype != torch.float32:  # or else it is the weight itself
+                yield shard.master
+
+    def offload(self, keep_weights: bool) -> None:
+        if self.optimizer:
+            self.optimizer.buffered.offload_grad_buffers()  # dropped, not copied
+        super().offload(keep_weights)
+
+    # Between Hugging Face's tensors and Megatron's.
+
+    def whole(self, kind: TensorKind, name: str) -> Tensor:
+        if kind != "refit" and self.own[name].requires_grad:
+            self.come_back()
+            return self._join(name, (lambda shard: shard.master.grad) if kind == "gradients" else _master)
+        if kind != "refit" and self.forward.dtype != torch.float32 and self.mesh.leads_stage:
+            self._join(name, None)  # to stay in step with the other ranks
+            return dict(self._initial.read({name: self.own[name]}))[name].to(self.device)  # as it was before rounding
+        return self._join(name, None)
+
+    @torch.no_grad()
+    def _join(self, name: str, field: _Field | None, to: int = 0) -> Tensor:
+        """On the stage's rank `to`, the whole of a field of the optimizer's, or with None of the model's own weight."""
+        dtype = torch.float32 if field else self.forward.dtype
+        whole = torch.zeros_like(self._part.shapes[name], dtype=dtype, device=self.device)
+        for piece in filter(lambda piece: piece.counted, self._part.pieces[name]):
+            shard = self._shards.get(piece.parameter)
+            if field is None and self._mesh.leads_copies(piece.parameter):
+                piece.give(piece.parameter, whole)
+            elif field and shard and shard.first:
+                piece.give(_spread(piece.parameter, shard, field), whole)
+        if self.mesh.stage_size > 1:
+            # Each number comes from one rank and is zero on the others, so a sum of bytes keeps every bit.
+            dist.reduce(whole.view(-1).view(torch.uint8), group=self._mesh.stage_group, group_dst=to)
+        return whole
+
+    @torch.no_grad()
+    def _set(self, name: str, whole: Tensor, field: _Field) -> None:
+        for piece in self._part.pieces[name]:
+            if shard := self._shards.get(piece.parameter):
+                piece.take(whole, local := _spread(piece.parameter, shard, field))
+                field(shard).view(-1).copy_(local.view(-1)[shard.span])
+
+    @torch.no_grad()
+    def _set_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, whole in tensors:
+            for piece in self._part.pieces[name]:
+                piece.take(whole, piece.parameter.data)
+            if self.forward.dtype != torch.float32:
+                self._set(name, whole, _master)
+
+    # Checkpoints.
+
+    def snapshot(self) -> Snapshot:
+        """The ranks of a stage take turns to keep a whole tensor, so they share the host memory and the writing."""
+        snapshot, turns = Snapshot(), cycle(range(self.mesh.stage_size))
+
+        def keep(into: dict[str, Tensor], key: str, name: str, field: _Field) -> None:
+            whole = self._join(name, field, to := next(turns))
+            if self._mesh.stage_group.rank() == to:
+                into[key] = whole.cpu()
+            progress.tick()
+
+        for name, tensor in self.own.items():
+            if tensor.requires_grad:
+                keep(snapshot.weights, name, name, _master)
+                for key in self.optimizer.state_keys if self._updates else ():
+                    keep(snapshot.optimizer, f"{name}.{key}", name, _state(key))
+                    snapshot.scalars[f"{name}.step"] = float(self._updates)
+            elif not self.lora.enabled:  # a frozen router
+                whole = self.whole("masters", name)
+                snapshot.weights |= {name: whole.float().cpu()} if self.mesh.leads_stage else {}
+        return snapshot
+
+    def restore(self, folder: Path) -> None:
+        shapes = self._part.shapes
+        trained = {name: tensor for name, tensor in shapes.items() if tensor.requires_grad}
+        steps = [value for key, value in read_scalars(folder).items() if key.endswith(".step")]
+        # Automodel's SGD has state and no step.
+        self._updates = int(max(steps, default=bool(shards.stored(folder / "optimizer"))))
+        if self._updates:
+            self.optimizer.make_state()
+            self.optimizer.set_updates(self._updates)
+            for key in self.optimizer.state_keys:
+                like = {f"{name}.{key}": tensor for name, tensor in trained.items()}
+                for stored, whole in read_tensors(folder / "optimizer", like):
+                    self._set(stored.removesuffix(f".{key}"), whole, _state(key))
+        self._set_weights(read_tensors(folder / "weights", trained if self.lora.enabled else shapes))
+
+
+def _spread(parameter: nn.Parameter, shard: Shard, field: _Field) -> Tensor:
+    """A shard's field in the parameter's shape, with zeros where other ranks' shards go."""
+    local = torch.zeros_like(parameter, dtype=torch.float32)
+    local.view(-1)[shard.span] = field(shard).view(-1)
+    return local

@@ -1,0 +1,135 @@
+"""One micro-batch through this rank's part of the model, from token ids to a head's outputs."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.models import quirks
+from nemo_rl.models.attention.row import Row, RowAttender
+from nemo_rl.models.loading import compute_dtype
+from nemo_rl.models.parallel import collectives
+from nemo_rl.objectives.interface import Head, TokenLogprobs
+from nemo_rl.training import heads
+from nemo_rl.training.layout import uses_ulysses
+from nemo_rl.training.mesh import Mesh
+from nemo_rl.training.packing import MicroBatch
+from nemo_rl.training.spec import ModelSpec, Route
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A micro-batch on the device, whole, and the description of this rank's share of it."""
+
+    batch: Batch
+    attender: RowAttender
+
+
+class Forward(ABC):
+    """A back end supplies the layers and the head's weight. Laying out tokens and reading the head are the same."""
+
+    def __init__(self, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
+        self.mesh, self.device = mesh, device
+        self.dtype = compute_dtype(spec.policy.precision, device)
+        self._ulysses = uses_ulysses(spec.policy, spec.config)
+        self._hidden_size = quirks.setting(spec.config, "hidden_size")
+        self._vocabulary = heads.Vocabulary(
+            quirks.setting(spec.config, "vocab_size"),
+            *quirks.logit_transform(spec.config),
+            spec.policy.logprob_chunk_size,
+        )
+
+    @abstractmethod
+    def decode(self, work: Pass, received: Tensor | None) -> Tensor:
+        """This stage's layers, on the row's ids or on what the previous stage sent. [1, tokens, hidden] in and out."""
+
+    @abstractmethod
+    def head_weights(self) -> tuple[Tensor, Tensor | None, bool]:
+        """The head's weight and bias as plain tensors, and whether they are this TP rank's rows of the vocabulary."""
+
+    def prepare(self, micro: MicroBatch) -> Pass:
+        batch = micro.batch.to(self.device)
+        row = Row.of(batch, micro.trees, self.mesh.row_multiple)
+        attender = RowAttender(row, self.mesh.held(len(row.token_ids), self.device), self.mesh.cp, self._ulysses)
+        if (routes := batch.tokens.get("routed_experts")) is not None:
+            attender.routes.update(enumerate(routes[row.owners[self.offsets(attender)]].long().unbind(1)))
+        return Pass(batch, attender)
+
+    def offsets(self, attender: RowAttender) -> Tensor:
+        """The row offsets of the hidden states that this rank has between blocks."""
+        tp = self.mesh.tp
+        return attender.held.chunk(tp.size())[tp.rank()] if tp and self.mesh.sequence_parallel else attender.held
+
+    def routes(self, work: Pass) -> list[Route]:
+        """The experts that this rank's routers chose in a pass that replayed nothing."""
+        row, offsets = work.attender.row, self.offsets(work.attender)
+        if not work.attender.routes or "routed_experts" in work.batch.tokens:
+            return []
+        tokens, at = _lookup(offsets, row.offsets)
+        return [Route(layer, tokens.cpu(), chosen[at].short().cpu()) for layer, chosen in work.attender.routes.items()]
+
+    def fingerprints(self, work: Pass, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
+        """(module, tokens of the micro-batch, a number for each) for the outputs that are hidden states.
+
+        The number is the state's product with a fixed vector, which is the same in every layout that is right.
+        """
+        probe = torch.randn(self._hidden_size, generator=torch.Generator().manual_seed(0)).to(self.device)
+        by_length = {len(offsets): offsets for offsets in (work.attender.held, self.offsets(work.attender))}
+        found = []
+        for name, output in outputs.items():
+            output = output[0] if isinstance(output, tuple) else output
+            output = output.full_tensor() if isinstance(output, DTensor) else output
+            if output.shape[::2] == (1, self._hidden_size) and output.shape[1] in by_length:
+                tokens, at = _lookup(by_length[output.shape[1]], work.attender.row.offsets)
+                found.append((name, tokens.cpu(), (output[0, at].float() @ probe).cpu()))
+        return found
+
+    def boundary(self, work: Pass) -> Tensor:
+        """An empty tensor like those that pass between pipeline stages."""
+        shape = (1, len(self.offsets(work.attender)), self._hidden_size)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def __call__(self, work: Pass, head: Head, received: Tensor | None) -> dict[str, Tensor]:
+        """On the last stage, the head's [tokens] outputs for the whole micro-batch. Before it, `hidden`."""
+        hidden = self.decode(work, received)
+        if not self.mesh.last_stage:
+            return {"hidden": hidden}
+        if isinstance(hidden, DTensor):
+            hidden = hidden.full_tensor()
+        elif self.mesh.tp and hidden.shape[1] < len(work.attender.held):
+            hidden = collectives.gather_replicated(hidden, self.mesh.tp, 1)
+        return self._read(work, head, hidden[0])
+
+    def _read(self, work: Pass, head: Head, hidden: Tensor) -> dict[str, Tensor]:
+        """Apply the head to the states that this rank holds. Only per-token scalars cross between ranks."""
+        row, held = work.attender.row, work.attender.held
+        tokens = work.batch.mask.nonzero().squeeze(1)
+        sources = row.offsets[tokens - 1 if isinstance(head, TokenLogprobs) else tokens]
+        here, at = _lookup(held, sources)
+        tokens, targets = tokens[here], work.batch.tokens["token_ids"][tokens[here]]
+        outputs = self.apply_head(head, hidden.index_select(0, at), targets)
+        whole = torch.stack(list(outputs.values()))
+        whole = whole.new_zeros(len(outputs), len(row.offsets)).index_copy(1, tokens, whole)
+        if self.mesh.cp:
+            whole = collectives.sum_parts(whole, self.mesh.cp)
+        # Not views: a loss that changed one in place would drop the hook by which FSDP starts its backward pass.
+        return {name: values.clone() for name, values in zip(outputs, whole, strict=True)}
+
+    def apply_head(self, head: Head, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """[tokens, hidden] states and the [tokens] ids that they predict -> the head's [tokens] outputs."""
+        weight, bias, by_rows = self.head_weights()
+        if isinstance(head, TokenLogprobs):
+            vocabulary = replace(self._vocabulary, group=self.mesh.tp if by_rows else None)
+            return heads.token_logprobs(hidden, weight, bias, targets, vocabulary, head)
+        return {"values": hidden.float() @ weight[0].float() + (0 if bias is None else bias.float())}
+
+
+def _lookup(held: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Which of `offsets` are among the ascending `held`, and where they stand there."""
+    at = torch.searchsorted(held, offsets).clamp(max=len(held) - 1)
+    found = (held[at] == offsets).nonzero().squeeze(1)
+    return found, at[found]

@@ -1,0 +1,51 @@
+"""A worker's place among the others, in terms that every back end shares."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+class Mesh:
+    """Ranks must be numbered as `Layout` says. An axis of size 1 has no group, and so costs nothing."""
+
+    averaged = 1
+    """The back end averages gradients over this many ranks, where the loss wants their sum."""
+
+    def __init__(
+        self,
+        *,
+        tp: ProcessGroup | None = None,
+        cp: ProcessGroup | None = None,
+        pp: ProcessGroup | None = None,
+        sequence_parallel: bool = False,
+    ) -> None:
+        self.tp, self.cp, self.pp = (group if group and group.size() > 1 else None for group in (tp, cp, pp))
+        self.rank = dist.get_rank()
+        self.stage, self.stages = (self.pp.rank(), self.pp.size()) if self.pp else (0, 1)
+        self.stage_size = dist.get_world_size() // self.stages
+        self.sequence_parallel = sequence_parallel and self.tp is not None
+        self.row_multiple = 2 * self.cp.size() if self.cp else 1
+        if self.tp and sequence_parallel:
+            self.row_multiple *= self.tp.size()
+
+    @property
+    def last_stage(self) -> bool:
+        return self.stage == self.stages - 1
+
+    @property
+    def leads_stage(self) -> bool:
+        return self.rank % self.stage_size == 0
+
+    @property
+    def reports(self) -> bool:
+        """Whether this is the one rank that returns its data-parallel replica's results."""
+        return self.last_stage and not any(axis.rank() for axis in (self.tp, self.cp) if axis)
+
+    def held(self, length: int, device: torch.device) -> Tensor:
+        """The offsets of a row that this rank computes: under CP, a chunk from each end, to even out causal work."""
+        offsets = torch.arange(length, device=device)
+        if self.cp is None:
+            return offsets
+        chunks = offsets.chunk(2 * self.cp.size())
+        return torch.cat([chunks[self.cp.rank()], chunks[-1 - self.cp.rank()]])

@@ -1,0 +1,60 @@
+"""The training back ends, and which of them a recipe chooses."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from nemo_rl import plugins
+from nemo_rl.cluster.interface import Rank
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.training.backends.megatron import limits
+from nemo_rl.training.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What `policy.trainer` names.
+
+    Attributes:
+        name: for messages.
+        worker: makes one rank's `Worker`. It runs on the workers, so only it should import the back end's library.
+        problems: what the back end cannot do of a recipe, given the model's config and the device type where known.
+        extra: the environment that its workers need.
+        shards_weights: whether data-parallel workers divide the weights and gradients, for the memory estimate.
+    """
+
+    name: str
+    worker: Callable[[Rank, ModelSpec], object]
+    problems: Callable[[PolicyConfig, PreTrainedConfig | None, str | None], Iterable[str]] = lambda *_: ()
+    extra: str = "automodel"
+    shards_weights: bool = False
+
+
+def _automodel(rank: Rank, spec: ModelSpec) -> object:
+    from nemo_rl.training.backends.automodel.worker import AutomodelWorker
+
+    return AutomodelWorker(rank, spec)
+
+
+def _megatron(rank: Rank, spec: ModelSpec) -> object:
+    from nemo_rl.training.backends.megatron.library import import_megatron
+
+    import_megatron(rank.device)
+    from nemo_rl.training.backends.megatron.worker import MegatronWorker
+
+    return MegatronWorker(rank, spec)
+
+
+AUTOMODEL = Backend("Automodel", _automodel, shards_weights=True)
+MEGATRON = Backend("Megatron", _megatron, limits.problems, "mcore")
+
+
+def backend_of(policy: PolicyConfig) -> Backend:
+    if not policy.trainer:
+        return MEGATRON if policy.megatron_cfg.enabled else AUTOMODEL
+    backend = plugins.load(policy.trainer, "policy.trainer")
+    if not isinstance(backend, Backend):
+        raise UserError(f"policy.trainer={policy.trainer} must name a nemo_rl.training.registry.Backend")
+    return backend

@@ -1,0 +1,230 @@
+"""One rank of a Trainer: the verbs that `MeshTrainer` calls, and the few things that a back end fills in."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_rl.cluster import progress, transfer
+from nemo_rl.durable import Fingerprint
+from nemo_rl.models import lora
+from nemo_rl.objectives.interface import Denominator, Head, Loss
+from nemo_rl.training.forward import Forward, Pass
+from nemo_rl.training.offload import Offload
+from nemo_rl.training.optimizer import step_scheduler
+from nemo_rl.training.packing import MicroBatch
+from nemo_rl.training.saving import Snapshot, begin_writing
+from nemo_rl.training.schedule import run_schedule
+from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
+
+
+class Worker(ABC):
+    """`module` is what this rank holds of the model. `own` has its stage's tensors, under their `state_dict` names in
+    the Hugging Face model and in their whole shapes, with a tied one only on the stage that has its first name. Their
+    values are never read, so they may be on the meta device.
+    """
+
+    model: nn.Module | None = None
+    """A Hugging Face model, if an engine in this process may run it in place."""
+    optimizer: Any = None
+    """Has `step`, `zero_grad` and `param_groups`. A frozen model has none."""
+    scheduler: Any = None
+
+    def __init__(self, spec: ModelSpec, forward: Forward, module: nn.Module, own: dict[str, Tensor]) -> None:
+        self.spec, self.forward, self.module, self.own = spec, forward, module, own
+        self.mesh, self.device = forward.mesh, forward.device
+        self.lora = spec.policy.parallelism.lora_cfg
+        self._weights_away, self._state_away = Offload(self.device), Offload(self.device)
+
+    # What a back end supplies.
+
+    @abstractmethod
+    def whole(self, kind: TensorKind, name: str) -> Tensor:
+        """One of `own`, or its gradient. All ranks of the stage ask together, and only the first's answer is used."""
+
+    @abstractmethod
+    def finish_gradients(self) -> None:
+        """Turn what the backward passes left into the gradient that one device would have."""
+
+    @abstractmethod
+    def clip_gradients(self) -> float:
+        """Scale the gradient down to the recipe's limit. Returns its norm before that, the same on every rank."""
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot:
+        """What this rank writes of a checkpoint. With LoRA, only the weights that are trained are saved."""
+
+    @abstractmethod
+    def restore(self, folder: Path) -> None:
+        """Read weights and optimizer state, whichever layout wrote them."""
+
+    @abstractmethod
+    def blocks(self) -> dict[str, nn.Module]:
+        """The modules whose outputs `nemo-rl verify` compares, by the name of the same one in Hugging Face's model."""
+
+    def optimizer_state(self) -> Iterable[Tensor]:
+        """What can leave the device between optimizer steps."""
+        return [value for own in self.optimizer.state.values() for value in own.values() if isinstance(value, Tensor)]
+
+    # Passes.
+
+    def infer(self, micro_batches: list[MicroBatch], head: Head, adapter: bool) -> list[Inference]:
+        results = [Inference({}, []) for _ in micro_batches]
+
+        def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
+            if self.mesh.reports:
+                results[index].outputs.update({name: values.cpu() for name, values in outputs.items()})
+            results[index].routes.extend(self.forward.routes(work))
+
+        with nullcontext() if adapter else lora.switched_off(self.module):
+            self.run(micro_batches, head, keep, backward=False)
+        return results
+
+    def trace(self, micro_batches: list[MicroBatch], head: Head) -> list[list[tuple[str, Tensor, Tensor]]]:
+        """For each micro-batch, `Forward.fingerprints` of the output of each block and norm."""
+        seen: dict[str, Any] = {}
+        traces = []
+        with ExitStack() as hooks:
+            for name, module in self.blocks().items():
+                hooks.enter_context(module.register_forward_hook(lambda *call, name=name: seen.update({name: call[2]})))
+            self.run(
+                micro_batches, head, lambda _, work, __: traces.append(self.forward.fingerprints(work, seen)), False
+            )
+        return traces
+
+    def sums(
+        self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
+    ) -> dict[tuple[str, Denominator], float]:
+        """Sum the loss and its metrics, and add the gradient over `trained` to the parameters'."""
+        totals: dict[tuple[str, Denominator], Tensor] = {}
+
+        def objective(micro: MicroBatch, work: Pass, outputs: dict[str, Tensor]) -> Tensor | None:
+            if not self.mesh.last_stage:
+                return None
+            if not micro.indices:  # a filler goes through every collective, and adds nothing
+                return torch.stack(list(outputs.values())).sum() * 0
+            result = loss(outputs, work.batch)
+            for name, part in [*(("loss", term) for term in result.terms), *result.metrics.items()]:
+                totals[name, part.per] = totals.get((name, part.per), 0) + part.total.detach().double()
+            terms = [term.total / max(counts[term.per], 1) for term in result.terms]
+            return torch.stack(terms).sum() * self.mesh.averaged
+
+        self.run(forward_only, loss.head, lambda i, *rest: objective(forward_only[i], *rest), backward=False)
+        self.run(trained, loss.head, lambda i, *rest: objective(trained[i], *rest), backward=True)
+        return {key: total.item() for key, total in totals.items()} if self.mesh.reports else {}
+
+    def run(
+        self,
+        micro_batches: list[MicroBatch],
+        head: Head,
+        finish: Callable[[int, Pass, dict[str, Tensor]], Tensor | None],
+        backward: bool,
+    ) -> None:
+        self._weights_away.come_back()
+        prepare = cache(lambda index: self.forward.prepare(micro_batches[index]))
+
+        def forward(index: int, received: Tensor | None) -> Any:
+            work = prepare(index)
+            prepare.cache_clear()
+            outputs = self.forward(work, head, received)
+            objective = finish(index, work, outputs)
+            return objective if self.mesh.last_stage else outputs["hidden"]
+
+        with torch.set_grad_enabled(backward):
+            run_schedule(self.mesh, len(micro_batches), lambda i: self.forward.boundary(prepare(i)), forward, backward)
+
+    # Updates.
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def step(self) -> tuple[float, float]:
+        """Clip and update, unless the gradient is not finite. Returns its norm before clipping, and the rate."""
+        norm = self.clip_gradients()
+        if math.isfinite(norm):
+            self.come_back()
+            self.optimizer.step()
+        self.clear_gradients()
+        return norm, float(self.optimizer.param_groups[0]["lr"])
+
+    def step_scheduler(self) -> None:
+        if self.scheduler:
+            step_scheduler(self.scheduler)
+
+    def offload(self, keep_weights: bool) -> None:
+        if self.optimizer:
+            self._state_away.leave(self.optimizer_state())
+        if not keep_weights:
+            self._weights_away.leave(self.module.parameters())
+
+    def come_back(self) -> None:
+        self._weights_away.come_back()
+        self._state_away.come_back()
+
+    # Checkpoints.
+
+    def begin_save(self, folder: Path) -> None:
+        self.come_back()
+        self._saving = begin_writing(self.snapshot(), folder, self.mesh)
+
+    def saved(self) -> dict[str, Fingerprint] | OSError | None:
+        """This rank's files, the reason why it could not write them, or None while it is still writing."""
+        if not self._saving.done():
+            return None
+        return error if isinstance(error := self._saving.exception(), OSError) else self._saving.result()
+
+    def load(self, folder: Path, steps: int) -> None:
+        """The scheduler is replayed rather than stored, so a changed rate or schedule takes effect."""
+        self.come_back()
+        self.restore(folder)
+        with warnings.catch_warnings(action="ignore"):  # that it is stepped without the optimizer
+            for _ in range(steps):
+                self.step_scheduler()
+
+    # Whole tensors.
+
+    def sizes(self, kind: TensorKind) -> dict[str, int]:
+        """The bytes of each whole tensor of this stage, from one of its ranks."""
+        tensors = self._tensors(kind) if self.mesh.leads_stage else {}
+        return {name: tensor.numel() * self._dtype(kind, tensor).itemsize for name, tensor in tensors.items()}
+
+    def gather(self, kind: TensorKind, names: list[str]) -> dict[str, Tensor]:
+        """The named tensors, whole, from the first rank of the stage that has them."""
+        return self._gather(kind, names, torch.device("cpu"))
+
+    def send(self, names: list[str], link: transfer.Link) -> transfer.Bucket | None:
+        """Start the named tensors on their way to an engine."""
+        tensors = self._gather("refit", names, self.device)
+        return transfer.send(link, tensors, self.device) if self.mesh.rank == link.source else None
+
+    def _gather(self, kind: TensorKind, names: list[str], device: torch.device) -> dict[str, Tensor]:
+        self._weights_away.come_back()
+
+        def fetch(name: str) -> Tensor | None:
+            return self.whole(kind, name).float() if name in self.own else None
+
+        tensors, gathered = self._tensors(kind), {}
+        for name in filter(tensors.__contains__, names):
+            value = self.whole(kind, name)
+            if self.lora.enabled and kind in ("refit", "export"):
+                value = lora.merged(name, value, fetch, self.lora)
+            if self.mesh.leads_stage:
+                gathered[name] = value.to(device, self._dtype(kind, tensors[name]), copy=True)
+            progress.tick()
+        return gathered
+
+    def _dtype(self, kind: TensorKind, tensor: Tensor) -> torch.dtype:
+        """Buffers keep theirs: training does not cast them, so the engine must not get a router's bias rounded."""
+        return self.forward.dtype if kind == "refit" and isinstance(tensor, nn.Parameter) else tensor.dtype
+
+    def _tensors(self, kind: TensorKind) -> dict[str, Tensor]:
+        if kind == "gradients":
+            return {name: tensor for name, tensor in self.own.items() if tensor.requires_grad}
+        return {name: tensor for name, tensor in self.own.items() if kind == "masters" or not lora.is_adapter(name)}

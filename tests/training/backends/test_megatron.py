@@ -1,0 +1,335 @@
+"""Real Megatron workers on gloo. `tools/layout_table.py --megatron` runs the whole matrix."""
+
+from contextlib import ExitStack, nullcontext
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from nemo_rl.cli.main import main
+from nemo_rl.cluster.local import LocalGroup
+from nemo_rl.cluster.start import start_cluster
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.metrics import values
+from nemo_rl.objectives.interface import TokenLogprobs
+from nemo_rl.objectives.supervised import NLLLoss
+from nemo_rl.training.trainer import build_trainer
+from tests import tiny
+from tests.run.checkpoints.runs import TinyRun
+from tests.training import megatron, oracle
+from tests.training.backends import probes
+from tests.training.megatron import Case
+from tools import kill_and_resume
+
+pytestmark = pytest.mark.mcore
+nightly, gpu = pytest.mark.nightly, pytest.mark.gpu
+KEY = "policy.megatron_cfg"
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 16}
+
+# Between them: every technique, family and algorithm.
+COVERING = [
+    Case("llama", "DP 2", "sft"),
+    Case("qwen3", "TP 2"),
+    Case("gemma3", "TP 2+SP"),
+    Case("qwen3", "PP 2, recomputed", "dpo"),
+    Case("llama", "CP 2"),
+    Case("qwen3_moe", "EP 2"),
+    Case("qwen2", "PP 2", "rm"),
+    Case("gemma3", "TP 2+SP", "dpo", lora=True),
+]
+
+
+@pytest.fixture(scope="module")
+def clusters():
+    """`clusters(n)` is a cluster of n workers, which is kept until another is asked for: the import is slow."""
+    held = {}
+    with ExitStack() as stack:
+
+        def cluster(size, device="cpu"):
+            if (size, device) not in held:
+                held.clear()
+                stack.close()
+                config = ClusterConfig(device=device, gpus_per_node=size, hang_timeout_s=300)
+                held[size, device] = stack.enter_context(start_cluster(config, None, "mcore"))
+            return held[size, device]
+
+        yield cluster
+
+
+@pytest.fixture
+def make(clusters):
+    def make(folder, layout, lora=False, cfg=None, **changes):
+        policy = megatron.policy_of(folder, layout, lora, cfg, **changes)
+        return build_trainer(policy, clusters(megatron.LAYOUTS[layout][0]).training)
+
+    return make
+
+
+def assert_case(case, folder, workers):
+    gradient, name, steps = megatron.measure(case, folder, workers)
+    assert gradient < megatron.TOLERANCE, name
+    assert steps < megatron.TOLERANCE
+
+
+def assert_gradients(trainer, model, batch):
+    expected = oracle.sft_loss(model, batch)
+    assert values(trainer.backward(batch, NLLLoss()))["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    error, name = oracle.worst_error(oracle.gathered(trainer, "gradients"), oracle.gradients(model, expected))
+    assert error < 1e-5, name
+
+
+@pytest.mark.parametrize("case", COVERING, ids=str)
+def test_a_layout_gives_automodels_numbers(clusters, tiny_model, case):
+    assert case in megatron.matrix()
+    assert_case(case, tiny_model(case.family), clusters(case.workers).training)
+
+
+def stored(folder):
+    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "precision"),
+    [
+        ("llama", "TP 2", "float32"),
+        ("qwen2", "TP 2", "bfloat16"),
+        ("qwen3", "PP 2", "float32"),
+        ("gemma3", "TP 2", "float32"),
+        ("qwen3_moe", "EP 2", "bfloat16"),
+        ("qwen3", "DP 2", "bfloat16"),
+    ],
+)
+def test_hugging_face_to_megatron_and_back_keeps_every_bit(make, tmp_path, family, layout, precision):
+    """The vocabulary is odd, so TP pads it. Qwen2, Qwen3 and Gemma have tied embeddings."""
+    model = tiny.plain(tiny.save(tmp_path / "in", family))
+    model.model.norm.weight.data[0] = -0.0
+    model.save_pretrained(tmp_path / "in")
+    make(str(tmp_path / "in"), layout, cfg={"freeze_moe_router": True}, precision=precision).export(tmp_path / "out")
+    ours, expected = (
+        {name: (value.shape, value.numpy().tobytes()) for name, value in stored(tmp_path / side).items()}
+        for side in ("out", "in")
+    )
+    assert ours == expected
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen2", "TP 2"), ("qwen3_moe", "EP 2")])
+def test_the_bridges_own_export_reads_the_imported_model_as_the_original(make, tiny_model, tmp_path, family, layout):
+    folder = tiny.save(tmp_path, family)
+    trainer = make(folder, layout)
+    converted = trainer.workers.create(probes.with_bridge_export, trainer._spec).call("converted")[0]
+    original = stored(tmp_path)
+    torch.testing.assert_close({name: converted[name] for name in original}, original, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"rope_scaling": LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 3.0}}),
+        ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
+        ("qwen3", {"use_sliding_window": True, **tiny.WINDOWED}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+    ],
+)
+def test_a_models_own_rotation_window_and_routing_are_kept(make, tmp_path, family, changes):
+    folder = tiny.save(tmp_path, family, **changes)
+    assert_gradients(make(folder, "CP 2"), tiny.plain(folder), oracle.sample_batch())
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "cfg"),
+    [
+        ("qwen3", "PP 2", {"num_layers_in_first_pipeline_stage": 1}),
+        ("llama", "PP 2, recomputed", {"num_layers_in_last_pipeline_stage": 1, "recompute_granularity": "selective"}),
+        (
+            "llama",
+            "TP 2+SP",
+            megatron.RECOMPUTED | {"recompute_granularity": "selective", "recompute_modules": ["mlp"]},
+        ),
+        ("qwen3_moe", "EP 2", {"moe_token_dispatcher_type": "allgather", "moe_router_dtype": "fp64"}),
+        ("qwen3_moe", "TP 2+SP", {"optimizer": {"use_distributed_optimizer": False}}),
+    ],
+)
+def test_settings_that_save_memory_or_time_change_no_gradient(make, tiny_model, family, layout, cfg):
+    folder = tiny_model(family, num_hidden_layers=3)
+    trainer = make(folder, layout, cfg=cfg, sequence_packing={"train_mb_tokens": 31})
+    assert_gradients(trainer, tiny.plain(folder), oracle.sample_batch())
+
+
+@pytest.mark.parametrize("distributed", [True, False])
+def test_megatrons_optimizer_and_scheduler_do_what_their_keys_say(make, tiny_model, distributed):
+    adam = {"lr": 1e-2, "min_lr": 1e-3, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_eps": 1e-4, "clip_grad": 0.3}
+    cfg = {
+        "optimizer": adam | {"weight_decay": 2.0, "use_distributed_optimizer": distributed},
+        "scheduler": {"lr_warmup_iters": 2, "lr_warmup_init": 2e-3, "lr_decay_style": "cosine", "lr_decay_iters": 5},
+    }
+    trainer, model = make(tiny_model("qwen3"), "DP 2", cfg=cfg), tiny.plain(tiny_model("qwen3"))
+    batch = oracle.sample_batch()
+    groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 2.0 * (n - 1)} for n in (1, 2)]
+    optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-4)
+    for lr in (2e-3, 6e-3, 1e-2, 1e-3 + 9e-3 * 0.75, 1e-3 + 9e-3 * 0.25, 1e-3, 1e-3):
+        assert values(trainer.train(batch, NLLLoss()))["lr"] == pytest.approx(lr)
+        optimizer.zero_grad()
+        oracle.sft_loss(model, batch).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+    assert oracle.worst_error(oracle.gathered(trainer, "masters"), dict(model.named_parameters()))[0] < 1e-5
+
+
+@pytest.mark.parametrize("layout", ["EP 2", "PP 2, recomputed", "TP 2+SP", "CP 2"])
+def test_router_replay_trains_with_the_experts_that_were_first_chosen(make, tiny_model, layout):
+    model, batch = tiny.plain(tiny_model("qwen3_moe")), oracle.sample_batch()
+    changes = {"router_replay": {"enabled": True}, "sequence_packing": {"train_mb_tokens": 40}}
+    trainer = make(tiny_model("qwen3_moe"), layout, **changes)
+    trainer.infer(batch, TokenLogprobs())
+    ids, real = oracle.padded(batch)
+    logits = torch.stack(model(ids, output_router_logits=True).router_logits, 1)[real.flatten()]
+    assert torch.equal(batch.tokens["routed_experts"].long().sort().values, logits.topk(2).indices.sort().values)
+
+    routes = batch.tokens["routed_experts"] = (batch.tokens["routed_experts"] + 1) % 4  # not what they would choose
+    for index, layer in enumerate(model.model.layers):
+        chosen = torch.zeros(real.numel(), 2, dtype=torch.long).index_put((real.flatten(),), routes[:, index].long())
+        layer.mlp.gate.register_forward_hook(lambda _, x, y, at=chosen: (y[0], y[0].softmax(-1).gather(1, at), at))
+    assert_gradients(trainer, model, batch)
+
+
+def test_an_adapter_on_one_stage_alone_is_trained(make, tiny_model):
+    peft = {"enabled": True, "target_modules": ["*.layers.1.self_attention.linear_qkv"], "exclude_modules": ["k_proj"]}
+    trainer = make(tiny_model(), "PP 2", cfg={"peft": peft}, optimizer={"kwargs": {"lr": 1e-2}})
+    assert values(trainer.train(oracle.sample_batch(), NLLLoss()))["lr"] == 1e-2
+    masters, model = oracle.gathered(trainer, "masters"), tiny.plain(tiny_model())
+    adapted = {name.removesuffix(".lora_B") for name, value in masters.items() if "lora_B" in name and value.any()}
+    assert adapted == {"model.layers.1.self_attn.q_proj", "model.layers.1.self_attn.v_proj"}
+    oracle.add_lora(model, masters, 4)
+    assert_gradients(trainer, model, oracle.sample_batch())
+
+
+@pytest.mark.parametrize(
+    ("family", "cfg", "layouts"),
+    [
+        ("qwen3", {}, ["Automodel", "TP 2", "PP 2", "DP 2", "Automodel"]),
+        ("qwen3_moe", {}, ["EP 2", "TP 2+SP", "Automodel", "EP 2"]),
+        ("qwen3_moe", {"freeze_moe_router": True}, ["EP 2", "PP 2"]),
+        ("llama", {"optimizer": {"optimizer": "sgd", "lr": 0.1, "use_distributed_optimizer": False}}, ["DP 2", "TP 2"]),
+    ],
+    ids=str,
+)
+def test_each_layout_or_back_end_goes_on_from_the_one_before(make, tiny_model, tmp_path, family, cfg, layouts):
+    folder, batch, settings = tiny_model(family), oracle.sample_batch(), {"optimizer": {"kwargs": {"lr": 1e-3}}}
+
+    def build(layout):
+        if layout == "Automodel":
+            return build_trainer(oracle.policy_config(folder, **settings), LocalGroup("cpu"))
+        return make(folder, layout, cfg=cfg, **settings)
+
+    def two_steps(trainer):
+        return [values(trainer.train(batch, NLLLoss()))[name] for name in ("loss", "grad_norm")]
+
+    unbroken = build(layouts[0])
+    expected = [two_steps(unbroken) for _ in layouts]
+    for index, layout in enumerate(layouts):
+        trainer = build(layout)
+        if index:
+            trainer.load(tmp_path / str(index - 1), 2 * index)
+        assert two_steps(trainer) == pytest.approx(expected[index], rel=megatron.TOLERANCE), layout
+        trainer.save(tmp_path / str(index))()
+    if family == "qwen3_moe":
+        router = "model.layers.0.mlp.gate.weight"
+        same = torch.equal(oracle.gathered(trainer, "masters")[router], tiny.plain(folder).get_parameter(router))
+        assert same == bool(cfg)
+
+
+@pytest.fixture
+def on_two(clusters, monkeypatch):
+    """Has commands run on the module's two workers."""
+    monkeypatch.setattr("nemo_rl.run.loop.start_cluster", lambda *_: nullcontext(clusters(2)))
+    return [f"{KEY}.enabled=true", "policy.generation.backend=builtin"]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("gemma3", ["tensor_model_parallel_size=2", "sequence_parallel=true", "peft.enabled=true"]),
+        ("qwen3_moe", ["pipeline_model_parallel_size=2", "freeze_moe_router=true"]),
+    ],
+)
+def test_verify_compares_megatron_with_automodel(on_two, tiny_model, tmp_path, capsys, family, overrides):
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        f"policy: {{model_name: {tiny_model(family)}}}\nlogger: {{log_dir: {tmp_path}}}\n"
+        "cluster: {gpus_per_node: 2}\ndata: {train: {dataset_name: arithmetic}}"
+    )
+    assert main(["verify", "--config", str(recipe), *on_two, *(f"{KEY}.{entry}" for entry in overrides)]) == 0
+    printed = capsys.readouterr().out
+    assert "Comparing Megatron" in printed and printed.count("agrees") == 5
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_runs_checkpoint_is_exported_and_evaluated(on_two, tiny_model, tmp_path, lora):
+    run = TinyRun(tmp_path, "grpo", tiny_model("qwen3"), steps=2, workers=2)
+    assert run(*on_two, f"{KEY}.tensor_model_parallel_size=2", f"{KEY}.peft.enabled={lora}") == 0
+    assert all(line["train/token_mult_prob_error"] < 1.0001 for line in run.metrics()[1:])
+    assert main(["export", str(run.checkpoints / "step_2"), str(tmp_path / "out")]) == 0
+    base, batch = tiny.plain(tiny_model("qwen3")), oracle.sample_batch()
+    before = oracle.logprobs(base, batch)
+    exported = PeftModel.from_pretrained(base, tmp_path / "out") if lora else tiny.plain(tmp_path / "out")
+    expected = oracle.logprobs(tiny.plain(run.log / "model"), batch)
+    torch.testing.assert_close(oracle.logprobs(exported, batch), expected, atol=1e-5, rtol=0)
+    assert (expected - before).abs().max() > 1e-3
+
+    (recipe := tmp_path / "eval.yaml").write_text(
+        f"generation: {{model_name: {run.checkpoints / 'step_2'}, max_new_tokens: 2, backend: builtin}}\n"
+        f"eval: {{save_path: {tmp_path / 'scores'}, max_samples: 2}}\ndata: {{dataset_name: arithmetic}}"
+    )
+    assert main(["eval", "--config", str(recipe)]) == 0
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("algorithm", "workers", "kills", "overrides"),
+    [
+        ("grpo", 1, 1, []),
+        pytest.param("sft", 2, 2, [], marks=nightly),
+        pytest.param(
+            "dpo", 2, 1, [f"{KEY}.pipeline_model_parallel_size=2", "policy.precision=bfloat16"], marks=nightly
+        ),
+    ],
+)
+def test_a_killed_run_resumes_exactly(tmp_path, tiny_model, algorithm, workers, kills, overrides):
+    overrides = [f"{KEY}.enabled=true", *overrides]
+    assert kill_and_resume.trial(tmp_path, tiny_model("qwen3"), algorithm, workers, kills, 1, overrides).problems == []
+
+
+@nightly
+@pytest.mark.parametrize("case", [case for case in megatron.matrix() if case not in COVERING], ids=str)
+def test_every_layout_gives_automodels_numbers(clusters, tiny_model, case):
+    assert_case(case, tiny_model(case.family), clusters(case.workers).training)
+
+
+@gpu
+@pytest.mark.parametrize("impl", ["transformer_engine", "local"])
+@pytest.mark.parametrize(("family", "lora"), [("qwen3", False), ("gemma3", True), ("qwen3_moe", False)])
+def test_a_gpu_trains_and_resumes_in_bfloat16_with_either_kind_of_layer(
+    clusters, tiny_model, tmp_path, family, lora, impl
+):
+    workers, batch = clusters(1, "cuda").training, oracle.sample_batch()
+    policy = megatron.policy_of(
+        tiny_model(family), "one worker", lora, {"transformer_impl": impl}, precision="bfloat16"
+    )
+    trainer, resumed = build_trainer(policy, workers), build_trainer(policy, workers)
+    expected = oracle.sft_loss(tiny.plain(tiny_model(family)), batch).item()
+    assert values(trainer.train(batch, NLLLoss()))["loss"] == pytest.approx(expected, rel=2e-2)
+    trainer.save(tmp_path)()
+    resumed.load(tmp_path, 1)
+    for _ in range(2):
+        assert values(resumed.train(batch, NLLLoss())) == pytest.approx(values(trainer.train(batch, NLLLoss())), 1e-3)
+    assert workers.create(probes.modules).call("has", "nemo_rl.training.backends.megatron.cpu") == [False]
+
+
+@gpu
+@pytest.mark.parametrize("case", COVERING, ids=str)
+def test_a_layout_on_gpus_gives_automodels_numbers(clusters, tiny_model, case):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    assert_case(case, tiny_model(case.family), clusters(2, "cuda").training)

@@ -1,0 +1,85 @@
+"""What the Megatron back end refuses, and how a recipe chooses a back end. Megatron is not imported."""
+
+import sys
+
+import pytest
+import torch
+
+from nemo_rl.cluster import wire
+from nemo_rl.models.loading import load_config
+from nemo_rl.training import layout, memory
+from nemo_rl.training.trainer import training_extra
+from tests.training import oracle
+from tests.training.megatron import PP, SP, TP
+
+KEY = "policy.megatron_cfg"
+
+
+def policy_of(folder, cfg, **changes):
+    return oracle.policy_config(folder, megatron_cfg={"enabled": True} | cfg, **changes)
+
+
+@pytest.mark.parametrize(
+    ("family", "workers", "cfg", "changes", "message"),
+    [
+        ("llama", 1, {"fp8_cfg": {"enabled": True}}, {}, f"{KEY}.fp8_cfg.enabled=true needs CUDA"),
+        ("llama", 1, {"transformer_impl": "transformer_engine"}, {}, "transformer_impl=transformer_engine needs CUDA"),
+        ("gemma2", 1, {}, {}, "the model is a `gemma2`; train it on Automodel"),
+        ("llama", 1, {}, {"hf_config_overrides": {"attention_bias": True}}, "with attention_bias=True"),
+        ("qwen3_moe", 1, {}, {"hf_config_overrides": {"mlp_only_layers": [0]}}, "with mlp_only_layers=[0]"),
+        ("llama", 3, TP, {}, f"{KEY}: tensor_model_parallel_size=2 × context_parallel_size=1 × pipeline_model_"),
+        ("llama", 2, TP, {"hf_config_overrides": {"intermediate_size": 49}}, "the model's 49 MLP columns"),
+        ("llama", 2, {"expert_model_parallel_size": 2}, {}, f"{KEY}.expert_model_parallel_size=2 does not divide"),
+        ("llama", 2, PP, {"hf_config_overrides": {"num_hidden_layers": 3}}, "leaves 3 of the model's 3 layers for 2"),
+        ("llama", 2, PP | {"num_layers_in_first_pipeline_stage": 2}, {}, "leaves 0 of the model's 2 layers for 1"),
+        ("qwen3_moe", 2, TP, {}, f"needs {KEY}.sequence_parallel=true"),
+        ("qwen3_moe", 1, {"moe_router_load_balancing_type": "aux_loss"}, {}, "which is not built; set it to none"),
+        ("llama", 2, {}, {"dtensor_cfg": {"tensor_parallel_size": 2}}, f"set {KEY}.tensor_model_parallel_size instead"),
+        ("llama", 1, {}, {"dtensor_cfg": {"lora_cfg": {"enabled": True}}}, f"set {KEY}.peft instead"),
+        ("llama", 1, {}, {"optimizer": {"name": "torch.optim.Adafactor"}}, "is not one of Megatron's"),
+        ("llama", 1, {}, {"optimizer": {"kwargs": {"amsgrad": True}}}, "kwargs.amsgrad cannot be passed"),
+        ("llama", 1, {"optimizer": {"optimizer": "sgd"}}, {}, "use_distributed_optimizer=false"),
+        ("llama", 1, {"scheduler": {"lr_decay_style": "cosine"}}, {}, "needs lr_decay_iters"),
+        ("llama", 1, {"scheduler": {"lr_warmup_iters": 2, "lr_warmup_init": 1}}, {}, "is above the learning rate"),
+    ],
+)
+def test_what_megatron_cannot_do_is_refused_by_name(tiny_model, family, workers, cfg, changes, message):
+    policy = policy_of(tiny_model(family), cfg, **changes)
+    (problem,) = layout.problems(policy, workers, load_config(policy), "cpu")
+    assert message in problem
+
+
+@pytest.mark.parametrize(
+    ("family", "cfg", "changes"),
+    [
+        ("llama", {"moe_router_load_balancing_type": "aux_loss", "fp8_cfg": {"enabled": True}}, {"precision": "auto"}),
+        ("qwen3_moe", SP | {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0}, {}),
+        ("gemma3", {}, {"dtensor_cfg": {"enabled": False, "cpu_offload": True}}),
+    ],
+)
+def test_what_does_nothing_or_has_its_device_is_accepted_without_importing_megatron(tiny_model, family, cfg, changes):
+    policy = policy_of(tiny_model(family), cfg, **changes)
+    assert layout.problems(policy, 2, load_config(policy), "cuda") == []
+    assert training_extra(policy) == "mcore" and "megatron.core" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("nowhere.py:BACKEND", "there is no file"), ("torch.optim.SGD", "must name a nemo_rl.")]
+)
+def test_a_trainer_that_is_no_back_end_is_refused(name, message):
+    (problem,) = layout.problems(oracle.policy_config("any", trainer=name), 1, None)
+    assert message in problem
+
+
+def test_the_memory_estimate_shards_only_the_optimizers_share(tiny_model):
+    policy = policy_of(tiny_model(), {})
+    config, count = load_config(policy), sum(p.numel() for p in oracle.tiny.plain(tiny_model()).parameters())
+    parts = memory.estimate(policy, config, 4, torch.bfloat16, 64, reference=True)
+    per_weight = {"weights": 2, "reference model": 2, "gradients": 4, "master weights": 1, "optimizer state": 2}
+    assert {name: parts[name] / count for name in per_weight} == pytest.approx(per_weight, rel=1e-3)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_moe"])
+def test_a_config_crosses_to_another_environment_as_its_values(tiny_model, family):
+    config = load_config(oracle.policy_config(tiny_model(family)))
+    assert wire.unpack(wire.pack(config)).to_dict() == config.to_dict()
