@@ -58,7 +58,7 @@ def _training(recipe: Recipe, unchecked: list[str]) -> Preflight:
     if found.workers:
         _section("A step", _step(recipe, found, found.workers))
     if found.config:
-        _section("Model quirks", quirks.describe(found.config, recipe.policy.dtensor_cfg.tensor_parallel_size))
+        _section("Model quirks", quirks.describe(found.config, recipe.policy.parallelism.tensor_parallel_size))
     if found.data and found.tokenizer is not None:
         with found.attempt():
             _section("Training data", describe(found.data.train, found.tokenizer))

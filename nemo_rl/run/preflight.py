@@ -70,13 +70,14 @@ def total_steps(recipe: Recipe, batches: int | None) -> int | None:
 def preflight(recipe: Recipe) -> Preflight:
     """Go as far as possible past each problem, so that all are reported at once."""
     found, policy, loop = Preflight(), recipe.policy, recipe.loop
+    device = expected_device(recipe.cluster)
     with found.attempt():
         found.workers = placement.plan(recipe.cluster, colocation(recipe))
     with found.attempt():
         found.config = load_config(policy)
         found.problems += _model_problems(recipe, found.config)
     if found.workers:
-        found.problems += layout.problems(policy, found.workers.training_workers, found.config)
+        found.problems += layout.problems(policy, found.workers.training_workers, found.config, device)
     if policy.reward_model_cfg.enabled not in (None, recipe.scalar_head):
         found.problems.append("policy.reward_model_cfg.enabled must be true for `rm` and false otherwise; remove it")
     if found.config or policy.tokenizer.name not in (None, policy.model_name):
@@ -112,7 +113,7 @@ def preflight(recipe: Recipe) -> Preflight:
         found.problems += _rollout_problems(recipe)
         if found.workers:
             with found.attempt():
-                setting = Setting(policy, found.config, expected_device(recipe.cluster), found.workers.generation)
+                setting = Setting(policy, found.config, device, found.workers.generation)
                 found.problems += engines.problems(setting, recipe.grpo.async_grpo)
         named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
         names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
@@ -123,8 +124,8 @@ def preflight(recipe: Recipe) -> Preflight:
 def _model_problems(recipe: Recipe, config: PreTrainedConfig) -> Iterator[str]:
     policy = recipe.policy
     model = skeleton(config, scalar_head=recipe.scalar_head)
-    if policy.dtensor_cfg.lora_cfg.enabled:
-        lora.targets(model, policy.dtensor_cfg.lora_cfg)
+    if policy.parallelism.lora_cfg.enabled:
+        lora.targets(model, policy.parallelism.lora_cfg, policy.key("lora_cfg"))
     yield from position_problems(policy, config, model)
 
 

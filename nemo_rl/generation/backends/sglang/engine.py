@@ -18,6 +18,7 @@ if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":  # before SGLang, here and in
     from nemo_rl.generation.backends.sglang import cpu
 
 from sglang.srt.entrypoints import engine as offline
+from sglang.srt.layers import sampler
 from sglang.srt.managers import io_struct
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
@@ -36,7 +37,13 @@ def _run_scheduler(*args: Any, **kwargs: Any) -> Any:
         info.sampling_seed = seeds.to(info.temperatures.device, non_blocking=True)
         return info
 
+    def beside_greedy(probs: torch.Tensor, top_ks: torch.Tensor, *rest: Any, **_: Any) -> torch.Tensor:
+        """With a greedy row in the batch, SGLang would sort every row, and so give each token another's noise."""
+        drawn = sampler.sampling_from_probs_torch(probs, *rest[-2:])
+        return torch.where(top_ks == 1, probs.argmax(-1).to(drawn.dtype), drawn)
+
     SamplingBatchInfo.from_schedule_batch = staticmethod(seeded)
+    sampler.top_k_top_p_min_p_sampling_from_probs_torch = beside_greedy
     return offline.run_scheduler_process(*args, **kwargs)
 
 
