@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import logging
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -32,8 +32,8 @@ class Table:
 
     def __init__(self, rows: Rows, origin: Origin, kind: Kind) -> None:
         self.rows = rows
-        self.task_reader: Callable[[Row], object] | None = None
-        """Refuses or drops the rows that the environment could not score."""
+        self.task_readers: list[Callable[[Row], object]] = []
+        """These refuse or drop the rows that the environment could not score."""
         self._kind: Kind = kind
         config, key, names = origin.config, origin.key, {}
         first_rows = range(min(len(rows), ROWS_FOR_COLUMNS))
@@ -76,8 +76,8 @@ class Table:
             if self._adapter:
                 row = row | self._adapted(row)
             sample = self.layout.read(row)
-            if self.task_reader:
-                self.task_reader({"ground_truth": sample.ground_truth} | row)
+            for reader in self.task_readers:
+                reader({"ground_truth": sample.ground_truth} | row)
             return sample, row
         except BadRow as error:
             raise UserError(f"{self.rows.source(index)}: {error}") from error
@@ -101,6 +101,7 @@ class Source:
     """The rows of all of a dataset's files, numbered as one.
 
     `default_env` scores it unless it or its named set says otherwise. Under `own_rewards`, a row needs no answer.
+    As a mapping, that also gives the built-in rewards which each of those is combined from.
     """
 
     def __init__(
@@ -129,10 +130,12 @@ class Source:
         self.env_name = config.env_name or (named.env_name if named else default_env)
         self.unanswered: str | None = None
         """After `check`, where the first prompt with no answer is."""
-        own = self.env_name in own_rewards
+        own, built_in = self.env_name in own_rewards, [self.env_name]
+        if own:
+            built_in = own_rewards[self.env_name] if isinstance(own_rewards, Mapping) else []
         for table in self._tables:
             table.layout = replace(table.layout, optional_answer=own or self.env_name in READERS)
-            table.task_reader = READERS.get(self.env_name) if kind == "prompt" and not own else None
+            table.task_readers = [READERS[name] for name in built_in if name in READERS and kind == "prompt"]
         self.layout = "; ".join(dict.fromkeys(str(table.layout) for table in self._tables))
         if name := self._tables[0].set_name:
             self.layout = f"{name}, {self.layout}"

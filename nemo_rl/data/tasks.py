@@ -65,12 +65,12 @@ def _inputs_and_outputs(cell: Any, column: str) -> InputsAndOutputs:
         tests = as_structure(cell, column)
     match {"inputs": [], "outputs": []} if tests == {} else tests:
         case {"inputs": list(inputs), "outputs": list(outputs), **rest}:
-            name = rest.get("fn_name") or None
+            name = str(rest.get("fn_name") or "") or None
         case _:
             raise BadRow(f"`{column}` must hold the lists `inputs` and `outputs`, but it is {show(cell)}")
     if len(inputs) != len(outputs):
         raise Unusable("the tests have unequal numbers of inputs and outputs")
-    if name is not None and (not str(name).isidentifier() or keyword.iskeyword(name)):
+    if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
         raise Unusable("`fn_name` is not the name of a Python function", show(name))
     return InputsAndOutputs(inputs, outputs, name)
 

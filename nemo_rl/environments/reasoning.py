@@ -5,6 +5,7 @@ import functools
 import json
 import re
 import resource
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ class ReasoningScorer(PerReplyScorer):
 
 
 def _load() -> Callable[[_Item], float]:
+    warnings.simplefilter("ignore", SyntaxWarning)  # from its dependencies, and from the answers that it evaluates
     import reasoning_gym  # pyright: ignore[reportMissingImports]
 
     # An answer such as `[0] * 10**10` gets evaluated.
@@ -59,7 +61,7 @@ def _load() -> Callable[[_Item], float]:
 
 
 def evaluates(score_answer: Any) -> bool:
-    """reasoning-gym 0.1.25 runs the answers of nine tasks as Python, by `eval` or by sympy's parser."""
+    """reasoning-gym 0.1.25 runs text as Python to score ten of its tasks, by `eval` or by sympy's parser."""
     return not _EVALUATORS.isdisjoint(score_answer.__code__.co_names)
 
 

@@ -110,10 +110,10 @@ def _parts(key: str, config: EnvConfig) -> Iterator[tuple[str, RewardPart]]:
         yield f"{key}.reward_functions.{index}", part.model_copy(update=inherited)
 
 
-def own_rewards(configs: dict[str, EnvConfig]) -> set[str]:
-    """The environments that a recipe defines, and whose rows need no answer."""
+def own_rewards(configs: dict[str, EnvConfig]) -> dict[str, list[str]]:
+    """The environments that a recipe defines and whose rows need no answer, each with its built-in parts."""
     return {
-        name
+        name: [part.name for part in config.reward_functions or () if not _is_users(part)]
         for name, config in configs.items()
         if (_is_users(config) or config.reward_functions) and not _needs_answer(name, config)
     }

@@ -144,6 +144,12 @@ def test_a_row_that_its_environment_could_not_score_is_refused_at_load(write, re
         read(write([{"prompt": "Q"} | columns]), env_name=env)
 
 
+def test_a_problem_with_no_tests_is_dropped_only_where_the_built_in_code_reward_scores_it(load):
+    rows = [APPS, APPS | {"input_output": ""}]
+    for parts, kept in (([], 2), (["format", "code"], 1)):
+        assert len(load(rows, "prompt", own_rewards={"code": parts}).train.usable()) == kept
+
+
 def test_a_copy_of_guru_gives_one_domain(write, read, tmp_path):
     for name in ("train/math__a", "train/logic__b", "online_eval/math__c"):
         row = VERL | {"reward_model": {"ground_truth": name}}

@@ -78,7 +78,8 @@ def test_an_endless_loop_scores_0_and_leaves_the_run_healthy(impatient):
 
 @needs_bubblewrap
 def test_a_program_may_exit_once_it_has_answered_but_not_crash(score):
-    assert score([(f"{RIGHT}\nexit(0)", DOUBLE), (f"{RIGHT}\n1 / 0", DOUBLE)]) == [1, 0]
+    endings = ["exit(0)", "if True: return\nprint(0)", "1 / 0"]
+    assert score([(f"{RIGHT}\n{ending}", DOUBLE) for ending in endings]) == [1, 1, 0]
 
 
 @needs_bubblewrap
@@ -139,17 +140,17 @@ def rows_of(path):
 
 
 @needs_bubblewrap
-@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.nightly)])
-def test_apps_solutions_pass_their_own_problem_and_fail_another(score, public_data, count):
+@pytest.mark.parametrize(("most", "count"), [(1, 5), pytest.param(3, 13, marks=pytest.mark.nightly)])
+def test_apps_solutions_pass_their_own_problem_and_fail_another(score, public_data, most, count):
     rows = rows_of(public_data / "code/apps.jsonl")
-    own = [(code, row) for row in rows for code in json.loads(row["solutions"])[:count]]
-    assert score(own) == [1] * 5 * count
-    assert score([(code, own[index - count][1]) for index, (code, _) in enumerate(own)]) == [0] * 5 * count
+    solutions = [(code, index) for index, row in enumerate(rows) for code in json.loads(row["solutions"])[:most]]
+    assert score([(code, rows[index]) for code, index in solutions]) == [1] * count
+    assert score([(code, rows[index - 1]) for code, index in solutions]) == [0] * count
 
 
 @needs_bubblewrap
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("step", [183, pytest.param(1, marks=pytest.mark.nightly)])
+@pytest.mark.parametrize("step", [366, pytest.param(1, marks=pytest.mark.nightly)])
 def test_mbpp_solutions_pass_and_fail_once_their_values_are_spoilt(score, public_data, step):
     rows = rows_of(public_data / "code/mbpp.jsonl")[::step]
     spoil = "\nimport types\nfor _name, _f in list(globals().items()):\n"

@@ -54,6 +54,6 @@ def test_mistakes_are_found_before_the_run(parts, keys, message):
 
 def test_rows_need_an_answer_if_any_part_does():
     configs = {name: EnvConfig(reward_functions=[{"name": "format"}, {"name": name}]) for name in ("math", "countdown")}
-    assert own_rewards(configs) == {"countdown"}
+    assert own_rewards(configs) == {"countdown": ["format", "countdown"]}
     [problem] = problems(configs, set(configs), [("data.train", name, f"{name}.jsonl:1") for name in configs])
     assert problem.startswith("math.jsonl:1: the row has no answer")

@@ -91,4 +91,4 @@ def test_every_task_accepts_its_own_answer_and_none_runs_a_reply(score, tmp_path
 
     score([(f"open({str(tmp_path / task)!r}, 'w')", pair[0]) for task, pair in made.items()])
     assert list(tmp_path.iterdir()) == []
-    assert sum(evaluates(cls.score_answer) for cls, _ in DATASETS.values()) == 9  # At 0, the screening can go.
+    assert sum(evaluates(cls.score_answer) for cls, _ in DATASETS.values()) == 10  # At 0, the screening can go.

@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 import secrets
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -59,8 +60,33 @@ def cases(solution: str, tests: CodeTests) -> Iterator[Case]:
             same = _same_or_wrapped if wrapped else _same_as_json
             yield _call(solution, "", f"{function}(*{harness.literal(arguments)})", expected, same)
     else:
+        script = _as_script(solution)
         for given, expected in zip(tests.inputs, tests.outputs, strict=True):
-            yield Case(solution, _text(given), functools.partial(_same_words, _text(expected)))
+            yield Case(script, _text(given), functools.partial(_same_words, _text(expected)))
+
+
+class _ReturnsToExits(ast.NodeTransformer):
+    found = False
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        return node
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
+        return node
+
+    def visit_Return(self, node: ast.Return) -> list[ast.stmt]:
+        self.found = True
+        return [ast.Expr(node.value or ast.Constant(None)), ast.Raise(ast.Name("SystemExit"))]
+
+
+def _as_script(solution: str) -> str:
+    """APPS runs a program as a function's body, so its reference solutions end early by a `return` at the top level."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = (returns := _ReturnsToExits()).visit(ast.parse(solution))
+        return ast.unparse(tree) if returns.found else solution
+    except (SyntaxError, ValueError, MemoryError, RecursionError):
+        return solution
 
 
 def _split(test: ast.expr) -> tuple[str, Any]:
