@@ -24,6 +24,7 @@ from nemo_rl.models.loading import skeleton
 from nemo_rl.models.parallel.local import fill, local
 from nemo_rl.training.forward import Forward, Pass
 from nemo_rl.training.initial import InitialWeights
+from nemo_rl.training.layout import Layout
 from nemo_rl.training.mesh import Mesh
 from nemo_rl.training.optimizer import build_optimizer, build_scheduler
 from nemo_rl.training.registry import Backend
@@ -47,10 +48,15 @@ def apply_pp(model: Any, mesh: Mesh, head: str, tied: bool) -> None:
 
 
 def apply_tp(model: Any, devices: DeviceMesh) -> None:
+    plan = {
+        "self_attn.[qkv]_proj": ColwiseParallel(),
+        "self_attn.o_proj": RowwiseParallel(),
+        "mlp.gate_proj": ColwiseParallel(),
+        "mlp.up_proj": ColwiseParallel(),
+        "mlp.down_proj": RowwiseParallel(),
+    }
     for layer in model.model.layers.values():
-        plan: dict[str, Any] = {"self_attn.[qkv]_proj": ColwiseParallel(), "self_attn.o_proj": RowwiseParallel()}
-        plan |= {f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
-        parallelize_module(layer, devices, plan | {"mlp.down_proj": RowwiseParallel()}, src_data_rank=None)
+        parallelize_module(layer, devices, plan, src_data_rank=None)
 
 
 class TitanForward(Forward):
@@ -72,9 +78,8 @@ class TitanForward(Forward):
 
 class TitanWorker(Worker):
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
-        cfg = spec.policy.dtensor_cfg
-        shape = (cfg.pipeline_parallel_size, -1, cfg.tensor_parallel_size)
-        shape = tuple(torch.arange(rank.world_size).view(shape).shape)
+        layout = Layout.of(spec.policy, rank.world_size)
+        shape = (layout.pp, layout.dp, layout.tp)
         self.devices = init_device_mesh(rank.device.type, shape, mesh_dim_names=("pp", "dp", "tp"))
         mesh = Mesh(tp=self.devices.get_group("tp"), pp=self.devices.get_group("pp"))
 
@@ -151,7 +156,7 @@ class TitanWorker(Worker):
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # pyright: ignore
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type: str | None) -> Iterator[str]:

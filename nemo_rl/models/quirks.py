@@ -132,7 +132,7 @@ QUIRKS = (
     Quirk(
         "a vocabulary that the tensor-parallel size does not divide",
         lambda c, tp: setting(c, "vocab_size") % tp,
-        "the last shard is shorter, and no row is added",
+        "the last shard is shorter; Megatron pads it with rows that get no probability",
     ),
     Quirk(
         "{} layers with shared KV",

@@ -280,7 +280,7 @@ def test_a_runs_checkpoint_is_exported_and_evaluated(on_two, tiny_model, tmp_pat
 
     (recipe := tmp_path / "eval.yaml").write_text(
         f"generation: {{model_name: {run.checkpoints / 'step_2'}, max_new_tokens: 2, backend: builtin}}\n"
-        f"eval: {{save_path: {tmp_path / 'scores'}, max_samples: 2}}\ndata: {{dataset_name: arithmetic}}"
+        f"eval: {{save_path: {tmp_path / 'scores'}}}\ndata: {{dataset_name: arithmetic, split_validation_size: 2}}"
     )
     assert main(["eval", "--config", str(recipe)]) == 0
 

@@ -12,7 +12,7 @@ from megatron.bridge import AutoBridge
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.transformer.enums import AttnBackend
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks
@@ -87,7 +87,7 @@ def has_post_norms(twin: Any) -> bool:
 
 def _bridge(spec: ModelSpec) -> Any:
     config: Any = copy.deepcopy(spec.config)
-    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]  # a reward model's files name another
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]  # a reward model's files name another
     if "rope_type" in config.rope_parameters:  # the twin rotates, so the bridge need not know every kind of scaling
         config.rope_parameters = {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]}
     return AutoBridge.from_hf_config(config)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nemo_rl.models.hook import spec_of
 from nemo_rl.training.backends.megatron.build import Part
-from nemo_rl.training.backends.megatron.layers import CARRIER, RowContext
+from nemo_rl.training.backends.megatron.layers import CARRIER, RowContext, as_column
 from nemo_rl.training.forward import Forward, Pass
 from nemo_rl.training.mesh import Mesh
 from nemo_rl.training.spec import ModelSpec
@@ -28,15 +28,14 @@ class MegatronForward(Forward):
         row, held = work.attender.row, work.attender.held
         positions = row.positions[None, held]
         if received is None:
-            hidden = self._model.embedding(row.token_ids[None, held], positions)
+            hidden = as_column(self._model.embedding(row.token_ids[None, held], positions))
             if self._padding is not None:  # Hugging Face's embedding gives that row no gradient
-                hidden = hidden.where(
-                    row.token_ids[self.offsets(work.attender), None, None] != self._padding, hidden.detach()
-                )
+                ids = row.token_ids[self.offsets(work.attender), None, None]
+                hidden = hidden.where(ids != self._padding, hidden.detach())
             if torch.is_grad_enabled() and not hidden.requires_grad:
                 hidden.requires_grad_()  # or Megatron's recomputation would never reach the adapters
         else:
-            hidden = received.view(-1, 1, received.shape[-1])
+            hidden = as_column(received)
             self._model.set_input_tensor(hidden)
         rotations = {kind: self._rotary(hidden, positions, *kind) for kind in set(self._kinds)}
         context = RowContext(work.attender, self._specs, [rotations[kind] for kind in self._kinds])

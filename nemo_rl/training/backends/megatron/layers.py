@@ -38,6 +38,14 @@ class RowContext:
         return self.attender.routes
 
 
+def as_column(hidden: Tensor) -> Tensor:
+    """One row of states as [tokens, 1, features], with plain strides.
+
+    A transposed row counts as contiguous, but torch multiplies it by a frozen weight one token at a time.
+    """
+    return hidden.flatten(0, 1).contiguous().unsqueeze(1)
+
+
 class RowAttention(nn.Module):
     """Attention over the flat row. Megatron's own rotates by row offset, and has no notion of a shared prefix."""
 
@@ -53,7 +61,7 @@ class RowAttention(nn.Module):
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         query, key = apply_rotary_pos_emb(query, key, *context.rotations[self._index])
         output = context.attender.attend(query, key, value.contiguous(), context.specs[self._index])
-        return output.flatten(2).transpose(0, 1).contiguous()
+        return as_column(output.flatten(2))
 
 
 class LocalNorm(nn.Module):

@@ -101,10 +101,10 @@ class MegatronWorker(Worker):
         if kind != "refit" and self.own[name].requires_grad:
             self.come_back()
             return self._join(name, (lambda shard: shard.master.grad) if kind == "gradients" else _master)
-        if kind != "refit" and self.forward.dtype != torch.float32 and self.mesh.leads_stage:
-            self._join(name, None)  # to stay in step with the other ranks
-            return dict(self._initial.read({name: self.own[name]}))[name].to(self.device)  # as it was before rounding
-        return self._join(name, None)
+        whole = self._join(name, None)
+        if kind != "refit" and whole.dtype != torch.float32 and self.mesh.leads_stage:
+            ((_, whole),) = self._initial.read({name: self.own[name]})  # a frozen weight, as it was before rounding
+        return whole.to(self.device)
 
     @torch.no_grad()
     def _join(self, name: str, field: _Field | None, to: int = 0) -> Tensor:
