@@ -200,7 +200,7 @@ class Validation:
 
 def _environments_of(data: Any) -> list[Any]:
     """The names that a `data` section may be scored by. A named set that has its own environment shares its name."""
-    names = []
+    names = ["code", "countdown", "reasoning_gym"]  # sets of many names default to these
     for entry in (lookup(data, "train") or {}, lookup(data, "validation") or []):
         for dataset in entry if isinstance(entry, list) else [entry]:
             dataset = merge(lookup(data, "default"), dataset)

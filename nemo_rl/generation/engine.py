@@ -22,6 +22,7 @@ class Launch:
         max_length: the most tokens in a sample, prompt included.
         sleeps: whether `sleep` will be called.
         options: the back end's own arguments.
+        patience_s: `step` should raise if work that goes on in other processes has stood still for this long.
         rank: the first of the replica's workers that this process stands for.
         local_rank: that worker's place among the replica's workers on this node.
         nodes: how many nodes the replica spans.
@@ -35,6 +36,7 @@ class Launch:
     max_length: int
     sleeps: bool
     options: dict[str, Any]
+    patience_s: float = 480.0
     rank: int = 0
     local_rank: int = 0
     nodes: int = 1

@@ -66,6 +66,12 @@ def problems(setting: Setting, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterat
                 f"policy.generation.{key}={value}, but {hosted.title} reports log-probs before that filter; override "
                 f"with policy.generation.{key}={off or 'null'} or policy.generation.backend=vllm"
             )
+    for key in ("temperature", "val_temperature"):
+        if not hosted.tempers and (value := getattr(generation, key)) not in (None, 0, 1):
+            yield (
+                f"policy.generation.{key}={value}, but {hosted.title} reports log-probs before it; override "
+                f"with policy.generation.{key}=1 or policy.generation.backend=vllm"
+            )
 
 
 def build_generator(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -90,13 +91,20 @@ class Rollouts:
     def save(self, folder: Path, hurry: bool) -> None:
         """Keep the rollouts of later steps, whose weights no checkpoint has. In a `hurry`, only those that are done."""
         for number, pending in self._pending.items():
-            if pending.scored.done() or not hurry:
-                stored.write(folder, number, pending.version, pending.scored.result())
+            # One that failed must not cost us this checkpoint. It raises when its step comes.
+            if (pending.scored.done() or not hurry) and pending.scored.exception() is None:
+                stored.write(folder, number, pending.version, self._settings(), pending.scored.result())
 
     def load(self, folder: Path) -> None:
-        for number, version, rollout in stored.read(folder):
+        for number, version, rollout in stored.read(folder, self._settings()):
             if number - 1 - version <= self._recipe.steps_ahead:  # the recipe may have lowered it
                 self._pending[number] = _Pending(version, _finished(None), _finished(rollout))
+
+    def _settings(self) -> dict[str, Any]:
+        """What decides a rollout, besides its prompts and weights."""
+        wanted = {"temperature", "top_k", "top_p", "max_new_tokens", "stop_token_ids", "stop_strings", "ignore_eos"}
+        parts = {"grpo": {"num_generations_per_prompt", "seed"}, "policy": {"generation": wanted}, "env": True}
+        return self._recipe.model_dump(mode="json", include=parts)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -20,6 +20,7 @@ from nemo_rl.metrics import Count, Mean, Metrics
 
 TRAINING, VALIDATION, EVALUATION = 0, 1, 2
 """The purposes of a sample, which keep their seeds apart."""
+_PART = "reward/"
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,12 @@ class Rollout:
     def metrics(self) -> Metrics:
         rewards = self.batch.samples["rewards"]
         failures, samples = int(rewards.isnan().sum()), len(rewards)
-        ages = self.batch.samples.get("age")
-        return ({} if ages is None else {"avg_trajectory_age": Mean(int(ages.sum()), samples)}) | {
+        optional: Metrics = {
+            "avg_trajectory_age" if name == "age" else name: Mean(float(own.nansum()), int((~own.isnan()).sum()))
+            for name, own in self.batch.samples.items()
+            if name == "age" or name.startswith(_PART)
+        }
+        return optional | {
             "reward": Mean(float(rewards.nansum()), samples - failures),
             "reward_failures": Count(failures),
             "mean_gen_tokens_per_sample": Mean(int(self.batch.mask.sum()), samples),
@@ -121,6 +126,10 @@ class SingleTurn:
             )
             for (prompt, completion), text in zip(drawn, texts, strict=True)
         ]
-        rewards = [math.nan if reward is None else reward for reward in self._environments.score(episodes)]
-        batch.samples["rewards"] = torch.tensor(rewards, dtype=torch.float64)
+        scores = self._environments.score_parts(episodes)
+        columns = {"rewards": [score.total for score in scores]}
+        for name in dict.fromkeys(name for score in scores for name in score.parts):
+            columns[_PART + name] = [score.parts.get(name) for score in scores]
+        for name, column in columns.items():
+            batch.samples[name] = torch.tensor([math.nan if x is None else x for x in column], dtype=torch.float64)
         return Rollout(batch, episodes)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file, save_file
 
@@ -12,20 +13,22 @@ from nemo_rl.environments.interface import Episode
 from nemo_rl.rollouts.single_turn import Rollout
 
 
-def write(folder: Path, step: int, version: int, rollout: Rollout) -> None:
+def write(folder: Path, step: int, version: int, settings: dict[str, Any], rollout: Rollout) -> None:
     folder.mkdir(exist_ok=True)
     batch = rollout.batch
     tensors = {f"{kind}.{name}": t for kind in ("tokens", "samples") for name, t in getattr(batch, kind).items()}
     save_file({"lengths": batch.lengths, **tensors}, folder / f"step_{step}.safetensors")
     episodes = [vars(replace(episode, columns={})) for episode in rollout.episodes]  # only scoring reads those
-    described = {"step": step, "weight_version": version, "episodes": episodes}
+    described = {"step": step, "weight_version": version, "settings": settings, "episodes": episodes}
     (folder / f"step_{step}.json").write_text(json.dumps(described, default=str))
 
 
-def read(folder: Path) -> Iterator[tuple[int, int, Rollout]]:
-    """(step, weight version, rollout) for each that the folder has."""
+def read(folder: Path, settings: dict[str, Any]) -> Iterator[tuple[int, int, Rollout]]:
+    """(step, weight version, rollout) for each that was made under these settings."""
     for file in sorted(folder.glob("step_*.json")):
         described, tensors = json.loads(file.read_bytes()), load_file(file.with_suffix(".safetensors"))
+        if described["settings"] != settings:
+            continue
         tokens, samples = (
             {name.removeprefix(kind): t.clone() for name, t in tensors.items() if name.startswith(kind)}
             for kind in ("tokens.", "samples.")

@@ -2,12 +2,16 @@
 
 import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 
 from nemo_rl.cluster.interface import Cluster
 from nemo_rl.cluster.local import LocalGroup
+from nemo_rl.errors import RunError
+from nemo_rl.rollouts.schedule import Rollouts
+from nemo_rl.rollouts.single_turn import TRAINING
 from nemo_rl.training.trainer import MeshTrainer
 from tests import tiny
 from tests.algorithms import rewards
@@ -102,9 +106,29 @@ def test_a_resumed_run_is_the_unbroken_one_and_a_lower_bound_holds_at_once(comma
         assert expected is None or resumed == [pytest.approx(line, rel=1e-4, abs=1e-6) for line in expected]
 
 
-def test_a_failure_in_a_later_steps_rollout_ends_the_run(command, recipe, versions):
-    result = command("grpo", recipe, f"env.mine.reward_function={rewards.__file__}:raises")
-    assert result.status != 0 and "ZeroDivisionError" in result.err
+def test_stored_rollouts_are_not_trained_on_under_another_temperature(command, recipe, versions):
+    command("grpo", recipe, *CHECKPOINTS, "grpo.max_num_steps=3")
+    shutil.rmtree(next(Path().glob("**/step_3")))
+    resumed = untimed(
+        command("grpo", recipe, *CHECKPOINTS, "grpo.max_num_steps=3", "policy.generation.temperature=0.3")
+    )
+    assert resumed[-1]["train/avg_trajectory_age"] == 0 and resumed[-1]["train/logprob_drift"] < 1e-5
+
+
+def test_a_failure_in_a_later_steps_rollout_ends_the_run_after_this_steps_checkpoint(
+    command, recipe, versions, monkeypatch
+):
+    sample = Rollouts._sample
+
+    def fails_at_2(self, *work):
+        if work[-1] == (TRAINING, 2):
+            raise RunError("the engine is gone")
+        return sample(self, *work)
+
+    monkeypatch.setattr(Rollouts, "_sample", fails_at_2)
+    result = command("grpo", recipe, *CHECKPOINTS)
+    assert result.status == 1 and "the engine is gone" in result.err
+    assert [folder.name for folder in Path().glob("**/step_?")] == ["step_1"]
 
 
 def test_a_sampler_that_drifts_from_the_trainer_ends_the_run(command, recipe, versions, monkeypatch, tiny_model):

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from nemo_rl.cluster.venvs.build import ensure
 from nemo_rl.cluster.venvs.catalogue import venv
+from nemo_rl.generation.hosted.worker import HostWorker
 from tests import tiny
 from tests.algorithms import rewards
 
@@ -87,6 +89,19 @@ def test_spmd_and_pipeline_engines_share_the_trainers_workers(command, tiny_mode
     assert_on_policy_after_large_updates(result)
 
 
+@nightly
+@pytest.mark.parametrize("backend", TP)
+def test_a_checkpoint_with_a_vision_tower_generates_text(command, tiny_model, tmp_path, backend):
+    text = AutoConfig.from_pretrained(tiny_model("gemma3")).to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision | {"image_size": 32, "patch_size": 2}
+    )
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "whole")
+    tiny.tokenizer().save_pretrained(tmp_path / "whole")
+    assert_on_policy_after_large_updates(command("grpo", recipe(str(tmp_path / "whole"), backend)))
+
+
 @pytest.mark.parametrize("backend", TP)
 def test_an_engine_has_other_versions_than_the_trainer(backend):
     script = (
@@ -99,21 +114,23 @@ def test_an_engine_has_other_versions_than_the_trainer(backend):
 
 @nightly
 @pytest.mark.parametrize(("backend", "title"), [("vllm", "vLLM"), ("sglang", "SGLang")])
-def test_an_engine_that_is_killed_mid_rollout_ends_the_run(command, tiny_model, monkeypatch, backend, title):
-    from nemo_rl.generation.hosted.worker import HostWorker
-
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_an_engine_that_is_killed_or_frozen_mid_rollout_ends_the_run(
+    command, tiny_model, monkeypatch, backend, title, how
+):
     advance = HostWorker.advance
 
     def advance_and_die(worker, *args):
         engine = psutil.Process(worker._process._process.pid)
         victim = next((child for child in engine.children() if "scheduler" in " ".join(child.cmdline())), engine)
-        threading.Timer(0.3, os.kill, [victim.pid, signal.SIGKILL]).start()
+        threading.Timer(0.3, os.kill, [victim.pid, how]).start()
         return advance(worker, *args)
 
     monkeypatch.setattr(HostWorker, "advance", advance_and_die)
-    long = [f"{GENERATION}.max_new_tokens=200", f"{GENERATION}.ignore_eos=true"]
+    long = [f"{GENERATION}.max_new_tokens=200", f"{GENERATION}.ignore_eos=true", "cluster.hang_timeout_s=30"]
     result = command("grpo", recipe(tiny_model(), backend), *long)
-    assert result.status == 1 and f"{title} " in result.err and "in `advance`" in result.err, result.err
+    assert result.status == 1 and f"{title} " in result.err and "`advance`" in result.err, result.err
+    assert ("cluster.hang_timeout_s" in result.err) == (how == signal.SIGSTOP)
 
 
 @nightly

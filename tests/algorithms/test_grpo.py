@@ -172,6 +172,14 @@ def test_text_from_data_cannot_drive_the_terminal(command, recipe):
         assert "[red]\\x1b[2Jhi[/]" in out and "\x1b" not in out
 
 
+def test_each_of_several_rewards_is_logged_by_itself(command, recipe):
+    parts = [("a", 3, "letters"), ("b", 1, "letters"), ("flaky", 0, "fails_on_the_first")]
+    functions = [{"name": n, "weight": w, "reward_function": f"{rewards.__file__}:{f}"} for n, w, f in parts]
+    line = command("grpo", recipe | {"env": {"mine": {"reward_functions": functions}}}).lines("metrics")[0]
+    assert line["train/reward/a"] == line["train/reward/b"] == pytest.approx(line["train/reward"]) != 0
+    assert (line["train/reward/flaky"], line["train/reward_failures"]) == (-1, 0)
+
+
 def test_two_nodes_train_on_one_and_generate_on_the_other_as_one_worker_does(command, recipe):
     """Also the one test of the example script as a process: its terminal has no library's noise."""
     expected = untimed(command("grpo", recipe).lines("metrics"))

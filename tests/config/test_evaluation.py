@@ -50,6 +50,10 @@ def test_nemo_rls_recipe_keeps_its_length_and_precision_on_the_built_in_engine(l
     assert loaded.hints == ["generation.vllm_cfg.async_engine", "data.num_workers"]
 
 
+def test_the_environment_that_a_named_set_defaults_to_keeps_its_settings(load):
+    assert load("data.dataset_name=MBPP", "env.code.timeout_seconds=3").recipe.env["code"].timeout_seconds == 3
+
+
 def test_the_keys_outside_vllm_cfg_win(load):
     policy = load("generation.max_total_sequence_length=99", "generation.precision=float32").recipe.as_policy()
     assert (policy.max_total_sequence_length, policy.precision) == (99, "float32")
@@ -66,7 +70,6 @@ def test_nemo_rls_way_to_name_a_local_file_is_read(load):
     [
         ("generation.backend=dynamo", "not built; use auto, builtin, vllm"),
         ("eval.metric=cons@k", "override with eval.metric=pass@k"),
-        ("env.math.verifier_type=english_multichoice", "not built"),
         ("generation.colocated.enabled=false", "override with generation.colocated.enabled=true"),
         ("generation.val_temperature=0.5", "disagrees with generation.temperature=0.0"),
         ("generation.vllm_cfg.max_model_length=9", "did you mean generation.vllm_cfg.max_model_len?"),

@@ -33,7 +33,8 @@ BACKENDS = {
     "sglang": ("sglang", "cpu", ["llama", "qwen2", "qwen3", "gemma3"]),
     **{f"{name}-cuda": (name, "cuda", DENSE) for name in ("vllm", "sglang", "trtllm")},
 }
-NO_FILTERS = ("sglang",)
+NO_FILTERS = ("sglang", "trtllm")
+BF16_ONLY = ("sglang-cuda", "trtllm-cuda")
 
 
 def pytest_generate_tests(metafunc):
@@ -64,31 +65,56 @@ def backend(case):
 
 
 @pytest.fixture
+def rounding(case):
+    """What is added to a tolerance for an engine that has no fp32."""
+    return 0.1 * (case[0] in BF16_ONLY)
+
+
+@pytest.fixture
+def tiny_model(tiny_model, case):
+    """CUDA kernels take only the usual head sizes."""
+    return functools.partial(tiny_model, head_dim=64) if BACKENDS[case[0]][1] == "cuda" else tiny_model
+
+
+@pytest.fixture
+def warm(backend):
+    """For a test that needs a temperature between 0 and 1."""
+    if backend == "trtllm":
+        pytest.skip("TensorRT-LLM refuses such temperatures")
+
+
+@pytest.fixture
 def generator(case, backend, reused_engines):
-    return functools.partial(harness.generator, backend=backend, workers=LocalGroup(BACKENDS[case[0]][1]))
+    workers, precision = LocalGroup(BACKENDS[case[0]][1]), "bfloat16" if case[0] in BF16_ONLY else "float32"
+    return functools.partial(harness.generator, backend=backend, workers=workers, precision=precision)
 
 
 def samples(engine, count, new_tokens, **sampling):
     return engine.generate([Request([1], range(count), new_tokens)], Sampling(**sampling))[0]
 
 
-def test_greedy_equals_transformers_generate(generator, tiny_model, family):
+def test_greedy_equals_transformers_generate(generator, rounding, tiny_model, family):
     folder, requests = tiny_model(family), uneven_requests()
     plain = tiny.plain(folder)
     results = generator(folder).generate(requests, Sampling(temperature=0, top_k=1))
     for request, group in zip(requests, tokens(results), strict=True):
         ids = torch.tensor([request.prompt])
+        if rounding:  # near ties go either way
+            logits = plain(torch.tensor([[*request.prompt, *group[0]]])).logits[0, ids.shape[1] - 1 : -1]
+            assert (logits.amax(-1) - logits[range(len(logits)), group[0]]).max() < rounding
+            continue
         expected = plain.generate(ids, do_sample=False, max_new_tokens=request.max_new_tokens)
         assert group == [expected[0, ids.shape[1] :].tolist()] * len(request.seeds)
-    assert logprob_error(plain, requests, results) < 2e-5
+    assert logprob_error(plain, requests, results) < 2e-5 + rounding
 
 
-def test_sampled_logprobs_after_a_refit_equal_a_plain_forward_pass(generator, tiny_model, family):
+def test_sampled_logprobs_after_a_refit_equal_a_plain_forward_pass(generator, rounding, backend, tiny_model, family):
+    temperature = 1.0 if backend == "trtllm" else 0.8
     folder, requests = tiny_model(family), uneven_requests()
     newer = tiny.plain(tiny_model(family, seed=1))
-    results = generator(folder, BucketWeights(newer), stop_token_ids=OFTEN).generate(requests, Sampling(0.8))
+    results = generator(folder, BucketWeights(newer), stop_token_ids=OFTEN).generate(requests, Sampling(temperature))
     assert {completion.finish_reason for group in results for completion in group} == {"stop", "length"}
-    assert logprob_error(newer, requests, results, 0.8) < 2e-5
+    assert logprob_error(newer, requests, results, temperature) < 2e-5 + rounding
 
 
 @pytest.mark.parametrize(
@@ -101,9 +127,9 @@ def test_sampled_logprobs_after_a_refit_equal_a_plain_forward_pass(generator, ti
         ({"top_k": 3, "top_p": 0.82}, [0.5, 0.3]),  # top-p counts what top-k left: 0.8 / 0.95 reaches 0.82
     ],
 )
-def test_tokens_are_drawn_with_the_probabilities_reported(generator, backend, tiny_model, sampling, expected):
-    if backend in NO_FILTERS and sampling.keys() & {"top_k", "top_p"}:
-        with pytest.raises(UserError, match="log-probs before top-k and top-p"):
+def test_tokens_are_drawn_with_the_probabilities_reported(generator, rounding, backend, tiny_model, sampling, expected):
+    if (backend in NO_FILTERS and sampling.keys() & {"top_k", "top_p"}) or (backend == "trtllm" and sampling):
+        with pytest.raises(UserError, match="reports log-probs before"):
             samples(generator(tiny_model()), 1, 1, **sampling)
         return
     ids = [3, 4, 130, tiny.VOCABULARY - 1]
@@ -118,16 +144,18 @@ def test_tokens_are_drawn_with_the_probabilities_reported(generator, backend, ti
             mean = 4000 * probs[first] * probs[second]
             assert abs(pairs[first, second] - mean) < 4 * math.sqrt(mean) + 1
     for completion in drawn[:200]:
-        assert completion.logprobs == pytest.approx([math.log(probs[t]) for t in completion.token_ids], abs=1e-5)
+        assert completion.logprobs == pytest.approx(
+            [math.log(probs[t]) for t in completion.token_ids], abs=1e-5 + rounding
+        )
 
 
-def test_logits_2_and_0_at_temperature_half_give_the_tempered_logprob(generator, tiny_model):
+def test_logits_2_and_0_at_temperature_half_give_the_tempered_logprob(generator, rounding, warm, tiny_model):
     drawn = samples(generator(tiny_model(), with_logits(tiny_model(), {A: 2, B: 0})), 8, 1, temperature=0.5)
-    assert next(c.logprobs for c in drawn if c.token_ids == [A]) == pytest.approx([-0.01815], abs=1e-5)
+    assert next(c.logprobs for c in drawn if c.token_ids == [A]) == pytest.approx([-0.01815], abs=1e-5 + rounding)
 
 
 @pytest.mark.family("gemma2")
-def test_a_logit_of_100_under_a_cap_of_30_is_29_92(generator, tiny_model):
+def test_a_logit_of_100_under_a_cap_of_30_is_29_92(generator, rounding, warm, tiny_model):
     folder = tiny_model("gemma2", final_logit_softcapping=30.0, tie_word_embeddings=False)
     model = tiny.plain(folder).requires_grad_(False)
     for parameter in model.parameters():
@@ -136,7 +164,7 @@ def test_a_logit_of_100_under_a_cap_of_30_is_29_92(generator, tiny_model):
     model.lm_head.weight[A, 0] = 100.0
     drawn = samples(generator(folder, BucketWeights(model)), 100, 1, temperature=10)
     best, other = max(c.logprobs[0] for c in drawn), min(c.logprobs[0] for c in drawn)
-    assert 10 * (best - other) == pytest.approx(29.92, abs=0.005)
+    assert 10 * (best - other) == pytest.approx(29.92, abs=0.005 + rounding)
 
 
 def test_the_seed_alone_decides_a_sample(generator, tiny_model):
@@ -150,13 +178,13 @@ def test_the_seed_alone_decides_a_sample(generator, tiny_model):
     assert [group[0] for group in results[: -len(seeds) - 1 : -1]] == together
 
 
-def test_a_repeated_prompt_gives_the_new_weights_logprobs(generator, tiny_model):
+def test_a_repeated_prompt_gives_the_new_weights_logprobs(generator, rounding, tiny_model):
     requests, newer = uneven_requests(), tiny.plain(tiny_model(seed=1))
     engine = generator(tiny_model())
     assert logprob_error(newer, requests, engine.generate(requests, Sampling())) > 0.1
     for model in (newer, tiny.plain(tiny_model(seed=2))):
         engine.load_weights(BucketWeights(model))
-        assert logprob_error(model, requests, engine.generate(requests, Sampling())) < 2e-5
+        assert logprob_error(model, requests, engine.generate(requests, Sampling())) < 2e-5 + rounding
 
 
 @pytest.mark.parametrize(
@@ -228,25 +256,27 @@ def test_non_finite_logits_are_an_error(generator, backend, tiny_model, logit, s
         samples(generator(tiny_model(), with_logits(tiny_model(), {A: 0, B: logit})), 2, 2, **sampling)
 
 
-def test_a_sleeping_engine_has_no_weights_until_it_is_refitted(generator, tiny_model):
+def test_a_sleeping_engine_has_no_weights_until_it_is_refitted(generator, rounding, tiny_model):
     engine, newer, requests = generator(tiny_model()), tiny.plain(tiny_model(seed=1)), uneven_requests()
     engine.sleep()
     with pytest.raises(RunError, match="no weights"):
         samples(engine, 1, 1)
     engine.load_weights(BucketWeights(newer))
-    assert logprob_error(newer, requests, engine.generate(requests, Sampling())) < 2e-5
+    assert logprob_error(newer, requests, engine.generate(requests, Sampling())) < 2e-5 + rounding
 
 
 def test_calls_from_several_threads_give_what_each_gives_alone(generator, tiny_model):
     engine = generator(tiny_model(), asynchrony={"enabled": True})
-    calls = [([request], Sampling(0.5 * (index % 3))) for index, request in enumerate(uneven_requests())]
+    calls = [([request], Sampling(index % 2)) for index, request in enumerate(uneven_requests())]
     with ThreadPoolExecutor(len(calls)) as pool:
         together = list(pool.map(lambda call: tokens(engine.generate(*call)), calls))
     assert together == [tokens(engine.generate(*call)) for call in calls]
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_refit_in_flight_reaches_the_samples_under_way(generator, backend, tiny_model, monkeypatch, recompute):
+def test_a_refit_in_flight_reaches_the_samples_under_way(
+    generator, rounding, backend, tiny_model, monkeypatch, recompute
+):
     if backend == "trtllm" and not recompute:
         pytest.skip("TensorRT-LLM lets its samples finish first")
     mode = {"enabled": True, "in_flight_weight_updates": True, "recompute_kv_cache_after_weight_updates": recompute}
@@ -271,14 +301,14 @@ def test_a_refit_in_flight_reaches_the_samples_under_way(generator, backend, tin
         model: (torch.tensor(harness.plain_logprobs(model, text, drawn.token_ids)) - torch.tensor(drawn.logprobs)).abs()
         for model in (old, new)
     }
-    switch = int((errors[old] > 1e-4).nonzero()[0])
+    switch = int((errors[old] > 1e-4 + rounding).nonzero()[0])
     assert len(drawn.token_ids) == 400
     assert errors[new][switch:].mean() < errors[old][switch:].mean()
     if recompute:
-        assert errors[new][switch:].max() < 2e-5
+        assert errors[new][switch:].max() < 2e-5 + rounding
     # The old weights' keys and values are still cached, but no new sample may read them.
     again = [Request(text, [0], 4)]
-    assert logprob_error(new, again, engine.generate(again, Sampling())) < 2e-5
+    assert logprob_error(new, again, engine.generate(again, Sampling())) < 2e-5 + rounding
 
 
 def test_no_requests_and_no_seeds_give_no_completions(generator, tiny_model):

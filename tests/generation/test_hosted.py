@@ -76,6 +76,14 @@ def test_an_engine_ends_with_a_worker_that_is_killed():
     ("generation", "message"),
     [
         ({"backend": "trtllm"}, "needs an NVIDIA GPU.*override with policy.generation.backend=builtin"),
+        ({"backend": "trtllm", "temperature": 0.7}, "override with policy.generation.temperature=1 or"),
+        (
+            {
+                "backend": "vllm",
+                "vllm_cfg": {"pipeline_parallel_size": 2, "distributed_executor_backend": "external_launcher"},
+            },
+            "no pipeline parallelism in SPMD mode",
+        ),
         ({"backend": "sglang", "top_k": 5}, "before that filter; override with policy.generation.top_k=null"),
         ({"backend": "sglang", "val_top_p": 0.5}, "override with policy.generation.val_top_p=1.0"),
         ({"backend": "sglang", "sglang_cfg": {"ep_size": 2}}, "ep_size=2 must divide tp_size=1"),

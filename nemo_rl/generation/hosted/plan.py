@@ -34,6 +34,7 @@ class Plan:
         size: the workers of one replica.
         processes: which of them start a process. With `worker` all take every call, in lockstep; else only the first.
         filters: whether its log-probs account for top-k and top-p.
+        tempers: whether they account for the temperature.
     """
 
     title: str
@@ -44,6 +45,7 @@ class Plan:
     precision: str | None = None
     max_length: int | None = None
     filters: bool = True
+    tempers: bool = True
     options: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
@@ -64,6 +66,11 @@ def layout_problems(setting: Setting, keys: str, size: int, tp_key: str, tp: int
         )
     if setting.config and (heads := quirks.heads(setting.config)[0]) % tp:
         yield f"policy.generation.{tp_key}={tp} does not divide the model's {heads} attention heads; use a divisor"
+
+
+def half_precision_problems(setting: Setting, title: str, precision: str | None) -> Iterator[str]:
+    if setting.device == "cuda" and (precision or setting.policy.precision) == "float32":
+        yield f"{title}'s kernels do not compute in float32; override with policy.generation.backend=vllm"
 
 
 def overridden(section: str, kwargs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:

@@ -36,8 +36,10 @@ class Staged:
         with open(slot.path, "r+b") as file:
             shared = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
         if slot.cuda_handle:
-            # The handle's own device index counts the worker's visible devices, which are not ours.
-            storage = torch.UntypedStorage._new_shared_cuda(torch.cuda.current_device(), *slot.cuda_handle[1:])
+            _, handle, *rest = slot.cuda_handle  # its device index counts the worker's visible devices, not ours
+            if torch.__version__ < "2.13" and handle[1:2] == b"c":
+                handle = b"\x02" + handle[1:]  # older torch refuses version 3, whose cudaMalloc handles are the same
+            storage = torch.UntypedStorage._new_shared_cuda(torch.cuda.current_device(), handle, *rest)
             buffer = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone()
             torch.cuda.current_stream().synchronize()
         else:

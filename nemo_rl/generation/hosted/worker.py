@@ -93,6 +93,7 @@ class HostWorker:
             max_length=hosting.max_length,
             sleeps=hosting.sleeps,
             options=plan.options,
+            patience_s=self._limit[1],
             rank=self._place,
             local_rank=neighbours.index(self._place),
             nodes=plan.size // len(neighbours),
@@ -198,6 +199,8 @@ class HostWorker:
             sampling = replace(sampling, top_k=None, top_p=1.0)
         if (sampling.top_k or sampling.top_p < 1) and not self._hosting.plan.filters:
             raise UserError(f"{self._hosting.plan.title} reports log-probs before top-k and top-p; use neither")
+        if sampling.temperature not in (0, 1) and not self._hosting.plan.tempers:
+            raise UserError(f"{self._hosting.plan.title} reports log-probs before temperature; use 0 or 1")
         self._running[number := next(_job_ids)] = sample
         ignore_eos = self._hosting.policy.generation.ignore_eos
         return Job(

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import pickle
+import time
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ from sglang.srt.layers import sampler
 from sglang.srt.managers import io_struct
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
-_LOADER = f"{__name__}.load_bucket"
+_LOADER = f"{__name__}.refit"
+_UNWRITTEN = -24576.0
+_unpaired: dict[str, torch.Tensor] = {}
 _SPARE_TOKENS = 8
 """SGLang keeps the end of its context to itself."""
 
@@ -52,10 +55,34 @@ def _run_detokenizer(*args: Any, **kwargs: Any) -> Any:
     return offline.run_detokenizer_process(*args, **kwargs)
 
 
-def load_bucket(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
-    """Runs in each scheduler. The bucket's address comes as a tensor's name, as SGLang unpickles nothing else."""
-    bucket: Staged = pickle.loads(base64.b64decode(named[0][0]))
-    model.load_weights(list(bucket.open(torch.distributed.get_rank()).items()))
+@torch.no_grad()
+def refit(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
+    """Runs in each scheduler. The message comes as a tensor's name, as SGLang unpickles nothing else.
+
+    SGLang skips a tensor that it cannot place without an error, so each parameter is marked until it is written.
+    """
+    message: Staged | str = pickle.loads(base64.b64decode(named[0][0]))
+    firsts = {name: p[(0,) * p.ndim] for name, p in model.named_parameters() if p.ndim and p.numel()}
+    if isinstance(message, Staged):
+        _unpaired.update(message.open(torch.distributed.get_rank()))
+        ready = [name for name in _unpaired if _partner(name) in _unpaired]
+        model.load_weights([(name, _unpaired.pop(name)) for name in ready])
+    elif message == "begin":
+        _unpaired.clear()
+        for first in firsts.values():
+            first.fill_(_UNWRITTEN)
+    else:
+        if _unpaired:  # some models have only one of the two
+            model.load_weights(list(_unpaired.items()))
+        _unpaired.clear()
+        if missing := [name for name, first in firsts.items() if first == _UNWRITTEN]:
+            raise RuntimeError(f"the refit left out SGLang's parameters {', '.join(missing[:5])}")
+
+
+def _partner(name: str) -> str:
+    """Latent attention's two input projections are fused only if they come in one call."""
+    one, other = ".q_a_proj.", ".kv_a_proj_with_mqa."
+    return name.replace(one, other) if one in name else name.replace(other, one)
 
 
 class _Offline(offline.Engine):
@@ -89,6 +116,7 @@ class SglangEngine(Engine):
             self.sleep()
 
     def add(self, job: Job) -> None:
+        self._began = self._began if self._tasks else time.time()
         self._tasks[job.id] = self._engine.loop.create_task(self._generate(job))
 
     async def _generate(self, job: Job) -> None:
@@ -123,6 +151,11 @@ class SglangEngine(Engine):
         self._run(asyncio.sleep(0.01))
         for number in [number for number, task in self._tasks.items() if task.done()]:
             self._tasks.pop(number).result()
+        # The schedulers report every few tokens, streamed or not.
+        if time.time() - max(self._began, self._engine.tokenizer_manager.last_receive_tstamp) > self.launch.patience_s:
+            raise TimeoutError(
+                f"no word from SGLang's scheduler in {self.launch.patience_s:g} s (cluster.hang_timeout_s)"
+            )
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -138,13 +171,19 @@ class SglangEngine(Engine):
             )
         _check(self._engine.begin_weight_update())
         self._refitting = True
+        self._send("begin")
 
     def load(self, bucket: Staged) -> None:
-        named = [(base64.b64encode(pickle.dumps(bucket)).decode(), torch.empty(0))]
+        self._send(bucket)
+
+    def _send(self, message: Staged | str) -> None:
+        named = [(base64.b64encode(pickle.dumps(message)).decode(), torch.empty(0))]
         _check(self._engine.update_weights_from_tensor(named, load_format=_LOADER, flush_cache=False))
 
     def end_refit(self) -> None:
+        self._send("end")
         _check(self._engine.end_weight_update())
+        self._began = time.time()
         if self._asleep:
             self._engine.resume_memory_occupation(["kv_cache"])
         self._asleep = self._refitting = False

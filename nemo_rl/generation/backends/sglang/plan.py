@@ -1,6 +1,6 @@
 """`sglang_cfg` and `sglang_kwargs` as SGLang's server arguments."""
 
-from nemo_rl.generation.hosted.plan import Plan, Setting, layout_problems, overridden
+from nemo_rl.generation.hosted.plan import Plan, Setting, half_precision_problems, layout_problems, overridden
 
 _FIXED = ("model_path", "dtype", "context_length", "enable_memory_saver", "custom_weight_loader", "dp_size", "nnodes")
 
@@ -18,10 +18,12 @@ def plan(setting: Setting) -> Plan:
         "sampling_backend": "pytorch",  # the others take no seeds
         "incremental_streaming_output": True,
         "skip_tokenizer_init": True,
+        "enable_multimodal": False,
     }
     size = cfg.tp_size * cfg.pp_size
     problems = [
         *layout_problems(setting, "sglang_cfg.tp_size × pp_size", size, "sglang_cfg.tp_size", cfg.tp_size),
+        *half_precision_problems(setting, "SGLang", cfg.dtype),
         *overridden("sglang_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if cfg.tp_size % cfg.ep_size:

@@ -3,7 +3,7 @@
 # pyright: reportMissingImports=false
 
 import asyncio
-import dataclasses
+import time
 from contextlib import ExitStack
 
 import torch
@@ -14,12 +14,10 @@ from tensorrt_llm.llmapi import KvCacheConfig
 from tensorrt_llm.llmapi.rlhf_utils import WorkerExtension
 
 from nemo_rl.cluster.session import connected
-from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
 
 _CACHE = [ExecutorMemoryType.KV_CACHE.value]
 _REST = [kind.value for kind in ExecutorMemoryType if kind.value not in _CACHE and not kind.value.startswith("_")]
-_PROCESSED = "logprobs_mode" in {field.name for field in dataclasses.fields(SamplingParams)}
 
 
 class TrtllmEngine(Engine):
@@ -45,20 +43,12 @@ class TrtllmEngine(Engine):
             self.sleep()
 
     def add(self, job: Job) -> None:
-        sampling = job.sampling
-        if not _PROCESSED and (sampling.temperature not in (0, 1) or sampling.top_k or sampling.top_p < 1):
-            raise UserError(
-                "this TensorRT-LLM reports log-probs before temperature, top-k and top-p; set "
-                "policy.generation.temperature=1 with neither filter, or policy.generation.backend=vllm"
-            )
+        self._heard = time.monotonic()
         self._tasks[job.id] = self._loop.create_task(self._generate(job))
 
     async def _generate(self, job: Job) -> None:
-        greedy = not job.sampling.temperature
         parameters = SamplingParams(
             temperature=job.sampling.temperature,
-            top_k=job.sampling.top_k,
-            top_p=None if greedy else job.sampling.top_p,
             seed=job.seed,
             max_tokens=job.max_new_tokens,
             end_id=-1,  # it would drop an end token, so those are among the stop tokens, which it can keep
@@ -66,9 +56,8 @@ class TrtllmEngine(Engine):
             include_stop_str_in_output=True,
             logprobs=1,
             detokenize=False,
-            **({"logprobs_mode": "processed"} if _PROCESSED and not greedy else {}),
         )
-        result, seen = self._llm.generate_async(job.prompt, parameters, streaming=job.stream), 0
+        result, seen = self._llm.generate_async(job.prompt, parameters, streaming=True), 0
         try:
             async for _ in result:
                 (drawn,) = result.outputs
@@ -90,6 +79,9 @@ class TrtllmEngine(Engine):
         for number in [number for number, task in self._tasks.items() if task.done()]:
             self._tasks.pop(number).result()
         outputs, self._outputs = self._outputs, []
+        self._heard = time.monotonic() if outputs else self._heard
+        if time.monotonic() - self._heard > self.launch.patience_s:
+            raise TimeoutError(f"no token in {self.launch.patience_s:g} s (cluster.hang_timeout_s)")
         return outputs
 
     def begin_refit(self) -> None:
@@ -102,7 +94,7 @@ class TrtllmEngine(Engine):
     def end_refit(self) -> None:
         if self._asleep:
             self._llm._collective_rpc("wakeup", args=(_CACHE,))
-        self._asleep = False
+        self._asleep, self._heard = False, time.monotonic()
         self._llm._collective_rpc("update_weights", args=(None,))  # finishes the layers, and resets the prefix cache
 
     def sleep(self) -> None:

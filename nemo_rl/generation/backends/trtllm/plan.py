@@ -1,6 +1,6 @@
 """`trtllm_cfg` and `trtllm_kwargs` as TensorRT-LLM's arguments."""
 
-from nemo_rl.generation.hosted.plan import Plan, Setting, layout_problems, overridden
+from nemo_rl.generation.hosted.plan import Plan, Setting, half_precision_problems, layout_problems, overridden
 
 _FIXED = ("model", "dtype", "max_seq_len", "enable_sleep", "orchestrator_type", "pipeline_parallel_size")
 
@@ -19,6 +19,7 @@ def plan(setting: Setting) -> Plan:
     }
     problems = [
         *layout_problems(setting, key, tp, key, tp),
+        *half_precision_problems(setting, "TensorRT-LLM", cfg.precision),
         *overridden("trtllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if setting.device != "cuda":
@@ -40,6 +41,8 @@ def plan(setting: Setting) -> Plan:
         size=tp,
         precision=cfg.precision,
         max_length=cfg.max_model_len,
+        filters=False,
+        tempers=False,
         options=options | kwargs | {"kv_cache_config": cache},
         variables={"TRTLLM_NO_USAGE_STATS": "1"},
         problems=problems,

@@ -17,10 +17,9 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-OPTIONS = {
+DEFAULTS = {"kv_cache_memory_bytes": 1 << 29, "block_size": 32}
+REQUIRED = {  # in place of a recipe's own, which tune GPU kernels
     "worker_cls": f"{__name__}.Worker",
-    "kv_cache_memory_bytes": 1 << 29,
-    "block_size": 32,
     "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
 }

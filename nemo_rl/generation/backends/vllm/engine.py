@@ -24,11 +24,11 @@ class VllmEngine(Engine):
             "worker_extension_cls": f"{__name__}.Refit",
             "disable_log_stats": True,
         }
+        options |= launch.options
         if launch.device == "cpu":
             from nemo_rl.generation.backends.vllm import cpu
 
-            options |= cpu.OPTIONS
-        options |= launch.options
+            options = cpu.DEFAULTS | options | cpu.REQUIRED
         options["hf_overrides"] = launch.overrides | options.get("hf_overrides", {})
         if options["distributed_executor_backend"] == "external_launcher":
             host, _, port = launch.rendezvous.rpartition(":")

@@ -22,6 +22,7 @@ def plan(setting: Setting) -> Plan:
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",  # the model's own sampling defaults and end tokens must not apply
         "skip_tokenizer_init": True,
+        "language_model_only": True,  # an image processor would need the tokenizer
     }
     keys = "vllm_cfg.tensor_parallel_size × pipeline_parallel_size"
     problems = [
@@ -36,6 +37,11 @@ def plan(setting: Setting) -> Plan:
     if spans_nodes and executor == "mp":
         problems.append(
             "policy.generation.vllm_cfg.distributed_executor_backend=mp cannot span nodes; use external_launcher"
+        )
+    if executor == "external_launcher" and cfg.pipeline_parallel_size > 1:
+        problems.append(
+            "vLLM has no pipeline parallelism in SPMD mode, which an engine that spans nodes needs; "
+            "override with policy.generation.vllm_cfg.pipeline_parallel_size=1"
         )
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     if setting.device == "cpu":
