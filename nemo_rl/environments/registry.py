@@ -73,6 +73,9 @@ class Environments:
     def close(self) -> None:
         self._stack.close()
 
+    def __getitem__(self, name: str) -> Scorer:
+        return self._scorers[name]
+
     def score(self, episodes: list[Episode]) -> list[float | None]:
         """Each episode's reward from its own environment. None is a failure, for the caller to count."""
         return [reward.total for reward in self.score_parts(episodes)]

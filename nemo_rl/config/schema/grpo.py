@@ -55,6 +55,8 @@ class GRPOConfig(LoopConfig):
     """The most validation prompts; null takes all."""
     val_num_generations_per_prompt: PositiveInt = 1
     """Samples for each validation prompt."""
+    max_rollout_turns: PositiveInt = 1
+    """The most replies in an episode. Above 1, a `class_path` environment's observations continue the conversation."""
     async_grpo: AsyncConfig = AsyncConfig()
 
 
