@@ -174,11 +174,11 @@ _TRAINING: _Table = {
         "defer_fp32_logits use_fused_linear_logprobs fused_linear_logprobs_chunk_size": HINT,  # the head is chunked
         "cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps use_fused_weighted_squared_relu": HINT,
         "moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_per_layer_logging track_moe_metrics": HINT,
-        "moe_flex_dispatcher_backend moe_hybridep_num_sms": HINT,
+        "moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_backend moe_hybridep_num_sms": HINT,
         "moe_router_bias_update_rate": HINT,  # none of the families has such a bias
         # A loss is always a sum that is divided once.
         "calculate_per_token_loss cp_normalize do_not_average_loss": Only(True),
-        "scale_loss_by_dp_cp_size moe_enable_deepep moe_router_enable_expert_bias": Only(False),
+        "scale_loss_by_dp_cp_size moe_router_enable_expert_bias": Only(False),
         "fine_grained_activation_offloading": Only(False),
         "offload_modules": Under("policy.megatron_cfg.fine_grained_activation_offloading"),
         "expert_tensor_parallel_size": Only(1),

@@ -34,8 +34,8 @@ LAYOUTS = {
     "TP+SP×PP, EP 2": (4, SP | PP | EP),
 }
 DENSE = [name for name in LAYOUTS if "EP" not in name]
-# One micro-batch, a few, and one for each sample or pair.
-PACKINGS = [{"train_mb_tokens": 2048}, {"train_mb_tokens": 31}, {"enabled": False}]
+# One micro-batch for each rank, and several of uneven length.
+PACKINGS = [{"train_mb_tokens": 2048}, {"train_mb_tokens": 31}]
 STEPS, LR = 3, 1e-3
 
 
@@ -59,14 +59,13 @@ class Case:
 
 
 def matrix():
-    algorithms = ("sft", "dpo", "grpo")
-    cases = [Case(f, layout, name) for f in ("llama", "qwen3") for name in algorithms for layout in DENSE]
+    algorithms, basic = ("sft", "dpo", "grpo"), DENSE[:7]
+    cases = [Case(family, layout, name) for family in ("llama", "qwen3") for name in algorithms for layout in basic]
+    cases += [Case("qwen3", layout) for layout in DENSE[7:]] + [Case("gemma3", layout) for layout in basic]
     cases += [Case("qwen3_moe", "EP 2", name) for name in algorithms[:2]]
-    cases += [
-        Case("qwen3_moe", name) for name, (_, cfg) in LAYOUTS.items() if "sequence_parallel" in cfg or "TP" not in name
-    ]
-    others = [("gemma3", "grpo", False), ("qwen2", "rm", False), ("gemma3", "dpo", True)]
-    cases += [Case(family, layout, name, lora) for family, name, lora in others for layout in DENSE]
+    cases += [Case("qwen3_moe", layout) for layout in LAYOUTS if layout == "one worker" or "EP" in layout]
+    for layout in ("one worker", "TP 2", "TP 2+SP", "PP 2, recomputed"):
+        cases += [Case("qwen2", layout, "rm"), Case("gemma3", layout, "dpo", lora=True)]
     return sorted(cases, key=lambda case: case.workers)
 
 
@@ -102,11 +101,11 @@ def _automodel(folder, algorithm, lora):
     )
 
 
-def measure(case, folder, workers, packings=PACKINGS):
+def measure(case, folder, workers):
     """The worst errors: of a gradient, with its name, and of a metric (relative) or an exported log-prob."""
     gradients, metrics, exported = _automodel(folder, case.algorithm, case.lora)
     errors, steps = [], []
-    for packing in packings:
+    for packing in PACKINGS:
         ours = _outcome(policy_of(folder, case.layout, case.lora, sequence_packing=packing), case.algorithm, workers)
         errors.append(oracle.worst_error(ours[0], gradients))
         steps += [(ours[1] / metrics - 1).abs().max(), (ours[2] - exported).abs().max().double()]

@@ -96,8 +96,6 @@ class MegatronConfig(Section):
     """Leave the routers' weights as they are."""
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
     """What routers compute in. By default, `policy.precision`."""
-    moe_token_dispatcher_type: Literal["alltoall", "allgather"] = "alltoall"
-    """How tokens reach their experts."""
     moe_router_load_balancing_type: Literal["none", "aux_loss"] = "none"
     """No balancing loss is built, so a mixture of experts takes `aux_loss` only with `moe_aux_loss_coeff=0`."""
     moe_aux_loss_coeff: NonNegativeFloat | None = None

@@ -32,10 +32,10 @@ COVERING = [
     Case("llama", "DP 2", "sft"),
     Case("qwen3", "TP 2"),
     Case("gemma3", "TP 2+SP"),
-    Case("qwen3", "PP 2, recomputed", "dpo"),
+    Case("qwen3", "PP 2", "dpo"),
     Case("llama", "CP 2"),
     Case("qwen3_moe", "EP 2"),
-    Case("qwen2", "PP 2", "rm"),
+    Case("qwen2", "PP 2, recomputed", "rm"),
     Case("gemma3", "TP 2+SP", "dpo", lora=True),
 ]
 
@@ -146,7 +146,7 @@ def test_a_models_own_rotation_window_and_routing_are_kept(make, tmp_path, famil
             "TP 2+SP",
             megatron.RECOMPUTED | {"recompute_granularity": "selective", "recompute_modules": ["mlp"]},
         ),
-        ("qwen3_moe", "EP 2", {"moe_token_dispatcher_type": "allgather", "moe_router_dtype": "fp64"}),
+        ("qwen3_moe", "EP 2", {"moe_router_dtype": "fp64"}),
         ("qwen3_moe", "TP 2+SP", {"optimizer": {"use_distributed_optimizer": False}}),
     ],
 )

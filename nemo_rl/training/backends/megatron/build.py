@@ -129,7 +129,7 @@ def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.de
         "moe_router_load_balancing_type": "none",
         "moe_aux_loss_coeff": 0.0,
         "moe_router_dtype": cfg.moe_router_dtype,
-        "moe_token_dispatcher_type": cfg.moe_token_dispatcher_type,
+        "moe_token_dispatcher_type": "alltoall",  # `allgather` needs as many tokens on each rank as on the others
     }
     if mesh.pp:
         settings |= cfg.model_dump(include={"num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"})
