@@ -1,7 +1,7 @@
 """What is scored, and the two kinds of thing that score it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -21,7 +21,7 @@ class Episode:
     """One finished sample.
 
     Attributes:
-        messages: the prompt's messages, and then the assistant's reply as text.
+        messages: the prompt's messages, and then the assistant's replies as text, with any observations between them.
         columns: the columns of the data row, with the reference answer as `ground_truth`.
         source: the row's `file:line`, for messages.
     """
@@ -77,10 +77,33 @@ class Scorer(ABC):
         """End the scorer's processes, if it has any."""
 
 
+class Outcome(NamedTuple):
+    """What an environment makes of one reply. A reward of None is a failure. With no observation, the episode ends."""
+
+    reward: float | None
+    observation: dict[str, str] | None = None
+    state: bytes | None = None
+    """For the next step. It is opaque, since it may hold classes that only the environment's process has imported."""
+    stop_strings: Sequence[str] = ()
+
+
+class Interactive(Scorer):
+    """An environment that can answer a reply and ask for another."""
+
+    @abstractmethod
+    def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
+        """Judge each episode's newest reply. A state is that of the episode's last outcome, and at first None."""
+
+    @abstractmethod
+    def tally(self, rewards: list[float | None]) -> None:
+        """Take note of a whole rollout's rewards, and raise if nothing has been scored for too long."""
+
+
 class EnvironmentReturn[Metadata](NamedTuple):
     """The result of a step, with one entry for each conversation in every field.
 
-    Only `rewards` and `terminateds` are read. Each is a tensor, an array or a list.
+    `rewards` and `terminateds` are each a tensor, an array or a list. `observations`, `metadata` and
+    `next_stop_strings` are read only for conversations that go on, and `answers` never is.
     """
 
     observations: list[dict[str, str]]
@@ -96,4 +119,4 @@ class EnvironmentInterface[Metadata](ABC):
 
     @abstractmethod
     def step(self, message_log_batch: list[MessageLog], metadata: list[Metadata]) -> EnvironmentReturn[Metadata]:
-        """Score each conversation's last message. `metadata` holds the columns of each one's data row."""
+        """Answer each conversation's last message. `metadata` is its row's columns, or what its last step returned."""

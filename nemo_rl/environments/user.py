@@ -8,23 +8,33 @@ import inspect
 import itertools
 import logging
 import math
+import pickle
 import reprlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from nemo_rl import plugins
 from nemo_rl.config.schema.env import RewardPart, ScorerConfig
-from nemo_rl.environments.interface import Episode, Scorer
+from nemo_rl.environments.interface import Episode, Interactive, Outcome, Scorer
 from nemo_rl.environments.pool import MAX_LOST_BATCHES, Lost, Pool, Streak
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+MAX_LOST_STEPS = 20
+"""A rollout takes many steps, so an environment that always hangs must be caught before any rollout has ended."""
+_ROLES = ("environment", "user", "tool")
+
 
 class UserScorer(Scorer):
+    """Constructing one for a `class_path` gives a `UserEnvironment`."""
+
+    def __new__(cls, key: str, config: ScorerConfig) -> "UserScorer":
+        return super().__new__(cls if config.reward_function else UserEnvironment)
+
     def __init__(self, key: str, config: ScorerConfig) -> None:
         self._key = key
-        self._lost_batches = Streak()
+        self._lost_batches, self._lost_steps = Streak(), Streak()
         setup = functools.partial(_RewardFunction if config.reward_function else _Environment, key, config)
         timeout = config.timeout_seconds or 600
         self._pool = Pool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
@@ -40,18 +50,43 @@ class UserScorer(Scorer):
         rewards, lost = [], None
         for part, result in zip(parts, results, strict=True):
             if isinstance(result, Lost):
-                logger.warning("%s could not score %d replies: the scorer %s", self._key, len(part), result.reason)
+                self._warn(len(part), result)
                 lost, result = result, [None] * len(part)
             rewards += result
-        if self._lost_batches.add(all(reward is None for reward in rewards)) >= MAX_LOST_BATCHES:
-            why = "every reward was None, NaN or infinite; return a number, such as 0, for a reply that is only wrong"
-            if lost:
-                why = f"the scorer {lost.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
-            raise UserError(f"{self._key} has scored nothing in {MAX_LOST_BATCHES} batches in a row: {why}")
+        self.tally(rewards, lost)
         return rewards
+
+    def tally(self, rewards: list[float | None], lost: Lost | None = None) -> None:
+        if self._lost_batches.add(all(reward is None for reward in rewards)) >= MAX_LOST_BATCHES:
+            raise self._gives_up(f"{MAX_LOST_BATCHES} batches", lost)
 
     def close(self) -> None:
         self._pool.close()
+
+    def _warn(self, replies: int, lost: Lost) -> None:
+        logger.warning("%s could not score %d replies: the scorer %s", self._key, replies, lost.reason)
+
+    def _gives_up(self, span: str, lost: Lost | None) -> UserError:
+        why = "every reward was None, NaN or infinite; return a number, such as 0, for a reply that is only wrong"
+        if lost:
+            why = f"the scorer {lost.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
+        return UserError(f"{self._key} has scored nothing in {span} in a row: {why}")
+
+
+class UserEnvironment(UserScorer, Interactive):
+    def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
+        (result,) = self._pool.map([_Step(episodes, states)])
+        if self._lost_steps.add(isinstance(result, Lost)) >= MAX_LOST_STEPS:
+            raise self._gives_up(f"{MAX_LOST_STEPS} steps", result)
+        if isinstance(result, Lost):
+            self._warn(len(episodes), result)
+            return [Outcome(None)] * len(episodes)
+        return result
+
+
+class _Step(NamedTuple):
+    episodes: list[Episode]
+    states: list[bytes | None]
 
 
 class _UserCode:
@@ -166,18 +201,67 @@ class _Environment(_UserCode):
         arguments = [config.cfg] if config.cfg or inspect.signature(cls).parameters else []
         self._environment = self.call(lambda: cls(*arguments), f"its constructor is given {key}.cfg as one dict")
 
-    def __call__(self, episodes: list[Episode]) -> list[float | None]:
+    def __call__(self, request: list[Episode] | _Step) -> list[float | None] | list[Outcome]:
+        if isinstance(request, _Step):
+            return self._outcomes(*request)
+        _, rewards, terminateds = self._step(request, [None] * len(request))
+        for episode, terminated in zip(request, terminateds, strict=True):
+            if not terminated:
+                raise UserError(
+                    f"{self.label} asked for another turn on {episode.source}, and this episode has only one; "
+                    "return `terminateds` that are all true, or train with grpo.max_rollout_turns above 1 and the "
+                    "class outside `reward_functions`"
+                )
+        return rewards
+
+    def _step(self, episodes: list[Episode], states: Sequence[bytes | None]) -> tuple[Any, list[float | None], list]:
         logs = [copy.deepcopy(episode.messages) for episode in episodes]
-        metadata = [copy.deepcopy(episode.columns) for episode in episodes]
+        metadata = [
+            copy.deepcopy(episode.columns) if state is None else pickle.loads(state)
+            for episode, state in zip(episodes, states, strict=True)
+        ]
         result = self.call(lambda: self._environment.step(logs, metadata), "give None for what cannot be scored")
         if not (hasattr(result, "rewards") and hasattr(result, "terminateds")):
             raise UserError(f"{self.label} returned {reprlib.repr(result)} from `step`; return an EnvironmentReturn")
-        for episode, terminated in zip(
-            episodes, self.as_list(result.terminateds, "terminateds", episodes), strict=True
-        ):
-            if not terminated:
-                raise UserError(
-                    f"{self.label} asked for another turn on {episode.source}, and episodes have only one; "
-                    "return `terminateds` that are all true"
-                )
-        return self.rewards(result.rewards, episodes)
+        return result, self.rewards(result.rewards, episodes), self.as_list(result.terminateds, "terminateds", episodes)
+
+    def _outcomes(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
+        result, rewards, terminateds = self._step(episodes, states)
+        outcomes = list(map(Outcome, rewards))
+        # A failure is the whole episode's, so further turns would be wasted.
+        if going_on := [i for i, reward in enumerate(rewards) if reward is not None and not terminateds[i]]:
+            observations, metadata, stop_strings = (
+                self.as_list(getattr(result, name, None), name, episodes)
+                for name in ("observations", "metadata", "next_stop_strings")
+            )
+            for i in going_on:
+                state = states[i] if metadata[i] is None else self._pickled(metadata[i])
+                observation, strings = self._observation(observations[i]), self._stop_strings(stop_strings[i])
+                outcomes[i] = Outcome(rewards[i], observation, state, strings)
+        return outcomes
+
+    def _pickled(self, metadata: Any) -> bytes:
+        try:
+            return pickle.dumps(metadata)
+        except Exception as error:  # an object's own `__reduce__` may raise anything
+            raise UserError(
+                f"{self.label} returned metadata that cannot be pickled ({error}); "
+                "return plain data, since the next step may run in another process"
+            ) from error
+
+    def _observation(self, value: Any) -> dict[str, str]:
+        if not (isinstance(value, dict) and value.get("role") in _ROLES and isinstance(value.get("content"), str)):
+            raise UserError(
+                f"{self.label} returned {reprlib.repr(value)} as an observation; "
+                f"return a dict with text as its `content`, and one of {', '.join(_ROLES)} as its `role`"
+            )
+        return {str(name): str(text) for name, text in value.items() if isinstance(text, str)}
+
+    def _stop_strings(self, value: Any) -> list[str]:
+        strings = [] if value is None else value
+        if not (isinstance(strings, list | tuple) and all(isinstance(text, str) and text for text in strings)):
+            raise UserError(
+                f"{self.label} returned {reprlib.repr(value)} as a conversation's next_stop_strings; "
+                "return None, or a list of strings that are not empty"
+            )
+        return list(map(str, strings))

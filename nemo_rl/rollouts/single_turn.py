@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.examples import Prompt
-from nemo_rl.environments.interface import Episode
+from nemo_rl.environments.interface import Episode, Reward
 from nemo_rl.environments.registry import Environments
 from nemo_rl.generation.interface import Completion, Generator, Request, Sampling
 from nemo_rl.metrics import Count, Mean, Metrics
@@ -21,6 +21,7 @@ from nemo_rl.metrics import Count, Mean, Metrics
 TRAINING, VALIDATION, EVALUATION = 0, 1, 2
 """The purposes of a sample, which keep their seeds apart."""
 _PART = "reward/"
+_MEANS = {"age": "avg_trajectory_age", "turns": "mean_turns"}
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class Rollout:
         rewards = self.batch.samples["rewards"]
         failures, samples = int(rewards.isnan().sum()), len(rewards)
         optional: Metrics = {
-            "avg_trajectory_age" if name == "age" else name: Mean(float(own.nansum()), int((~own.isnan()).sum()))
+            _MEANS.get(name, name): Mean(float(own.nansum()), int((~own.isnan()).sum()))
             for name, own in self.batch.samples.items()
-            if name == "age" or name.startswith(_PART)
+            if name in _MEANS or name.startswith(_PART)
         }
         return optional | {
             "reward": Mean(float(rewards.nansum()), samples - failures),
@@ -60,7 +61,7 @@ class Rollout:
             "content": [[message.get("content") for message in episode.messages] for episode in self.episodes],
             **{
                 name: batch.samples[name].tolist()
-                for name in ("rewards", "advantages", "group", "age")
+                for name in ("rewards", "advantages", "group", "age", "turns")
                 if name in batch.samples
             },
             "finish_reason": [episode.finish_reason for episode in self.episodes],
@@ -87,6 +88,23 @@ def sample_seeds(seed: int, key: tuple[int, ...], samples: int) -> list[int]:
     return np.random.SeedSequence(seed, spawn_key=key).generate_state(samples, np.uint64).tolist()
 
 
+def new_tokens(policy: PolicyConfig, length: int) -> int:
+    """The most tokens in a reply to `length` tokens."""
+    room = policy.max_total_sequence_length - length
+    return min(room, policy.generation.max_new_tokens or room)
+
+
+def reward_columns(scores: Sequence[Reward]) -> dict[str, torch.Tensor]:
+    """A batch's `rewards`, and a field for each part of them."""
+    columns = {"rewards": [score.total for score in scores]}
+    for name in dict.fromkeys(name for score in scores for name in score.parts):
+        columns[_PART + name] = [score.parts.get(name) for score in scores]
+    return {
+        name: torch.tensor([math.nan if x is None else x for x in column], dtype=torch.float64)
+        for name, column in columns.items()
+    }
+
+
 class SingleTurn:
     """Asks once and scores the reply, with whatever weights the generator has."""
 
@@ -103,10 +121,10 @@ class SingleTurn:
         self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], sampling: Sampling
     ) -> Callable[[], Rollout]:
         """The part that needs the generator. The function returned does the rest."""
-        policy, requests = self._policy, []
-        for prompt, own in zip(prompts, seeds, strict=True):
-            room = policy.max_total_sequence_length - len(prompt.token_ids)
-            requests.append(Request(prompt.token_ids, own, min(room, policy.generation.max_new_tokens or room)))
+        requests = [
+            Request(prompt.token_ids, own, new_tokens(self._policy, len(prompt.token_ids)))
+            for prompt, own in zip(prompts, seeds, strict=True)
+        ]
         return partial(self._score, prompts, requests, self._generator.generate(requests, sampling))
 
     def _score(self, prompts: Sequence[Prompt], requests: list[Request], groups: list[list[Completion]]) -> Rollout:
@@ -126,10 +144,5 @@ class SingleTurn:
             )
             for (prompt, completion), text in zip(drawn, texts, strict=True)
         ]
-        scores = self._environments.score_parts(episodes)
-        columns = {"rewards": [score.total for score in scores]}
-        for name in dict.fromkeys(name for score in scores for name in score.parts):
-            columns[_PART + name] = [score.parts.get(name) for score in scores]
-        for name, column in columns.items():
-            batch.samples[name] = torch.tensor([math.nan if x is None else x for x in column], dtype=torch.float64)
+        batch.samples |= reward_columns(self._environments.score_parts(episodes))
         return Rollout(batch, episodes)

@@ -1,0 +1,102 @@
+"""The ids that stand between one sampled reply and the next.
+
+The conversation so far is never rendered again: a template may rewrite earlier turns, and text may be split into other
+ids than were sampled. Only what the template writes after a stand-in for the reply is tokenised.
+"""
+
+import logging
+import re
+import threading
+import uuid
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nemo_rl.data.chat import CHARACTERS_PER_TOKEN
+from nemo_rl.data.examples import Unusable
+from nemo_rl.data.messages import Message
+from nemo_rl.data.templates import Template
+from nemo_rl.data.tokenizer import TEMPLATE_KEY
+from nemo_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+_QUESTION = {"role": "user", "content": "?"}
+
+
+class Glue:
+    """Any thread may use it."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", kwargs: dict[str, Any] | None) -> None:
+        self._tokenizer, self._template = tokenizer, Template(tokenizer, kwargs)
+        self._lock = threading.Lock()
+        self._reply, self._cut = uuid.uuid4().hex, uuid.uuid4().hex  # marks that no observation can hold
+        self._added = {index: text for text, index in self._template.added_tokens.items()}
+        special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        try:
+            self._after_reply(_QUESTION, 1)
+        except Unusable as error:
+            raise UserError(
+                f"grpo.max_rollout_turns is above 1, and a second turn cannot be written: {': '.join(error.args)}; "
+                f"set {TEMPLATE_KEY} to a template that takes several turns"
+            ) from error
+
+    def between(self, last_id: int, observation: Message, replies: int, limit: int) -> list[int] | None:
+        """The end of the assistant's turn, the observation and the generation prompt, or None if over `limit` ids.
+
+        `last_id` ends the newest of the conversation's `replies`. Raises `Unusable` if the template refuses.
+        """
+        if len(observation["content"]) > CHARACTERS_PER_TOKEN * (limit + 256):
+            return None
+        content = observation["content"].encode(errors="replace").decode()  # a tokenizer refuses half a character
+        # A tool may echo anything. A cut inside each special token keeps it text, so that it cannot forge a turn.
+        content = self._special.sub(lambda found: found[0][0] + self._cut + found[0][1:], content)
+        with self._lock:
+            text = self._after_reply(self._shown(observation | {"content": content}), replies)
+            closing = self._added.get(last_id, "")
+            if closing and text.lstrip().startswith(closing):  # the model has closed its turn itself
+                text = text.lstrip().removeprefix(closing)
+            first, *rest = text.split(self._cut)
+            ids = self._continuing(closing, first) + [token for piece in rest for token in self._continuing("", piece)]
+        return ids if len(ids) <= limit else None
+
+    def _shown(self, observation: Message) -> Message:
+        if observation["role"] != "tool":
+            return {"role": "user", "content": observation["content"]}
+        if self._shows_results:
+            return observation
+        return {"role": "user", "content": f"<tool_response>\n{observation['content']}\n</tool_response>"}
+
+    @cached_property
+    def _shows_results(self) -> bool:
+        """Some templates take a tool's result only after a parsed call, and a reply is text."""
+        try:
+            shown = self._cut in self._after_reply({"role": "tool", "content": self._cut}, 1)
+        except Unusable:
+            shown = False
+        if not shown:
+            logger.warning("The chat template does not show a tool's result after text, so it goes in a user message")
+        return shown
+
+    def _after_reply(self, observation: Message, replies: int) -> str:
+        # There is no system message and no tool, which some templates would repeat in the newest user message.
+        earlier = [_QUESTION, {"role": "assistant", "content": "."}] * (replies - 1)
+        messages = [*earlier, _QUESTION, {"role": "assistant", "content": self._reply}, observation]
+        _, found, after = self._template.render(*self._template.fit(messages, None), ask=True).rpartition(self._reply)
+        if not found:
+            raise Unusable("the chat template leaves out the assistant's earlier reply")
+        return after
+
+    def _continuing(self, before: str, text: str) -> list[int]:
+        """The ids of `text` in mid-sequence. At the start of one, SentencePiece would put a space before it."""
+        for anchor in filter(None, (before, "\n", "0")):
+            known, ids = self._encode(anchor), self._encode(anchor + text)
+            if ids[: len(known)] == known:
+                return ids[len(known) :]
+        return self._encode(text)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
