@@ -73,6 +73,10 @@ class Scorer(ABC):
     def score_parts(self, episodes: list[Episode]) -> list[Reward]:
         return [Reward(total, {}) for total in self.score(episodes)]
 
+    def interactive(self) -> "Interactive | None":
+        """The same environment turn by turn, or None if its episodes end after one reply."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """End the scorer's processes, if it has any."""
 
@@ -87,7 +91,7 @@ class Outcome(NamedTuple):
     stop_strings: Sequence[str] = ()
 
 
-class Interactive(Scorer):
+class Interactive(ABC):
     """An environment that can answer a reply and ask for another."""
 
     @abstractmethod

@@ -26,16 +26,11 @@ MAX_LOST_STEPS = 20
 _ROLES = ("environment", "user", "tool")
 
 
-class UserScorer(Scorer):
-    """Constructing one for a `class_path` gives a `UserEnvironment`."""
-
-    def __new__(cls, key: str, config: ScorerConfig) -> "UserScorer":
-        return super().__new__(cls if config.reward_function else UserEnvironment)
-
+class UserScorer(Scorer, Interactive):
     def __init__(self, key: str, config: ScorerConfig) -> None:
-        self._key = key
+        self._key, self._is_class = key, not config.reward_function
         self._lost_batches, self._lost_steps = Streak(), Streak()
-        setup = functools.partial(_RewardFunction if config.reward_function else _Environment, key, config)
+        setup = functools.partial(_Environment if self._is_class else _RewardFunction, key, config)
         timeout = config.timeout_seconds or 600
         self._pool = Pool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
         self._pool.start()
@@ -56,6 +51,18 @@ class UserScorer(Scorer):
         self.tally(rewards, lost)
         return rewards
 
+    def interactive(self) -> Interactive | None:
+        return self if self._is_class else None
+
+    def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
+        (result,) = self._pool.map([_Step(episodes, states)])
+        if self._lost_steps.add(isinstance(result, Lost)) >= MAX_LOST_STEPS:
+            raise self._gives_up(f"{MAX_LOST_STEPS} steps", result)
+        if isinstance(result, Lost):
+            self._warn(len(episodes), result)
+            return [Outcome(None)] * len(episodes)
+        return result
+
     def tally(self, rewards: list[float | None], lost: Lost | None = None) -> None:
         if self._lost_batches.add(all(reward is None for reward in rewards)) >= MAX_LOST_BATCHES:
             raise self._gives_up(f"{MAX_LOST_BATCHES} batches", lost)
@@ -71,17 +78,6 @@ class UserScorer(Scorer):
         if lost:
             why = f"the scorer {lost.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
         return UserError(f"{self._key} has scored nothing in {span} in a row: {why}")
-
-
-class UserEnvironment(UserScorer, Interactive):
-    def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
-        (result,) = self._pool.map([_Step(episodes, states)])
-        if self._lost_steps.add(isinstance(result, Lost)) >= MAX_LOST_STEPS:
-            raise self._gives_up(f"{MAX_LOST_STEPS} steps", result)
-        if isinstance(result, Lost):
-            self._warn(len(episodes), result)
-            return [Outcome(None)] * len(episodes)
-        return result
 
 
 class _Step(NamedTuple):

@@ -1,6 +1,7 @@
 """Episodes of several replies, with an environment's observations between them. Sampled ids are kept as they are."""
 
 import bisect
+import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ class _Trajectory:
     """An episode as far as it has got. `mask` and `logprobs` have an entry for each of `ids`."""
 
     prompt: Prompt
+    environment: Interactive | None
     group: int
     seed: int
     ids: list[int] = field(default_factory=list)
@@ -60,10 +62,9 @@ class _Trajectory:
         self.turns += 1
         self.finish_reason = completion.finish_reason
 
-    def request(self, policy: PolicyConfig) -> Request:
+    def next_seed(self) -> int:
         """A draw depends on the seed and the position in the reply, so each turn needs a seed of its own."""
-        seeds = sample_seeds(self.seed, (self.turns,), 1) if self.turns else [self.seed]
-        return Request(list(self.ids), seeds, new_tokens(policy, len(self.ids)))
+        return sample_seeds(self.seed, (self.turns,), 1)[0] if self.turns else self.seed
 
     def episode(self) -> Episode:
         prompt, sampled = self.prompt, [token for token, own in zip(self.ids, self.mask, strict=True) if own]
@@ -93,14 +94,15 @@ class MultiTurn:
     ) -> Callable[[], Rollout]:
         """Play one episode for each of each prompt's seeds. The function returned needs no generator."""
         trajectories = [
-            _Trajectory(prompt, group, seed)
+            _Trajectory(prompt, self._environments[prompt.env_name].interactive(), group, seed)
             for group, (prompt, own) in enumerate(zip(prompts, seeds, strict=True))
             for seed in own
         ]
-        size, abandoned = math.ceil(len(trajectories) / MAX_THREADS), threading.Event()
-        threads = futures.ThreadPoolExecutor(MAX_THREADS, "nemo_rl episode")
+        interactive = [trajectory for trajectory in trajectories if trajectory.environment]
+        size = math.ceil(len(interactive) / MAX_THREADS) or 1
+        shares = [*itertools.batched(interactive, size), [t for t in trajectories if not t.environment]]
+        threads, abandoned = futures.ThreadPoolExecutor(len(shares), "nemo_rl episode"), threading.Event()
         try:
-            shares = [trajectories[start : start + size] for start in range(0, len(trajectories), size)]
             for done in futures.as_completed([threads.submit(self._play, s, sampling, abandoned) for s in shares]):
                 done.result()
         finally:
@@ -108,25 +110,23 @@ class MultiTurn:
             threads.shutdown(wait=False, cancel_futures=True)
         return partial(self._score, trajectories)
 
-    def _play(self, playing: list[_Trajectory], sampling: Sampling, abandoned: threading.Event) -> None:
+    def _play(self, playing: Sequence[_Trajectory], sampling: Sampling, abandoned: threading.Event) -> None:
         while playing and not abandoned.is_set():
-            groups = self._generator.generate([trajectory.request(self._policy) for trajectory in playing], sampling)
-            for trajectory, (completion,) in zip(playing, groups, strict=True):
-                completion = self._stopped(completion, trajectory.stop_strings)
-                trajectory.reply(
-                    completion, str(self._tokenizer.decode(completion.token_ids, skip_special_tokens=True))
-                )
-            stepping, playing = self._interactive(playing), []
+            self._reply(playing, sampling)
+            stepping, playing = _by_environment(playing), []
             for environment, own in stepping.items():
                 outcomes = environment.step([t.episode() for t in own], [t.state for t in own])
                 playing += [t for t, outcome in zip(own, outcomes, strict=True) if self._goes_on(t, outcome)]
 
-    def _interactive(self, trajectories: list[_Trajectory]) -> dict[Interactive, list[_Trajectory]]:
-        found: dict[Interactive, list[_Trajectory]] = {}
-        for trajectory in trajectories:
-            if isinstance(scorer := self._environments[trajectory.prompt.env_name], Interactive):
-                found.setdefault(scorer, []).append(trajectory)
-        return found
+    def _reply(self, playing: Sequence[_Trajectory], sampling: Sampling) -> None:
+        requests = [  # Neighbours with the same ids share a request, which an engine reads once.
+            Request(list(ids), [trajectory.next_seed() for trajectory in alike], new_tokens(self._policy, len(ids)))
+            for ids, alike in itertools.groupby(playing, lambda trajectory: trajectory.ids)
+        ]
+        completions = itertools.chain.from_iterable(self._generator.generate(requests, sampling))
+        for trajectory, whole in zip(playing, completions, strict=True):
+            completion = self._stopped(whole, trajectory.stop_strings)
+            trajectory.reply(completion, str(self._tokenizer.decode(completion.token_ids, skip_special_tokens=True)))
 
     def _stopped(self, completion: Completion, strings: Sequence[str]) -> Completion:
         """Cut after the token that completes one of `strings`: the sample that an engine would have stopped there."""
@@ -161,11 +161,11 @@ class MultiTurn:
         return True
 
     def _score(self, trajectories: list[_Trajectory]) -> Rollout:
-        for environment, own in self._interactive(trajectories).items():
+        for environment, own in _by_environment(trajectories).items():
             environment.tally([trajectory.total() for trajectory in own])
         episodes = [trajectory.episode() for trajectory in trajectories]
         # The other environments score all their replies at once, so that a reward can compare a prompt's samples.
-        unscored = [episode for episode, t in zip(episodes, trajectories, strict=True) if not t.rewards]
+        unscored = [episode for episode, t in zip(episodes, trajectories, strict=True) if not t.environment]
         late = iter(self._environments.score_parts(unscored))
         batch = Batch.from_lists(
             [trajectory.ids for trajectory in trajectories],
@@ -173,6 +173,14 @@ class MultiTurn:
             group=[trajectory.group for trajectory in trajectories],
             generation_logprobs=[trajectory.logprobs for trajectory in trajectories],
         )
-        batch.samples |= reward_columns([Reward(t.total(), {}) if t.rewards else next(late) for t in trajectories])
+        batch.samples |= reward_columns([Reward(t.total(), {}) if t.environment else next(late) for t in trajectories])
         batch.samples["turns"] = torch.tensor([trajectory.turns for trajectory in trajectories])
         return Rollout(batch, episodes)
+
+
+def _by_environment(trajectories: Sequence[_Trajectory]) -> dict[Interactive, list[_Trajectory]]:
+    found: dict[Interactive, list[_Trajectory]] = {}
+    for trajectory in trajectories:
+        if trajectory.environment:
+            found.setdefault(trajectory.environment, []).append(trajectory)
+    return found
