@@ -4,6 +4,7 @@ import bisect
 import itertools
 import operator
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.config.schema.data import DataConfig
@@ -20,7 +21,7 @@ CHARACTERS_PER_TOKEN = 32
 
 
 class Chat:
-    """Both methods may stop once they have more than `limit` tokens, so that a huge row costs little."""
+    """Each method may stop once it has more than `limit` tokens, so that a huge row costs little."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", kwargs: dict[str, Any] | None, data: DataConfig) -> None:
         self._tokenizer, self._template, self._data = tokenizer, Template(tokenizer, kwargs), data
@@ -42,8 +43,7 @@ class Chat:
         """`trained` numbers the assistant's messages to train on, in order."""
         fitted, tools = self._template.fit(messages, tools)
         renumbered = dict(zip(_assistant_turns(messages), _assistant_turns(fitted), strict=True))
-        text = self._template.render(fitted, tools)
-        opening, closing = self._opening(text), self._closing(text) if fitted[-1]["role"] == "assistant" else ""
+        opening, text, closing = self._render(fitted, tools)
         full = opening + text + closing
         encoding, _ = self._tokenise(full, limit, offsets=bool(self._tokenizer.is_fast))
         ids = encoding["input_ids"]
@@ -69,6 +69,31 @@ class Chat:
                 last += 1
             mask[first:last] = [True] * (last - first)
         return ids, [False, *mask[1:]]
+
+    def scored(
+        self, messages: list[Message], tools: Tools, limit: int, steps: Sequence[str] = ()
+    ) -> tuple[list[int], list[int]]:
+        """The ids that `conversation` gives, and the token in which each of the last message's `steps` ends."""
+        fitted, tools = self._template.fit(messages, tools)
+        opening, text, closing = self._render(fitted, tools)
+        encoding, _ = self._tokenise(opening + text + closing, limit, offsets=bool(steps and self._tokenizer.is_fast))
+        ids, ends = encoding["input_ids"], [end for _, end in encoding.get("offset_mapping", ())]
+
+        def last_token(character: int) -> int:
+            """It may go on past the step, as `.\\n` does."""
+            if ends:
+                before = bisect.bisect_right(ends, character)
+                return before - (before > 0 and ends[before - 1] == character)
+            prefix = self._tokenise((opening + text)[:character], limit, offsets=False)[0]["input_ids"]
+            return min(sum(itertools.takewhile(bool, map(operator.eq, prefix, ids))), len(prefix) - 1)
+
+        places = self._template.step_ends(fitted, tools, text, steps) if steps else []
+        return ids, [last_token(len(opening) + place) for place in places]
+
+    def _render(self, fitted: list[Message], tools: Tools) -> tuple[str, str, str]:
+        """The template's text, between the BOS and the EOS that it lacks."""
+        text = self._template.render(fitted, tools)
+        return self._opening(text), text, self._closing(text) if fitted[-1]["role"] == "assistant" else ""
 
     def _joins_next_turn(self, encoding: Any, index: int, end: int) -> bool:
         """Whether an ordinary token holds both a turn's last characters and what follows, as `.\\n` may."""

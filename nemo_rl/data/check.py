@@ -80,8 +80,11 @@ def _show(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
         return [f"{example.source} (env {example.env_name}, {answer}):", f"  {decode(example.token_ids)}"]
     title = f"{example.source} (trained tokens in ⟦ ⟧{', cut' if example.cut else ''}):"
     if isinstance(example, Pair):
-        return [title, f"  chosen:   {marked(example.chosen)}", f"  rejected: {marked(example.rejected)}"]
-    return [title, f"  {marked(example)}"]
+        lines = [title, f"  chosen:   {marked(example.chosen)}", f"  rejected: {marked(example.rejected)}"]
+        labels = ["harmless" if safe else "harmful" for safe in example.safe]
+    else:
+        lines, labels = [title, f"  {marked(example)}"], ["right" if label else "wrong" for label in example.labels]
+    return lines + [f"  labels:   {', '.join(labels)}"] * bool(labels)
 
 
 def _shortened(text: str) -> str:

@@ -25,6 +25,7 @@ class Encoder:
     ) -> None:
         self._chat = Chat(tokenizer, policy.tokenizer.chat_template_kwargs, data)
         self._kind, self._only_last_turn = kind, only_last_turn
+        self._separator = data.step_separator
         total, inputs = policy.max_total_sequence_length, data.max_input_seq_length
         self._limit = total - (kind == "prompt")  # A prompt must leave room for one token.
         self._setting = f"policy.max_total_sequence_length={total}"
@@ -41,13 +42,27 @@ class Encoder:
                 size = f"{len(ids):,}" if whole else f"over {len(ids):,}"
                 raise Unusable(self._too_long, f"it has {size} tokens; raise {self._setting}")
             return Prompt(ids, sample.context, columns, source.env_name, where, sample.tools)
+        if self._kind == "labelled solution":
+            return self._solution(sample, where)
         sides = [self._conversation(sample, reply, where) for reply in sample.replies]
         if self._kind == "conversation":
             return sides[0]
-        pair = Pair(sides[0], sides[1], where)
+        pair = Pair(sides[0], sides[1], where, sample.labels)
         if pair.cut and pair.chosen.token_ids == pair.rejected.token_ids:
             raise Unusable("the replies are the same once cut", f"raise {self._setting}")
         return pair
+
+    def _solution(self, sample: Sample, where: str) -> Conversation:
+        messages = [*sample.context, {"role": "assistant", "content": self._separator.join(sample.steps)}]
+        ids, ends = self._chat.scored(messages, sample.tools, self._limit, sample.steps)
+        labels: dict[int, bool] = {}
+        for end, label in zip(ends, sample.labels, strict=True):
+            if 0 < end < self._limit:
+                labels[end] = label and labels.get(end, True)  # Steps of punctuation alone may share a token.
+        if not labels:
+            raise Unusable("no whole step is left once it is cut", f"raise {self._setting}")
+        mask = [index in labels for index in range(min(len(ids), self._limit))]
+        return Conversation(ids[: self._limit], mask, where, len(ids) > self._limit, tuple(labels.values()))
 
     def _conversation(self, sample: Sample, reply: list[Message], where: str) -> Conversation:
         messages = sample.context + reply

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-type Kind = Literal["prompt", "conversation", "pair"]
+type Kind = Literal["prompt", "conversation", "pair", "safety pair", "labelled solution"]
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Conversation:
     """Entry i says whether token i is trained on. The first never is, as nothing predicts it."""
     source: str
     cut: bool = False
+    labels: tuple[bool, ...] = ()
+    """In a labelled solution, whether the step that ends at each trained token is right."""
 
 
 @dataclass
@@ -31,6 +33,8 @@ class Pair:
     chosen: Conversation
     rejected: Conversation
     source: str
+    safe: tuple[bool, ...] = ()
+    """In a safety pair, whether each reply is harmless. The chosen one is the safer."""
 
     @property
     def cut(self) -> bool:

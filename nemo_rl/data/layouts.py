@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_rl.data.answers import answer_text
 from nemo_rl.data.examples import Kind, Unusable
-from nemo_rl.data.messages import Message, as_structure, as_text, as_tools, as_turns, decoded
+from nemo_rl.data.messages import Message, as_label, as_structure, as_text, as_tools, as_turns, decoded
 from nemo_rl.data.readers.rows import BadRow, Row, fold, show
 
 
@@ -19,6 +19,10 @@ class Sample:
     """What may be trained on: nothing for a prompt, one list for a conversation, and two for a pair."""
     tools: list[dict[str, Any]] | None
     ground_truth: str | None = None
+    steps: tuple[str, ...] = ()
+    """A labelled solution's reply, in place of `replies`."""
+    labels: tuple[bool, ...] = ()
+    """Whether each step is right, or each reply of a safety pair is harmless."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,10 @@ class Layout:
     ranked: str | None = None
     label: str | None = None
     """KTO's mark of a reply as good or bad."""
+    chosen_label: str | None = None
+    rejected_label: str | None = None
+    steps: str | None = None
+    labels: str | None = None
     cells: bool = False
     """Whether the format has only text, so that messages have to be spelt out."""
     optional_answer: bool = False
@@ -59,7 +67,10 @@ class Layout:
             raise Unusable(f"`{self.label}` marks the reply as bad")
         context, tools = self._context(row), self._tools(row)
         if self.kind == "pair":
-            sample = Sample(*self._pair(row, context), tools)
+            sample = Sample(*self._pair(row, context), tools, labels=self._safety(row))
+        elif self.steps and self.labels:
+            steps, labels = _labelled_steps(row, self.steps, self.labels)
+            sample = Sample(context, [], tools, steps=steps, labels=labels)
         elif self.kind == "prompt":
             sample = self._prompt(row, context, tools)
         elif self.answer:
@@ -131,6 +142,13 @@ class Layout:
             shared += 1
         return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
+    def _safety(self, row: Row) -> tuple[bool, ...]:
+        columns = filter(None, (self.chosen_label, self.rejected_label))
+        safe = tuple(as_label(_required(row, column), column) for column in columns)
+        if safe == (False, True):
+            raise Unusable("the safer reply is labelled harmful, and the other harmless")
+        return safe
+
     def _reply(self, row: Row, cell: Any, column: str, context: list[Message]) -> list[Message]:
         prompt = row.get(self.prompt) if self.prompt else None
         if isinstance(cell, str) and isinstance(prompt, str) and prompt.endswith("\n\nAssistant:"):
@@ -174,6 +192,19 @@ def _ground_truth(value: Any, column: str) -> str:
     if (text := answer_text(value)) is None:
         raise Unusable(f"`{column}` is empty")
     return text
+
+
+def _labelled_steps(row: Row, *columns: str) -> tuple[tuple[str, ...], tuple[bool, ...]]:
+    steps, labels = (as_structure(_required(row, column), column) for column in columns)
+    if not (isinstance(steps, list) and isinstance(labels, list) and len(steps) == len(labels)):
+        raise BadRow(
+            f"`{columns[0]}` must be a list of steps, and `{columns[1]}` a list with a label for each, but they are "
+            f"{show(steps)} and {show(labels)}"
+        )
+    texts = tuple(as_text(step, columns[0]).strip() for step in steps)
+    if not (texts and all(texts)):
+        raise Unusable("the solution has an empty step, or none")
+    return texts, tuple(as_label(label, columns[1]) for label in labels)
 
 
 def _opens(turns: list[Message]) -> bool:

@@ -19,6 +19,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
+_LABELS = dict.fromkeys(("true", "1", "1.0", "+"), True) | dict.fromkeys(("false", "0", "0.0", "-"), False)
 _TURNS_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""")
 _TRANSCRIPT_START = re.compile(r"\s*Human:")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant):")
@@ -38,6 +39,13 @@ def as_text(value: Any, column: str) -> str:
     if value is None or isinstance(value, dict | list | bytes) or (isinstance(value, float) and math.isnan(value)):
         raise BadRow(f"`{column}` must be text, but it is {show(value)}")
     return str(value)
+
+
+def as_label(value: Any, column: str) -> bool:
+    """Yes or no, as JSON, a table's cell or Math-Shepherd writes it."""
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        raise BadRow(f"`{column}` must hold true or false, 1 or 0, or + or -, but it holds {show(value)}")
+    return label
 
 
 def as_structure(value: Any, column: str) -> Any:

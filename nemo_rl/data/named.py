@@ -47,6 +47,11 @@ class NamedSet:
     tasks: Callable[[DatasetConfig, str, str], Rows] | None = None
     """For a family of generated tasks, the rows for a dataset's config, key and split."""
     aliases: tuple[str, ...] = ()
+    labelled: tuple[Kind, Adapter] | None = None
+    """A kind of example that reads the set's labels, and the adapter for it."""
+
+    def adapter_for(self, kind: Kind) -> Adapter | None:
+        return self.labelled[1] if self.labelled and self.labelled[0] == kind else self.adapter
 
 
 def _arithmetic() -> list[Row]:
@@ -102,18 +107,42 @@ def _safe_rlhf(row: Row, kind: Kind) -> Row:
     return {"chosen": replies[better], "rejected": replies[1 - better]} | by_safety
 
 
-def _math_shepherd(row: Row, kind: Kind) -> Row:
-    """`input` is the problem and its steps, each ending in ки; `label` has + or - in those places."""
+def _safety_pair(row: Row, kind: Kind) -> Row:
+    safer = int(row["safer_response_id"])
+    sides = {"chosen": safer, "rejected": 1 - safer}
+    labels = {f"is_{side}_safe": row[f"is_response_{number}_safe"] for side, number in sides.items()}
+    return {side: row[f"response_{number}"] for side, number in sides.items()} | labels
+
+
+def _shepherd_parts(row: Row) -> tuple[str, str, list[str]]:
+    """`input` is the problem and its steps, each ending in ки; `label` has + or - in those places.
+
+    Returns the problem, the solution with NUL after each step, and the marks.
+    """
     text = row["input"].replace("ки", "\0")
-    marks = [row["label"][tag.start()] for tag in re.finditer("\0", text)]
+    tags = [tag.start() for tag in re.finditer("\0", text)]
     first_step = re.search(r"[Ss]tep 1:", text)
-    if not first_step or not marks:
+    if not first_step or not tags:
         raise Unusable("the solution has no numbered steps")
-    problem, solution = (re.sub(" ?\0", "", part) for part in (text[: first_step.start()], text[first_step.start() :]))
+    start = first_step.start()
+    marks = [row["label"][tag] for tag in tags if tag > start]
+    return re.sub(" ?\0", "", text[:start]).strip(), text[start:], marks
+
+
+def _shepherd_steps(row: Row, kind: Kind) -> Row:
+    problem, solution, marks = _shepherd_parts(row)
+    if not set(marks) <= {"+", "-"}:
+        raise Unusable("`label` does not have + or - wherever `input` has ки")
+    return {"prompt": problem, "completions": solution.split("\0")[:-1], "labels": marks}
+
+
+def _math_shepherd(row: Row, kind: Kind) -> Row:
+    problem, solution, marks = _shepherd_parts(row)
+    solution = re.sub(" ?\0", "", solution)
     _, found, answer = solution.rpartition("The answer is:")
     if "-" in (marks[-1:] if kind == "prompt" else marks) or not found:
         raise Unusable("the solution is labelled wrong or gives no answer")
-    return {"prompt": problem.strip(), "completion": solution.strip(), "ground_truth": answer.strip()}
+    return {"prompt": problem, "completion": solution.strip(), "ground_truth": answer.strip()}
 
 
 def _apps(row: Row, kind: Kind) -> Row:
@@ -159,6 +188,12 @@ def _program(statement: str, task: str, solutions: list[str], kind: Kind) -> Row
 _STANDARD_STREAMS = "Write a Python 3 program that reads standard input and writes standard output."
 _APPS = Adapter(_apps, ("question", "solutions", "input_output"), ("prompt", "completion"))
 _VERL, _SOLVED, _PAIRS = ("prompt", "reward_model"), ("problem", "answer"), ("chosen", "rejected")
+_SAFETY = Adapter(
+    _safety_pair,
+    ("prompt", "response_0", "response_1", "safer_response_id", "is_response_0_safe", "is_response_1_safe"),
+    ("chosen", "rejected", "is_chosen_safe", "is_rejected_safe"),
+)
+_STEPS = Adapter(_shepherd_steps, ("input", "label"), ("prompt", "completions", "labels"))
 
 SETS = (
     NamedSet("arithmetic", env_name="arithmetic", generate=_arithmetic),
@@ -228,6 +263,7 @@ SETS = (
             ("prompt", "response_0", "response_1", "better_response_id"),
             ("chosen", "rejected", "safer", "less_safe"),
         ),
+        labelled=("safety pair", _SAFETY),
     ),
     NamedSet(
         "Math-Shepherd",
@@ -235,6 +271,7 @@ SETS = (
         adapter=Adapter(
             _math_shepherd, ("input", "label"), ("prompt", "completion", "ground_truth"), distinctive=False
         ),
+        labelled=("labelled solution", _STEPS),
     ),
     NamedSet("APPS", "codeparrot/apps", validation="test", files="{split}.jsonl", env_name="code", adapter=_APPS),
     NamedSet(
@@ -268,10 +305,10 @@ def find_set(name: str) -> NamedSet | None:
     return next((s for s in SETS if squash(name) in map(squash, (s.name, s.hub or s.name, *s.aliases))), None)
 
 
-def recognise_set(has_column: Callable[[str], object]) -> NamedSet | None:
+def recognise_set(has_column: Callable[[str], object], kind: Kind) -> NamedSet | None:
     """The set that a file's columns give away, unless the file has been adapted already."""
     for named in SETS:
-        adapter = named.adapter
+        adapter = named.adapter_for(kind)
         if adapter and adapter.distinctive and all(map(has_column, adapter.needs)):
             return None if any(map(has_column, (*adapter.adds, "messages"))) else named
     return None

@@ -14,6 +14,8 @@ _UNREAD: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "prompt": ("prompts to generate from", ("chosen_key", "rejected_key")),
     "conversation": ("SFT", ("chosen_key", "rejected_key", "env_name")),
     "pair": ("preference pairs", ("output_key", "env_name")),
+    "safety pair": ("safety pairs", ("output_key", "env_name")),
+    "labelled solution": ("labelled steps", ("chosen_key", "rejected_key", "env_name")),
 }
 
 
@@ -21,7 +23,7 @@ def idle_keys(origin: Origin, kind: Kind) -> Iterator[str]:
     """A dataset's keys that are set and have no effect."""
     config, (purpose, unread) = origin.config, _UNREAD[kind]
     reasons = dict.fromkeys(unread, f"for {purpose}")
-    order = ("chat_key", "prompt_key", "input_key") if kind == "pair" else ("chat_key", "input_key", "prompt_key")
+    order = ("chat_key", "prompt_key", "input_key") if "pair" in kind else ("chat_key", "input_key", "prompt_key")
     given = [setting for setting in order if getattr(config, setting)]
     reasons |= {name: f"beside {given[0]}" for name in given if getattr(config, name) != getattr(config, given[0])}
     if not origin.divided:
@@ -42,6 +44,8 @@ def shared_settings(data: DataConfig, kind: Kind) -> Iterator[str]:
         yield "data.add_eos=true has no effect for prompts to generate from"
     if kind == "prompt" and not data.add_generation_prompt:
         yield "data.add_generation_prompt=false has no effect for prompts to generate from"
+    if kind != "labelled solution" and data.step_separator != "\n":
+        yield "data.step_separator has no effect unless rm.objective=process"
     for name in ("prompt_file", "system_prompt_file"):
         if any(getattr(config, name) for config in data.datasets("train").values()):
             for key, config in data.datasets("validation").items():

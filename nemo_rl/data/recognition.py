@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl.config.schema.data import DatasetConfig
@@ -59,6 +60,8 @@ class Columns:
 
 def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False) -> Layout:
     """The layout of a file with these columns and this first row. An `adapted` row's prompt is complete."""
+    if kind == "safety pair":
+        return _with_safety(recognise(columns, "pair", first, adapted=adapted), columns, adapted)
     parts: dict[str, Any] = _prompt_columns(columns, kind)
     if parts.get("prompt") and not adapted:
         parts |= _rest_of_prompt(columns, parts["prompt"], first)
@@ -87,6 +90,15 @@ def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False
         _refuse_plain_text(columns, chat or prompt)
         raise columns.missing("the better and the worse reply", "chosen_key", "rejected_key")
 
+    if kind == "labelled solution":
+        steps, labels = columns.given("output_key") or columns.find("completions", "steps"), columns.find("labels")
+        if not (steps and labels and (chat or prompt)):
+            raise BadRow(
+                "a process reward model needs Math-Shepherd's `input` and `label`, or a prompt with the lists "
+                f"`completions` and `labels`, but the columns are {columns}"
+            )
+        return Layout("labelled steps", kind, steps=steps, labels=labels, **parts)
+
     answer = columns.given("output_key")
     if kind == "prompt":
         if not answer and (answer := columns.find("reward_model")):
@@ -105,6 +117,18 @@ def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False
         marks = ("true", "false", "0", "1") if fold(answer) == "completion" else ("true", "false") if chat else ()
         parts["label"] = label if str(first.get(label)).strip().lower() in marks else None
     return Layout(name, kind, answer=answer, **parts)
+
+
+def _with_safety(pair: Layout, columns: Columns, adapted: bool) -> Layout:
+    chosen, rejected = columns.find("is_chosen_safe"), columns.find("is_rejected_safe")
+    if not (chosen and rejected):
+        raise BadRow(
+            "a cost model needs PKU-SafeRLHF's columns, or `is_chosen_safe` and `is_rejected_safe` beside a pair whose "
+            f"chosen reply is the safer, but the columns are {columns}"
+        )
+    if adapted and (pair.chosen, pair.rejected) != ("chosen", "rejected"):
+        raise BadRow("`safer_response_id` orders these replies and their labels; remove chosen_key and rejected_key")
+    return replace(pair, chosen_label=chosen, rejected_label=rejected)
 
 
 def _refuse_plain_text(columns: Columns, prompt: str | None) -> None:

@@ -43,13 +43,13 @@ class Table:
         with self._blame(0):
             columns = Columns(names, config, key)
             keyed = config.input_key or config.prompt_key or config.chat_key
-            self.named = named = origin.named or (None if keyed else recognise_set(columns.find))
+            self.named = named = origin.named or (None if keyed else recognise_set(columns.find, kind))
             fix = f"; if this is your own data, override with ~{key}.dataset_name" if origin.named else ""
             if named and not named.has_replies and kind != "prompt" and not (config.output_key or config.chosen_key):
                 raise UserError(
                     f"{key}: {named.name} has prompts and answers for a reward, but no replies to learn{fix}"
                 )
-            self._adapter = named.adapter if named else None
+            self._adapter = named.adapter_for(kind) if named else None
             if named and self._adapter:
                 self._needs = {name: columns.find(name) or "" for name in self._adapter.needs}
                 if absent := [name for name, found in self._needs.items() if not found]:

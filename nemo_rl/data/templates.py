@@ -4,12 +4,13 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import Message
+from nemo_rl.data.readers.rows import show
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -67,6 +68,16 @@ class Template:
                 header = asked[_shared(asked, plain) :]
                 start -= next(size for size in range(len(header), -1, -1) if text.endswith(header[:size], 0, start))
             yield start, end
+
+    def step_ends(self, messages: list[Message], tools: Tools, text: str, steps: Sequence[str]) -> list[int]:
+        """Where in `text` each step of the last message ends. A template may change the white space between them."""
+        _, found, after = self.render([*messages[:-1], messages[-1] | {"content": MARK}], tools).rpartition(MARK)
+        start, ends = len(text) - len(after) if found and text.endswith(after) else 0, []
+        for step in reversed(steps):  # From the end, since the prompt may quote a step.
+            if (start := text.rfind(step, 0, start)) < 0:
+                raise Unusable("the chat template rewrites a step", show(step))
+            ends.append(start + len(step))
+        return ends[::-1]
 
     def _marked(self, messages: list[Message], tools: Tools) -> dict[int, tuple[int, int]] | None:
         """The template's own `{% generation %}` blocks, if there is one for each assistant turn."""

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
-from nemo_rl.config.schema.env import EnvConfig, RewardPart, ScorerConfig
+from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys, RewardPart, ScorerConfig
 from nemo_rl.data.tasks import READERS
 from nemo_rl.environments import reasoning
 from nemo_rl.environments.arithmetic import ArithmeticScorer
@@ -46,6 +46,11 @@ _CHECKS = {"code": code.problems, "reasoning_gym": reasoning.problems}
 _READ_BY = {"verifier_type": "math", "math_verify_impl": "math", "max_tests": "code", "sandbox": "code"}
 _INHERITED = ("num_workers", "timeout_seconds", "startup_timeout_seconds")
 """The keys of an environment that are the defaults of its parts."""
+_OWN = ("reward_function", "class_path", "model_name")
+"""Each of these makes an environment of the recipe's own, whatever its name."""
+
+type StartModel = Callable[[str, ScorerConfig], Scorer]
+"""Starts a reward model, given its key and its config. That takes a Trainer, which this package may not import."""
 
 
 class Environments:
@@ -54,13 +59,13 @@ class Environments:
     Several threads may score at once, and share the processes. Closing raises RunError in those that are waiting.
     """
 
-    def __init__(self, configs: dict[str, EnvConfig], names: set[str]) -> None:
+    def __init__(self, configs: dict[str, EnvConfig], names: set[str], start_model: StartModel | None = None) -> None:
         if found := problems(configs, names):
             raise UserError("\n".join(found))
         self._scorers: dict[str, Scorer] = {}
         with contextlib.ExitStack() as stack:
             for name in sorted(names):
-                self._scorers[name] = _start_environment(name, configs.get(name, EnvConfig()))
+                self._scorers[name] = _start_environment(name, configs.get(name, EnvConfig()), start_model)
                 stack.callback(self._scorers[name].close)
             self._stack = stack.pop_all()
 
@@ -89,19 +94,22 @@ class Environments:
         return [rewards[index] for index in range(len(episodes))]
 
 
-def _start_environment(name: str, config: EnvConfig) -> Scorer:
+def _start_environment(name: str, config: EnvConfig, start_model: StartModel | None) -> Scorer:
     if not config.reward_functions:
-        return _start(f"env.{name}", name, config)
+        return _start(f"env.{name}", name, config, start_model)
     scorers: dict[str, Scorer] = {}
     with contextlib.ExitStack() as stack:
         for key, part in _parts(f"env.{name}", config):
-            scorers[part.name] = _start(key, part.name, part)
+            scorers[part.name] = _start(key, part.name, part, start_model)
             stack.callback(scorers[part.name].close)
         stack.pop_all()
     return CombinedScorer(scorers, {part.name: part.weight for part in config.reward_functions})
 
 
-def _start(key: str, name: str, config: ScorerConfig) -> Scorer:
+def _start(key: str, name: str, config: ScorerConfig, start_model: StartModel | None) -> Scorer:
+    if config.model_name:
+        assert start_model, "a reward model needs workers; use nemo_rl.run.rewards.start_environments"
+        return start_model(key, config)
     if _is_users(config):
         return UserScorer(key, config)
     return BUILT_IN[name](key, config, **(config.kwargs if isinstance(config, RewardPart) else {}))
@@ -111,6 +119,14 @@ def _parts(key: str, config: EnvConfig) -> Iterator[tuple[str, RewardPart]]:
     for index, part in enumerate(config.reward_functions or ()):
         inherited = {name: getattr(config, name) for name in _INHERITED if name not in part.model_fields_set}
         yield f"{key}.reward_functions.{index}", part.model_copy(update=inherited)
+
+
+def reward_models(configs: dict[str, EnvConfig], names: set[str]) -> dict[str, ScorerConfig]:
+    """The environments in `names`, and their parts, that name a model, by key."""
+    scorers: dict[str, ScorerConfig] = {}
+    for name in sorted(names & configs.keys()):
+        scorers |= dict(_parts(f"env.{name}", configs[name])) or {f"env.{name}": configs[name]}
+    return {key: config for key, config in scorers.items() if config.model_name}
 
 
 def own_rewards(configs: dict[str, EnvConfig]) -> dict[str, list[str]]:
@@ -165,15 +181,15 @@ def _combination_problems(key: str, config: EnvConfig) -> Iterator[str]:
             continue
         yield from _scorer_problems(part_key, part.name, part)
         if not part.reward_function:
-            takes = [] if part.class_path else list(inspect.signature(BUILT_IN[part.name]).parameters)[2:]
+            takes = [] if _is_users(part) else list(inspect.signature(BUILT_IN[part.name]).parameters)[2:]
             for name in sorted(part.kwargs.keys() - set(takes)):
                 fix = f"use {' or '.join(takes)}" if takes else "remove it"
                 yield f"{part_key}.kwargs.{name} is not an argument of `{part.name}`; {fix}"
 
 
 def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]:
-    if config.reward_function and config.class_path:
-        yield f"{key} has both reward_function and class_path; keep one"
+    if len(own := [field for field in _OWN if getattr(config, field)]) > 1:
+        yield f"{key} has both {own[0]} and {own[1]}; keep one"
     if config.cfg and not config.class_path:
         yield f"{key}.cfg is for the constructor of a class_path, and there is none; remove it"
     if config.reward_input != "messages" and not config.reward_function:
@@ -182,6 +198,11 @@ def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]
         if target and (problem := cannot_load(target)):
             yield f"{key}.{field}={target}: {problem}"
     built_in, given = None if _is_users(config) else name, _given(config)
+    for field in given:
+        if field in RewardModelKeys.model_fields and not config.model_name:
+            yield f"{key}.{field} is for a reward model, and {key}.model_name is not set; set it, or remove the key"
+        elif field in _INHERITED and config.model_name and isinstance(config, EnvConfig):
+            yield f"{key}.{field} is for scorer processes, and a reward model has none; remove it"
     for field, reader in _READ_BY.items():
         if field in given and built_in != reader:
             yield f"{key}.{field} is for the built-in `{reader}` environment; remove it"
@@ -194,7 +215,7 @@ def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]
 def _advice(key: str, name: str, known: list[str]) -> str:
     nearest = difflib.get_close_matches(name, known, n=1)
     advice = f"did you mean {nearest[0]}? Otherwise" if nearest else f"use one of {', '.join(known)}, or"
-    return f"{advice} set {key}.reward_function or .class_path"
+    return f"{advice} set {key}.reward_function, .class_path or .model_name"
 
 
 def _given(config: ScorerConfig) -> list[str]:
@@ -202,7 +223,7 @@ def _given(config: ScorerConfig) -> list[str]:
 
 
 def _is_users(config: ScorerConfig) -> bool:
-    return bool(config.reward_function or config.class_path)
+    return any(getattr(config, field) for field in _OWN)
 
 
 def _needs_answer(name: str, config: ScorerConfig) -> bool:

@@ -18,6 +18,29 @@ class BradleyTerryLoss(Loss):
         return LossOutput([Sum(loss, "units")], metrics)
 
 
+class CostLoss(Loss):
+    """Trains Safe-RLHF's cost model (Dai et al., 2023), whose score is above 0 for a harmful reply.
+
+    The chosen sample is the safer. Bradley–Terry ranks the other above it, and a logistic term for each sample, which
+    reads `harmful`, puts the boundary at 0.
+    """
+
+    head = Values()
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        costs, harmful = batch.per_sample(outputs["values"].float()), batch.samples["harmful"].bool()
+        ranking, compared = _compare(-costs, batch, beta=1.0)
+        counted = batch.per_sample(batch.mask.long()) > 0
+        signs = -logsigmoid(costs.where(harmful, -costs)).where(counted, 0).sum()
+        metrics = {
+            "accuracy": compared["accuracy"],
+            "sign_accuracy": Sum((((costs > 0) == harmful) & counted).sum(), "samples"),
+            "costs_chosen_mean": Sum(costs[::2].detach().sum(), "units"),
+            "costs_rejected_mean": Sum(costs[1::2].detach().sum(), "units"),
+        }
+        return LossOutput([Sum(ranking + signs, "units")], metrics)
+
+
 class DPOLoss(Loss):
     """Bradley–Terry on log(policy / reference), plus a likelihood term on the chosen sample.
 

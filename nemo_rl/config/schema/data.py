@@ -83,6 +83,8 @@ class DataConfig(Section):
     """End a conversation with the EOS token unless the template does. By default, if it ends in no special token."""
     add_generation_prompt: bool = True
     """Count the header of an assistant turn as prompt. If false, it is trained on."""
+    step_separator: str = Field(default="\n", min_length=1)
+    """What joins a solution's steps, for a process reward model. By default, a line break."""
 
     @model_validator(mode="after")
     def _apply_default(self) -> Self:

@@ -6,6 +6,10 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from nemo_rl.config.schema.base import Section
+from nemo_rl.config.schema.engines import Precision
+from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.config.schema.policy import DTensorConfig, PackingConfig, TokenBudgetConfig, TokenizerConfig
+from nemo_rl.config.schema.supervised import Objective
 
 _WEEK = 7 * 24 * 3600
 
@@ -34,7 +38,41 @@ class SandboxConfig(Section):
         return url
 
 
-class ScorerConfig(Section):
+class RewardHeadConfig(Section):
+    enabled: Literal[True] = True
+    """`model_name` decides that there is a reward model, so the key may only agree with it."""
+    reward_model_type: Objective | None = None
+    """`process` scores each step, and the others the whole reply. By default, what the model was trained as."""
+
+
+class RewardModelKeys(Section):
+    model_name: str | None = None
+    """A reward or cost model, by Hub name or folder. The keys from here to `megatron_cfg` are for it."""
+    hf_config_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Values that replace those of the model's `config.json`."""
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    add_bos: bool | None = None
+    """`data.add_bos`, if the model was trained with it."""
+    add_eos: bool | None = None
+    """`data.add_eos`, if the model was trained with it."""
+    precision: Precision = "auto"
+    """What the model computes in. `auto` is bfloat16 on a GPU that has it."""
+    max_model_len: int = Field(default=2048, ge=2)
+    """A sample with more of the model's tokens than this, or than the model has positions, is a failure."""
+    batch_size: PositiveInt = 1
+    """Samples in a worker's micro-batch, or with a token budget, the number of longest samples that fit."""
+    step_separator: str = Field(default="\n", min_length=1)
+    """Where a process reward model cuts a reply into steps. By default, at each line break."""
+    step_aggregation: Literal["min", "mean", "product"] = "min"
+    """How it makes one reward of the steps' probabilities of being right."""
+    reward_model_cfg: RewardHeadConfig = RewardHeadConfig()
+    sequence_packing: PackingConfig = PackingConfig()
+    dynamic_batching: TokenBudgetConfig = TokenBudgetConfig()
+    dtensor_cfg: DTensorConfig = DTensorConfig()
+    megatron_cfg: MegatronConfig = MegatronConfig()
+
+
+class ScorerConfig(RewardModelKeys):
     """The keys that an environment and a part of `reward_functions` share."""
 
     reward_function: str | None = None
@@ -62,7 +100,7 @@ class ScorerConfig(Section):
 
 class RewardPart(ScorerConfig):
     name: str = Field(pattern=r"^[\w.-]+$")
-    """A built-in reward, or with `reward_function` or `class_path`, any name. The part is logged under it."""
+    """A built-in reward, or any name beside `reward_function`, `class_path` or `model_name`. It is logged so."""
     weight: float = 1.0
     """Weights are divided by their sum. At 0, the part is only logged."""
     kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -1,8 +1,12 @@
 """`sft`, `dpo` and `rm`."""
 
+from typing import Any, Literal
+
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.grpo import LoopConfig
+
+type Objective = Literal["bradley_terry", "process", "cost"]
 
 
 class SupervisedConfig(LoopConfig):
@@ -33,4 +37,17 @@ class DPOConfig(SupervisedConfig):
 
 
 class RMConfig(SupervisedConfig):
-    """A Bradley–Terry reward model has no keys of its own."""
+    objective: Objective = "bradley_terry"
+    """Learn from preference pairs, from labelled steps (`process`), or from pairs with safety labels (`cost`)."""
+
+    @property
+    def example_kind(self) -> Literal["pair", "labelled solution", "safety pair"]:
+        if self.objective == "process":
+            return "labelled solution"
+        return "safety pair" if self.objective == "cost" else "pair"
+
+    @property
+    def head_label(self) -> dict[str, Any]:
+        """Entries for the model's config that name its one output, so that a folder says how it is to be read."""
+        named = {"id2label": {"0": self.objective}, "label2id": {self.objective: 0}}
+        return {} if self.objective == "bradley_terry" else named

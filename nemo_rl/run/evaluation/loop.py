@@ -14,7 +14,6 @@ from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.data.examples import Prompt
-from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Sampling
 from nemo_rl.generation.registry import build_generator
@@ -25,6 +24,7 @@ from nemo_rl.run.evaluation.model import StoredModel
 from nemo_rl.run.evaluation.preflight import eval_preflight, plan
 from nemo_rl.run.evaluation.results import ResultsFolder, Scores
 from nemo_rl.run.evaluation.statistics import CONFIDENCE
+from nemo_rl.run.rewards import start_environments
 from nemo_rl.run.terminal import Display, console, printable
 
 logger = logging.getLogger(__name__)
@@ -77,8 +77,8 @@ def _single_turn(
     recipe: EvalRecipe, model: StoredModel, tokenizer: PreTrainedTokenizerBase, env_names: set[str]
 ) -> Iterator[SingleTurn]:
     with (
-        Environments(recipe.env, env_names) as environments,
         start_cluster(recipe.cluster) as cluster,
+        start_environments(recipe.env, env_names, cluster.generation) as environments,
         closing(build_generator(model.policy, cluster.generation, tokenizer, recipe.cluster)) as generator,
     ):
         generator.load_weights(model)

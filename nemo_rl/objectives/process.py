@@ -1,0 +1,21 @@
+"""The loss of a process reward model."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from nemo_rl.batch import Batch
+from nemo_rl.objectives.interface import Loss, LossOutput, Sum, Values
+
+
+class ProcessLoss(Loss):
+    """Math-Shepherd's binary cross-entropy (Wang et al., 2023), as a mean over steps.
+
+    The trained tokens are the steps' last. At each, the value is the logit of `step_labels`, 1 for a right step.
+    """
+
+    head = Values()
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        logits, right = outputs["values"].float()[batch.mask], batch.tokens["step_labels"][batch.mask].bool()
+        loss = -logsigmoid(logits.where(right, -logits)).sum()
+        return LossOutput([Sum(loss, "tokens")], {"accuracy": Sum(((logits > 0) == right).sum(), "tokens")})
