@@ -11,7 +11,7 @@ from nemo_rl.cluster.placement import Placement, ray_address
 from nemo_rl.config.loading import SCHEMAS, ConfigError, command_of, load_recipe
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.evaluation import EvalRecipe
-from nemo_rl.config.schema.recipe import GRPORecipe, Recipe
+from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.data.check import describe
 from nemo_rl.models import quirks
 from nemo_rl.run.evaluation.messages import notices_in_own_keys, own_keys
@@ -94,8 +94,8 @@ def _section(title: str, lines: Sequence[str] | Iterator[str]) -> None:
 
 def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]:
     policy = recipe.policy
-    if isinstance(recipe, GRPORecipe):
-        cfg, samples, updates = recipe.grpo, recipe.samples_per_step, max(1, recipe.updates_per_step)
+    if isinstance(recipe, RolloutRecipe):
+        cfg, samples, updates = recipe.loop, recipe.samples_per_step, max(1, recipe.updates_per_step)
         new = f", {policy.generation.max_new_tokens} of them new" if policy.generation.max_new_tokens else ""
         where = "the training workers" if workers.colocated else f"{workers.generation_workers} separate worker(s)"
         where += f", {recipe.steps_ahead} step(s) ahead of training" * bool(recipe.steps_ahead)

@@ -16,7 +16,8 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.run.terminal import NoticeHandler, console, printable
 
 COMMANDS = {
-    "grpo": "train with GRPO",
+    "grpo": "train with GRPO or one of its relatives",
+    "ppo": "train with PPO and a value model",
     "sft": "fine-tune on conversations",
     "dpo": "train on preference pairs with DPO",
     "rm": "train a reward model on preference pairs",
@@ -95,7 +96,7 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         loaded = load_recipe(arguments.config, arguments.overrides, RECIPES[arguments.command])
         from nemo_rl.run.loop import launch
 
-        launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{arguments.command}").train)
+        launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train)
 
 
 if __name__ == "__main__":

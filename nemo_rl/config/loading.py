@@ -18,7 +18,7 @@ type AnyRecipe = Recipe | EvalRecipe
 
 SCHEMAS: dict[str, type[AnyRecipe]] = {**RECIPES, "eval": EvalRecipe}
 """By the name of the command, which is also that of its own section."""
-_NOT_BUILT = ("ppo", "distillation")
+_NOT_BUILT = ("distillation",)
 
 
 class ConfigError(UserError):

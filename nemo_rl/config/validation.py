@@ -47,6 +47,7 @@ class Validation:
         self._rules = EVAL_RULES if self._evaluating else RULES
         data = tree.get("data")
         self._used_environments = _environments_of({"train": data} if self._evaluating else data)
+        self._used_environments.append(lookup(tree, "grpo.safe_rlhf.cost_env_name") or "cost")
         self._values = merge(fields.defaults_of(schema), tree)
         sound = self._section(tree, schema, ())
         self.recipe = None if sound is _DROP else schema.model_validate(sound)
@@ -214,6 +215,8 @@ def _pattern(key: Key) -> str:
     names = [name for name in key if isinstance(name, str)]
     if len(names) > 2 and names[0] == "env":
         names[1] = "<name>"
+    if len(names) > 1 and names[0] == "value":  # it has the policy's keys
+        names[0] = "policy"
     return ".".join(names)
 
 

@@ -82,19 +82,22 @@ def build_generator(
     *,
     beside: Weights | None = None,
     asynchrony: AsyncConfig = _SYNCHRONOUS,
+    interruptible: bool = False,
 ) -> Generator:
     """The engine of `policy.generation.backend` on `workers`. It has no weights until `load_weights`.
 
-    `beside` are the weights of a trainer on the same workers, with which it takes turns.
+    `beside` are the weights of a trainer on the same workers, with which it takes turns. An `interruptible` or
+    asynchronous engine takes requests while it works on others.
     """
     cluster, config = cluster or ClusterConfig(), load_config(policy)
     per_node = min(workers.size, cluster.gpus_per_node) if cluster.num_nodes > 1 else workers.size
     setting = Setting(policy, config, workers.device_type, Pool(workers.size // per_node, per_node))
     if found := list(problems(setting, asynchrony)):
         raise UserError("\n".join(found))
+    interruptible |= asynchrony.enabled
     stop, vocabulary = StopRule(policy, config, tokenizer), config.get_text_config().vocab_size
     if (hosted := plan(setting)) is None:
-        traits = Traits(vocabulary, interruptible=asynchrony.enabled)
+        traits = Traits(vocabulary, interruptible=interruptible)
         return WorkerGenerator(workers, workers.create(Worker, policy, config, stop), traits)
 
     logger.info("Starting %s", hosted.title)
@@ -110,7 +113,7 @@ def build_generator(
     length = min(policy.max_total_sequence_length, hosted.max_length or policy.max_total_sequence_length)
     environment = venv(hosted.extra, workers.device_type) if hosted.extra else None
     hosting = Hosting(hosted, environment, policy, config, cluster, length, beside_trainer, _recomputes(asynchrony))
-    traits = Traits(vocabulary, hosted.size, length, beside_trainer, asynchrony.enabled)
+    traits = Traits(vocabulary, hosted.size, length, beside_trainer, interruptible)
     return WorkerGenerator(workers, workers.create(HostWorker, hosting, stop), traits)
 
 

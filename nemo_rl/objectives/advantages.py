@@ -1,7 +1,10 @@
-"""Advantages from the rewards of a prompt's group."""
+"""From rewards to what the policy learns from: advantages for each sample or token, or pairs."""
 
 import torch
 from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.schema.ppo import GAEConfig
 
 EPSILON = 1e-6
 # A standard deviation under this share of the group's range is rounding or a near tie. Dividing by it would
@@ -44,3 +47,69 @@ def group_advantages(rewards: Tensor, group: Tensor, *, leave_one_out: bool, nor
         centred = torch.where(usable, centred / (deviation + EPSILON), centred)
     advantages[scored] = centred.float()
     return advantages
+
+
+def whiten(values: Tensor, batch: Batch) -> Tensor:
+    """[tokens] with mean 0 and standard deviation 1 over the batch's trained tokens, and 0 for the others."""
+    trained = values[batch.mask].double()
+    centred = (trained - trained[:1]) - (trained - trained[:1]).mean()  # equal values come to exactly zero
+    deviation = centred.std() if len(centred) > 1 else 0.0
+    return torch.zeros_like(values).masked_scatter(batch.mask, (centred / (deviation + EPSILON)).to(values.dtype))
+
+
+def token_rewards(batch: Batch, rewards: Tensor) -> Tensor:
+    """[samples] -> [tokens], with each reward on its sample's last trained token."""
+    seen = batch.mask.cumsum(0)
+    last = batch.mask & (seen == batch.per_token(seen[batch.starts + batch.lengths - 1]))
+    return batch.per_token(rewards.float()).where(last, 0)
+
+
+def gae(batch: Batch, rewards: Tensor, values: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
+    """Generalised advantage estimation (Schulman et al., 2016) over each sample's trained tokens.
+
+    `rewards`, `values` and the result are [tokens]; `lam` may be [samples]. An observation between two turns takes no
+    time. With values of zero and `lam` 1, the result is the discounted return.
+    """
+    counts = batch.per_sample(batch.mask.long())
+    live = torch.arange(int(counts.max()) + 1) < counts[:, None]  # the spare column is the value after the end
+    reward, value = (torch.zeros(live.shape).masked_scatter(live, x[batch.mask].float()) for x in (rewards, values))
+    advantage = torch.zeros(live.shape)
+    for t in reversed(range(live.shape[1] - 1)):
+        advantage[:, t] = reward[:, t] + gamma * (value[:, t + 1] + lam * advantage[:, t + 1]) - value[:, t]
+    return torch.zeros(len(batch.mask)).masked_scatter(batch.mask, advantage[live])
+
+
+def gae_targets(batch: Batch, rewards: Tensor, values: Tensor, config: GAEConfig) -> tuple[Tensor, Tensor]:
+    """[tokens] advantages for the policy, and returns for the value model."""
+    for_policy, for_value = (
+        config.gae_lambda if own is None else own for own in (config.gae_lambda_policy, config.gae_lambda_value)
+    )
+    if alpha := config.length_adaptive_alpha:  # Yue et al., 2025, "VAPO"
+        for_policy = (1 - 1 / (alpha * batch.per_sample(batch.mask.long()))).clamp(min=0)
+    advantages = gae(batch, rewards, values, config.gae_gamma, for_policy)
+    returns = gae(batch, rewards, values, config.gae_gamma, for_value) + values
+    return whiten(advantages, batch) if config.normalize_advantages else advantages, returns
+
+
+def baseline_advantages(rewards: Tensor, group: Tensor, baselines: Tensor) -> Tensor:
+    """[samples] each reward less its group's entry of `baselines`, or 0 where either score failed."""
+    return (rewards - baselines[group]).nan_to_num(nan=0).float()
+
+
+def ranked_pairs(batch: Batch) -> Batch:
+    """Preference pairs: in each group the best sample over the worst, the second over the second worst, and so on.
+
+    Ties, failed scores and masked samples make no pair. With none at all, one masked pair keeps the step a step.
+    """
+    rewards, groups, order = batch.samples["rewards"], batch.samples["group"], []
+    usable = ~rewards.isnan() & (batch.per_sample(batch.mask.long()) > 0)
+    for group in groups.unique():
+        members = ((groups == group) & usable).nonzero()[:, 0]
+        ranked = members[rewards[members].argsort(descending=True, stable=True)].tolist()
+        order += [
+            i for pair in zip(ranked, ranked[::-1], strict=True) if rewards[pair[0]] > rewards[pair[1]] for i in pair
+        ]
+    pairs = batch.select(order or [0, 0])
+    pairs.samples["unit"] = torch.arange(len(pairs)) // 2
+    pairs.mask.logical_and_(torch.tensor(bool(order)))
+    return pairs

@@ -15,12 +15,13 @@ class TokenLogprobs:
     """A head: each trained token's log-prob, in fp32, and 0 for the other tokens.
 
     `logprobs` is taken under the sampler's temperature, top-k and top-p, with the token itself always kept.
-    `unfiltered_logprobs` is taken under the temperature alone.
+    `unfiltered_logprobs` is taken under the temperature alone, and so is `entropy`, if it is asked for.
     """
 
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+    entropy: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,6 @@
-"""The clipped policy-gradient loss of PPO, GRPO and DAPO, with a KL term."""
+"""The clipped policy-gradient loss of PPO, GRPO and their relatives, with a KL term."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ KL_ESTIMATORS = {
 
 
 class PolicyGradientLoss(Loss):
-    """Reads `advantages` for each sample and `generation_logprobs` for each token.
+    """Reads `advantages` for each token or else each sample, and `generation_logprobs` for each token.
 
     With a KL term it also reads `reference_logprobs`, which are unfiltered. `prev_logprobs` are the policy's from
     before the rollout's first optimizer step. With one step for each rollout they equal the current ones, and may
@@ -25,7 +27,8 @@ class PolicyGradientLoss(Loss):
 
     def __init__(self, config: PolicyLossConfig, head: TokenLogprobs) -> None:
         self.config = config
-        self.head = head
+        self.head: TokenLogprobs = replace(head, entropy=config.entropy_bonus > 0)  # pyright: ignore[reportIncompatibleVariableOverride]
+        self._kl_in_loss = config.reference_policy_kl_penalty > 0 and not config.use_kl_in_reward
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
         config = self.config
@@ -40,26 +43,39 @@ class PolicyGradientLoss(Loss):
         def loss_mean(values: Tensor) -> Sum:
             if config.token_level_loss:
                 return token_mean(values)
-            return Sum((batch.per_sample(values) / batch.per_sample(batch.mask.long()).clamp(min=1)).sum(), "samples")
+            return Sum((batch.per_sample(values) / (config.length_normalizer or _lengths(batch))).sum(), "samples")
 
         logprobs = trained(outputs["logprobs"])
         sampler = trained(batch.tokens["generation_logprobs"])
         previous = trained(batch.tokens.get("prev_logprobs", logprobs)).detach()
-        advantages = trained(batch.per_token(batch.samples["advantages"]))
+        advantages = trained(_advantages(batch))
 
-        ratio = (logprobs - previous).exp()
-        bounded = self._clip(ratio, advantages)
-        surrogate = -advantages * bounded
+        log_ratio = logprobs - previous
+        if config.sequence_level_importance_ratios:  # Zheng et al., 2025, "Group Sequence Policy Optimization"
+            log_ratio = _sample_mean(log_ratio, batch)
+        ratio = bounded = log_ratio.exp()
+        if config.disable_ppo_ratio:
+            surrogate = -advantages * logprobs
+        elif config.use_cispo:  # MiniMax, 2025, "MiniMax-M1"
+            bounded = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
+            surrogate = -advantages * bounded.detach() * logprobs
+        else:
+            bounded = self._clip(ratio, advantages)
+            surrogate = -advantages * bounded
         if config.use_importance_sampling_correction:
-            surrogate = surrogate * (previous - sampler).exp().nan_to_num(nan=0, posinf=0)
+            surrogate = surrogate * self._importance(previous - sampler, batch)
         terms = [loss_mean(surrogate)]
 
         kl = Sum(logprobs.new_zeros(()), "tokens")
         if config.reference_policy_kl_penalty:
-            kl = loss_mean(
-                self._kl(trained(outputs["unfiltered_logprobs"]), trained(batch.tokens["reference_logprobs"]))
-            )
+            estimates = self._kl(trained(outputs["unfiltered_logprobs"]), trained(batch.tokens["reference_logprobs"]))
+            if config.use_on_policy_kl_approximation:
+                estimates = estimates * (logprobs.detach() - sampler).exp().nan_to_num(nan=0, posinf=0)
+            kl = loss_mean(estimates)
+        if self._kl_in_loss:
             terms.append(Sum(config.reference_policy_kl_penalty * kl.total, kl.per))
+        if config.entropy_bonus:
+            terms.append(loss_mean(-config.entropy_bonus * trained(outputs["entropy"])))
 
         with torch.no_grad():
             metrics = {
@@ -71,10 +87,34 @@ class PolicyGradientLoss(Loss):
                 "probs_ratio": token_mean(ratio),
                 "clipped_share": token_mean((bounded != ratio) & (advantages != 0)),
             }
+            metrics |= {"entropy": token_mean(outputs["entropy"])} if config.entropy_bonus else {}
         return LossOutput(terms, metrics)
 
+    def reward_penalty(self, batch: Batch) -> Tensor:
+        """[tokens] what `use_kl_in_reward` takes off the rewards. It reads `prev_unfiltered_logprobs`."""
+        weight = self.config.reference_policy_kl_penalty * self.config.use_kl_in_reward
+        if not weight:
+            return torch.zeros(len(batch.mask))
+        return weight * self._kl(batch.tokens["prev_unfiltered_logprobs"], batch.tokens["reference_logprobs"])
+
     def needs_gradient(self, batch: Batch) -> Tensor:
-        return (batch.samples["advantages"] != 0) | (self.config.reference_policy_kl_penalty > 0)
+        moved = batch.per_sample((_advantages(batch) != 0).long()) > 0
+        return moved | self._kl_in_loss | (self.config.entropy_bonus > 0)
+
+    def _importance(self, log_weights: Tensor, batch: Batch) -> Tensor:
+        """[tokens] the trainer's probability over the sampler's, within the recipe's bounds (Yao et al., 2025)."""
+        config, kind = self.config, self.config.truncated_importance_sampling_type
+        whole = config.sequence_level_importance_ratios
+        weights = (batch.per_token(batch.per_sample(log_weights)) if whole else log_weights).exp()
+        if high := config.truncated_importance_sampling_ratio:
+            low = config.truncated_importance_sampling_ratio_min or 0.0
+            judged = _sample_mean(log_weights, batch).exp() if kind == "seq-mask-tis" else weights
+            weights = (
+                weights.clamp(low, high)
+                if kind in ("tis", None)
+                else weights.where((low <= judged) & (judged <= high), 0)
+            )
+        return weights.nan_to_num(nan=0, posinf=0)
 
     def _clip(self, ratio: Tensor, advantages: Tensor) -> Tensor:
         """PPO's pessimistic bound: the ratio stops once it has moved far enough the way the advantage points."""
@@ -97,3 +137,16 @@ class PolicyGradientLoss(Loss):
             log_ratio = log_ratio.clamp(-bound, bound)
         kl = weight * KL_ESTIMATORS[config.reference_policy_kl_type](log_ratio)
         return kl.clamp(-bound, bound) if (bound := config.kl_output_clamp_value) else kl
+
+
+def _advantages(batch: Batch) -> Tensor:
+    return batch.tokens["advantages"] if "advantages" in batch.tokens else batch.per_token(batch.samples["advantages"])
+
+
+def _lengths(batch: Batch) -> Tensor:
+    return batch.per_sample(batch.mask.long()).clamp(min=1)
+
+
+def _sample_mean(values: Tensor, batch: Batch) -> Tensor:
+    """[tokens] each replaced by the mean over its sample's trained tokens."""
+    return batch.per_token(batch.per_sample(values) / _lengths(batch))

@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from nemo_rl.config.schema.recipe import GRPORecipe
+from nemo_rl.config.schema.recipe import RolloutRecipe
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import RunError
 from nemo_rl.generation.interface import Generator, Sampling
 from nemo_rl.metrics import Metrics, values
 from nemo_rl.rollouts import stored
+from nemo_rl.rollouts.multi_turn import MultiTurn
 from nemo_rl.rollouts.single_turn import TRAINING, VALIDATION, Rollout, SingleTurn, sample_seeds
 from nemo_rl.training.interface import Weights
 
 logger = logging.getLogger(__name__)
+
+EXTRA = 3
+"""The purpose of a step's further samples."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,17 @@ class Rollouts:
     """
 
     def __init__(
-        self, recipe: GRPORecipe, generator: Generator, environments: Environments, tokenizer: PreTrainedTokenizerBase
+        self,
+        recipe: RolloutRecipe,
+        generator: Generator,
+        environments: Environments,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> None:
         self._recipe, self._generator = recipe, generator
-        self._turn = SingleTurn(recipe.policy, generator, environments, tokenizer)
+        parts, turns = (recipe.policy, generator, environments, tokenizer), recipe.loop.max_rollout_turns
+        self._turn = MultiTurn(*parts, turns) if turns > 1 else SingleTurn(*parts)
+        cfg, self._group_size = recipe.policy.generation, recipe.loop.num_generations_per_prompt
+        self._sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
         self._threads = futures.ThreadPoolExecutor(2 * (recipe.steps_ahead + 1), "nemo_rl rollout")
         self._pending: dict[int, _Pending] = {}
         self._weights: Weights | None = None
@@ -67,6 +78,17 @@ class Rollouts:
         rollout.batch.samples["age"] = torch.full((len(rollout.batch),), step - 1 - pending.version)
         return rollout
 
+    def extra(self, prompts: Sequence[Prompt], step: int, number: int) -> Rollout:
+        """A step's `number`th further rollout, with the newest weights."""
+        self._refit()
+        rollout = self._sample(prompts, self._group_size, self._sampling, (EXTRA, step, number))()
+        rollout.batch.samples["age"] = torch.zeros(len(rollout.batch), dtype=torch.long)
+        return rollout
+
+    def greedy(self, prompts: Sequence[Prompt], step: int) -> Rollout:
+        self._refit()
+        return self._sample(prompts, 1, Sampling(temperature=0), (EXTRA, step, 0))()
+
     def validate(self, prompts: Sequence[Prompt], step: int) -> Rollout:
         cfg = self._recipe.policy.generation
         sampling = Sampling(
@@ -75,7 +97,7 @@ class Rollouts:
             cfg.val_top_p or cfg.top_p,
         )
         self._refit()
-        samples = self._recipe.grpo.val_num_generations_per_prompt
+        samples = self._recipe.loop.val_num_generations_per_prompt
         return self._sample(prompts, samples, sampling, (VALIDATION, step))()
 
     def check_drift(self, rollout: Rollout, trained: Metrics) -> None:
@@ -103,7 +125,11 @@ class Rollouts:
     def _settings(self) -> dict[str, Any]:
         """What decides a rollout, besides its prompts and weights."""
         wanted = {"temperature", "top_k", "top_p", "max_new_tokens", "stop_token_ids", "stop_strings", "ignore_eos"}
-        parts = {"grpo": {"num_generations_per_prompt", "seed"}, "policy": {"generation": wanted}, "env": True}
+        parts = {
+            self._recipe.algorithm: {"max_rollout_turns", "num_generations_per_prompt", "seed"},
+            "policy": {"generation": wanted},
+            "env": True,
+        }
         return self._recipe.model_dump(mode="json", include=parts)
 
     def close(self) -> None:
@@ -112,7 +138,7 @@ class Rollouts:
     def _refit(self) -> None:
         if self._loaded:
             return
-        if not self._recipe.grpo.async_grpo.in_flight_weight_updates:
+        if not self._recipe.asynchrony.in_flight_weight_updates:
             for pending in self._pending.values():
                 pending.sampled.result()
         assert self._weights, "`update` comes first"
@@ -120,18 +146,16 @@ class Rollouts:
         self._loaded = True
 
     def _begin(self, prompts: Sequence[Prompt], step: int, version: int) -> _Pending:
-        cfg = self._recipe.policy.generation
-        sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
-        work = prompts, self._recipe.grpo.num_generations_per_prompt, sampling, (TRAINING, step)
+        work = prompts, self._group_size, self._sampling, (TRAINING, step)
         if not self._recipe.steps_ahead:
             return _Pending(version, _finished(None), _finished(self._sample(*work)()))
         sampled = self._threads.submit(self._sample, *work)
         return _Pending(version, sampled, self._threads.submit(lambda: sampled.result()()))  # pyright: ignore[reportArgumentType]
 
     def _sample(
-        self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, int]
+        self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, ...]
     ) -> Callable[[], Rollout]:
-        seeds = [sample_seeds(self._recipe.grpo.seed, (*key, index), samples) for index in range(len(prompts))]
+        seeds = [sample_seeds(self._recipe.loop.seed, (*key, index), samples) for index in range(len(prompts))]
         score = self._turn.sample(prompts, seeds, sampling)
         if self._recipe.policy.generation.colocated.enabled:
             self._generator.sleep()

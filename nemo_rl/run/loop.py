@@ -15,7 +15,8 @@ from typing import Any, Protocol
 from nemo_rl.cluster.interface import Cluster, WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
-from nemo_rl.config.schema.recipe import GRPORecipe, Recipe
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.data.sampler import Sampler
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.registry import build_generator
@@ -44,6 +45,8 @@ class Step:
     examples: list[Any]
     upcoming: list[list[Any]] = field(default_factory=list)
     """The examples of the next `recipe.steps_ahead` steps, as far as the run goes."""
+    draw: Callable[[], list[Any] | None] = lambda: None
+    """Takes another batch of examples, if the data has any left."""
     metrics: Metrics = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     samples: Sequence[Mapping[str, Any]] = ()
@@ -79,6 +82,21 @@ class Kept(Protocol):
     def save(self, folder: Path, hurry: bool) -> None: ...
 
     def load(self, folder: Path) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class _KeptTrainer:
+    trainer: Trainer
+    steps: int
+
+    def save(self, folder: Path, hurry: bool) -> None:
+        folder.mkdir()
+        self.trainer.save(folder)()
+
+    def load(self, folder: Path) -> None:
+        self.trainer.load(folder, self.steps)
 
     def close(self) -> None: ...
 
@@ -148,16 +166,23 @@ class Run[R: Recipe](ExitStack):
     @cached_property
     def generator(self) -> Generator:
         recipe, cluster = self.recipe, self.cluster
-        assert isinstance(recipe, GRPORecipe)
+        assert isinstance(recipe, RolloutRecipe)
         generator = build_generator(
             recipe.policy,
             cluster.generation,
             self.tokenizer,
             recipe.cluster,
             beside=self.policy.weights() if cluster.generation is cluster.training else None,
-            asynchrony=recipe.grpo.async_grpo,
+            asynchrony=recipe.asynchrony,
+            interruptible=recipe.loop.max_rollout_turns > 1,
         )
         return self.enter_context(closing(generator))
+
+    def trainer(self, name: str, config: PolicyConfig, **settings: Any) -> Trainer:
+        """Another model that trains once in each step on the policy's workers, and is saved and resumed with it."""
+        trainer = build_trainer(config, self.cluster.training, seed=self.recipe.loop.seed, **settings)
+        self.keep(name, _KeptTrainer(trainer, self._resumed[1].step if self._resumed else 0))
+        return trainer
 
     def keep[K: Kept](self, name: str, state: K) -> K:
         """Resume `state`, save it with each checkpoint, and close it with the run."""
@@ -193,7 +218,7 @@ class Run[R: Recipe](ExitStack):
         self.enter_context(self._stop.training())
         examples, reason = next_examples(), None
         while examples and not reason:
-            step = Step(number := number + 1, examples)
+            step = Step(number := number + 1, examples, draw=self._sampler.next_batch)
             step.log({f"rows_{name}": Count(count) for name, count in self._sampler.take_counts().items()})
             scout = copy.copy(self._sampler)
             scout.take_counts()  # from here on it has counts of its own

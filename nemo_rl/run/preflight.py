@@ -12,7 +12,7 @@ from nemo_rl.cluster import placement
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.config.schema.recipe import GRPORecipe, Recipe, SFTRecipe
+from nemo_rl.config.schema.recipe import PPORecipe, Recipe, RolloutRecipe, SFTRecipe
 from nemo_rl.data.check import missing_files
 from nemo_rl.data.hub import DataUnavailableError
 from nemo_rl.data.loading import DataErrors, Splits, load_data
@@ -25,7 +25,9 @@ from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import lora, quirks
 from nemo_rl.models.loading import ModelUnavailableError, load_config, skeleton
+from nemo_rl.run.rollout_checks import rollout_problems
 from nemo_rl.training import layout, optimizer
+from nemo_rl.training.trainer import training_extra
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Preflight:
 
 
 def colocation(recipe: Recipe) -> ColocatedConfig | None:
-    return recipe.policy.generation.colocated if isinstance(recipe, GRPORecipe) else None
+    return recipe.policy.generation.colocated if isinstance(recipe, RolloutRecipe) else None
 
 
 def expected_device(cluster: ClusterConfig) -> str:
@@ -95,7 +97,7 @@ def preflight(recipe: Recipe) -> Preflight:
                 recipe.example_kind,
                 seed=loop.seed,
                 only_last_turn=last_turn,
-                own_rewards=registry.own_rewards(recipe.env) if isinstance(recipe, GRPORecipe) else (),
+                own_rewards=registry.own_rewards(recipe.env) if isinstance(recipe, RolloutRecipe) else (),
             )
             found.sampler = Sampler(
                 found.data.train,
@@ -106,18 +108,21 @@ def preflight(recipe: Recipe) -> Preflight:
             )
     steps = total_steps(recipe, found.sampler.total_batches) if found.sampler else 1
     found.problems += optimizer.problems(policy, steps)
-    if isinstance(recipe, GRPORecipe):
+    if isinstance(recipe, PPORecipe) and found.workers and found.config:
+        with found.attempt():
+            found.problems += _value_problems(recipe, found.config, found.workers.training_workers, device)
+    if isinstance(recipe, RolloutRecipe):
         if found.config and found.tokenizer is not None:
             with found.attempt():
                 StopRule(policy, found.config, found.tokenizer)
-        found.problems += _rollout_problems(recipe)
+        found.problems += rollout_problems(recipe)
         if found.workers:
             with found.attempt():
                 setting = Setting(policy, found.config, device, found.workers.generation)
-                found.problems += engines.problems(setting, recipe.grpo.async_grpo)
+                found.problems += engines.problems(setting, recipe.asynchrony)
         named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
         names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
-        found.problems += registry.problems(recipe.env, names, unanswered)
+        found.problems += registry.problems(recipe.env, names | recipe.other_environments, unanswered)
     return found
 
 
@@ -127,6 +132,17 @@ def _model_problems(recipe: Recipe, config: PreTrainedConfig) -> Iterator[str]:
     if policy.parallelism.lora_cfg.enabled:
         lora.targets(model, policy.parallelism.lora_cfg, policy.key("lora_cfg"))
     yield from position_problems(policy, config, model)
+
+
+def _value_problems(recipe: PPORecipe, policy: PreTrainedConfig, workers: int, device: str) -> Iterator[str]:
+    value = recipe.value_model
+    skeleton(config := load_config(value), scalar_head=True)
+    if training_extra(value) != training_extra(recipe.policy):
+        yield "the value model shares the policy's workers, so it needs the same back end; remove value.megatron_cfg"
+    if quirks.setting(config, "vocab_size") < quirks.setting(policy, "vocab_size"):
+        yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"
+    for problem in layout.problems(value, workers, config, device) + optimizer.problems(value):
+        yield problem.replace("policy.", "value.")
 
 
 def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module) -> Iterator[str]:
@@ -142,33 +158,4 @@ def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.
         yield (
             f"policy.max_total_sequence_length={policy.max_total_sequence_length} is more than the model's "
             f"{limit} positions; use at most {limit}"
-        )
-
-
-def _rollout_problems(recipe: GRPORecipe) -> Iterator[str]:
-    samples, size = recipe.samples_per_step, recipe.policy.train_global_batch_size
-    if size and samples % size:
-        divisors = [divisor for divisor in range(1, samples + 1) if samples % divisor == 0]
-        nearest = sorted(sorted(divisors, key=lambda divisor: abs(divisor - size))[:2])
-        yield (
-            f"policy.train_global_batch_size={size} does not divide a rollout's {samples} samples "
-            f"(grpo.num_prompts_per_step × grpo.num_generations_per_prompt); use {' or '.join(map(str, nearest))}"
-        )
-    if recipe.steps_ahead and recipe.policy.generation.colocated.enabled:
-        share = "num_nodes" if recipe.cluster.num_nodes > 1 else "gpus_per_node"
-        yield (
-            "grpo.async_grpo.enabled=true needs workers that only generate; override with "
-            f"policy.generation.colocated.enabled=false {placement.RESOURCES}.{share}=1"
-            + " cluster.gpus_per_node=2"
-            * (recipe.cluster.num_nodes * recipe.cluster.gpus_per_node == 1)
-        )
-    if recipe.steps_ahead and not recipe.loss_fn.use_importance_sampling_correction:
-        yield (
-            "grpo.async_grpo.enabled=true trains on samples of older weights, which biases the gradient; "
-            "override with loss_fn.use_importance_sampling_correction=true"
-        )
-    if recipe.grpo.num_generations_per_prompt == 1:
-        yield (
-            "grpo.num_generations_per_prompt=1 gives a sample nothing to be compared with, so every advantage "
-            "would be 0; use 2 or more"
         )

@@ -52,8 +52,9 @@ def token_logprobs(
     """[tokens, hidden] states and the [tokens] ids that they predict -> the head's [tokens] outputs."""
     if vocabulary.group:
         hidden = fan_out(hidden, vocabulary.group)
-    both: Any = _TokenLogprobs.apply(hidden, weight, bias, targets, vocabulary, head)
-    return {"logprobs": both[0].clone(), "unfiltered_logprobs": both[1].clone()}
+    rows: Any = _TokenLogprobs.apply(hidden, weight, bias, targets, vocabulary, head)
+    names = ["logprobs", "unfiltered_logprobs", *["entropy"] * head.entropy]
+    return {name: rows[index].clone() for index, name in enumerate(names)}
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, head: TokenLogprobs) -> Tensor:
@@ -88,10 +89,12 @@ class _TokenLogprobs(torch.autograd.Function):
         vocabulary: Vocabulary,
         head: TokenLogprobs,
     ) -> Tensor:
-        """[2, tokens]: filtered, then unfiltered."""
+        """[3, tokens]: filtered, unfiltered, and the entropy if the head asks for it."""
         filtered = head.top_k is not None or head.top_p < 1
         columns, here = _own_columns(targets, len(weight), vocabulary)
-        picked, floor, lse, kept_lse = (hidden.new_zeros(len(hidden), 1, dtype=torch.float32) for _ in range(4))
+        picked, floor, lse, kept_lse, entropy = (
+            hidden.new_zeros(len(hidden), 1, dtype=torch.float32) for _ in range(5)
+        )
 
         def logsumexp(logits: Tensor) -> Tensor:
             return vocabulary.gather(logits.logsumexp(1, keepdim=True)).logsumexp(1, keepdim=True)
@@ -100,6 +103,9 @@ class _TokenLogprobs(torch.autograd.Function):
             logits = _logits(hidden[at], weight, bias, vocabulary, head)
             picked[at] = logits.gather(1, columns[at]).where(here[at], 0)
             lse[at] = kept_lse[at] = logsumexp(logits)
+            if head.entropy:
+                own = torch.special.entr((logits - lse[at]).exp_()).sum(1, keepdim=True)
+                entropy[at] = vocabulary.gather(own).sum(1, keepdim=True)
             if filtered:
                 candidates = pad(logits, (0, vocabulary.shard_size - len(weight)), value=-torch.inf)
                 if head.top_k is not None and head.top_k < vocabulary.shard_size:
@@ -110,15 +116,15 @@ class _TokenLogprobs(torch.autograd.Function):
                 )
         if vocabulary.group:
             dist.all_reduce(picked, group=vocabulary.group)
-        ctx.save_for_backward(hidden, weight, bias, columns, here, floor, lse, kept_lse)
+        ctx.save_for_backward(hidden, weight, bias, columns, here, floor, lse, kept_lse, entropy)
         ctx.vocabulary, ctx.head, ctx.filtered = vocabulary, head, filtered
-        return torch.stack([picked - kept_lse, picked - lse]).squeeze(-1)
+        return torch.stack([picked - kept_lse, picked - lse, entropy]).squeeze(-1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, columns, here, floor, lse, kept_lse = ctx.saved_tensors
+        hidden, weight, bias, columns, here, floor, lse, kept_lse, entropy = ctx.saved_tensors
         vocabulary, head = ctx.vocabulary, ctx.head
-        of_filtered, of_unfiltered = grads[0].unsqueeze(-1) * (vocabulary.factor / head.temperature)
+        of_filtered, of_unfiltered, of_entropy = grads[0].unsqueeze(-1) * (vocabulary.factor / head.temperature)
         of_both = of_filtered + of_unfiltered
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
@@ -126,6 +132,8 @@ class _TokenLogprobs(torch.autograd.Function):
         for at in vocabulary.chunks(len(hidden)):
             logits = _logits(hidden[at], weight, bias, vocabulary, head)
             slope = 1 - (logits * (head.temperature / vocabulary.softcap)).square_() if vocabulary.softcap else None
+            # The entropy's slope is -p (log p + entropy).
+            spread = (logits - lse[at]).exp_().mul_(lse[at] - entropy[at] - logits) if head.entropy else None
             if ctx.filtered:
                 kept = logits.masked_fill(_dropped(logits, floor[at], columns[at], here[at]), -torch.inf)
                 grad = kept.sub_(kept_lse[at]).exp_().mul_(-of_filtered[at])
@@ -133,6 +141,8 @@ class _TokenLogprobs(torch.autograd.Function):
             else:
                 grad = logits.sub_(lse[at]).exp_().mul_(-of_both[at])
             grad.scatter_add_(1, columns[at], of_both[at] * here[at])
+            if spread is not None:
+                grad.addcmul_(spread, of_entropy[at])
             if slope is not None:
                 grad.mul_(slope)
             if grad_bias is not None:

@@ -12,3 +12,12 @@ def fails_on_the_first(completions, **_):
 
 def raises(completions, **_):
     return [1 / 0]
+
+
+def early_letters(completions, **_):
+    """A cost that half of the rewarded letters have."""
+    return [sum("a" <= char <= "m" for char in reply[-1]["content"]) / 4 for reply in completions]
+
+
+def nothing(completions, **_):
+    return [0.0] * len(completions)

@@ -42,21 +42,84 @@ class AsyncConfig(Section):
     """After such a refit, read those samples again with the new weights."""
 
 
-class GRPOConfig(LoopConfig):
+class RewardScalingConfig(Section):
+    enabled: bool = False
+    """Clamp rewards to the source range, and map that onto the target range."""
+    source_min: float = 0.0
+    """The reward that becomes `target_min`."""
+    source_max: float = 1.0
+    """The reward that becomes `target_max`."""
+    target_min: float = 0.0
+    """The lowest scaled reward."""
+    target_max: float = 1.0
+    """The highest scaled reward."""
+
+
+class RewardShapingConfig(Section):
+    enabled: bool = False
+    """Penalise long completions, as DAPO does."""
+    max_response_length: PositiveInt | None = None
+    """The length that costs the whole penalty."""
+    overlong_buffer_length: PositiveInt = 128
+    """The penalty grows from nothing over this many tokens before that length."""
+    overlong_buffer_penalty: NonNegativeFloat = 1.0
+    """The whole penalty."""
+    stop_properly_penalty_coef: float | None = Field(default=None, ge=0, le=1)
+    """In place of that penalty, multiply the reward of a sample that was cut off by this."""
+
+
+class RolloutConfig(LoopConfig):
+    """The keys of the algorithms that sample."""
+
     num_prompts_per_step: PositiveInt = 32
     """Prompts in a rollout."""
     num_generations_per_prompt: PositiveInt = 16
     """Samples in each prompt's group."""
-    use_leave_one_out_baseline: bool = True
-    """Leave a sample out of its own baseline and standard deviation."""
-    normalize_rewards: bool = True
-    """Divide advantages by the group's standard deviation."""
     max_val_samples: PositiveInt | None = 256
     """The most validation prompts; null takes all."""
     val_num_generations_per_prompt: PositiveInt = 1
     """Samples for each validation prompt."""
     max_rollout_turns: PositiveInt = 1
     """The most replies in an episode. Above 1, a `class_path` environment's observations continue the conversation."""
+    use_dynamic_sampling: bool = False
+    """Leave out groups whose rewards are all equal before shaping, and sample more prompts in their place."""
+    dynamic_sampling_max_gen_batches: PositiveInt = 10
+    """The most rounds of that in a step, which then trains on the groups that it has."""
+    batch_multiplier: float = Field(default=1, ge=1)
+    """With dynamic sampling, each round samples this many times `num_prompts_per_step` prompts."""
+    overlong_filtering: bool = False
+    """Do not train on samples that were cut off. Their rewards still enter the baseline."""
+    reward_scaling: RewardScalingConfig = RewardScalingConfig()
+    reward_shaping: RewardShapingConfig = RewardShapingConfig()
+
+
+class EstimatorConfig(Section):
+    name: Literal["grpo", "reinforce_plus_plus", "remax", "online_dpo", "safe_rlhf"] = "grpo"
+    """How rewards become an update."""
+    minus_baseline: bool = True
+    """In REINFORCE++, first subtract the group's mean reward."""
+
+
+class SafeRLHFConfig(Section):
+    cost_env_name: str = "cost"
+    """The environment whose score is a sample's cost, such as a cost model."""
+    cost_limit: float = 0.0
+    """The highest mean cost that is allowed."""
+    lambda_init: PositiveFloat = 1.0
+    """The Lagrange multiplier's first value."""
+    lambda_lr: NonNegativeFloat = 0.1
+    """The learning rate of its logarithm."""
+    lambda_max: PositiveFloat = 5.0
+    """Its highest value."""
+
+
+class GRPOConfig(RolloutConfig):
+    use_leave_one_out_baseline: bool = True
+    """Leave a sample out of its own baseline and standard deviation."""
+    normalize_rewards: bool = True
+    """Divide advantages by the group's standard deviation."""
+    adv_estimator: EstimatorConfig = EstimatorConfig()
+    safe_rlhf: SafeRLHFConfig = SafeRLHFConfig()
     async_grpo: AsyncConfig = AsyncConfig()
 
 
@@ -79,3 +142,25 @@ class PolicyLossConfig(Section):
     """Average over all tokens. If false, average within each sample and then over samples."""
     use_importance_sampling_correction: bool = False
     """Weight each token by the trainer's probability over the sampler's."""
+    truncated_importance_sampling_ratio: PositiveFloat | None = None
+    """The upper bound on that weight."""
+    truncated_importance_sampling_ratio_min: NonNegativeFloat | None = None
+    """Its lower bound."""
+    truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = "tis"
+    """Outside the bounds `tis` clamps, `icepop` drops the token, and `seq-mask-tis` a sample, by its geometric mean."""
+    sequence_level_importance_ratios: bool = False
+    """GSPO: one ratio for a sample, the geometric mean of its tokens'. It needs `token_level_loss: false`."""
+    use_cispo: bool = False
+    """CISPO: clip the ratio as a weight without a gradient, so that no token's gradient is cut off."""
+    disable_ppo_ratio: bool = False
+    """REINFORCE: the loss is −advantage × log-prob, with no ratio."""
+    force_on_policy_ratio: bool = False
+    """Refuse a recipe with more than one optimizer step for each rollout, so that the ratio is exactly 1."""
+    length_normalizer: PositiveFloat | None = None
+    """Dr. GRPO: divide a sample's sum by this in place of its length. It needs `token_level_loss: false`."""
+    entropy_bonus: NonNegativeFloat = 0.0
+    """The weight of a bonus for the entropy of each token's whole distribution."""
+    use_on_policy_kl_approximation: bool = False
+    """Weight the KL estimate by the policy's probability over the sampler's."""
+    use_kl_in_reward: bool = False
+    """In PPO and REINFORCE++, take the KL term out of the loss and off each token's reward."""

@@ -10,9 +10,10 @@ from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.config.schema.grpo import GRPOConfig, LoopConfig, PolicyLossConfig
+from nemo_rl.config.schema.grpo import AsyncConfig, GRPOConfig, LoopConfig, PolicyLossConfig, RolloutConfig
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.schema.ppo import PPOConfig, ValueLossConfig
 from nemo_rl.config.schema.supervised import DPOConfig, RMConfig, SFTConfig
 
 SUPERVISED_BATCH_SIZE = 32
@@ -37,6 +38,11 @@ class Recipe(Section):
         """The algorithm's own section."""
 
     @property
+    def method(self) -> str:
+        """The module of `nemo_rl.algorithms` that trains."""
+        return self.algorithm
+
+    @property
     def examples_per_step(self) -> int:
         """Prompts, conversations or pairs."""
         return self.policy.train_global_batch_size or SUPERVISED_BATCH_SIZE
@@ -51,21 +57,31 @@ class Recipe(Section):
         return 0
 
 
-class GRPORecipe(Recipe):
-    algorithm = "grpo"
+class RolloutRecipe(Recipe):
+    """The sections of the algorithms that sample."""
+
     example_kind = "prompt"
 
-    grpo: GRPOConfig = GRPOConfig()
     loss_fn: PolicyLossConfig = PolicyLossConfig()
     env: dict[str, EnvConfig] = Field(default_factory=dict)
 
     @property
-    def loop(self) -> GRPOConfig:
-        return self.grpo
+    @abstractmethod
+    def loop(self) -> RolloutConfig: ...
+
+    @property
+    def asynchrony(self) -> AsyncConfig:
+        return AsyncConfig()
+
+    @property
+    def other_environments(self) -> set[str]:
+        """Those that the algorithm uses, besides the datasets' own."""
+        return set()
 
     @property
     def examples_per_step(self) -> int:
-        return self.grpo.num_prompts_per_step
+        cfg = self.loop
+        return int(cfg.num_prompts_per_step * (cfg.batch_multiplier if cfg.use_dynamic_sampling else 1))
 
     @property
     def uses_reference(self) -> bool:
@@ -73,15 +89,79 @@ class GRPORecipe(Recipe):
 
     @property
     def steps_ahead(self) -> int:
-        return self.grpo.async_grpo.max_trajectory_age_steps if self.grpo.async_grpo.enabled else 0
+        return self.asynchrony.max_trajectory_age_steps if self.asynchrony.enabled else 0
 
     @property
     def samples_per_step(self) -> int:
-        return self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        return self.loop.num_prompts_per_step * self.loop.num_generations_per_prompt
 
     @property
     def updates_per_step(self) -> int:
         return self.samples_per_step // (self.policy.train_global_batch_size or self.samples_per_step)
+
+
+class GRPORecipe(RolloutRecipe):
+    algorithm = "grpo"
+
+    grpo: GRPOConfig = GRPOConfig()
+
+    @property
+    def loop(self) -> GRPOConfig:
+        return self.grpo
+
+    @property
+    def method(self) -> str:
+        return self.grpo.adv_estimator.name
+
+    @property
+    def asynchrony(self) -> AsyncConfig:
+        return self.grpo.async_grpo
+
+    @property
+    def other_environments(self) -> set[str]:
+        return {self.grpo.safe_rlhf.cost_env_name} if self.method == "safe_rlhf" else set()
+
+
+class ValueHeadConfig(Section):
+    enabled: bool | None = None
+    """Has no effect: a value model always has a scalar head, which is made anew if its files lack one."""
+    reward_model_type: Literal["regression"] = "regression"
+    """The value model's loss."""
+
+
+class ValueConfig(PolicyConfig):
+    """The keys of `policy`. Those that are left out are the policy's."""
+
+    model_name: str | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
+    """A Hub name or a folder, with the policy's tokenizer."""
+    reward_model_cfg: ValueHeadConfig = ValueHeadConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
+
+
+class PPORecipe(RolloutRecipe):
+    algorithm = "ppo"
+
+    ppo: PPOConfig = PPOConfig()
+    value: ValueConfig = ValueConfig()
+    value_loss_fn: ValueLossConfig = ValueLossConfig()
+
+    def model_post_init(self, _: object) -> None:
+        if self.ppo.ppo_epochs > 1:  # the epochs go to the trainers as one batch
+            self.policy.train_global_batch_size = self.policy.train_global_batch_size or self.samples_per_step
+
+    @property
+    def loop(self) -> PPOConfig:
+        return self.ppo
+
+    @property
+    def updates_per_step(self) -> int:
+        return super().updates_per_step * self.ppo.ppo_epochs
+
+    @property
+    def value_model(self) -> PolicyConfig:
+        own = {name: getattr(self.value, name) for name in self.value.model_fields_set - {"reward_model_cfg"}}
+        return self.policy.model_copy(
+            update={name: v for name, v in own.items() if v is not None or name == "scheduler"}
+        )
 
 
 class SFTRecipe(Recipe):
@@ -122,4 +202,6 @@ class RMRecipe(Recipe):
         return self.rm
 
 
-RECIPES: dict[str, type[Recipe]] = {recipe.algorithm: recipe for recipe in (GRPORecipe, SFTRecipe, DPORecipe, RMRecipe)}
+RECIPES: dict[str, type[Recipe]] = {
+    recipe.algorithm: recipe for recipe in (GRPORecipe, PPORecipe, SFTRecipe, DPORecipe, RMRecipe)
+}

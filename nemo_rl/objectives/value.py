@@ -1,0 +1,34 @@
+"""PPO's value loss (Schulman et al., 2017), with the clipping of its reference implementation."""
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.schema.ppo import ValueLossConfig
+from nemo_rl.objectives.interface import Loss, LossOutput, Sum, Values
+
+
+def states(batch: Batch, **fields: Tensor) -> Batch:
+    """The batch with its mask and these [tokens] fields one token earlier: on the state that a token was drawn in."""
+    earlier = {name: values.roll(-1) for name, values in {"token_loss_mask": batch.mask, **fields}.items()}
+    return Batch(batch.lengths, {"token_ids": batch.tokens["token_ids"], **earlier}, dict(batch.samples))
+
+
+class ValueLoss(Loss):
+    """Reads `returns` and `prev_values` for each token of a batch of `states`."""
+
+    head = Values()
+
+    def __init__(self, config: ValueLossConfig) -> None:
+        self.config = config
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        values, returns, previous = (
+            tensor.float().where(batch.mask, 0)
+            for tensor in (outputs["values"], batch.tokens["returns"], batch.tokens["prev_values"])
+        )
+        error = (values - returns).square()
+        if bound := self.config.cliprange:
+            error = torch.maximum(error, (values.clamp(previous - bound, previous + bound) - returns).square())
+        metrics = {"values_mean": Sum(values.detach().sum(), "tokens"), "returns_mean": Sum(returns.sum(), "tokens")}
+        return LossOutput([Sum(self.config.scale * error.sum() / 2, "tokens")], metrics)

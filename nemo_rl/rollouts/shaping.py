@@ -1,0 +1,52 @@
+"""What is done to scored samples before they are learnt from: scaled rewards, length penalties and filters."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.schema.grpo import RolloutConfig
+from nemo_rl.rollouts.single_turn import Rollout
+
+
+def truncated(rollout: Rollout) -> Tensor:
+    """[samples] true where the length limit ended the sample."""
+    return torch.tensor([episode.finish_reason == "length" for episode in rollout.episodes])
+
+
+def shaped_rewards(rollout: Rollout, cfg: RolloutConfig) -> Tensor:
+    """[samples] after scaling, then the soft overlong punishment of DAPO (Yu et al., 2025, equation 13)."""
+    batch, scaling, shaping = rollout.batch, cfg.reward_scaling, cfg.reward_shaping
+    rewards = batch.samples["rewards"]
+    if scaling.enabled:
+        share = ((rewards - scaling.source_min) / (scaling.source_max - scaling.source_min)).clamp(0, 1)
+        rewards = scaling.target_min + share * (scaling.target_max - scaling.target_min)
+    if shaping.enabled and shaping.stop_properly_penalty_coef is not None:
+        return torch.where(truncated(rollout), rewards * shaping.stop_properly_penalty_coef, rewards)
+    if shaping.enabled:
+        assert shaping.max_response_length
+        excess = batch.per_sample(batch.mask.long()) - (shaping.max_response_length - shaping.overlong_buffer_length)
+        return rewards - shaping.overlong_buffer_penalty * (excess.double() / shaping.overlong_buffer_length).clamp(
+            min=0
+        )
+    return rewards
+
+
+def mixed_groups(rollout: Rollout) -> list[int]:
+    """The groups whose scored rewards differ. Ask before shaping, or length alone would keep an all-wrong group."""
+    rewards, groups = rollout.batch.samples["rewards"], rollout.batch.samples["group"]
+    return [g for g in groups.unique().tolist() if len(rewards[(groups == g) & ~rewards.isnan()].unique()) > 1]
+
+
+def join(parts: Sequence[tuple[Rollout, list[int]]]) -> Rollout:
+    """The named groups of each rollout."""
+    batches, episodes = [], []
+    names = {name for rollout, _ in parts for name in rollout.batch.samples}
+    for rollout, groups in parts:
+        kept = torch.isin(rollout.batch.samples["group"], torch.tensor(groups)).nonzero()[:, 0].tolist()
+        batches.append(batch := rollout.batch.select(kept))
+        for name in names - batch.samples.keys():  # the parts of another environment's reward
+            batch.samples[name] = torch.full((len(batch),), torch.nan, dtype=torch.float64)
+        episodes += [rollout.episodes[index] for index in kept]
+    return Rollout(Batch.concatenate(batches), episodes)

@@ -1,0 +1,100 @@
+"""Keys of a sampling algorithm that do not go together."""
+
+from collections.abc import Iterator
+
+from nemo_rl.cluster import placement
+from nemo_rl.config.schema.grpo import GRPOConfig
+from nemo_rl.config.schema.recipe import RolloutRecipe
+
+
+def rollout_problems(recipe: RolloutRecipe) -> Iterator[str]:
+    yield from _batch_problems(recipe)
+    yield from _method_problems(recipe)
+    yield from _loss_problems(recipe)
+
+
+def _batch_problems(recipe: RolloutRecipe) -> Iterator[str]:
+    name, samples, size = recipe.algorithm, recipe.samples_per_step, recipe.policy.train_global_batch_size
+    if size and samples % size:
+        divisors = [divisor for divisor in range(1, samples + 1) if samples % divisor == 0]
+        nearest = sorted(sorted(divisors, key=lambda divisor: abs(divisor - size))[:2])
+        yield (
+            f"policy.train_global_batch_size={size} does not divide a rollout's {samples} samples "
+            f"({name}.num_prompts_per_step × {name}.num_generations_per_prompt); use {' or '.join(map(str, nearest))}"
+        )
+    if recipe.steps_ahead and recipe.policy.generation.colocated.enabled:
+        share = "num_nodes" if recipe.cluster.num_nodes > 1 else "gpus_per_node"
+        yield (
+            "grpo.async_grpo.enabled=true needs workers that only generate; override with "
+            f"policy.generation.colocated.enabled=false {placement.RESOURCES}.{share}=1"
+            + " cluster.gpus_per_node=2"
+            * (recipe.cluster.num_nodes * recipe.cluster.gpus_per_node == 1)
+        )
+    if recipe.steps_ahead and not recipe.loss_fn.use_importance_sampling_correction:
+        yield (
+            "grpo.async_grpo.enabled=true trains on samples of older weights, which biases the gradient; "
+            "override with loss_fn.use_importance_sampling_correction=true"
+        )
+
+
+def _method_problems(recipe: RolloutRecipe) -> Iterator[str]:
+    cfg, name, method = recipe.loop, recipe.algorithm, recipe.method
+    lone = method == "reinforce_plus_plus" and isinstance(cfg, GRPOConfig) and not cfg.adv_estimator.minus_baseline
+    if recipe.steps_ahead and method not in ("grpo", "reinforce_plus_plus"):
+        yield f"`{method}` does not run asynchronously; override with grpo.async_grpo.enabled=false"
+    if cfg.use_dynamic_sampling and (recipe.steps_ahead or method in ("remax", "safe_rlhf")):
+        other = "asynchronous rollouts" if recipe.steps_ahead else f"`{method}`"
+        yield f"dynamic sampling does not go with {other}; override with {name}.use_dynamic_sampling=false"
+    if cfg.batch_multiplier != 1 and not cfg.use_dynamic_sampling:
+        yield f"{name}.batch_multiplier={cfg.batch_multiplier:g} is for dynamic sampling; use 1"
+    scaling, shaping = cfg.reward_scaling, cfg.reward_shaping
+    if scaling.enabled and scaling.source_max <= scaling.source_min:
+        yield f"{name}.reward_scaling.source_max={scaling.source_max:g} must be above source_min; raise it"
+    if shaping.enabled and shaping.stop_properly_penalty_coef is None:
+        if not shaping.max_response_length:
+            yield f"{name}.reward_shaping.max_response_length is missing; set it to policy.generation.max_new_tokens"
+        elif shaping.overlong_buffer_length > shaping.max_response_length:
+            yield f"{name}.reward_shaping.overlong_buffer_length is more than max_response_length; lower it"
+    if cfg.num_generations_per_prompt == 1 and (cfg.use_dynamic_sampling or not (lone or method in ("ppo", "remax"))):
+        yield (
+            f"{name}.num_generations_per_prompt=1 gives a sample nothing to be compared with, so every advantage "
+            "would be 0; use 2 or more"
+        )
+
+
+def _loss_problems(recipe: RolloutRecipe) -> Iterator[str]:
+    loss, per_token = recipe.loss_fn, recipe.method in ("ppo", "reinforce_plus_plus")
+    if recipe.method == "online_dpo":
+        if not loss.reference_policy_kl_penalty:
+            yield "loss_fn.reference_policy_kl_penalty is Online DPO's β, and must be above 0; use 0.1, say"
+        for name in sorted(
+            loss.model_dump(exclude_defaults=True, exclude_none=True).keys() - {"reference_policy_kl_penalty"}
+        ):
+            yield f"loss_fn.{name} has no effect in Online DPO; override with ~loss_fn.{name}"
+    for name in ("sequence_level_importance_ratios", "length_normalizer"):
+        if getattr(loss, name) and loss.token_level_loss:
+            yield f"loss_fn.{name} works on whole samples; override with loss_fn.token_level_loss=false"
+    if (
+        len(
+            forms := [
+                n for n in ("disable_ppo_ratio", "use_cispo", "sequence_level_importance_ratios") if getattr(loss, n)
+            ]
+        )
+        > 1
+    ):
+        yield f"loss_fn.{forms[0]} and loss_fn.{forms[1]} are two different losses; keep one"
+    if loss.force_on_policy_ratio and recipe.updates_per_step > 1:
+        yield (
+            f"loss_fn.force_on_policy_ratio=true, but a rollout makes {recipe.updates_per_step} optimizer steps; "
+            "override with loss_fn.force_on_policy_ratio=false"
+        )
+    low, high = loss.truncated_importance_sampling_ratio_min, loss.truncated_importance_sampling_ratio
+    if high and not loss.use_importance_sampling_correction:
+        yield (
+            f"loss_fn.truncated_importance_sampling_ratio={high:g} bounds a weight that is switched off; "
+            "override with loss_fn.use_importance_sampling_correction=true"
+        )
+    if low and (not high or low > high):
+        yield f"loss_fn.truncated_importance_sampling_ratio_min={low:g} needs an upper bound above it; set one"
+    if loss.use_kl_in_reward and not per_token:
+        yield "only PPO and REINFORCE++ have a reward for each token; override with loss_fn.use_kl_in_reward=false"

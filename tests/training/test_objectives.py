@@ -1,0 +1,86 @@
+"""Every loss beyond GRPO's, under other micro-batches and layouts, against plain transformers' whole logits."""
+
+# ruff: noqa: F811
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from nemo_rl.config.schema.grpo import PolicyLossConfig
+from nemo_rl.config.schema.ppo import ValueLossConfig
+from nemo_rl.config.schema.supervised import DPOConfig
+from nemo_rl.metrics import values
+from nemo_rl.objectives.advantages import ranked_pairs
+from nemo_rl.objectives.interface import TokenLogprobs, denominators
+from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
+from nemo_rl.objectives.preference import DPOLoss
+from nemo_rl.objectives.value import ValueLoss, states
+from nemo_rl.training.trainer import build_trainer
+from tests import tiny
+from tests.training import layouts, oracle
+from tests.training.test_layouts import clusters  # noqa: F401
+
+WHOLE = {"token_level_loss": False}
+BOUNDS = {"use_importance_sampling_correction": True, "truncated_importance_sampling_ratio": 1.05}
+VARIANTS = {
+    "GSPO": WHOLE | BOUNDS | {"sequence_level_importance_ratios": True, "ratio_clip_max": 0.05},
+    "CISPO": {"use_cispo": True},
+    "RLOO": WHOLE | {"disable_ppo_ratio": True, "length_normalizer": 1},
+    "Dr. GRPO": WHOLE | {"length_normalizer": 12},
+    "entropy": {"entropy_bonus": 0.5, "use_on_policy_kl_approximation": True},
+    **{kind: BOUNDS | {"truncated_importance_sampling_type": kind} for kind in ("tis", "icepop", "seq-mask-tis")},
+}
+LAYOUTS = ["one worker", "DP 2", "CP 2 ring", "TP 2"]
+
+
+def assert_layout(trainer, model, batch, loss, outputs):
+    counts = denominators(batch)
+    expected = sum(term.total / counts[term.per] for term in loss(outputs, batch).terms)
+    assert values(trainer.backward(batch, loss))["loss"] == pytest.approx(expected.item(), rel=1e-5, abs=1e-7)
+    error, name = oracle.worst_error(oracle.gathered(trainer, "gradients"), oracle.gradients(model, expected))
+    assert error < layouts.TOLERANCE, name
+
+
+def trainer_on(clusters, folder, layout, **settings):
+    size, cfg = layouts.LAYOUTS[layout]
+    policy = oracle.policy_config(folder, dtensor_cfg=cfg, sequence_packing={"train_mb_tokens": 24})
+    return build_trainer(policy, clusters(size).training, **settings)
+
+
+def dense(model, batch, temperature):
+    logprobs, entropies = oracle.logprobs(model, batch, temperature), []
+    for row in batch.rows("token_ids"):
+        logits = model(row[None]).logits[0] / temperature
+        entropies.append(torch.distributions.Categorical(logits=logits).entropy().roll(1))
+    return {"logprobs": logprobs, "unfiltered_logprobs": logprobs, "entropy": torch.cat(entropies)}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_policys_losses(clusters, tiny_model, layout):
+    trainer, model = trainer_on(clusters, tiny_model(), layout), tiny.plain(tiny_model())
+    batch, head = oracle.grpo_batch(model), TokenLogprobs(oracle.TEMPERATURE)
+    for keys in VARIANTS.values():
+        loss = PolicyGradientLoss(PolicyLossConfig(**keys), head)
+        assert_layout(trainer, model, batch, loss, dense(model, batch, head.temperature))
+
+    batch.samples["rewards"] = batch.samples["advantages"]
+    pairs = ranked_pairs(batch)
+    assert_layout(trainer, model, pairs, DPOLoss(DPOConfig()), dense(model, pairs, 1))
+    batch.tokens["advantages"] = torch.randn(len(batch.mask), generator=torch.Generator().manual_seed(0))
+    assert_layout(
+        trainer, model, batch, PolicyGradientLoss(PolicyLossConfig(), head), dense(model, batch, head.temperature)
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_value_loss(clusters, tiny_model, layout):
+    trainer = trainer_on(clusters, tiny_model(), layout, scalar_head=True)
+    model = AutoModelForSequenceClassification.from_pretrained(tiny_model(), num_labels=1, attn_implementation="eager")
+    model.load_state_dict(oracle.gathered(trainer, "masters"))
+    batch = oracle.sample_batch()
+    returns, previous = torch.randn(2, len(batch.mask), generator=torch.Generator().manual_seed(0))
+    batch = states(batch, returns=returns, prev_values=previous)
+    outputs = torch.cat(
+        [model.score(model.model(row[None]).last_hidden_state)[0, :, 0] for row in batch.rows("token_ids")]
+    )
+    assert_layout(trainer, model, batch, ValueLoss(ValueLossConfig()), {"values": outputs})
