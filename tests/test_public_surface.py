@@ -12,7 +12,7 @@ from nemo_rl.environments.interfaces import EnvironmentInterface, EnvironmentRet
 from nemo_rl.generation import engine
 
 ROOT = Path(__file__).parents[1]
-WITH_RECIPE = ["grpo", "sft", "dpo", "rm", "eval", "check", "verify"]
+WITH_RECIPE = ["grpo", "ppo", "sft", "dpo", "rm", "eval", "check", "verify"]
 
 
 @pytest.mark.parametrize("name", WITH_RECIPE)
