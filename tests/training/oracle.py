@@ -1,6 +1,7 @@
 """A fixed GRPO batch, and its loss as plain padded transformers computes it. Nothing here uses our model code."""
 
 import random
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -16,6 +17,7 @@ from nemo_rl.objectives.preference import BradleyTerryLoss, DPOLoss
 from nemo_rl.objectives.supervised import NLLLoss
 from tests import tiny
 
+TITAN = f"{Path(__file__).parents[2]}/examples/backends/titan.py:BACKEND"
 KL, TEMPERATURE, CLIP, BETA = 0.1, 0.8, 0.2, 0.3
 # (prompt length, completion lengths): uneven, longer than the tiny models' window, and odd in all.
 GROUPS = [(9, [5, 12, 1]), (3, [8, 2, 7, 4]), (14, [3]), (1, [10, 7])]

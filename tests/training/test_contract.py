@@ -3,7 +3,6 @@
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
@@ -24,9 +23,8 @@ from nemo_rl.rollouts.single_turn import batch_of_groups
 from nemo_rl.training.trainer import MAX_SKIPPED_IN_A_ROW, build_trainer, training_extra
 from tests import tiny
 from tests.training import oracle
-from tests.training.oracle import Given, sgd
+from tests.training.oracle import TITAN, Given, sgd
 
-TITAN = f"{Path(__file__).parents[2]}/examples/backends/titan.py:BACKEND"
 ONE_AT_A_TIME = {"sequence_packing": {"enabled": False}}
 FAST = {"optimizer": {"kwargs": {"lr": 1e-2}}}
 

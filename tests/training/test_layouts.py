@@ -90,6 +90,13 @@ def test_four_stages_tie_the_embeddings_and_scale_them_once(clusters, tiny_model
     assert_case(Case("granite", "PP 4"), folder, clusters(4).training)
 
 
+def test_the_tutorials_trainer_gives_the_one_device_gradients_under_tp_and_pp(clusters, tiny_model):
+    model, batch = tiny.plain(tiny_model("qwen3")), oracle.sample_batch()
+    trainer, _ = trainer_on(clusters, tiny_model("qwen3"), "TP×PP", trainer=oracle.TITAN)
+    trainer.backward(batch, NLLLoss())
+    assert_gradients(trainer, model, oracle.sft_loss(model, batch))
+
+
 def test_the_covering_cases_are_in_the_matrix():
     assert set(COVERING) <= set(layouts.matrix())
 

@@ -1,5 +1,6 @@
 """Imports Megatron, with what it lacks on this worker. Every other module here that uses it comes after."""
 
+import gc
 import importlib
 import importlib.util
 import logging
@@ -25,6 +26,7 @@ def import_megatron(device: torch.device) -> None:
         for module in modules:
             importlib.import_module(module)
             progress.tick()
+    gc.freeze()  # or each full collection would walk all that the import made
 
 
 @contextmanager
