@@ -4,6 +4,7 @@ The conversation so far is never rendered again: a template may rewrite earlier 
 ids than were sampled. Only what the template writes after a stand-in for the reply is tokenised.
 """
 
+import itertools
 import logging
 import re
 import threading
@@ -44,10 +45,10 @@ class Glue:
                 f"set {TEMPLATE_KEY} to a template that takes several turns"
             ) from error
 
-    def between(self, last_id: int, observation: Message, replies: int, limit: int) -> list[int] | None:
+    def between(self, so_far: list[int], observation: Message, replies: int, limit: int) -> list[int] | None:
         """The end of the assistant's turn, the observation and the generation prompt, or None if over `limit` ids.
 
-        `last_id` ends the newest of the conversation's `replies`. Raises `Unusable` if the template refuses.
+        `so_far` ends in the newest of the conversation's `replies`. Raises `Unusable` if the template refuses.
         """
         if len(observation["content"]) > CHARACTERS_PER_TOKEN * (limit + 256):
             return None
@@ -56,12 +57,19 @@ class Glue:
         content = self._special.sub(lambda found: found[0][0] + self._cut + found[0][1:], content)
         with self._lock:
             text = self._after_reply(self._shown(observation | {"content": content}), replies)
-            closing = self._added.get(last_id, "")
-            if closing and text.lstrip().startswith(closing):  # the model has closed its turn itself
-                text = text.lstrip().removeprefix(closing)
-            first, *rest = text.split(self._cut)
-            ids = self._continuing(closing, first) + [token for piece in rest for token in self._continuing("", piece)]
+            first, *rest = self._unsampled(text, so_far).split(self._cut)
+            ids = self._continuing(self._added.get(so_far[-1], ""), first)
+            ids += [token for piece in rest for token in self._continuing("", piece)]
         return ids if len(ids) <= limit else None
+
+    def _unsampled(self, text: str, so_far: list[int]) -> str:
+        """`text` without the tokens with which the model has closed its turn itself. Command R7B has two."""
+        closing = ""
+        for token in itertools.takewhile(self._added.__contains__, reversed(so_far)):
+            closing = self._added[token] + closing
+            if text.lstrip().startswith(closing):
+                return text.lstrip().removeprefix(closing)
+        return text
 
     def _shown(self, observation: Message) -> Message:
         if observation["role"] != "tool":

@@ -147,7 +147,7 @@ class MultiTurn:
         room = self._policy.max_total_sequence_length - len(trajectory.ids) - 1  # one token is left for the reply
         replies = sum(message["role"] == "assistant" for message in trajectory.messages)
         try:
-            ids = self._glue.between(trajectory.ids[-1], outcome.observation, replies, room)
+            ids = self._glue.between(trajectory.ids, outcome.observation, replies, room)
         except Unusable as error:
             raise UserError(
                 f"{trajectory.prompt.source}: an observation of env.{trajectory.prompt.env_name} cannot be written: "

@@ -79,6 +79,7 @@ def test_a_run_of_three_turns_trains_on_what_was_sampled(command, tiny_model):  
     assert resplit  # stray bytes do not come back from text as the same ids
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize("name", ["calculator", "guess"])
 def test_an_example_recipe_runs(command, tiny_model, tmp_path, name):  # noqa: F811
     (tmp_path / "examples").symlink_to(ROOT / "examples")

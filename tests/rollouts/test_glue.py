@@ -17,7 +17,7 @@ AS_USER = "u:<tool_response>\nR\n</tool_response><eos>a:"
 def between(template, last="<eos>", content="R", role="environment", replies=1, limit=100):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = template
-    ids = Glue(tokenizer, None).between(tokenizer.encode(last)[-1], {"role": role, "content": content}, replies, limit)
+    ids = Glue(tokenizer, None).between(tokenizer.encode(last), {"role": role, "content": content}, replies, limit)
     return ids and tokenizer.decode(ids), ids
 
 
@@ -29,6 +29,7 @@ def between(template, last="<eos>", content="R", role="environment", replies=1, 
         (tiny.TEMPLATE, {"last": "<pad>"}, "<eos>u:R<eos>a:"),
         (tiny.TEMPLATE, {"content": "\ud800"}, "u:?<eos>a:"),
         (tiny.TEMPLATE, {"content": "x" * 10**7}, None),
+        (tiny.TEMPLATE.replace("{{ eos_token }}", "<pad><eos>"), {"last": "x<pad><eos>"}, "u:R<pad><eos>a:"),
         (MARKED, {}, "u:R<eos>a:"),
         (FORGETFUL, {"replies": 2}, "u:R<eos>a:"),
         (NUMBERED, {"replies": 3}, "7u:R<eos>a:"),
@@ -59,7 +60,7 @@ def test_sentencepiece_gets_no_stray_space(closing):
     whole = tokenizer.apply_chat_template(
         chat("Hi", "there", "Hi there"), add_generation_prompt=True, return_dict=False
     )
-    assert so_far + Glue(tokenizer, None).between(so_far[-1], {"role": "user", "content": "Hi there"}, 1, 99) == whole
+    assert so_far + Glue(tokenizer, None).between(so_far, {"role": "user", "content": "Hi there"}, 1, 99) == whole
 
 
 def test_a_template_for_one_turn_is_refused():
