@@ -25,6 +25,7 @@ from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import lora, quirks
 from nemo_rl.models.loading import ModelUnavailableError, load_config, skeleton
+from nemo_rl.run.reward_model import RewardModel
 from nemo_rl.run.rollout_checks import rollout_problems
 from nemo_rl.training import layout, optimizer
 from nemo_rl.training.trainer import training_extra
@@ -123,6 +124,11 @@ def preflight(recipe: Recipe) -> Preflight:
         named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
         names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
         found.problems += registry.problems(recipe.env, names | recipe.other_environments, unanswered)
+        for key, settings in registry.reward_models(recipe.env, names | recipe.other_environments).items():
+            with found.attempt():
+                model = RewardModel(key, settings)
+                if found.workers:
+                    model.check(found.workers.training_workers, device, on_megatron=policy.megatron_cfg.enabled)
     return found
 
 

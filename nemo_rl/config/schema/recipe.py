@@ -192,10 +192,18 @@ class DPORecipe(Recipe):
 
 class RMRecipe(Recipe):
     algorithm = "rm"
-    example_kind = "pair"
     scalar_head = True
 
     rm: RMConfig = RMConfig()
+
+    def model_post_init(self, _: object) -> None:
+        if self.rm.objective == "process" and "reward_model_type" in self.policy.reward_model_cfg.model_fields_set:
+            raise ValueError("rm.objective=process is not Bradley–Terry; override with ~policy.reward_model_cfg")
+        self.policy.hf_config_overrides |= self.rm.head_label
+
+    @property
+    def example_kind(self) -> Literal["pair", "labelled solution", "safety pair"]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.rm.example_kind
 
     @property
     def loop(self) -> RMConfig:
