@@ -1,6 +1,7 @@
 # pyright: reportMissingImports=false
 """Megatron's gradient buffers, optimizer and scheduler, behind the verbs of a torch optimizer."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.training.backends.megatron.limits import optimizer_of
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.optimizer import build_scheduler, step_scheduler
+
+logger = logging.getLogger(__name__)
 
 _NORM_CHUNK = 1 << 16
 
@@ -40,6 +43,9 @@ class MegatronOptimizer:
     def __init__(self, policy: PolicyConfig, model: Any, mesh: MegatronMesh) -> None:
         self._cfg = cfg = optimizer_of(policy)
         self._mesh = mesh
+        for name, given in {"optimizer": policy.optimizer.kwargs, "scheduler": policy.scheduler}.items():
+            if given and getattr(policy.megatron_cfg, name) and mesh.rank == 0:
+                logger.info("policy.megatron_cfg.%s is used, and policy.%s is not", name, name)
         self.max_norm = policy.max_grad_norm if cfg.clip_grad is None else cfg.clip_grad or None
         # No overlap with the backward pass: it needs to know which pass is a step's last, and every pass to reach
         # every parameter.
