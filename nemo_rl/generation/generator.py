@@ -36,6 +36,7 @@ class WorkerGenerator:
     def __init__(self, workers: WorkerGroup, remote: Remote, traits: Traits) -> None:
         self._group, self._remote, self._traits = workers, remote, traits
         self._turn, self._next_in_line = threading.Lock(), threading.Lock()
+        self._news, self._driven = threading.Condition(), False
         self._numbers = itertools.count()
         self._unsent: list[list[Ticket]] = [[] for _ in range(workers.size // traits.replica_size)]
         self._open: dict[int, tuple[int, Request]] = {}  # with its replica
@@ -69,16 +70,35 @@ class WorkerGenerator:
             if not self._loaded:
                 raise RunError("the engine has no weights; `load_weights` must succeed before `generate`")
             numbers = self._enter(requests, sampling)
-        while True:
-            with self._taking_turns():
-                if self._open.keys().isdisjoint(numbers):
-                    results = [self._done.pop(number) for number in numbers]
-                    break
-                self._advance()
+        self._wait_for(numbers)
+        results = [self._done.pop(number) for number in numbers]
         for result in results:
             if isinstance(result, BaseException):
                 raise result
         return results  # pyright: ignore[reportReturnType]
+
+    def _wait_for(self, numbers: list[int]) -> None:
+        """One caller drives. If all took turns at it, each would wait a lap of the others to enter and to leave."""
+
+        def answered() -> bool:
+            return all(number in self._done for number in numbers)
+
+        with self._news:
+            self._news.wait_for(lambda: answered() or not self._driven)
+            if answered():
+                return
+            self._driven = True
+        try:
+            while not answered():
+                with self._taking_turns():
+                    self._advance()
+                if self._done:
+                    with self._news:
+                        self._news.notify_all()
+        finally:
+            with self._news:
+                self._driven = False
+                self._news.notify_all()
 
     def sleep(self) -> None:
         with self._taking_turns():
