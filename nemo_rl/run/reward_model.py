@@ -58,7 +58,8 @@ class RewardModel:
             self._config = config = _trained_config(self.policy)
             tokenizer = load_tokenizer(self.policy)
         positions = quirks.fixed_rope_limit(config) or quirks.setting(config, "max_position_embeddings")
-        self._limit = self.policy.max_total_sequence_length = min(settings.max_model_len, positions or math.inf)
+        self._limit: int = min(settings.max_model_len, positions or settings.max_model_len)
+        self.policy.max_total_sequence_length = self._limit
         data = DataConfig(add_bos=settings.add_bos, add_eos=settings.add_eos)
         self._chat = Chat(tokenizer, settings.tokenizer.chat_template_kwargs, data)
 
