@@ -13,7 +13,8 @@ from nemo_rl.metrics import values
 from nemo_rl.objectives.advantages import ranked_pairs
 from nemo_rl.objectives.interface import TokenLogprobs, denominators
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
-from nemo_rl.objectives.preference import DPOLoss
+from nemo_rl.objectives.preference import CostLoss, DPOLoss
+from nemo_rl.objectives.process import ProcessLoss
 from nemo_rl.objectives.value import ValueLoss, states
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
@@ -55,6 +56,11 @@ def dense(model, batch, temperature):
     return {"logprobs": logprobs, "unfiltered_logprobs": logprobs, "entropy": torch.cat(entropies)}
 
 
+def scored(model, batch):
+    rows = [model.score(model.model(row[None]).last_hidden_state)[0, :, 0] for row in batch.rows("token_ids")]
+    return {"values": torch.cat(rows)}
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_policys_losses(clusters, tiny_model, layout):
     trainer, model = trainer_on(clusters, tiny_model(), layout), tiny.plain(tiny_model())
@@ -73,14 +79,18 @@ def test_the_policys_losses(clusters, tiny_model, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_value_loss(clusters, tiny_model, layout):
+def test_the_losses_of_a_scalar_head(clusters, tiny_model, layout):
     trainer = trainer_on(clusters, tiny_model(), layout, scalar_head=True)
     model = AutoModelForSequenceClassification.from_pretrained(tiny_model(), num_labels=1, attn_implementation="eager")
     model.load_state_dict(oracle.gathered(trainer, "masters"))
     batch = oracle.sample_batch()
     returns, previous = torch.randn(2, len(batch.mask), generator=torch.Generator().manual_seed(0))
     batch = states(batch, returns=returns, prev_values=previous)
-    outputs = torch.cat(
-        [model.score(model.model(row[None]).last_hidden_state)[0, :, 0] for row in batch.rows("token_ids")]
-    )
-    assert_layout(trainer, model, batch, ValueLoss(ValueLossConfig()), {"values": outputs})
+    assert_layout(trainer, model, batch, ValueLoss(ValueLossConfig()), scored(model, batch))
+
+    batch.tokens["step_labels"] = (returns > 0).float()
+    assert_layout(trainer, model, batch, ProcessLoss(), scored(model, batch))
+    pairs = oracle.pair_batch(tiny.plain(tiny_model()))
+    pairs.mask.zero_()[pairs.starts + pairs.lengths - 1] = True
+    pairs.samples["harmful"] = torch.arange(len(pairs)) % 3 > 0
+    assert_layout(trainer, model, pairs, CostLoss(), scored(model, pairs))

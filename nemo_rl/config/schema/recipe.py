@@ -141,7 +141,7 @@ class PPORecipe(RolloutRecipe):
     algorithm = "ppo"
 
     ppo: PPOConfig = PPOConfig()
-    value: ValueConfig = ValueConfig()
+    value: ValueConfig = ValueConfig.model_validate({})
     value_loss_fn: ValueLossConfig = ValueLossConfig()
 
     def model_post_init(self, _: object) -> None:

@@ -26,6 +26,7 @@ from nemo_rl.run.evaluation.model import StoredModel, open_model
 from nemo_rl.run.evaluation.results import save_path_problems
 from nemo_rl.run.footprint import RUNTIME_BYTES
 from nemo_rl.run.preflight import Preflight, expected_device, position_problems
+from nemo_rl.run.reward_model import RewardModel
 
 
 @dataclass
@@ -54,6 +55,11 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     sources = [part.source for part in found.prompts.parts] if found.prompts else []
     unanswered = [(source.key, source.env_name, source.unanswered) for source in sources if source.unanswered]
     found.problems += registry.problems(recipe.env, {named} if named else set(), unanswered)
+    for key, settings in registry.reward_models(recipe.env, {named} if named else set()).items():
+        with found.attempt():
+            RewardModel(key, settings).check(
+                found.workers.training_workers, expected_device(recipe.cluster), on_megatron=False
+            )
     found.problems, found.unreachable = list(map(own_keys, found.problems)), list(map(own_keys, found.unreachable))
     return found
 
