@@ -54,7 +54,9 @@ SUBJECTS = [
     pytest.param(titan(4, tensor_parallel_size=2, pipeline_parallel_size=2), id="titan-TP×PP", marks=nightly),
     pytest.param(titan(2), id="titan-DP", marks=nightly),
     pytest.param(megatron(2), id="megatron-DP", marks=mcore),
-    pytest.param(megatron(2, tensor_model_parallel_size=2, sequence_parallel=True), id="megatron-TP", marks=mcore),
+    pytest.param(
+        megatron(2, tensor_model_parallel_size=2, sequence_parallel=True), id="megatron-TP", marks=[mcore, nightly]
+    ),
     pytest.param(megatron(2, pipeline_model_parallel_size=2), id="megatron-PP", marks=mcore),
     pytest.param(megatron(2, context_parallel_size=2), id="megatron-CP", marks=[mcore, nightly]),
     pytest.param(megatron(1), id="megatron", marks=[mcore, nightly]),
