@@ -1,6 +1,7 @@
 """`nemo-rl verify`: one step on the recipe's back end and layout, against the same on one plain Automodel worker."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.loading import algorithm_of, load_recipe
 from nemo_rl.config.schema.megatron import FP8Config, MegatronConfig
 from nemo_rl.config.schema.policy import DTensorConfig, PolicyConfig
-from nemo_rl.config.schema.recipe import RECIPES, DPORecipe, GRPORecipe, RMRecipe
+from nemo_rl.config.schema.recipe import RECIPES, DPORecipe, RMRecipe, RolloutRecipe
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.generation.registry import build_generator
@@ -23,7 +24,7 @@ from nemo_rl.models import quirks
 from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.interface import Loss, TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
-from nemo_rl.objectives.preference import BradleyTerryLoss, DPOLoss
+from nemo_rl.objectives.preference import DPOLoss
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.rollouts.single_turn import batch_of_groups
 from nemo_rl.run.loop import Run
@@ -110,8 +111,9 @@ def _step(run: Run[Any], ours: MeshTrainer, single: MeshTrainer) -> tuple[Batch,
     """A small batch of the recipe's own data, and its loss."""
     recipe, examples = run.recipe, run.data.train.usable(EXAMPLES)
     if isinstance(recipe, RMRecipe):
-        return rm.prepare(examples), BradleyTerryLoss()  # pyright: ignore[reportArgumentType]
-    if isinstance(recipe, GRPORecipe):
+        loss, prepare = rm.objective(recipe)
+        return prepare(examples), loss
+    if isinstance(recipe, RolloutRecipe):
         batch, loss = _rollout(run, ours, examples)
     else:
         batch = batch_of(examples)  # pyright: ignore[reportArgumentType]
@@ -123,19 +125,23 @@ def _step(run: Run[Any], ours: MeshTrainer, single: MeshTrainer) -> tuple[Batch,
     return batch, loss
 
 
-def _rollout(run: Run[GRPORecipe], ours: MeshTrainer, prompts: list[Any]) -> tuple[Batch, Loss]:
+def _rollout(run: Run[RolloutRecipe], ours: MeshTrainer, prompts: list[Any]) -> tuple[Batch, Loss]:
     """Sampled with weights refitted from the layout. Advantages are made up, so that none is zero."""
     policy, cfg = run.recipe.policy, run.recipe.policy.generation
-    generator = build_generator(policy, run.cluster.generation, run.tokenizer)
-    generator.load_weights(ours.weights())
+    beside = ours.weights() if cfg.colocated.enabled else None
     requests = [
         Request(
             ids, range(at * SAMPLES, (at + 1) * SAMPLES), min(NEW_TOKENS, policy.max_total_sequence_length - len(ids))
         )
         for at, ids in enumerate(prompt.token_ids for prompt in prompts)
     ]
-    # With top-k or top-p, rounding could move a token across the cut and look like a fault.
-    batch = batch_of_groups(requests, generator.generate(requests, Sampling(cfg.temperature)))
+    with closing(
+        build_generator(policy, run.cluster.generation, run.tokenizer, run.recipe.cluster, beside=beside)
+    ) as engine:
+        engine.load_weights(ours.weights())
+        # With top-k or top-p, rounding could move a token across the cut and look like a fault.
+        batch = batch_of_groups(requests, engine.generate(requests, Sampling(cfg.temperature)))
+        engine.sleep()
     batch.samples["advantages"] = torch.randn(len(batch), generator=torch.Generator().manual_seed(0))
     return batch, PolicyGradientLoss(run.recipe.loss_fn, TokenLogprobs(cfg.temperature))
 

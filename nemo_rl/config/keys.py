@@ -64,10 +64,11 @@ _EVERYWHERE: _Table = {
     },
     "env.<name>": {
         # A reward model's.
-        "model_name tokenizer precision batch_size checkpoint_path max_model_len max_grad_norm processor": NOT_BUILT,
-        "resources reward_model_cfg dtensor_cfg dynamic_batching sequence_packing": NOT_BUILT,
-        "offload_optimizer_for_logprob": NOT_BUILT,
+        "resources max_grad_norm offload_optimizer_for_logprob": HINT,
+        "processor": Only("math_hf_data_processor"),
+        "checkpoint_path": NOT_BUILT,
     },
+    "env.<name>.dtensor_cfg env.<name>.reward_functions.dtensor_cfg": {"_v2": HINT},
 }
 
 _VLLM: dict[str, Rule] = {
@@ -103,36 +104,32 @@ _TRAINING: _Table = {
         "swanlab": Under("logger.swanlab_enabled"),
         "monitor_gpus gpu_monitoring tensorboard": HINT,
     },
-    "grpo": {
-        **_enabled("grpo", "reward_scaling reward_shaping"),
-        "val_batch_size calculate_advantages_on_gpu deduplicate_multimodal_data": HINT,
+    "grpo ppo": {
+        "val_batch_size": HINT,
         "skip_reference_policy_logprobs_calculation": HINT,  # the pass is skipped whenever there is no KL term
-        "use_dynamic_sampling overlong_filtering zero_variance_prompt_filtering debug_payload_metrics": Only(False),
+        "seq_logprob_error_threshold": NOT_BUILT,
+    },
+    "ppo": {**_enabled("ppo", "async_ppo"), "policy_training_start_step": Only(0)},
+    "grpo": {
+        "calculate_advantages_on_gpu deduplicate_multimodal_data": HINT,
+        "zero_variance_prompt_filtering debug_payload_metrics": Only(False),
         "penalize_invalid_tool_call penalize_malformed_thinking": Only(False),
-        "batch_multiplier max_rollout_turns": Only(1),
         "val_start_at": Only(-1),
-        "dynamic_sampling_max_gen_batches": Under("grpo.use_dynamic_sampling"),
         "invalid_tool_call_strategy": Under("grpo.penalize_invalid_tool_call"),
         "num_val_generations_per_prompt": Same("grpo.val_num_generations_per_prompt"),
-        "advantage_clip_low advantage_clip_high seq_logprob_error_threshold": NOT_BUILT,
+        "advantage_clip_low advantage_clip_high": NOT_BUILT,
         "invalid_tool_call_advantage malformed_thinking_advantage": NOT_BUILT,
         "stop_at_validation_metric stop_at_validation_threshold": NOT_BUILT,
     },
     "grpo.async_grpo": {"max_generation_failures": Only(0)},
     "grpo.adv_estimator": {
-        "name": Only("grpo"),
         "normalize_rewards": Same("grpo.normalize_rewards"),
         "use_leave_one_out_baseline": Same("grpo.use_leave_one_out_baseline"),
-        "minus_baseline": Only(True),
         "reward_weights": NOT_BUILT,
     },
     "sft dpo rm": {"val_micro_batch_size": HINT},
     "loss_fn": {
-        "disable_ppo_ratio force_on_policy_ratio sequence_level_importance_ratios use_cispo": Only(False),
-        "use_kl_in_reward use_on_policy_kl_approximation": Only(False),
         "positive_example_nll_weight": Only(0),
-        "truncated_importance_sampling_ratio truncated_importance_sampling_ratio_min": NOT_BUILT,
-        "truncated_importance_sampling_type": Under("loss_fn.truncated_importance_sampling_ratio", off=None),
         # Distillation's.
         "alpha ce_loss_scale dynamic_loss_scaling exact_token_match_only gold_loss kd_loss_mode kl_type": NOT_BUILT,
         "kl_loss_weight mixed_kl_weight normalize_teacher_by_vocab reverse_kl sum_weights_metric": NOT_BUILT,

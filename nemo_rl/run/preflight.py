@@ -145,6 +145,8 @@ def _value_problems(recipe: PPORecipe, policy: PreTrainedConfig, workers: int, d
     skeleton(config := load_config(value), scalar_head=True)
     if training_extra(value) != training_extra(recipe.policy):
         yield "the value model shares the policy's workers, so it needs the same back end; remove value.megatron_cfg"
+    elif value.megatron_cfg.enabled and layout.Layout.of(value, workers) != layout.Layout.of(recipe.policy, workers):
+        yield "a Megatron worker holds one layout; give value.megatron_cfg the policy's parallel sizes"
     if quirks.setting(config, "vocab_size") < quirks.setting(policy, "vocab_size"):
         yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"
     for problem in layout.problems(value, workers, config, device) + optimizer.problems(value):

@@ -44,7 +44,7 @@ data:
   default: {processor: math_hf_data_processor, env_name: math}
 env:
   math: {num_workers: 8, math_verify_impl: hf_math_verify}
-  vlm: {model_name: judge}
+  vlm: {checkpoint_path: judge}
 logger: {wandb_enabled: false, wandb: {project: dev}, tensorboard: {}}
 data_plane: {enabled: false, backend: simple}
 reward_penalties: {penalize_unwanted_tokens: false, token_ids: null}
@@ -66,10 +66,9 @@ def test_switched_off_sections_are_accepted_and_hints_listed(load):
         ("policy.draft.enabled=true", "policy.draft.enabled=false"),
         ("policy.generation.refit_transport=nixl", "~policy.generation.refit_transport"),
         ("logger.wandb_enabled=true", "logger.wandb_enabled=false"),
-        ("grpo.use_dynamic_sampling=true", "grpo.use_dynamic_sampling=false"),
-        ("grpo.adv_estimator.name=gdpo", "grpo.adv_estimator.name=grpo"),
+        ("grpo.zero_variance_prompt_filtering=true", "grpo.zero_variance_prompt_filtering=false"),
         ("policy.quant_cfg=NVFP4", "~policy.quant_cfg"),
-        ("env.math.batch_size=4", "~env.math.batch_size"),
+        ("env.math.checkpoint_path=x", "~env.math.checkpoint_path"),
     ],
 )
 def test_what_is_not_built_is_refused_once_with_an_override_that_works(load, problems, override, fix):
@@ -216,7 +215,7 @@ def test_an_unknown_key_is_refused_with_the_nearest(problems, key, nearest):
 
 def test_an_environment_is_checked_once_a_dataset_uses_it(problems):
     [problem] = problems("data.train.env_name=vlm", yaml=IN_NEMO_RLS_STYLE)
-    assert problem.startswith("env.vlm.model_name=")
+    assert problem.startswith("env.vlm.checkpoint_path=")
 
 
 def test_a_named_sets_own_environment_is_honoured(load):
