@@ -19,5 +19,9 @@ def early_letters(completions, **_):
     return [sum("a" <= char <= "m" for char in reply[-1]["content"]) / 4 for reply in completions]
 
 
+def early_letters_pay_double(completions, **_):
+    return [(all_ + early) / 2 for all_, early in zip(letters(completions), early_letters(completions), strict=True)]
+
+
 def nothing(completions, **_):
     return [0.0] * len(completions)

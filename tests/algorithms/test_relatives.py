@@ -78,10 +78,11 @@ def test_a_resumed_run_has_its_value_model_its_multiplier_and_its_place_in_the_d
 
 def test_safe_rlhf_brings_a_cost_under_its_limit_and_an_unconstrained_run_does_not(command, tiny_model):
     arguments = "grpo", recipe(tiny_model("qwen3"), steps=25), f"{METHOD}=safe_rlhf", "grpo.safe_rlhf.cost_limit=0.1"
-    held = untimed(command(*arguments, "grpo.safe_rlhf.lambda_init=0.5", "grpo.safe_rlhf.lambda_lr=2"))[-5:]
+    arguments += (f"env.mine.reward_function={rewards.__file__}:early_letters_pay_double",)
+    held = untimed(command(*arguments, "grpo.safe_rlhf.lambda_init=1", "grpo.safe_rlhf.lambda_lr=2"))[-5:]
     free = untimed(command(*arguments, "grpo.safe_rlhf.lambda_init=1e-8", "grpo.safe_rlhf.lambda_lr=0"))[-5:]
     print([(mean(run, "cost"), mean(run, "reward"), mean(run, "lambda")) for run in (held, free)])
-    assert mean(held, "cost") < 0.1 < mean(free, "cost") and mean(held, "reward") > 0.5
+    assert mean(held, "cost") < 0.1 < mean(free, "cost") and mean(held, "reward") > 0.4  # of the 0.5 that costs nothing
 
 
 def test_the_multiplier_follows_the_excess_cost_up_to_its_bound():

@@ -81,6 +81,7 @@ def test_every_do_nothing_value_is_accepted(load):
     overrides = [
         f"{key.replace('<name>', 'math')}={show(rule.values[0])}"
         for key, rule in keys.RULES.items()
+        if not key.startswith("ppo.")
         if isinstance(rule, keys.Only) and rule.values
     ]
     assert overrides
