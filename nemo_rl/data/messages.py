@@ -19,9 +19,8 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
-_LABELS: dict[str, bool] = dict.fromkeys(("true", "1", "1.0", "+"), True) | dict.fromkeys(
-    ("false", "0", "0.0", "-"), False
-)
+_LABELS: dict[str, bool] = {word: True for word in ("true", "1", "1.0", "+")}
+_LABELS.update({word: False for word in ("false", "0", "0.0", "-")})
 _TURNS_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""")
 _TRANSCRIPT_START = re.compile(r"\s*Human:")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant):")
