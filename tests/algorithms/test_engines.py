@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from nemo_rl.cluster.venvs.build import ensure
@@ -97,6 +98,7 @@ def test_a_checkpoint_with_a_vision_tower_generates_text(command, tiny_model, tm
     config = AutoConfig.for_model(
         "gemma3", text_config=text, vision_config=vision | {"image_size": 32, "patch_size": 2}
     )
+    torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "whole")
     tiny.tokenizer().save_pretrained(tmp_path / "whole")
     assert_on_policy_after_large_updates(command("grpo", recipe(str(tmp_path / "whole"), backend)))
@@ -108,8 +110,8 @@ def test_an_engine_has_other_versions_than_the_trainer(backend):
         "import json, importlib.metadata as m; print(json.dumps([m.version(n) for n in ('torch', 'transformers')]))"
     )
     found = subprocess.run([ensure(venv(backend, "cpu")).python, "-c", script], capture_output=True, timeout=60)
-    torch, transformers = json.loads(found.stdout)
-    assert torch != version("torch") and transformers != version("transformers")
+    theirs = json.loads(found.stdout)
+    assert theirs[0] != version("torch") and theirs[1] != version("transformers")
 
 
 @nightly
