@@ -140,7 +140,7 @@ def test_an_engine_that_is_killed_or_frozen_mid_rollout_ends_the_run(
 def test_smollm2_trains_with_nothing_changed_but_the_back_end(command, backend):
     quickstart = {"defaults": str(Path(__file__).parents[2] / "examples/configs/quickstart.yaml")}
     short = ["grpo.max_num_steps=3", "grpo.val_at_start=false", "grpo.val_at_end=false", "checkpointing.enabled=false"]
-    result = command("grpo", quickstart, f"{GENERATION}.backend={backend}", *short)
+    result = command("grpo", quickstart, f"{GENERATION}.backend={backend}", "logger.log_dir=logs", *short)
     assert result.status == 0, result.err
     metrics = result.lines("metrics")
     print([(line["train/token_mult_prob_error"], line["timing/train/generation"]) for line in metrics])
