@@ -156,11 +156,12 @@ def test_logits_2_and_0_at_temperature_half_give_the_tempered_logprob(generator,
 
 @pytest.mark.family("gemma2")
 def test_a_logit_of_100_under_a_cap_of_30_is_29_92(generator, rounding, warm, tiny_model):
-    folder = tiny_model("gemma2", final_logit_softcapping=30.0, tie_word_embeddings=False)
+    folder = tiny_model("gemma2", final_logit_softcapping=30.0)
     model = tiny.plain(folder).requires_grad_(False)
     for parameter in model.parameters():
         parameter.zero_()
-    model.model.embed_tokens.weight.fill_(1000.0)
+    model.model.embed_tokens.weight[1] = 1.0  # the prompt's token, which the tied head then gives a logit of 1
+    model.model.norm.weight[1:] = -1.0  # Gemma scales by 1 + weight, so only the first feature is read
     model.lm_head.weight[A, 0] = 100.0
     drawn = samples(generator(folder, BucketWeights(model)), 100, 1, temperature=10)
     best, other = max(c.logprobs[0] for c in drawn), min(c.logprobs[0] for c in drawn)
