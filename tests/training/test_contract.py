@@ -57,7 +57,7 @@ SUBJECTS = [
     pytest.param(
         megatron(2, tensor_model_parallel_size=2, sequence_parallel=True), id="megatron-TP", marks=[mcore, nightly]
     ),
-    pytest.param(megatron(2, pipeline_model_parallel_size=2), id="megatron-PP", marks=mcore),
+    pytest.param(megatron(2, pipeline_model_parallel_size=2), id="megatron-PP", marks=[mcore, nightly]),
     pytest.param(megatron(2, context_parallel_size=2), id="megatron-CP", marks=[mcore, nightly]),
     pytest.param(megatron(1), id="megatron", marks=[mcore, nightly]),
     pytest.param(megatron(1, "cuda"), id="megatron-cuda", marks=[mcore, gpu]),

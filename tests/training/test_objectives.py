@@ -31,7 +31,7 @@ VARIANTS = {
     "entropy": {"entropy_bonus": 0.5, "use_on_policy_kl_approximation": True},
     **{kind: BOUNDS | {"truncated_importance_sampling_type": kind} for kind in ("tis", "icepop", "seq-mask-tis")},
 }
-LAYOUTS = ["one worker", "DP 2", "CP 2 ring", "TP 2"]
+LAYOUTS = ["one worker", "DP 2", "CP 2 ring", pytest.param("TP 2", marks=pytest.mark.nightly)]
 
 
 def assert_layout(trainer, model, batch, loss, outputs):
