@@ -162,10 +162,10 @@ def test_a_logit_of_100_under_a_cap_of_30_is_29_92(generator, rounding, warm, ti
         parameter.zero_()
     model.model.embed_tokens.weight[1] = 1.0  # the prompt's token, which the tied head then gives a logit of 1
     model.model.norm.weight[1:] = -1.0  # Gemma scales by 1 + weight, so only the first feature is read
-    model.lm_head.weight[A, 0] = 100.0
-    drawn = samples(generator(folder, BucketWeights(model)), 100, 1, temperature=10)
-    best, other = max(c.logprobs[0] for c in drawn), min(c.logprobs[0] for c in drawn)
-    assert 10 * (best - other) == pytest.approx(29.92, abs=0.005 + rounding)
+    model.lm_head.weight[[A, B], 0] = torch.tensor([100.0, 60.0])
+    drawn = samples(generator(folder, BucketWeights(model)), 100, 1, temperature=2)
+    logprobs = {c.token_ids[0]: c.logprobs[0] for c in drawn}
+    assert 2 * (logprobs[A] - logprobs[B]) + 30 * math.tanh(2) == pytest.approx(29.92, abs=0.005 + rounding)
 
 
 def test_the_seed_alone_decides_a_sample(generator, tiny_model):

@@ -84,6 +84,7 @@ def test_an_engine_ends_with_a_worker_that_is_killed():
             },
             "no pipeline parallelism in SPMD mode",
         ),
+        ({"backend": "vllm", "val_temperature": 3}, "val_temperature=3 is more than vLLM takes"),
         ({"backend": "sglang", "top_k": 5}, "before that filter; override with policy.generation.top_k=null"),
         ({"backend": "sglang", "val_top_p": 0.5}, "override with policy.generation.val_top_p=1.0"),
         ({"backend": "sglang", "sglang_cfg": {"ep_size": 2}}, "ep_size=2 must divide tp_size=1"),

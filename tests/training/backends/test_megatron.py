@@ -289,7 +289,7 @@ def test_a_runs_checkpoint_is_exported_and_evaluated(on_two, tiny_model, tmp_pat
 @pytest.mark.parametrize(
     ("algorithm", "workers", "kills", "overrides"),
     [
-        ("grpo", 1, 1, []),
+        pytest.param("grpo", 1, 1, [], marks=nightly),
         pytest.param("sft", 2, 2, [], marks=nightly),
         pytest.param(
             "dpo", 2, 1, [f"{KEY}.pipeline_model_parallel_size=2", "policy.precision=bfloat16"], marks=nightly

@@ -34,6 +34,9 @@ def plan(setting: Setting) -> Plan:
             f"policy.generation.vllm_cfg.expert_parallel_size={cfg.expert_parallel_size} needs vLLM's own data "
             f"parallelism, which is not built; use 1 or {tp}, the tensor_parallel_size"
         )
+    for key in ("temperature", "val_temperature"):
+        if (value := getattr(setting.policy.generation, key) or 0) > 2:
+            problems.append(f"policy.generation.{key}={value:g} is more than vLLM takes; use at most 2")
     if spans_nodes and executor == "mp":
         problems.append(
             "policy.generation.vllm_cfg.distributed_executor_backend=mp cannot span nodes; use external_launcher"
