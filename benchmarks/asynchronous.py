@@ -1,6 +1,6 @@
-"""Times the quickstart behind a slow environment, in step and asynchronously.
+"""Times two of the quickstart's prompts a step behind a slow environment, in step and asynchronously.
 
-    uv run benchmarks/asynchronous.py [--delay 10] [--steps 8] [--bounds 1 2] [recipe overrides]
+    uv run benchmarks/asynchronous.py [--delay 7] [--steps 10] [--bounds 1 2] [recipe overrides]
 
 The synchronous run has the whole machine on one worker, which is its best layout. An asynchronous run divides the same
 cores between a training worker and a generation worker.
@@ -34,7 +34,12 @@ def slow_reward(completions: list[Any], **_: Any) -> list[float]:
 def step_times(steps: int, delay: float, overrides: list[str]) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"grpo.max_num_steps={steps}", f"logger.log_dir={folder}", "policy.optimizer.kwargs.lr=1e-7"]
-        settings += ["grpo.val_period=0", "grpo.val_at_start=false", "grpo.val_at_end=false"]
+        settings += [
+            "grpo.num_prompts_per_step=2",
+            "grpo.val_period=0",
+            "grpo.val_at_start=false",
+            "grpo.val_at_end=false",
+        ]
         settings += ["data.train.env_name=slow", f"env.slow.reward_function={Path(__file__).absolute()}:slow_reward"]
         settings += ["loss_fn.use_importance_sampling_correction=true", *overrides]
         command = [Path(sys.executable).with_name("nemo-rl"), "grpo", "--config", QUICKSTART, *settings]
@@ -46,8 +51,8 @@ def step_times(steps: int, delay: float, overrides: list[str]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--delay", type=float, default=10, help="seconds that scoring a rollout takes")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--delay", type=float, default=7, help="seconds that scoring a rollout takes")
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--bounds", type=int, nargs="+", default=[1, 2])
     options, overrides = parser.parse_known_args()
     runs = {"Synchronous": overrides} | {
