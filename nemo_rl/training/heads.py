@@ -57,13 +57,13 @@ def token_logprobs(
     return {name: rows[index].clone() for index, name in enumerate(names)}
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, head: TokenLogprobs) -> Tensor:
+def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, temperature: float) -> Tensor:
     logits = linear(hidden, weight, bias).float()
     if vocabulary.factor != 1:
         logits.mul_(vocabulary.factor)
     if vocabulary.softcap:
         logits.div_(vocabulary.softcap).tanh_().mul_(vocabulary.softcap)
-    return logits.div_(head.temperature) if head.temperature != 1 else logits
+    return logits.div_(temperature) if temperature != 1 else logits
 
 
 def _own_columns(targets: Tensor, rows: int, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
@@ -100,7 +100,7 @@ class _TokenLogprobs(torch.autograd.Function):
             return vocabulary.gather(logits.logsumexp(1, keepdim=True)).logsumexp(1, keepdim=True)
 
         for at in vocabulary.chunks(len(hidden)):
-            logits = _logits(hidden[at], weight, bias, vocabulary, head)
+            logits = logits_of(hidden[at], weight, bias, vocabulary, head.temperature)
             picked[at] = logits.gather(1, columns[at]).where(here[at], 0)
             lse[at] = kept_lse[at] = logsumexp(logits)
             if head.entropy:
@@ -130,7 +130,7 @@ class _TokenLogprobs(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for at in vocabulary.chunks(len(hidden)):
-            logits = _logits(hidden[at], weight, bias, vocabulary, head)
+            logits = logits_of(hidden[at], weight, bias, vocabulary, head.temperature)
             slope = 1 - (logits * (head.temperature / vocabulary.softcap)).square_() if vocabulary.softcap else None
             # The entropy's slope is -p (log p + entropy).
             spread = (logits - lse[at]).exp_().mul_(lse[at] - entropy[at] - logits) if head.entropy else None

@@ -1,0 +1,18 @@
+"""`logger.profile`."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from nemo_rl.config.schema.base import Section
+
+
+class ProfileConfig(Section):
+    steps: list[PositiveInt] = Field(default_factory=list)
+    """The steps to record, on every worker. The files go to `profile/` in the run's folder."""
+    trace: Literal["torch", "nsight"] | None = "torch"
+    """`torch` writes a Chrome trace. `nsight` marks the steps for an `nsys` that the run was started under."""
+    memory: bool = False
+    """Also record allocations: in the torch trace, and on CUDA as a snapshot of the allocator."""
+    peak_tflops: float | None = Field(default=None, gt=0)
+    """One worker's best rate, for `train/mfu`. If null, it is measured with a matrix product at the start."""
