@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.util
 import logging
 import sys
 from collections.abc import Sequence
@@ -15,12 +16,18 @@ from nemo_rl.config.schema.recipe import RECIPES
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.run.terminal import NoticeHandler, console, printable
 
-COMMANDS = {
+TRAINING = {
     "grpo": "train with GRPO or one of its relatives",
     "ppo": "train with PPO and a value model",
     "sft": "fine-tune on conversations",
     "dpo": "train on preference pairs with DPO",
     "rm": "train a reward model on preference pairs",
+    "distillation": "distil a teacher into a student on the student's own samples",
+    "xtoken_off_policy_distillation": "distil a teacher that has another tokenizer",
+    "vlm_sft": "the same as sft, which takes images too",
+    "vlm_grpo": "the same as grpo, which takes images too",
+}
+COMMANDS = TRAINING | {
     "eval": "score a model or a checkpoint on a dataset",
     "check": "test a recipe without loading weights",
     "verify": "compare one step in the recipe's layout with one worker",
@@ -34,12 +41,17 @@ def parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.add_argument("--config", required=True, metavar="FILE", help="a YAML recipe")
         command.add_argument("overrides", nargs="*", help="a.b=1 sets a key, +a.b=1 adds one and ~a.b removes one")
+        if name in TRAINING:
+            command.add_argument("--rehearse", action="store_true", help="take a few steps with a tiny random model")
         if name == "verify":
             command.add_argument("--layers", type=int, metavar="N", help="cut the model to its first N layers")
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="a step_N folder")
     export.add_argument("folder", type=Path, help="a new folder")
     export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base model")
+    if importlib.util.find_spec("nemo_rl.cli.suite"):
+        suite = commands.add_parser("suite", help="run a suite of recipes and check their metrics")
+        importlib.import_module("nemo_rl.cli.suite").add_arguments(suite)
     return root
 
 
@@ -58,6 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         notices.setLevel(env_vars.log_level())
         silence_libraries()
         env_vars.warn_unknown()
+        if arguments.command == "suite":
+            return importlib.import_module("nemo_rl.cli.suite").run(arguments)
         _dispatch(arguments)
     except (UserError, RunError, OSError) as error:
         if notices.level == logging.DEBUG:
@@ -92,8 +106,11 @@ def _dispatch(arguments: argparse.Namespace) -> None:
 
         export_checkpoint(arguments.checkpoint, arguments.folder, merge=arguments.merge)
         console.print(f"Saved the model to {arguments.folder}", style="bold green")
+    elif arguments.rehearse:
+        rehearse = importlib.import_module("nemo_rl.cli.rehearse").rehearse
+        rehearse(arguments.command.removeprefix("vlm_"), arguments.config, arguments.overrides)
     else:
-        loaded = load_recipe(arguments.config, arguments.overrides, RECIPES[arguments.command])
+        loaded = load_recipe(arguments.config, arguments.overrides, RECIPES[arguments.command.removeprefix("vlm_")])
         from nemo_rl.run.loop import launch
 
         launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train)

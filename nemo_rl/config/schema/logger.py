@@ -3,6 +3,7 @@
 from pydantic import NonNegativeInt
 
 from nemo_rl.config.schema.base import Section
+from nemo_rl.config.schema.profile import ProfileConfig
 
 
 class LoggerConfig(Section):
@@ -12,3 +13,4 @@ class LoggerConfig(Section):
     """Write TensorBoard events beside `metrics.jsonl`."""
     num_val_samples_to_print: NonNegativeInt = 3
     """Validation samples shown in the terminal."""
+    profile: ProfileConfig = ProfileConfig()
