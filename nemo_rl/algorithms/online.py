@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from nemo_rl.batch import Batch
-from nemo_rl.config.schema.recipe import RolloutRecipe
+from nemo_rl.config.schema.recipe import RewardRecipe
 from nemo_rl.data.examples import Prompt
 from nemo_rl.metrics import Count, Metrics
 from nemo_rl.objectives.interface import Loss, TokenLogprobs
@@ -25,7 +25,7 @@ class Online:
     """A policy with its reference, its sampler and its environments."""
 
     def __init__(self, run: Run[Any]) -> None:
-        recipe: RolloutRecipe = run.recipe
+        recipe: RewardRecipe = run.recipe
         self._run, self._recipe, self._cfg, sampler = run, recipe, recipe.loop, recipe.policy.generation
         names = run.data.env_names | recipe.other_environments
         self.environments = run.enter_context(start_environments(recipe.env, names, run.cluster.training))

@@ -10,15 +10,14 @@ from omegaconf import OmegaConf
 from nemo_rl.config import fields, files, interpolation
 from nemo_rl.config.overrides import apply
 from nemo_rl.config.schema.evaluation import EvalRecipe
-from nemo_rl.config.schema.recipe import RECIPES, Recipe
+from nemo_rl.config.schema.recipe import RECIPES, CrossTokenizerRecipe, Recipe
 from nemo_rl.config.validation import Validation
 from nemo_rl.errors import UserError
 
 type AnyRecipe = Recipe | EvalRecipe
 
 SCHEMAS: dict[str, type[AnyRecipe]] = {**RECIPES, "eval": EvalRecipe}
-"""By the name of the command, which is also that of its own section."""
-_NOT_BUILT = ("distillation",)
+"""By the name of the command, which is also that of its own section. The two distillations share one."""
 
 
 class ConfigError(UserError):
@@ -53,7 +52,7 @@ def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe
     defaults = fields.defaults_of(recipe_class)
     tree, problems = _read(path, overrides, defaults)
     tree = interpolation.resolve(tree, defaults, problems)
-    others = [name for name in (*SCHEMAS, *_NOT_BUILT) if name in tree and name not in recipe_class.model_fields]
+    others = [name for name in SCHEMAS if name in tree and name not in recipe_class.model_fields]
     for name in others:
         if tree.pop(name) is not None:
             problems[name] = f"`{name}` is another algorithm's section; run its own command, or override with ~{name}"
@@ -71,14 +70,16 @@ def algorithm_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
 
 
 def command_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
-    """The command whose section the recipe has. With none, its shape tells between GRPO and evaluation."""
+    """The command whose section the recipe has. With none, its shape tells."""
     tree, _ = _read(path, overrides, {})  # `load_recipe` reports bad overrides, together with the rest
-    found = [name for name in (*SCHEMAS, *_NOT_BUILT) if name in tree]
+    found = [name for name in SCHEMAS if name in tree]
     found = [name for name in found if tree[name] is not None] or found
     if len(found) > 1:
         raise ConfigError([f"{path} has sections for {' and '.join(found)}; keep one, as with ~{found[-1]}"])
-    if found and found[0] in _NOT_BUILT:
-        raise ConfigError([f"{path} is a recipe for `{found[0]}`, which is not built"])
+    if tree.get("teachers") is not None and found in ([], ["distillation"]):
+        return CrossTokenizerRecipe.algorithm
+    if not found and tree.get("teacher") is not None:
+        return "distillation"
     if found:
         return found[0]
     return "eval" if "generation" in tree and "policy" not in tree else "grpo"

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from nemo_rl.cluster import placement
 from nemo_rl.config.schema.grpo import GRPOConfig
-from nemo_rl.config.schema.recipe import RolloutRecipe
+from nemo_rl.config.schema.recipe import RewardRecipe, RolloutRecipe
 
 
 def rollout_problems(recipe: RolloutRecipe) -> Iterator[str]:
     yield from _batch_problems(recipe)
-    yield from _method_problems(recipe)
-    yield from _loss_problems(recipe)
+    if isinstance(recipe, RewardRecipe):
+        yield from _method_problems(recipe)
+        yield from _loss_problems(recipe)
 
 
 def _batch_problems(recipe: RolloutRecipe) -> Iterator[str]:
@@ -30,14 +31,9 @@ def _batch_problems(recipe: RolloutRecipe) -> Iterator[str]:
             + " cluster.gpus_per_node=2"
             * (recipe.cluster.num_nodes * recipe.cluster.gpus_per_node == 1)
         )
-    if recipe.steps_ahead and not recipe.loss_fn.use_importance_sampling_correction:
-        yield (
-            "grpo.async_grpo.enabled=true trains on samples of older weights, which biases the gradient; "
-            "override with loss_fn.use_importance_sampling_correction=true"
-        )
 
 
-def _method_problems(recipe: RolloutRecipe) -> Iterator[str]:
+def _method_problems(recipe: RewardRecipe) -> Iterator[str]:
     cfg, name, method = recipe.loop, recipe.algorithm, recipe.method
     lone = method == "reinforce_plus_plus" and isinstance(cfg, GRPOConfig) and not cfg.adv_estimator.minus_baseline
     if recipe.steps_ahead and method not in ("grpo", "reinforce_plus_plus"):
@@ -62,8 +58,13 @@ def _method_problems(recipe: RolloutRecipe) -> Iterator[str]:
         )
 
 
-def _loss_problems(recipe: RolloutRecipe) -> Iterator[str]:
+def _loss_problems(recipe: RewardRecipe) -> Iterator[str]:
     loss, per_token = recipe.loss_fn, recipe.method in ("ppo", "reinforce_plus_plus")
+    if recipe.steps_ahead and not recipe.loss_fn.use_importance_sampling_correction:
+        yield (
+            "grpo.async_grpo.enabled=true trains on samples of older weights, which biases the gradient; "
+            "override with loss_fn.use_importance_sampling_correction=true"
+        )
     if recipe.method == "online_dpo":
         if not loss.reference_policy_kl_penalty:
             yield "loss_fn.reference_policy_kl_penalty is Online DPO's β, and must be above 0; use 0.1, say"

@@ -68,7 +68,7 @@ class RewardShapingConfig(Section):
     """In place of that penalty, multiply the reward of a sample that was cut off by this."""
 
 
-class RolloutConfig(LoopConfig):
+class SamplingConfig(LoopConfig):
     """The keys of the algorithms that sample."""
 
     num_prompts_per_step: PositiveInt = 32
@@ -81,6 +81,11 @@ class RolloutConfig(LoopConfig):
     """Samples for each validation prompt."""
     max_rollout_turns: PositiveInt = 1
     """The most replies in an episode. Above 1, a `class_path` environment's observations continue the conversation."""
+
+
+class RolloutConfig(SamplingConfig):
+    """The keys of those that learn from rewards."""
+
     use_dynamic_sampling: bool = False
     """Leave out groups whose rewards are all equal before shaping, and sample more prompts in their place."""
     dynamic_sampling_max_gen_batches: PositiveInt = 10

@@ -9,8 +9,23 @@ from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.config.schema.distillation import (
+    CrossTokenizerLossConfig,
+    DistillationConfig,
+    DistillationLossConfig,
+    OffPolicyConfig,
+    TeacherConfig,
+    WeightedTeacherConfig,
+)
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.config.schema.grpo import AsyncConfig, GRPOConfig, LoopConfig, PolicyLossConfig, RolloutConfig
+from nemo_rl.config.schema.grpo import (
+    AsyncConfig,
+    GRPOConfig,
+    LoopConfig,
+    PolicyLossConfig,
+    RolloutConfig,
+    SamplingConfig,
+)
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.ppo import PPOConfig, ValueLossConfig
@@ -43,6 +58,16 @@ class Recipe(Section):
         return self.algorithm
 
     @property
+    def section(self) -> str:
+        """The key of `loop`."""
+        return self.algorithm
+
+    @property
+    def teacher_models(self) -> dict[str, PolicyConfig]:
+        """By their keys."""
+        return {}
+
+    @property
     def examples_per_step(self) -> int:
         """Prompts, conversations or pairs."""
         return self.policy.train_global_batch_size or SUPERVISED_BATCH_SIZE
@@ -62,12 +87,11 @@ class RolloutRecipe(Recipe):
 
     example_kind = "prompt"
 
-    loss_fn: PolicyLossConfig = PolicyLossConfig()
     env: dict[str, EnvConfig] = Field(default_factory=dict)
 
     @property
     @abstractmethod
-    def loop(self) -> RolloutConfig: ...
+    def loop(self) -> SamplingConfig: ...
 
     @property
     def asynchrony(self) -> AsyncConfig:
@@ -80,12 +104,7 @@ class RolloutRecipe(Recipe):
 
     @property
     def examples_per_step(self) -> int:
-        cfg = self.loop
-        return int(cfg.num_prompts_per_step * (cfg.batch_multiplier if cfg.use_dynamic_sampling else 1))
-
-    @property
-    def uses_reference(self) -> bool:
-        return self.loss_fn.reference_policy_kl_penalty > 0
+        return self.loop.num_prompts_per_step
 
     @property
     def steps_ahead(self) -> int:
@@ -100,7 +119,26 @@ class RolloutRecipe(Recipe):
         return self.samples_per_step // (self.policy.train_global_batch_size or self.samples_per_step)
 
 
-class GRPORecipe(RolloutRecipe):
+class RewardRecipe(RolloutRecipe):
+    """The sections of the algorithms that learn from their samples' rewards."""
+
+    loss_fn: PolicyLossConfig = PolicyLossConfig()
+
+    @property
+    @abstractmethod
+    def loop(self) -> RolloutConfig: ...
+
+    @property
+    def examples_per_step(self) -> int:
+        cfg = self.loop
+        return int(cfg.num_prompts_per_step * (cfg.batch_multiplier if cfg.use_dynamic_sampling else 1))
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.loss_fn.reference_policy_kl_penalty > 0
+
+
+class GRPORecipe(RewardRecipe):
     algorithm = "grpo"
 
     grpo: GRPOConfig = GRPOConfig()
@@ -137,7 +175,7 @@ class ValueConfig(PolicyConfig):
     reward_model_cfg: ValueHeadConfig = ValueHeadConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
-class PPORecipe(RolloutRecipe):
+class PPORecipe(RewardRecipe):
     algorithm = "ppo"
 
     ppo: PPOConfig = PPOConfig()
@@ -210,6 +248,49 @@ class RMRecipe(Recipe):
         return self.rm
 
 
+class DistillationRecipe(RolloutRecipe):
+    algorithm = "distillation"
+
+    distillation: DistillationConfig = DistillationConfig()
+    loss_fn: DistillationLossConfig = DistillationLossConfig()
+    teacher: TeacherConfig
+
+    @property
+    def loop(self) -> DistillationConfig:
+        return self.distillation
+
+    @property
+    def teacher_models(self) -> dict[str, PolicyConfig]:
+        return {"teacher": self.teacher.beside(self.policy)}
+
+
+class CrossTokenizerRecipe(Recipe):
+    algorithm = "xtoken_off_policy_distillation"
+    example_kind = "conversation"
+
+    distillation: OffPolicyConfig = OffPolicyConfig()
+    loss_fn: CrossTokenizerLossConfig = CrossTokenizerLossConfig()
+    teachers: list[WeightedTeacherConfig] = Field(min_length=1)
+    """One or more, each with its own tokenizer and layout."""
+
+    @property
+    def loop(self) -> OffPolicyConfig:
+        return self.distillation
+
+    @property
+    def section(self) -> str:
+        return "distillation"
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.distillation.num_prompts_per_step
+
+    @property
+    def teacher_models(self) -> dict[str, PolicyConfig]:
+        return {f"teachers.{index}": teacher.beside(self.policy) for index, teacher in enumerate(self.teachers)}
+
+
 RECIPES: dict[str, type[Recipe]] = {
-    recipe.algorithm: recipe for recipe in (GRPORecipe, PPORecipe, SFTRecipe, DPORecipe, RMRecipe)
+    recipe.algorithm: recipe
+    for recipe in (GRPORecipe, PPORecipe, SFTRecipe, DPORecipe, RMRecipe, DistillationRecipe, CrossTokenizerRecipe)
 }

@@ -1,0 +1,68 @@
+"""`distillation`, its teachers and its two forms of `loss_fn`."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from nemo_rl.config.schema.base import Section
+from nemo_rl.config.schema.grpo import LoopConfig, SamplingConfig
+from nemo_rl.config.schema.policy import PolicyConfig
+
+
+class DistillationConfig(SamplingConfig):
+    num_generations_per_prompt: PositiveInt = 1
+    """Samples for each prompt."""
+    topk_logits_k: int = Field(default=64, ge=2)
+    """How many of the teacher's likeliest tokens the two models are compared on, at each position."""
+
+
+class OffPolicyConfig(LoopConfig):
+    num_prompts_per_step: PositiveInt = 32
+    """Texts or conversations in a step."""
+    max_val_samples: PositiveInt | None = 256
+    """The most validation examples; null takes all."""
+
+
+class DistillationLossConfig(Section):
+    kl_type: Literal["forward", "reverse", "mixed"] = "mixed"
+    """`forward` is KL(teacher ‖ student), `reverse` is KL(student ‖ teacher), and `mixed` a weighted mean of them."""
+    mixed_kl_weight: float = Field(default=0.5, ge=0, le=1)
+    """The forward KL's share of the mixed one."""
+    zero_outside_topk: bool = False
+    """Take the teacher to give other tokens nothing, and penalise the student's mass there. If false, it is ignored."""
+
+
+class CrossTokenizerLossConfig(Section):
+    temperature: PositiveFloat = 1.0
+    """Divides both models' logits in the distillation term, which is then multiplied by its square."""
+    vocab_topk: int = Field(default=64, ge=2)
+    """How many of a teacher's likeliest tokens the two models are compared on, at each position."""
+    reverse_kl: bool = False
+    """Use KL(student ‖ teacher) in place of KL(teacher ‖ student)."""
+    exact_token_match_only: bool = False
+    """Compare only where one token of the student's covers the same text as one of the teacher's."""
+    kl_loss_weight: NonNegativeFloat = 1.0
+    """The weight of the distillation term."""
+    ce_loss_scale: NonNegativeFloat = 0.1
+    """The weight of the student's negative log-likelihood of the text."""
+    dynamic_loss_scaling: bool = False
+    """In place of those two weights, scale the distillation term to the size of the likelihood term in each step."""
+    normalize_teacher_by_vocab: bool = False
+    """Multiply a teacher's weight by the log of its vocabulary's size, over that of the smallest teacher's."""
+
+
+class TeacherConfig(PolicyConfig):
+    """The keys of `policy`. Those that are left out are the policy's, but for the tokenizer and the config overrides."""
+
+    def beside(self, policy: PolicyConfig) -> PolicyConfig:
+        names = (self.model_fields_set | {"tokenizer", "hf_config_overrides"}) & PolicyConfig.model_fields.keys()
+        teacher = policy.model_copy(update={name: getattr(self, name) for name in names}).model_copy(deep=True)
+        teacher.dtensor_cfg.lora_cfg.enabled = teacher.megatron_cfg.peft.enabled = False  # a new adapter adds nothing
+        return teacher
+
+
+class WeightedTeacherConfig(TeacherConfig):
+    weight: PositiveFloat = 1.0
+    """Multiplies this teacher's term of the loss."""
+    projection_matrix_path: str | None = None
+    """A file from `tools/build_projection.py`. By default, the projection is built when the run starts."""
