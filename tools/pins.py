@@ -28,6 +28,11 @@ def project(root: Path) -> dict[str, Any]:
     return tomllib.loads((root / "pyproject.toml").read_text())
 
 
+def back_ends(root: Path) -> dict[str, list[str]]:
+    """The extras that are worker environments."""
+    return {name: own for name, own in project(root)["project"]["optional-dependencies"].items() if name != "loggers"}
+
+
 def locked(root: Path) -> list[str]:
     """One constraint for each package of uv.lock."""
     versions: dict[str, list[str]] = {}
@@ -54,7 +59,7 @@ def disagreements(root: Path) -> Iterator[str]:
     """Where a worker environment's list breaks its extra, the project's dependencies or the constraints."""
     declared = project(root)["project"]
     constraints = {(parsed := Requirement(pin)).name: parsed for pin in pinned(root)}
-    for extra, own in declared["optional-dependencies"].items():
+    for extra, own in back_ends(root).items():
         file = LISTS / f"{extra}.txt"
         if not (root / file).is_file():
             yield f"{file} is missing"
@@ -97,7 +102,7 @@ def refresh(root: Path, upgrade: list[str] | None) -> None:
         raise
     ranges = {Requirement(pin).name for pin in locked(root) if "==" not in pin}
     plain = [pin for pin in exported(root) if Requirement(pin).name in ranges]
-    for extra in settings["project"]["optional-dependencies"]:
+    for extra in back_ends(root):
         listed = exported(root, "--extra", extra, "--no-default-groups")
         (root / LISTS / f"{extra}.txt").write_text("".join(f"{pin}\n" for pin in listed))
     write(root, "constraint-dependencies", locked(root))
