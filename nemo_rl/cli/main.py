@@ -3,18 +3,14 @@
 import argparse
 import importlib
 import importlib.util
-import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from nemo_rl import env_vars
-from nemo_rl.cluster.quiet import silence_libraries
-from nemo_rl.config.loading import load_recipe
-from nemo_rl.config.schema.evaluation import EvalRecipe
-from nemo_rl.config.schema.recipe import RECIPES
+from nemo_rl import api
+from nemo_rl.cluster.quiet import debugging, silence_libraries
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.run.terminal import NoticeHandler, console, printable
+from nemo_rl.run.terminal import notices, printable
 
 TRAINING = {
     "grpo": "train with GRPO or one of its relatives",
@@ -24,8 +20,8 @@ TRAINING = {
     "rm": "train a reward model on preference pairs",
     "distillation": "distil a teacher into a student on the student's own samples",
     "xtoken_off_policy_distillation": "distil a teacher that has another tokenizer",
-    "vlm_sft": "the same as sft, which takes images too",
-    "vlm_grpo": "the same as grpo, which takes images too",
+    "vlm_sft": "fine-tune a vision-language model",
+    "vlm_grpo": "train a vision-language model with GRPO",
 }
 COMMANDS = TRAINING | {
     "eval": "score a model or a checkpoint on a dataset",
@@ -36,10 +32,10 @@ COMMANDS = TRAINING | {
 
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="nemo-rl", description="Post-training for language models.")
-    commands = root.add_subparsers(dest="command", required=True)
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        command.add_argument("--config", required=True, metavar="FILE", help="a YAML recipe")
+        command.add_argument("--config", required=True, metavar="FILE", help="a YAML recipe, or a bundled one's name")
         command.add_argument("overrides", nargs="*", help="a.b=1 sets a key, +a.b=1 adds one and ~a.b removes one")
         if name in TRAINING:
             command.add_argument("--rehearse", action="store_true", help="take a few steps with a tiny random model")
@@ -49,6 +45,10 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("checkpoint", type=Path, help="a step_N folder")
     export.add_argument("folder", type=Path, help="a new folder")
     export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base model")
+    report = commands.add_parser("report", help="write one HTML page about some runs")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="an exp_NNN folder, or a log folder for its newest run")
+    report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="by default, report.html")
+    commands.add_parser("recipes", help="list the bundled recipes")
     if importlib.util.find_spec("nemo_rl.cli.suite"):
         suite = commands.add_parser("suite", help="run a suite of recipes and check their metrics")
         importlib.import_module("nemo_rl.cli.suite").add_arguments(suite)
@@ -63,57 +63,50 @@ def main(argv: Sequence[str] | None = None) -> int:
         root.error(f"unrecognised arguments: {' '.join(unknown)}; an override is written a.b=1")
     if rest:
         arguments.overrides += rest
-    notices, handler = logging.getLogger("nemo_rl"), NoticeHandler()
-    level = notices.level
-    notices.addHandler(handler)
+    traceback = False
     try:
-        notices.setLevel(env_vars.log_level())
+        traceback = debugging()
         silence_libraries()
-        env_vars.warn_unknown()
-        if arguments.command == "suite":
-            return importlib.import_module("nemo_rl.cli.suite").run(arguments)
-        _dispatch(arguments)
+        with notices():
+            return _dispatch(arguments)
     except (UserError, RunError, OSError) as error:
-        if notices.level == logging.DEBUG:
+        if traceback:
             raise
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    finally:
-        notices.removeHandler(handler)
-        notices.setLevel(level)
+
+
+def _dispatch(arguments: argparse.Namespace) -> int:
+    match arguments.command:
+        case "suite":
+            return importlib.import_module("nemo_rl.cli.suite").run(arguments)
+        case "recipes":
+            print(*sorted(api.recipes()), sep="\n")
+        case "report":
+            api.report(*arguments.runs, output=arguments.output)
+        case "export":
+            api.export(arguments.checkpoint, arguments.folder, merge=arguments.merge)
+        case "check":
+            api.check(arguments.config, *arguments.overrides)
+        case "eval":
+            api.evaluate(arguments.config, *arguments.overrides)
+        case "verify":
+            from nemo_rl.cli.verify import verify
+
+            verify(arguments.config, arguments.overrides, arguments.layers)
+        case command:
+            algorithm = command.removeprefix("vlm_")
+            overrides = ["++policy.is_vlm=true"] * (algorithm != command) + arguments.overrides
+            if arguments.rehearse:
+                from nemo_rl.cli.rehearse import rehearse
+
+                rehearse(algorithm, arguments.config, overrides)
+            else:
+                api.train(arguments.config, *overrides, algorithm=algorithm)
     return 0
-
-
-def _dispatch(arguments: argparse.Namespace) -> None:
-    if arguments.command == "check":
-        from nemo_rl.cli.check import check
-
-        check(arguments.config, arguments.overrides)
-    elif arguments.command == "verify":
-        from nemo_rl.cli.verify import verify
-
-        verify(arguments.config, arguments.overrides, arguments.layers)
-    elif arguments.command == "eval":
-        scored = load_recipe(arguments.config, arguments.overrides, EvalRecipe)
-        from nemo_rl.run.evaluation.loop import evaluate
-
-        evaluate(scored)
-    elif arguments.command == "export":
-        from nemo_rl.run.checkpoints.export import export_checkpoint
-
-        export_checkpoint(arguments.checkpoint, arguments.folder, merge=arguments.merge)
-        console.print(f"Saved the model to {arguments.folder}", style="bold green")
-    elif arguments.rehearse:
-        rehearse = importlib.import_module("nemo_rl.cli.rehearse").rehearse
-        rehearse(arguments.command.removeprefix("vlm_"), arguments.config, arguments.overrides)
-    else:
-        loaded = load_recipe(arguments.config, arguments.overrides, RECIPES[arguments.command.removeprefix("vlm_")])
-        from nemo_rl.run.loop import launch
-
-        launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train)
 
 
 if __name__ == "__main__":

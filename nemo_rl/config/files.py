@@ -8,6 +8,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
+from nemo_rl.config import bundled
 from nemo_rl.errors import UserError
 
 MAX_BYTES = 1 << 20
@@ -17,8 +18,8 @@ _REPLACE = "_override_"
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The recipe merged over its `defaults:`, with interpolations left as they are written."""
-    return _without_markers(_inherit(path, (), {}))
+    """A file or a bundled recipe, merged over its `defaults:`, with interpolations left as they are written."""
+    return _without_markers(_inherit(bundled.locate(str(path)), (), {}))
 
 
 def merge(base: Any, over: Any) -> Any:
@@ -28,23 +29,32 @@ def merge(base: Any, over: Any) -> Any:
     return base | {key: merge(base.get(key), value) for key, value in over.items()}
 
 
+def leaves(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value that is not a mapping, by its dotted key."""
+    flat = {}
+    for name, value in tree.items():
+        flat |= leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
+
+
 def _inherit(path: Path, heirs: tuple[Path, ...], done: dict[Path, dict[str, Any]]) -> dict[str, Any]:
     if not path.is_file():
         source = f"{heirs[-1]}: `defaults` names {path}, but there" if heirs else "There"
-        raise UserError(f"{source} is no recipe file {path.absolute()}")
+        raise UserError(f"{source} is no recipe file {path.absolute()}{bundled.advice(path)}")
     if any(path.samefile(heir) for heir in heirs):
         raise UserError(f"`defaults` goes round in a circle: {' -> '.join(map(str, (*heirs, path)))}")
     if len(heirs) > MAX_DEPTH:
         raise UserError(f"{heirs[0]}: `defaults` goes more than {MAX_DEPTH} files deep")
     if path.resolve() not in done:
         own = _parse(path)
+        own = bundled.anchored(own) if path.resolve().is_relative_to(bundled.EXAMPLES) else own
         bases = own.pop("defaults", None) or []
         bases = bases if isinstance(bases, list) else [bases]
         merged: dict[str, Any] = {}
         for base in bases:
             if not isinstance(base, str):
                 raise UserError(f"{path}: `defaults` holds {base!r}; write a path or a list of paths")
-            merged = merge(merged, _inherit(path.parent / Path(base).expanduser(), (*heirs, path), done))
+            merged = merge(merged, _inherit(bundled.locate(base, path.parent), (*heirs, path), done))
         done[path.resolve()] = merge(merged, own)
     return done[path.resolve()]
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from typing import Any
 from nemo_rl import durable
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.run.remote import start_remotes
 
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
@@ -50,6 +52,7 @@ class RunLog:
 
                 purged = step + 1 if step else None
                 self._tensorboard = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purged)
+        self._remotes = start_remotes(config, recipe_yaml, self.run_id, self.folder)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -89,12 +92,16 @@ class RunLog:
                 for name, value in values.items():
                     self._tensorboard.add_scalar(name, value, step)
                 self._tensorboard.flush()
+        for remote in self._remotes:
+            remote.log(step, values)
 
     def samples(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         with self._writing(), (self.folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
             file.writelines(map(_line, records))
 
     def close(self) -> None:
+        for remote in self._remotes:
+            remote.close(failed=sys.exception() is not None)  # set while a `with` block unwinds
         if self._tensorboard:
             with suppress(OSError):  # each step has been flushed, so this could only repeat that error
                 self._tensorboard.close()

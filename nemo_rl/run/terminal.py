@@ -3,13 +3,16 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
+
+from nemo_rl import env_vars
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -40,6 +43,22 @@ class NoticeHandler(logging.Handler):
         console.print(
             Text("Warning: " * warning + printable(record.getMessage()), style="yellow" if warning else "dim")
         )
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    """Inside, the package's notices are shown, once however deeply this is nested."""
+    logger, handler = logging.getLogger("nemo_rl"), NoticeHandler()
+    level, outermost = logger.level, not any(isinstance(other, NoticeHandler) for other in logger.handlers)
+    try:
+        if outermost:
+            logger.setLevel(env_vars.log_level())
+            logger.addHandler(handler)
+            env_vars.warn_unknown()
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 class Display:

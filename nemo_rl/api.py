@@ -1,0 +1,74 @@
+"""The commands of `nemo-rl`, as functions. `config` is a YAML file or a bundled recipe's name."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.config.bundled import recipes
+from nemo_rl.config.loading import algorithm_of, load_recipe
+from nemo_rl.config.schema.evaluation import EvalRecipe
+from nemo_rl.config.schema.recipe import RECIPES
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.run.report.folder import RunFolder
+from nemo_rl.run.terminal import console, notices, printable
+
+__all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "train"]
+
+
+@notices()
+def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> RunFolder | None:
+    """Train, or resume, by the recipe's own section unless `algorithm` names a command.
+
+    Returns None only if a signal stopped a run with checkpoints before its first step.
+    """
+    name = algorithm or algorithm_of(config, overrides)
+    if name not in RECIPES:
+        raise UserError(f"algorithm={algorithm} is not known; use one of {', '.join(RECIPES)}")
+    loaded, folders = load_recipe(config, overrides, RECIPES[name]), []
+    from nemo_rl.run.loop import Run, launch
+
+    method = importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train
+
+    def job(run: Run[Any]) -> None:
+        method(run)
+        folders.append(run.log.folder)
+
+    launch(loaded, job)
+    return RunFolder(folders[-1]) if folders else None
+
+
+@notices()
+def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
+    """Score a model or a checkpoint. Returns the results, such as `accuracy`."""
+    loaded = load_recipe(config, overrides, EvalRecipe)
+    from nemo_rl.run.evaluation import loop
+
+    return loop.evaluate(loaded)
+
+
+@notices()
+def check(config: str | Path, *overrides: str) -> None:
+    """Test a recipe without loading weights. Raises `UserError` with all that is wrong."""
+    from nemo_rl.cli import check as command
+
+    command.check(str(config), overrides)
+
+
+@notices()
+def export(checkpoint: str | Path, folder: str | Path, *, merge: bool = False) -> Path:
+    """Turn a `step_N` folder into a Hugging Face folder. `merge` merges a LoRA adapter into its base model."""
+    from nemo_rl.run.checkpoints.export import export_checkpoint
+
+    export_checkpoint(Path(checkpoint), Path(folder), merge=merge)
+    console.print(f"Saved the model to {folder}", style="bold green")
+    return Path(folder)
+
+
+@notices()
+def report(*runs: str | Path | RunFolder, output: str | Path = "report.html") -> Path:
+    """Write one HTML page about the runs."""
+    from nemo_rl.run.report.page import write_page
+
+    write_page([run if isinstance(run, RunFolder) else RunFolder(run) for run in runs], Path(output))
+    console.print(f"Saved the report to {printable(str(output))}", style="bold green")
+    return Path(output)
