@@ -23,7 +23,7 @@ def chart(name: str, curves: list[dict[int, float]], last_step: int) -> Chart:
     low, high, last_step = min(finite), max(finite), max(last_step, 1)
     if high - low <= 1e-9 * abs(high) + 1e-30:  # flat
         low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
-    unit, stride = _round_up((high - low) / 4), max(1, int(_round_up(last_step / 5)))
+    unit, stride = _round_up((high - low) / 5), max(1, int(_round_up(last_step / 5)))
     marks = [unit * n for n in range(math.floor(low / unit + 1e-9), math.ceil(high / unit - 1e-9) + 1)]
     digits = max(3, 1 + math.floor(math.log10(max(-marks[0], marks[-1]))) - math.floor(math.log10(unit)))
 

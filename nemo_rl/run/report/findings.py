@@ -11,7 +11,7 @@ WINDOW = 5
 """A run is judged by the median of its last steps, so that one odd step raises nothing."""
 _COUNTS = {
     "train/skipped_updates": ("Skipped updates", "had a gradient that was not finite. Lower the learning rate."),
-    "train/reward_failures": ("Failed scores", "had samples that could not be scored, and so were not trained on."),
+    "train/reward_failures": ("Failed scores", "had samples that could not be scored. The run's output says why."),
 }
 
 
@@ -29,7 +29,7 @@ def findings(run: RunFolder, samples: list[dict[str, Any]]) -> Iterator[tuple[st
         fresh = "Run `nemo-rl verify`, and give the engine the trainer's precision."
         advice = stale if level("avg_trajectory_age") > 0 else fresh
         yield "Sampler drift", f"Sampler and trainer differ on a token's probability by a factor {error:.3g}. {advice}"
-    if (now := level("approx_entropy")) < (first := level("approx_entropy", slice(WINDOW))) / 5:
+    if (now := level("approx_entropy")) < (first := level("approx_entropy", slice(3))) / 5:
         advice = "Unless the task is solved, lower the learning rate, or raise ratio_clip_max or the KL penalty."
         yield "Entropy collapse", f"Entropy fell from {first:.2g} to {now:.2g} nats, so samples barely vary. {advice}"
     if (cut := level("truncation_rate")) > 0.5:

@@ -84,7 +84,7 @@ def _view(run: RunFolder, name: str) -> dict[str, Any]:
         "model": leaves(run.config).get("policy.model_name", ""),
         "steps": run.last_step,
         "time": timedelta(seconds=round(total)) if 0 < total < 1e9 else "",
-        "ends": {key: (points[min(points)], points[max(points)]) for key, points in run.metrics.items()},
+        "ends": {key: [own[step] for step in sorted({min(own), max(own)})] for key, own in run.metrics.items()},
         "warnings": list(findings(run, samples["train", trained[-1]] if trained else [])),
         "phases": {phase: own for phase, own in phases.items() if own > 0.002 * total / steps},
         "samples": {key: _by_reward(own) for key, own in samples.items() if own},
@@ -97,10 +97,11 @@ def _by_reward(samples: list[dict[str, Any]]) -> dict[str, Any]:
     rewards = [sample["rewards"] for sample in ranked]
     few, bins = len(set(rewards)) <= BINS, {}
     for sample, reward in zip(ranked, rewards, strict=True):
-        band = reward if few else min(BINS - 1, int(BINS * (rewards[0] - reward) / (rewards[0] - rewards[-1])))
+        band = reward if few else min(BINS - 1, int(BINS * (reward - rewards[-1]) / (rewards[0] - rewards[-1])))
         bins.setdefault(band, []).append(sample)
-    bands = [(" to ".join(dict.fromkeys(f"{own[i]['rewards']:.3g}" for i in (-1, 0))), own) for own in bins.values()]
-    bands += [("not scored", failed)] if (failed := [s for s in samples if math.isnan(s["rewards"])]) else []
+    spans = (dict.fromkeys(f"{own[end]['rewards']:.3g}" for end in (-1, 0)) for own in bins.values())
+    bands = [(f"Reward {' to '.join(span)}", own) for span, own in zip(spans, bins.values(), strict=True)]
+    bands += [("No reward", failed)] if (failed := [s for s in samples if math.isnan(s["rewards"])]) else []
     shown = [(label, len(own), own[:: math.ceil(len(own) / 3)]) for label, own in bands]
     return {"count": len(samples), "mean": fmean(rewards) if rewards else None, "bands": shown}
 
