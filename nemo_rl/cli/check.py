@@ -108,6 +108,8 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
         work = f"{updates} optimizer step(s) of {samples // updates} samples"
     else:
         work = f"1 optimizer step of {recipe.examples_per_step} {recipe.example_kind}s"
+    for teacher in recipe.teacher_models.values():
+        yield f"Compute the top-k of {teacher.model_name}, on {Layout.of(teacher, workers.training_workers)}"
     if recipe.uses_reference:
         yield "Compute the reference model's log-probs"
     budget = Budget.of(policy, gradient=True)

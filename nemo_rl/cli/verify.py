@@ -13,9 +13,10 @@ from nemo_rl.algorithms.supervised import batch_of
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.loading import algorithm_of, load_recipe
+from nemo_rl.config.schema.grpo import PolicyLossConfig
 from nemo_rl.config.schema.megatron import FP8Config, MegatronConfig
 from nemo_rl.config.schema.policy import DTensorConfig, PolicyConfig
-from nemo_rl.config.schema.recipe import RECIPES, DPORecipe, RMRecipe, RolloutRecipe
+from nemo_rl.config.schema.recipe import RECIPES, DPORecipe, RewardRecipe, RMRecipe, RolloutRecipe
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.generation.registry import build_generator
@@ -59,7 +60,8 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
     recipe.policy.megatron_cfg.freeze_moe_router = False  # so that its gradient is compared too
     if layers is not None:
         _cut(recipe.policy, layers)
-    one_worker = DTensorConfig(lora_cfg=recipe.policy.parallelism.lora_cfg)
+    trained = recipe.policy.parallelism
+    one_worker = DTensorConfig(lora_cfg=trained.lora_cfg, automodel_kwargs=trained.automodel_kwargs)
     plain = recipe.policy.model_copy(
         update={"share_prefixes": False, "dtensor_cfg": one_worker, "megatron_cfg": MegatronConfig(), "trainer": None}
     )
@@ -131,9 +133,12 @@ def _rollout(run: Run[RolloutRecipe], ours: MeshTrainer, prompts: list[Any]) -> 
     beside = ours.weights() if cfg.colocated.enabled else None
     requests = [
         Request(
-            ids, range(at * SAMPLES, (at + 1) * SAMPLES), min(NEW_TOKENS, policy.max_total_sequence_length - len(ids))
+            prompt.token_ids,
+            range(at * SAMPLES, (at + 1) * SAMPLES),
+            min(NEW_TOKENS, policy.max_total_sequence_length - len(prompt.token_ids)),
+            prompt.images,
         )
-        for at, ids in enumerate(prompt.token_ids for prompt in prompts)
+        for at, prompt in enumerate(prompts)
     ]
     with closing(
         build_generator(policy, run.cluster.generation, run.tokenizer, run.recipe.cluster, beside=beside)
@@ -143,7 +148,8 @@ def _rollout(run: Run[RolloutRecipe], ours: MeshTrainer, prompts: list[Any]) -> 
         batch = batch_of_groups(requests, engine.generate(requests, Sampling(cfg.temperature)))
         engine.sleep()
     batch.samples["advantages"] = torch.randn(len(batch), generator=torch.Generator().manual_seed(0))
-    return batch, PolicyGradientLoss(run.recipe.loss_fn, TokenLogprobs(cfg.temperature))
+    settings = run.recipe.loss_fn if isinstance(run.recipe, RewardRecipe) else PolicyLossConfig()
+    return batch, PolicyGradientLoss(settings, TokenLogprobs(cfg.temperature))
 
 
 def _relative(ours: Tensor, expected: Tensor, floor: float = 1e-30) -> float:

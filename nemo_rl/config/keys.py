@@ -43,6 +43,7 @@ type Rule = Hint | Only | Under | Same
 
 HINT = Hint()
 NOT_BUILT = Only()
+_PROCESSORS = ("math_hf_data_processor", "vlm_hf_data_processor")
 
 
 def _enabled(section: str, names: str) -> dict[str, Rule]:
@@ -53,7 +54,7 @@ def _engine(name: str) -> Under:
     return Under("policy.generation.backend", on=name, off="builtin")
 
 
-# Sections, then names within them; a space separates several. `*` stands for any other name.
+# Sections, then names within them; a space separates several. `*` stands for any other name, `A_*` for some.
 type _Table = dict[str, dict[str, Rule]]
 
 _EVERYWHERE: _Table = {
@@ -65,7 +66,7 @@ _EVERYWHERE: _Table = {
     "env.<name>": {
         # A reward model's.
         "resources max_grad_norm offload_optimizer_for_logprob": HINT,
-        "processor": Only("math_hf_data_processor"),
+        "processor": Only(*_PROCESSORS),
         "checkpoint_path": NOT_BUILT,
     },
     "env.<name>.dtensor_cfg env.<name>.reward_functions.dtensor_cfg": {"_v2": HINT},
@@ -74,7 +75,7 @@ _EVERYWHERE: _Table = {
 _VLLM: dict[str, Rule] = {
     "async_engine skip_tokenizer_init use_tqdm enable_vllm_metrics_logger vllm_metrics_logger_interval": HINT,
     "cap_max_tokens_to_context use_deep_gemm limit_mm_per_prompt reset_encoder_cache_after_weight_update": HINT,
-    "logprobs_mode": Only("processed_logprobs"),
+    "logprobs_mode": HINT,  # the sampler and the trainer always report the same distribution, the filtered one
     "kv_cache_dtype": Only("auto"),
     "num_first_layers_in_bf16 num_last_layers_in_bf16": Only(0),
     "expose_http_server is_mx enforce_monotonicity": Only(False),
@@ -98,16 +99,14 @@ _TRAINING: _Table = {
         "save_optimizer": Only(True),
     },
     "logger": {
-        "wandb_enabled mlflow_enabled swanlab_enabled": Only(False),
-        "wandb": Under("logger.wandb_enabled"),
-        "mlflow": Under("logger.mlflow_enabled"),
+        "swanlab_enabled": Only(False),
+        "wandb.log_nemo_gym_full_result_tables": HINT,
         "swanlab": Under("logger.swanlab_enabled"),
         "monitor_gpus gpu_monitoring tensorboard": HINT,
     },
     "grpo ppo": {
         "val_batch_size": HINT,
         "skip_reference_policy_logprobs_calculation": HINT,  # the pass is skipped whenever there is no KL term
-        "seq_logprob_error_threshold": NOT_BUILT,
     },
     "ppo": {**_enabled("ppo", "async_ppo"), "policy_training_start_step": Only(0)},
     "grpo": {
@@ -117,7 +116,6 @@ _TRAINING: _Table = {
         "val_start_at": Only(-1),
         "invalid_tool_call_strategy": Under("grpo.penalize_invalid_tool_call"),
         "num_val_generations_per_prompt": Same("grpo.val_num_generations_per_prompt"),
-        "advantage_clip_low advantage_clip_high": NOT_BUILT,
         "invalid_tool_call_advantage malformed_thinking_advantage": NOT_BUILT,
         "stop_at_validation_metric stop_at_validation_threshold": NOT_BUILT,
     },
@@ -127,13 +125,15 @@ _TRAINING: _Table = {
         "use_leave_one_out_baseline": Same("grpo.use_leave_one_out_baseline"),
         "reward_weights": NOT_BUILT,
     },
+    "distillation": {"val_batch_size": HINT},
     "sft dpo rm": {"val_micro_batch_size": HINT},
     "loss_fn": {
         "positive_example_nll_weight": Only(0),
-        # Distillation's.
-        "alpha ce_loss_scale dynamic_loss_scaling exact_token_match_only gold_loss kd_loss_mode kl_type": NOT_BUILT,
-        "kl_loss_weight mixed_kl_weight normalize_teacher_by_vocab reverse_kl sum_weights_metric": NOT_BUILT,
-        "temperature uncommon_topk vocab_topk xtoken_loss zero_outside_topk": NOT_BUILT,
+        "gold_loss": Only(False),
+        "xtoken_loss uncommon_topk": Under("loss_fn.gold_loss"),
+        "kd_loss_mode": Only("sum"),
+        "sum_weights_metric": NOT_BUILT,
+        "alpha": Under("loss_fn.sum_weights_metric", off=None),
     },
     "data": {
         "num_workers": HINT,
@@ -141,14 +141,14 @@ _TRAINING: _Table = {
         "custom_dataloader num_prompts_per_dataloader": Under("data.use_multiple_dataloader"),
     },
     "data.train data.validation data.default": {
-        "processor": Only("math_hf_data_processor", "sft_processor"),
+        "processor": Only(*_PROCESSORS, "sft_processor"),
         "download_dir allowed_problem_types": NOT_BUILT,
         "characters_per_sample data_files text_key video_maintain_aspect_ratio video_target_num_patches": NOT_BUILT,
     },
     "policy": {
         **_enabled("policy", "draft"),
         "generation_batch_size make_sequence_length_divisible_by offload_optimizer_for_logprob": HINT,
-        "is_vlm dequantize_base_checkpoint activation_checkpointing_enabled": Only(False),
+        "dequantize_base_checkpoint activation_checkpointing_enabled": Only(False),
         "quant_cfg": NOT_BUILT,
         "quant_batch_size quant_calib_data quant_calib_size": Under("policy.quant_cfg", off=None),
         "quant_sequence_length disable_modelopt_layer_spec": Under("policy.quant_cfg", off=None),
@@ -157,7 +157,8 @@ _TRAINING: _Table = {
     "policy.sequence_packing": {"algorithm fuse_loss microbatch_order": HINT},
     "policy.sequence_packing policy.dynamic_batching": {"sequence_length_round": HINT},
     "policy.dtensor_cfg": {"_v2 clear_cache_every_n_steps moe_parallelizer": HINT},
-    "policy.dtensor_cfg.automodel_kwargs": {"force_hf": HINT, "*": NOT_BUILT},
+    "policy.dtensor_cfg.automodel_kwargs": {"force_hf backend use_liger_kernel": HINT, "*": NOT_BUILT},
+    "policy.dtensor_cfg.automodel_kwargs.freeze_config": {"freeze_audio_tower": HINT},  # no sound ever reaches it
     "policy.dtensor_cfg.env_vars": {"PYTORCH_CUDA_ALLOC_CONF": HINT, "*": NOT_BUILT},
     "policy.dtensor_cfg.lora_cfg": {
         "use_triton": HINT,
@@ -172,21 +173,21 @@ _TRAINING: _Table = {
         "cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps use_fused_weighted_squared_relu": HINT,
         "moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_per_layer_logging track_moe_metrics": HINT,
         "moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_backend moe_hybridep_num_sms": HINT,
-        "moe_router_bias_update_rate": HINT,  # none of the families has such a bias
+        "moe_router_bias_update_rate moe_router_enable_expert_bias": HINT,  # none of the families has such a bias
         # A loss is always a sum that is divided once.
         "calculate_per_token_loss cp_normalize do_not_average_loss": Only(True),
-        "scale_loss_by_dp_cp_size moe_router_enable_expert_bias": Only(False),
+        "scale_loss_by_dp_cp_size": Only(False),
         "fine_grained_activation_offloading": Only(False),
         "offload_modules": Under("policy.megatron_cfg.fine_grained_activation_offloading"),
         "expert_tensor_parallel_size": Only(1),
         "pipeline_dtype": Same("policy.precision"),
         "mtp_num_layers": Only(0),
         "mtp_detach_heads mtp_loss_scaling_factor mtp_use_repeated_layer": HINT,  # with no such layers
-        "model_overrides freeze_config radio_force_cpe_eval_mode": NOT_BUILT,
-        "freeze_sound_encoder freeze_sound_projection freeze_vision_model freeze_vision_projection": NOT_BUILT,
+        "model_overrides freeze_config freeze_sound_encoder freeze_sound_projection": NOT_BUILT,
+        "freeze_vision_model freeze_vision_projection radio_force_cpe_eval_mode": HINT,  # no family has a tower
     },
     "policy.megatron_cfg.env_vars": {
-        "PYTORCH_CUDA_ALLOC_CONF TORCH_CUDA_ARCH_LIST": HINT,
+        "PYTORCH_CUDA_ALLOC_CONF TORCH_CUDA_ARCH_LIST NVTE_*": HINT,
         "*": NOT_BUILT,
     },
     "policy.megatron_cfg.distributed_data_parallel_config": {
@@ -247,7 +248,7 @@ _TRAINING: _Table = {
 }
 
 _EVALUATION: _Table = {
-    "data": {"num_workers": HINT, "processor": Only("math_hf_data_processor")},
+    "data": {"num_workers": HINT, "processor": Only(*_PROCESSORS)},
     "tokenizer": _TRAINING["policy.tokenizer"],
     "generation": {
         "port_range_low port_range_high": HINT,

@@ -24,6 +24,7 @@ from nemo_rl.config.keys import (
     Same,
     Under,
 )
+from nemo_rl.config.translation import translate
 from nemo_rl.config.tree import Key, dotted, lookup, show
 from nemo_rl.errors import UserError
 
@@ -42,6 +43,7 @@ class Validation:
         self.problems = problems
         """One message for each key."""
         self.hints: list[str] = []
+        tree = translate(tree, self.hints)
         self._schema = schema
         self._evaluating = "eval" in schema.model_fields
         self._rules = EVAL_RULES if self._evaluating else RULES
@@ -130,7 +132,9 @@ class Validation:
 
     def _foreign(self, value: Any, key: Key) -> None:
         pattern = _pattern(key)
-        rule = self._rules.get(pattern) or self._rules.get(_pattern((*key[:-1], "*")))
+        section, _, last = pattern.rpartition(".")
+        wider = (f"{section}.{last.partition('_')[0]}_*", f"{section}.*")
+        rule = next((self._rules[other] for other in (pattern, *wider) if other in self._rules), None)
         if rule:
             switched_off = key[-1] != "enabled" and lookup(self._values, dotted((*key[:-1], "enabled")), True) in _OFF
             if value not in (None, {}, []) and not switched_off:
@@ -215,7 +219,7 @@ def _pattern(key: Key) -> str:
     names = [name for name in key if isinstance(name, str)]
     if len(names) > 2 and names[0] == "env":
         names[1] = "<name>"
-    if len(names) > 1 and names[0] == "value":  # it has the policy's keys
+    if len(names) > 1 and names[0] in ("value", "teacher", "teachers"):  # they have the policy's keys
         names[0] = "policy"
     return ".".join(names)
 

@@ -133,7 +133,7 @@ def test_the_sections_tell_the_algorithm(write, yaml, overrides, expected):
 
 @pytest.mark.parametrize(
     ("yaml", "message"),
-    [("{sft: {}, dpo: {}}", "sft and dpo"), ("distillation: {}", "not built"), ("eval: {}", "trains nothing")],
+    [("{sft: {}, dpo: {}}", "sft and dpo"), ("eval: {}", "trains nothing")],
 )
 def test_a_recipe_without_one_built_training_algorithm_is_refused(write, yaml, message):
     with pytest.raises(ConfigError, match=message):

@@ -46,6 +46,8 @@ class EvalGenerationConfig(EngineConfig):
     """The most tokens in a sample, prompt included. By default, `vllm_cfg.max_model_len`."""
     precision: Precision | None = None
     """What the model computes in. `auto` is bfloat16 on a GPU that has it. By default, `vllm_cfg.precision`."""
+    is_vlm: bool = False
+    """Show the model the rows' images. A model that was trained with `policy.is_vlm` needs no such key."""
     num_prompts_per_step: PositiveInt | None = None
     """Prompts between two lines of progress. By default, or at -1, as many as fill each worker's batch."""
     vllm_cfg: EvalVllmConfig = EvalVllmConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -108,6 +110,7 @@ class EvalRecipe(Section):
         vllm = _shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": None}
         return PolicyConfig(
             model_name=generation.model_name,
+            is_vlm=generation.is_vlm,
             tokenizer=self.tokenizer.model_copy(),
             precision=generation.precision or generation.vllm_cfg.precision,
             max_total_sequence_length=generation.max_total_sequence_length or generation.vllm_cfg.max_model_len,

@@ -1,0 +1,40 @@
+"""What NeMo-RL's recipes say in other words than the schema's."""
+
+import copy
+from typing import Any
+
+from nemo_rl.config.tree import lookup
+
+# Master weights and optimizer state are always fp32, which is at least as exact as any of these asks for.
+_ADAM_HINTS = ("master_weights", "master_weight_dtype", "store_param_remainders", "exp_avg_dtype", "exp_avg_sq_dtype")
+
+
+def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
+    """A copy of `tree` in the schema's terms. The keys that it leaves out are added to `hints`."""
+    tree = copy.deepcopy(tree)
+    for model in ("policy", "value"):
+        _fused_adam(lookup(tree, f"{model}.optimizer"), f"{model}.optimizer", hints)
+    _async_rl(tree, hints)
+    return tree
+
+
+def _fused_adam(optimizer: Any, key: str, hints: list[str]) -> None:
+    name, kwargs = str(lookup(optimizer, "name")), lookup(optimizer, "kwargs") or {}
+    if name.startswith("transformer_engine.") and name.endswith(".FusedAdam") and isinstance(kwargs, dict):
+        hints += [f"{key}.kwargs.{hint}" for hint in _ADAM_HINTS if hint in kwargs]
+        dropped = (*_ADAM_HINTS, "foreach", "fused")  # torch's own two are inherited from a base, as null or false
+        kwargs = {name: value for name, value in kwargs.items() if name not in dropped}
+        optimizer["name"] = "torch.optim.AdamW" if kwargs.pop("adam_w_mode", True) else "torch.optim.Adam"
+        optimizer["kwargs"] = {"weight_decay": 0.0, **kwargs, "fused": True}  # AdamW's own default would decay
+
+
+def _async_rl(tree: dict[str, Any], hints: list[str]) -> None:
+    """The section of NeMo-RL's single controller, whose recipes set `grpo.async_grpo` to null."""
+    section, grpo = tree.get("async_rl"), tree.get("grpo")
+    if isinstance(section, dict) and isinstance(grpo, dict) and grpo.get("async_grpo") is None:
+        in_order = lookup(section, "sampler.name", "in_order") == "in_order"
+        age = lookup(section, f"sampler.max_{'lookahead' if in_order else 'staleness'}_versions", 1)
+        recompute = "recompute_kv_cache_after_weight_updates"
+        grpo["async_grpo"] = {"enabled": True, "max_trajectory_age_steps": age, "in_flight_weight_updates": True}
+        grpo["async_grpo"][recompute] = section.pop(recompute, False)
+        hints += [f"async_rl.{name}" for name in tree.pop("async_rl") if name != "sampler"]

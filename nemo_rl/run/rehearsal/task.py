@@ -1,0 +1,50 @@
+"""Generated data and rewards that a random model starts to learn in a few steps: letters are good, digits are bad."""
+
+import random
+import string
+from typing import Any
+
+from nemo_rl.environments.interface import EnvironmentReturn, MessageLog
+
+
+def rows(kind: str, count: int) -> list[dict[str, Any]]:
+    """Rows for a recipe's `example_kind`, of uneven lengths."""
+    draw = random.Random(0)
+
+    def text(alphabet: str = string.ascii_lowercase) -> str:
+        return "".join(draw.choices(alphabet, k=draw.randint(3, 9)))
+
+    def row() -> dict[str, Any]:
+        good, bad = text(), text(string.digits)
+        pair = {"chosen": good, "rejected": bad}
+        replies = {
+            "prompt": {},
+            "conversation": {"completion": good},
+            "pair": pair,
+            "safety pair": pair | {"is_chosen_safe": True, "is_rejected_safe": False},
+            "labelled solution": {"completions": [good, bad], "labels": [True, False]},
+        }
+        return {"prompt": f"Spell {text()}."} | replies[kind]
+
+    return [row() for _ in range(count)]
+
+
+def _share(log: MessageLog, alphabet: str) -> float:
+    reply = log[-1]["content"]
+    return sum(char in alphabet for char in reply) / max(1, len(reply))
+
+
+def letters(completions: list[MessageLog]) -> list[float]:
+    return [_share(log, string.ascii_letters) for log in completions]
+
+
+def digits(completions: list[MessageLog]) -> list[float]:
+    return [_share(log, string.digits) for log in completions]
+
+
+class Again:
+    """`letters`, for each of two turns."""
+
+    def step(self, logs: list[MessageLog], metadata: list[Any]) -> EnvironmentReturn[Any]:
+        asked = [{"role": "environment", "content": "Again."} for _ in logs]
+        return EnvironmentReturn(asked, metadata, [None] * len(logs), letters(logs), [len(log) > 2 for log in logs])

@@ -1,0 +1,1 @@
+"""The regression suites: what recipes are expected to log, running them, and the summaries."""
