@@ -1,9 +1,17 @@
 import ast
 import importlib.metadata
+import json
+import os
 import re
+import subprocess
 import sys
 import tomllib
+import zipfile
+from pathlib import Path
 
+from uv import find_uv_bin
+
+from nemo_rl.config import bundled, files
 from tools import pins
 
 PROJECT = tomllib.loads((pins.ROOT / "pyproject.toml").read_text())["project"]
@@ -30,6 +38,37 @@ def test_every_library_that_the_source_imports_is_declared():
     assert "pydantic" in libraries
     providers = {**providers, "megatron": ["megatron-bridge"], "transformer_engine": ["megatron-bridge"]}
     assert {name for name in libraries if not declared & set(map(canonical, providers.get(name, [name])))} == set()
+
+
+READ_EVERY_RECIPE = """
+import json
+from nemo_rl.config import bundled, files
+print(json.dumps({name: files.leaves(files.read(name)) for name in bundled.recipes()}))
+"""
+
+
+def test_the_wheel_alone_has_every_recipe_and_every_file_that_they_name(tmp_path):
+    subprocess.run([find_uv_bin(), "build", "--quiet", "--wheel", "--out-dir", tmp_path, pins.ROOT], check=True)
+    site = tmp_path / "site"
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    assert (site / "nemo_rl/run/report/page.html").is_file() and (site / pins.LISTS / "vllm.txt").is_file()
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    recipes = json.loads(subprocess.check_output([sys.executable, "-c", READ_EVERY_RECIPE], **outside))
+    assert sorted(recipes) == sorted(path.stem for path in (pins.ROOT / "examples/configs").rglob("*.yaml"))
+    named = {value for own in recipes.values() for value in re.findall(r'"([^":]*examples/[^":]*)', json.dumps(own))}
+    assert str(site / "nemo_rl/examples/prompts/cot.txt") in named
+    assert [name for name in named if not (Path(name).is_relative_to(site) and Path(name).exists())] == []
+
+
+def test_a_bundled_recipe_can_be_a_base_and_never_stands_in_for_a_file_of_the_users(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("defaults: grpo_guess\ndata: {train: {prompt_file: examples/prompts/cot.txt}}")
+    assert files.read(Path("mine.yaml"))["data"]["train"] == files.read(Path("grpo_guess"))["data"]["train"] | {
+        "dataset_name": f"{bundled.EXAMPLES}/environments/guess.py:games",
+        "prompt_file": "examples/prompts/cot.txt",
+    }
+    Path("quickstart").write_text("grpo: {seed: 1}")
+    assert files.read(Path("quickstart")) == {"grpo": {"seed": 1}}
 
 
 def test_pins_are_exact_and_hold_no_address():

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 
+import nemo_rl
 from nemo_rl.cli.main import parser
 from nemo_rl.cluster.progress import tick
 from nemo_rl.environments.interfaces import EnvironmentInterface, EnvironmentReturn
 from nemo_rl.generation import engine
 
 ROOT = Path(__file__).parents[1]
-WITH_RECIPE = ["grpo", "ppo", "sft", "dpo", "rm", "eval", "check", "verify"]
+TRAINING = ["grpo", "ppo", "sft", "dpo", "rm", "distillation", "xtoken_off_policy_distillation", "vlm_sft", "vlm_grpo"]
+WITH_RECIPE = [*TRAINING, "eval", "check", "verify"]
 
 
 @pytest.mark.parametrize("name", WITH_RECIPE)
@@ -26,6 +28,35 @@ def test_the_other_flags():
     assert parser().parse_args(["verify", "--config", "r.yaml", "--layers", "2"]).layers == 2
     export = parser().parse_args(["export", "step_3", "out", "--merge"])
     assert (export.checkpoint, export.folder, export.merge) == (Path("step_3"), Path("out"), True)
+
+
+def test_the_flags_of_rehearsals_and_reports():
+    assert all(parser().parse_args([name, "--config", "r.yaml", "--rehearse"]).rehearse for name in TRAINING)
+    report = parser().parse_args(["report", "a", "b", "--output", "c.html"])
+    assert (report.runs, report.output) == (["a", "b"], "c.html")
+    assert parser().parse_args(["recipes"]).command == "recipes"
+
+
+def test_the_python_api_is_as_the_docs_list_it():
+    def spelt(function):
+        signature = inspect.signature(function)
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+        return str(inspect.Signature(bare))
+
+    pinned = {
+        "train": "(config, *overrides, algorithm=None)",
+        "evaluate": "(config, *overrides)",
+        "check": "(config, *overrides)",
+        "export": "(checkpoint, folder, *, merge=False)",
+        "report": "(*runs, output='report.html')",
+        "recipes": "()",
+        "RunFolder": "(path)",
+    }
+    assert {name: spelt(getattr(nemo_rl, name)) for name in pinned} == pinned
+    assert set(nemo_rl.__all__) == {*pinned, "UserError", "RunError"}
+    assert {"metrics", "config", "model"} <= set(vars(nemo_rl.RunFolder))
+    page = (ROOT / "docs/public-surface.md").read_text().replace('"', "'")
+    assert [name for name, signature in pinned.items() if f"`{name}{signature}`" not in page] == []
 
 
 def test_the_python_names():

@@ -168,7 +168,7 @@ def test_only_the_keys_that_differ_are_listed(tmp_path, report):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_log_folder_means_its_newest_run_and_a_torn_last_line_is_left_out(tmp_path, caplog, encoding):
-    for name, text in {"exp_999": "", "exp_1000": '{"step": 2, "a": 3}\r\n\r\n{"step": 1, "a": 4}\r\n{"ste'}.items():
+    for name, text in {"exp_999": "", "exp_1000": '{"step": 2, "a": 3}\r\n\r\n{"step": 1, "a": 4}\r{"ste'}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "metrics.jsonl").write_text(text, encoding=encoding)
     (tmp_path / "exp_1000/train_data_step3.jsonl").touch()

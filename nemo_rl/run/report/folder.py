@@ -79,7 +79,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    lines = read_text(str(path), "run").split("\n")
+    lines = re.split("[\r\n]", read_text(str(path), "run"))
     for number, line in enumerate(lines, 1):
         try:
             parsed = json.loads(line) if line.strip() else {}
