@@ -48,17 +48,27 @@ class Online:
 
     def add_logprobs(self, step: Step, batch: Batch) -> None:
         """Those of the policy as it is now and of the reference, as far as the recipe needs them."""
+        limit = self._cfg.seq_logprob_error_threshold
         with step.timed("policy_and_reference_logprobs"):
             # With one optimizer step, the old log-probs are the current ones.
-            if self._recipe.updates_per_step > 1 or self._recipe.loss_fn.use_kl_in_reward:
+            if self._recipe.updates_per_step > 1 or self._recipe.loss_fn.use_kl_in_reward or limit:
                 outputs = self._run.policy.infer(batch, self.loss.head)
                 batch.tokens["prev_logprobs"] = outputs["logprobs"]
                 batch.tokens["prev_unfiltered_logprobs"] = outputs["unfiltered_logprobs"]
             if self._reference:
                 head = TokenLogprobs(self.loss.head.temperature)
                 batch.tokens["reference_logprobs"] = self._reference.infer(batch, head)["logprobs"]
+        if limit:
+            errors = (batch.tokens["prev_logprobs"] - batch.tokens["generation_logprobs"]).abs().exp()
+            astray = batch.per_sample(errors) > limit * batch.per_sample(batch.mask.long())
+            batch.mask.logical_and_(~batch.per_token(astray))
+            step.log({"num_masked_seqs_by_logprob_error": Count(int(astray.sum()))})
 
     def train(self, step: Step, batch: Batch, loss: Loss | None = None) -> None:
+        bounds = self._cfg.advantage_clip_low, self._cfg.advantage_clip_high
+        for fields in (batch.samples, batch.tokens):
+            if "advantages" in fields and bounds != (None, None):
+                fields["advantages"] = fields["advantages"].clamp(*bounds)
         with step.timed("policy_training"):
             step.log(self._run.policy.train(batch, loss or self.loss))
 

@@ -8,9 +8,11 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray import cloudpickle
 
 from nemo_rl import plugins
+from nemo_rl.cluster.held import Held
 
 _OUT_OF_BAND_BYTES = 16 << 10
 
@@ -21,27 +23,53 @@ class Parcel:
 
     data: bytes
     buffers: list[Any]
+    held: list[Any]
+    """References to what is `Held`. Ray can count them only outside `data`."""
 
 
 def pack(value: Any) -> Parcel:
     file = io.BytesIO()
     packer = _Packer(file)
     packer.dump(value)
-    return Parcel(file.getvalue(), packer.buffers)
+    return Parcel(file.getvalue(), packer.buffers, packer.held)
 
 
 def unpack(parcel: Parcel) -> Any:
     """The value, in memory of its own. Tensors arrive on the CPU."""
     # The one copy. The object store's memory is read-only, and would stay pinned for as long as the value lives.
-    return pickle.loads(parcel.data, buffers=(buffer.copy() for buffer in parcel.buffers))
+    unpacker = _Unpacker(io.BytesIO(parcel.data), buffers=(buffer.copy() for buffer in parcel.buffers))
+    unpacker.held = parcel.held
+    return unpacker.load()
+
+
+@dataclass(frozen=True)
+class _Stored:
+    reference: Any
+
+    def __call__(self) -> Any:
+        return unpack(ray.get(self.reference))
+
+
+class _Unpacker(pickle.Unpickler):
+    held: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, "_Stored"):
+            held = self.held  # not `self`: in a cycle, the values would stay stored until the next collection
+            return lambda index: Held(_Stored(held[index]))
+        return super().find_class(module, name)
 
 
 class _Packer(cloudpickle.CloudPickler):
     def __init__(self, file: io.BytesIO) -> None:
         self.buffers: list[Any] = []
+        self.held: list[Any] = []
         super().__init__(file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Held:
+            self.held.append(obj.fetch.reference if isinstance(obj.fetch, _Stored) else ray.put(pack(obj())))
+            return _Stored, (len(self.held) - 1,)  # `_Unpacker` turns the index back into the reference
         torch: Any = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_meta:
             # Torch's own pickling copies several times, and sends the whole storage behind a view.

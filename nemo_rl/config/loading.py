@@ -56,10 +56,13 @@ def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe
     for name in others:
         if tree.pop(name) is not None:
             problems[name] = f"`{name}` is another algorithm's section; run its own command, or override with ~{name}"
+    if "teacher" in tree and "teachers" in recipe_class.model_fields and tree.pop("teacher") is not None:
+        problems["teacher"] = "`teacher` is on-policy distillation's; list it in `teachers`, and override with ~teacher"
+    unread = [key for key in getattr(recipe_class, "inherited", ()) if _removed(tree, key)]
     validation = Validation(tree, recipe_class, problems)
     if problems:
         raise ConfigError(list(problems.values()), cast(R | None, validation.recipe))
-    return Loaded(cast(R, validation.recipe), validation.hints, interpolation.escape(tree))
+    return Loaded(cast(R, validation.recipe), unread + validation.hints, interpolation.escape(tree))
 
 
 def algorithm_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
@@ -83,6 +86,12 @@ def command_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
     if found:
         return found[0]
     return "eval" if "generation" in tree and "policy" not in tree else "grpo"
+
+
+def _removed(tree: dict[str, Any], key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    node = tree.get(section) if section else tree
+    return isinstance(node, dict) and node.pop(name, None) is not None
 
 
 def _read(

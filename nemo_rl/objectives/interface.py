@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -29,7 +29,45 @@ class Values:
     """A head: `values` holds a scalar read from each trained token's own hidden state, and 0 for the other tokens."""
 
 
-type Head = TokenLogprobs | Values
+class Prediction(Protocol):
+    """The model's distributions over the next token at n positions, in fp32, however the vocabulary is sharded."""
+
+    def likeliest(self, k: int, below: int) -> Tensor:
+        """[n, k] the likeliest ids under `below`."""
+        ...
+
+    def logprobs(self, ids: Tensor, temperature: float) -> Tensor:
+        """[n, k] for [n, k] ids."""
+        ...
+
+    def class_logprobs(self, classes: Tensor, wanted: Tensor, temperature: float) -> Tensor:
+        """[n, k + 1] for [n, k] distinct classes and, last, for all other tokens. `classes` has each token's.
+
+        Class 0, to which tokens past the end of `classes` belong too, is always among the others.
+        """
+        ...
+
+    def entropy(self, temperature: float) -> Tensor:
+        """[n]"""
+        ...
+
+
+class Reader(ABC):
+    """A head that computes what it likes from the prediction of each trained token: [tokens] scalars, as a rule."""
+
+    stays_sharded: ClassVar[bool] = False
+    """If true, the outputs may have any shape but no gradient, and are for `Trainer.hold`."""
+
+    def at(self, batch: Batch, tokens: Tensor) -> Self:
+        """The head for those of a micro-batch's tokens that this rank predicts."""
+        return self
+
+    @abstractmethod
+    def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
+        """The outputs for some `rows` of those tokens, whose ids are `targets`."""
+
+
+type Head = TokenLogprobs | Values | Reader
 
 type Denominator = Literal["tokens", "samples", "units"]
 

@@ -1,28 +1,41 @@
 """Adds up what a recipe puts on one training worker."""
 
+from contextlib import suppress
+
 import torch
 from transformers import PreTrainedConfig
 
 from nemo_rl.cluster.placement import Placement
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import PPORecipe, Recipe, RolloutRecipe
+from nemo_rl.errors import UserError
+from nemo_rl.generation import registry as engines
 from nemo_rl.generation.backends.builtin.memory import cache_bytes
+from nemo_rl.generation.hosted.plan import Setting
+from nemo_rl.models import quirks
 from nemo_rl.models.loading import compute_dtype, skeleton
+from nemo_rl.run.preflight import Preflight
 from nemo_rl.training import memory
+from nemo_rl.training.heads import CHUNK_BYTES
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.packing import Budget
 
 # Python with torch, transformers and Automodel imported; a CUDA context with its libraries is of the same order.
 RUNTIME_BYTES = 900 << 20
 _OFFLOADED = ("master weights", "gradients", "optimizer state", "reference model")
+_MORE_CHUNKS = 4
+"""Copies of a chunk of logits that distillation's backward pass has, beyond those of plain log-probs."""
+
+
+def _dtype(policy: PolicyConfig, on_gpus: bool) -> torch.dtype:
+    auto = on_gpus and policy.precision == "auto"
+    return torch.bfloat16 if auto else compute_dtype(policy.precision, torch.device("cpu"))
 
 
 def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, *, on_gpus: bool) -> dict[str, int]:
     """Bytes by purpose at the peak of a step, on the worker's own device."""
     policy, count = recipe.policy, workers.training_workers
-    dtype = compute_dtype(policy.precision, torch.device("cpu"))
-    if on_gpus and policy.precision == "auto":
-        dtype = torch.bfloat16
-    units = recipe.examples_per_step
+    dtype, units = _dtype(policy, on_gpus), recipe.examples_per_step
     if isinstance(recipe, RolloutRecipe):
         units = policy.train_global_batch_size or recipe.samples_per_step
     unit = policy.max_total_sequence_length * (2 if "pair" in recipe.example_kind else 1)
@@ -38,8 +51,19 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
         parts["value model"] = sum(value.get(name, 0) for name in _OFFLOADED if name != "gradients")
     if on_gpus and policy.parallelism.cpu_offload:
         parts = {name: size for name, size in parts.items() if name not in _OFFLOADED}
-    hosted = policy.generation.backend not in ("builtin", None if on_gpus else "auto")
-    if isinstance(recipe, RolloutRecipe) and workers.colocated and not hosted:  # a hosted engine sleeps in training
+    for key, teacher in recipe.teacher_models.items():
+        with suppress(UserError):  # `preflight` has reported it
+            shape, offloaded = Preflight().config_of(teacher), on_gpus and teacher.parallelism.cpu_offload
+            held = memory.estimate(teacher, shape, count, _dtype(teacher, on_gpus), tokens, reference=True)
+            parts |= {} if offloaded else {f"the weights of `{key}`": held["reference model"]}
+    if recipe.teacher_models:
+        layout = Layout.of(policy, count)
+        logits = 4 * quirks.setting(config, "vocab_size") // layout.tp
+        chunk = min(tokens // layout.cp * logits, (policy.logprob_chunk_size or 0) * logits or CHUNK_BYTES)
+        parts["head"] += _MORE_CHUNKS * chunk
+    setting = Setting(policy, config, "cuda" if on_gpus else "cpu", workers.generation)
+    # An engine that has a plan is hosted, and sleeps in training.
+    if isinstance(recipe, RolloutRecipe) and workers.colocated and engines.plan(setting) is None:
         if not workers.in_process:
             parts["the engine's weights"] = sum(p.numel() for p in skeleton(config).parameters()) * dtype.itemsize
         prompts = -(-recipe.examples_per_step // count)

@@ -11,22 +11,31 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from nemo_rl.cluster import placement
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
-from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.config.schema.recipe import PPORecipe, Recipe, RolloutRecipe, SFTRecipe
+from nemo_rl.config.schema.policy import PolicyConfig, TokenizerConfig
+from nemo_rl.config.schema.recipe import (
+    CrossTokenizerRecipe,
+    DistillationRecipe,
+    PPORecipe,
+    Recipe,
+    RolloutRecipe,
+    SFTRecipe,
+)
 from nemo_rl.data.check import missing_files
 from nemo_rl.data.hub import DataUnavailableError
 from nemo_rl.data.loading import DataErrors, Splits, load_data
 from nemo_rl.data.sampler import Sampler
+from nemo_rl.data.taught import with_teachers
 from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer
 from nemo_rl.environments import registry
 from nemo_rl.errors import UserError
 from nemo_rl.generation import registry as engines
 from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.generation.stopping import StopRule
-from nemo_rl.models import lora, quirks
+from nemo_rl.models import lora, quirks, shapes
 from nemo_rl.models.loading import ModelUnavailableError, load_config, skeleton
 from nemo_rl.run.reward_model import RewardModel
 from nemo_rl.run.rollout_checks import rollout_problems
+from nemo_rl.run.teachers import under_key, unscored
 from nemo_rl.training import layout, optimizer
 from nemo_rl.training.trainer import training_extra
 
@@ -50,7 +59,19 @@ class Preflight:
         except UserError as raised:
             for error in raised.errors if isinstance(raised, DataErrors) else [raised]:
                 away = isinstance(error, ModelUnavailableError | TokenizerUnavailableError | DataUnavailableError)
-                (self.unreachable if away else self.problems).append(str(error))
+                if str(error) not in (known := self.unreachable if away else self.problems):
+                    known.append(str(error))
+
+    def config_of(self, policy: PolicyConfig, key: str = "policy") -> PreTrainedConfig:
+        """A bundled model's shape stands in for a config that cannot be fetched. A run still stops at `unreachable`."""
+        try:
+            with under_key(key):
+                return load_config(policy)
+        except ModelUnavailableError as error:
+            if (config := shapes.stand_in(policy)) is None:
+                raise
+            self.unreachable.append(f"{error}. Its layout and memory are checked against the bundled shape")
+            return config
 
 
 def colocation(recipe: Recipe) -> ColocatedConfig | None:
@@ -77,15 +98,17 @@ def preflight(recipe: Recipe) -> Preflight:
     with found.attempt():
         found.workers = placement.plan(recipe.cluster, colocation(recipe))
     with found.attempt():
-        found.config = load_config(policy)
+        found.config = found.config_of(policy)
         found.problems += _model_problems(recipe, found.config)
     if found.workers:
         found.problems += layout.problems(policy, found.workers.training_workers, found.config, device)
     if policy.reward_model_cfg.enabled not in (None, recipe.scalar_head):
         found.problems.append("policy.reward_model_cfg.enabled must be true for `rm` and false otherwise; remove it")
-    if found.config or policy.tokenizer.name not in (None, policy.model_name):
+    if (found.config and not found.unreachable) or policy.tokenizer.name not in (None, policy.model_name):
         with found.attempt():
             found.tokenizer = load_tokenizer(policy)
+
+    teachers = [_teacher(found, recipe, key, model, device) for key, model in recipe.teacher_models.items()]
 
     found.problems += (missing := missing_files(recipe.data))
     if found.tokenizer is not None and not missing:
@@ -98,8 +121,10 @@ def preflight(recipe: Recipe) -> Preflight:
                 recipe.example_kind,
                 seed=loop.seed,
                 only_last_turn=last_turn,
-                own_rewards=registry.own_rewards(recipe.env) if isinstance(recipe, RolloutRecipe) else (),
+                own_rewards=_need_no_answer(recipe),
             )
+            if isinstance(recipe, CrossTokenizerRecipe) and None not in teachers:
+                found.data = with_teachers(found.data, recipe, found.tokenizer, teachers)
             found.sampler = Sampler(
                 found.data.train,
                 recipe.examples_per_step,
@@ -111,7 +136,10 @@ def preflight(recipe: Recipe) -> Preflight:
     found.problems += optimizer.problems(policy, steps)
     if isinstance(recipe, PPORecipe) and found.workers and found.config:
         with found.attempt():
-            found.problems += _value_problems(recipe, found.config, found.workers.training_workers, device)
+            config = found.config_of(recipe.value_model, "value")
+            found.problems += _value_problems(recipe, config, found.config, found.workers.training_workers, device)
+    if isinstance(recipe, CrossTokenizerRecipe):
+        found.problems += _cross_tokenizer_problems(recipe)
     if isinstance(recipe, RolloutRecipe):
         if found.config and found.tokenizer is not None:
             with found.attempt():
@@ -123,6 +151,9 @@ def preflight(recipe: Recipe) -> Preflight:
                 found.problems += engines.problems(setting, recipe.asynchrony)
         named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
         names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
+        single_turn = isinstance(recipe, DistillationRecipe) and recipe.loop.max_rollout_turns == 1
+        if single_turn and found.data and unscored(recipe, found.data):  # further turns would need the environments
+            names, unanswered = set(), []
         found.problems += registry.problems(recipe.env, names | recipe.other_environments, unanswered)
         for key, settings in registry.reward_models(recipe.env, names | recipe.other_environments).items():
             with found.attempt():
@@ -140,17 +171,78 @@ def _model_problems(recipe: Recipe, config: PreTrainedConfig) -> Iterator[str]:
     yield from position_problems(policy, config, model)
 
 
-def _value_problems(recipe: PPORecipe, policy: PreTrainedConfig, workers: int, device: str) -> Iterator[str]:
+def _need_no_answer(recipe: Recipe) -> dict[str, list[str]]:
+    """Distillation learns from prompts alone, so there the default environment is among them."""
+    own = registry.own_rewards(recipe.env) if isinstance(recipe, RolloutRecipe) else {}
+    return {"math": [], **own} if isinstance(recipe, DistillationRecipe) else own
+
+
+def _teacher(
+    found: Preflight, recipe: Recipe, key: str, teacher: PolicyConfig, device: str
+) -> PreTrainedTokenizerBase | None:
+    """Notes a teacher's problems, and returns its tokenizer."""
+    away, tokenizer = len(found.unreachable), None
+    with found.attempt():
+        config = found.config_of(teacher, key)
+        if found.workers:
+            found.problems += _guest_problems(
+                key, teacher, config, recipe.policy, found.workers.training_workers, device
+            )
+        with under_key(key):
+            problems = position_problems(teacher, config, skeleton(config))
+            found.problems += [problem.replace("policy.", f"{key}.") for problem in problems]
+            if isinstance(recipe, DistillationRecipe):  # it reads the student's tokens, so it needs no template
+                teacher = teacher.model_copy(
+                    update={"tokenizer": TokenizerConfig(name=teacher.tokenizer.name, chat_template=None)}
+                )
+            tokenizer = load_tokenizer(teacher) if len(found.unreachable) == away else None
+    if isinstance(recipe, DistillationRecipe):
+        if (length := teacher.max_total_sequence_length) < (needed := recipe.policy.max_total_sequence_length):
+            found.problems.append(f"{key}.max_total_sequence_length={length} is less than the policy's; use {needed}")
+        if (
+            tokenizer is not None
+            and found.tokenizer is not None
+            and tokenizer.get_vocab() != found.tokenizer.get_vocab()
+        ):
+            found.problems.append(
+                f"{key}.model_name={teacher.model_name} has another vocabulary than the policy, so an id would mean "
+                "different text to the two; use a teacher with the policy's tokenizer, or cross-tokenizer "
+                "distillation (`nemo-rl xtoken_off_policy_distillation`)"
+            )
+    return tokenizer
+
+
+def _cross_tokenizer_problems(recipe: CrossTokenizerRecipe) -> Iterator[str]:
+    loss, size, examples = recipe.loss_fn, recipe.policy.train_global_batch_size, recipe.examples_per_step
+    if size and examples % size:
+        yield (
+            f"policy.train_global_batch_size={size} does not divide distillation.num_prompts_per_step={examples}; "
+            f"use {examples}"
+        )
+    if not (loss.dynamic_loss_scaling or loss.kl_loss_weight or loss.ce_loss_scale):
+        yield "loss_fn.kl_loss_weight and loss_fn.ce_loss_scale are both 0, so nothing would be learnt; raise one"
+
+
+def _guest_problems(
+    key: str, guest: PolicyConfig, config: PreTrainedConfig, policy: PolicyConfig, workers: int, device: str
+) -> Iterator[str]:
+    """Of a second model on the policy's workers."""
+    if training_extra(guest) != training_extra(policy):
+        yield f"`{key}` shares the policy's workers, so it needs the same back end; remove {key}.megatron_cfg"
+    elif guest.megatron_cfg.enabled and layout.Layout.of(guest, workers) != layout.Layout.of(policy, workers):
+        yield f"a Megatron worker holds one layout; give {key}.megatron_cfg the policy's parallel sizes"
+    yield from (problem.replace("policy.", f"{key}.") for problem in layout.problems(guest, workers, config, device))
+
+
+def _value_problems(
+    recipe: PPORecipe, config: PreTrainedConfig, policy: PreTrainedConfig, workers: int, device: str
+) -> Iterator[str]:
     value = recipe.value_model
-    skeleton(config := load_config(value), scalar_head=True)
-    if training_extra(value) != training_extra(recipe.policy):
-        yield "the value model shares the policy's workers, so it needs the same back end; remove value.megatron_cfg"
-    elif value.megatron_cfg.enabled and layout.Layout.of(value, workers) != layout.Layout.of(recipe.policy, workers):
-        yield "a Megatron worker holds one layout; give value.megatron_cfg the policy's parallel sizes"
+    skeleton(config, scalar_head=True)
+    yield from _guest_problems("value", value, config, recipe.policy, workers, device)
     if quirks.setting(config, "vocab_size") < quirks.setting(policy, "vocab_size"):
         yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"
-    for problem in layout.problems(value, workers, config, device) + optimizer.problems(value):
-        yield problem.replace("policy.", "value.")
+    yield from (problem.replace("policy.", "value.") for problem in optimizer.problems(value))
 
 
 def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module) -> Iterator[str]:

@@ -13,8 +13,8 @@ from nemo_rl.models import quirks
 from nemo_rl.models.attention.row import Row, RowAttender
 from nemo_rl.models.loading import compute_dtype
 from nemo_rl.models.parallel import collectives
-from nemo_rl.objectives.interface import Head, TokenLogprobs
-from nemo_rl.training import heads
+from nemo_rl.objectives.interface import Head, Reader, TokenLogprobs, Values
+from nemo_rl.training import heads, reading
 from nemo_rl.training.layout import uses_ulysses
 from nemo_rl.training.mesh import Mesh
 from nemo_rl.training.packing import MicroBatch
@@ -108,10 +108,14 @@ class Forward(ABC):
         """Apply the head to the states that this rank holds. Only per-token scalars cross between ranks."""
         row, held = work.attender.row, work.attender.held
         tokens = work.batch.mask.nonzero().squeeze(1)
-        sources = row.offsets[tokens - 1 if isinstance(head, TokenLogprobs) else tokens]
+        sources = row.offsets[tokens if isinstance(head, Values) else tokens - 1]
         here, at = _lookup(held, sources)
         tokens, targets = tokens[here], work.batch.tokens["token_ids"][tokens[here]]
+        if isinstance(head, Reader):
+            head = head.at(work.batch, tokens)
         outputs = self.apply_head(head, hidden.index_select(0, at), targets)
+        if isinstance(head, Reader) and head.stays_sharded:
+            return outputs | {"tokens": tokens}
         whole = torch.stack(list(outputs.values()))
         whole = whole.new_zeros(len(outputs), len(row.offsets)).index_copy(1, tokens, whole)
         if self.mesh.cp:
@@ -122,8 +126,10 @@ class Forward(ABC):
     def apply_head(self, head: Head, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """[tokens, hidden] states and the [tokens] ids that they predict -> the head's [tokens] outputs."""
         weight, bias, by_rows = self.head_weights()
+        vocabulary = replace(self._vocabulary, group=self.mesh.tp if by_rows else None)
+        if isinstance(head, Reader):
+            return reading.read(hidden, weight, bias, targets, vocabulary, head)
         if isinstance(head, TokenLogprobs):
-            vocabulary = replace(self._vocabulary, group=self.mesh.tp if by_rows else None)
             return heads.token_logprobs(hidden, weight, bias, targets, vocabulary, head)
         return {"values": hidden.float() @ weight[0].float() + (0 if bias is None else bias.float())}
 

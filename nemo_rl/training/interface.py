@@ -7,10 +7,12 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
+from nemo_rl.cluster.held import Held
 from nemo_rl.cluster.interface import WorkerGroup
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
-from nemo_rl.objectives.interface import Head, Loss
+from nemo_rl.objectives.interface import Head, Loss, Reader
 
 
 class Weights(Protocol):
@@ -41,6 +43,13 @@ class Trainer(Protocol):
         """
         ...
 
+    def hold(self, batch: Batch, head: Reader) -> list[list[Held[dict[str, Tensor]]]]:
+        """For each sample, the outputs of a head that `stays_sharded`, in parts that never reach the driver.
+
+        A part has some of the sample's trained `positions`, in order, and the outputs at those.
+        """
+        ...
+
     def train(self, batch: Batch, loss: Loss) -> Metrics:
         """One optimizer step for each `train_global_batch_size` units, then one scheduler step.
 
@@ -54,6 +63,10 @@ class Trainer(Protocol):
 
     def reference(self) -> "Trainer":
         """The model as it was before training, frozen, on the same workers. It is for `infer`."""
+        ...
+
+    def teacher(self, config: PolicyConfig) -> "Trainer":
+        """Another model, frozen, in a layout of its own on the same workers."""
         ...
 
     def weights(self) -> Weights: ...

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
+from nemo_rl.cluster.held import Held
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.transfer import Bucket, Link
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -21,7 +22,7 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.models import files, quirks
 from nemo_rl.models.loading import load_config, model_folder, skeleton
-from nemo_rl.objectives.interface import Head, Loss, denominators
+from nemo_rl.objectives.interface import Head, Loss, Reader, denominators
 from nemo_rl.training import layout, optimizer, shards
 from nemo_rl.training.packing import Budget, MicroBatch, plan
 from nemo_rl.training.registry import backend_of
@@ -39,9 +40,10 @@ def training_extra(policy: PolicyConfig) -> str:
 
 
 def build_trainer(policy: PolicyConfig, workers: WorkerGroup, **settings: Any) -> "MeshTrainer":
-    """A trainable model. `settings` are those of `ModelSpec`."""
+    """`settings` are those of `ModelSpec`."""
     config = load_config(policy)
-    if problems := layout.problems(policy, workers.size, config, workers.device_type) + optimizer.problems(policy):
+    problems = layout.problems(policy, workers.size, config, workers.device_type)
+    if problems := problems + ([] if settings.get("frozen") else optimizer.problems(policy)):
         raise UserError("\n".join(problems))
     model_folder(policy.model_name)  # fetched here first, where progress can be seen
     for line in quirks.describe(config, policy.parallelism.tensor_parallel_size):
@@ -97,6 +99,15 @@ class MeshTrainer:
                 raise UserError("policy.router_replay.enabled=true, but no router of this model can be replayed")
             batch.tokens["routed_experts"] = routes
         return outputs
+
+    def hold(self, batch: Batch, head: Reader) -> list[list[Held[dict[str, Tensor]]]]:
+        parts: list[list[Held[dict[str, Tensor]]]] = [[] for _ in range(len(batch))]
+        for own in self.remote.scatter(
+            "hold", [(own, head) for own in self._plan(batch, batch.units(), gradient=False)]
+        ):
+            for sample, part in own:
+                parts[sample].append(part)
+        return parts
 
     def trace(self, batch: Batch, head: Head) -> Iterator[tuple[str, Tensor, Tensor]]:
         """(module, tokens of the batch, a fingerprint of its output at each) from every rank, in order of execution."""
@@ -178,6 +189,10 @@ class MeshTrainer:
         if not shared:
             self.references.add(reference)
         return reference
+
+    def teacher(self, config: PolicyConfig) -> "MeshTrainer":
+        self.references.add(teacher := build_trainer(config, self.workers, frozen=True))  # to be offloaded with it
+        return teacher
 
     def weights(self) -> _Weights:
         return _Weights(self, self.remote.local.model if self.remote.local else None)

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from nemo_rl.cluster import progress, transfer
+from nemo_rl.cluster.held import Held
 from nemo_rl.durable import Fingerprint
 from nemo_rl.models import lora
-from nemo_rl.objectives.interface import Denominator, Head, Loss
+from nemo_rl.objectives.interface import Denominator, Head, Loss, Reader
 from nemo_rl.training.forward import Forward, Pass
 from nemo_rl.training.offload import Offload
 from nemo_rl.training.optimizer import step_scheduler
@@ -86,6 +87,24 @@ class Worker(ABC):
         with nullcontext() if adapter else lora.switched_off(self.module):
             self.run(micro_batches, head, keep, backward=False)
         return results
+
+    def hold(self, micro_batches: list[MicroBatch], head: Reader) -> list[tuple[int, Held[dict[str, Tensor]]]]:
+        """(a sample's index, the `positions` in it that this rank computed and the outputs there)."""
+        parts = []
+
+        def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
+            if not self.mesh.last_stage or (self.mesh.tp and self.mesh.tp.rank()):
+                return
+            micro, outputs = micro_batches[index], {name: values.cpu() for name, values in outputs.items()}
+            tokens, starts = outputs.pop("tokens"), micro.batch.starts
+            bounds = [*torch.searchsorted(tokens, starts).tolist(), len(tokens)]
+            for at, sample in enumerate(micro.indices):
+                if len(positions := tokens[(rows := slice(bounds[at], bounds[at + 1]))] - starts[at]):
+                    own = {name: values[rows] for name, values in outputs.items()}
+                    parts.append((sample, Held.of(own | {"positions": positions})))
+
+        self.run(micro_batches, head, keep, backward=False)
+        return parts
 
     def trace(self, micro_batches: list[MicroBatch], head: Head) -> list[list[tuple[str, Tensor, Tensor]]]:
         """For each micro-batch, `Forward.fingerprints` of the output of each block and norm."""

@@ -40,24 +40,25 @@ class CrossTokenizerLossConfig(Section):
     reverse_kl: bool = False
     """Use KL(student ‖ teacher) in place of KL(teacher ‖ student)."""
     exact_token_match_only: bool = False
-    """Compare only where one token of the student's covers the same text as one of the teacher's."""
+    """Compare only where the two models' next tokens cover the same text, not wherever they begin together."""
     kl_loss_weight: NonNegativeFloat = 1.0
     """The weight of the distillation term."""
     ce_loss_scale: NonNegativeFloat = 0.1
     """The weight of the student's negative log-likelihood of the text."""
     dynamic_loss_scaling: bool = False
-    """In place of those two weights, scale the distillation term to the size of the likelihood term in each step."""
+    """In training, replace those weights: scale the distillation term to the likelihood term's size in each step."""
     normalize_teacher_by_vocab: bool = False
     """Multiply a teacher's weight by the log of its vocabulary's size, over that of the smallest teacher's."""
 
 
 class TeacherConfig(PolicyConfig):
-    """The keys of `policy`. Those that are left out are the policy's, but for the tokenizer and the config overrides."""
+    """The keys of `policy`. Those left out are the policy's, but for `tokenizer` and `hf_config_overrides`."""
 
     def beside(self, policy: PolicyConfig) -> PolicyConfig:
         names = (self.model_fields_set | {"tokenizer", "hf_config_overrides"}) & PolicyConfig.model_fields.keys()
         teacher = policy.model_copy(update={name: getattr(self, name) for name in names}).model_copy(deep=True)
         teacher.dtensor_cfg.lora_cfg.enabled = teacher.megatron_cfg.peft.enabled = False  # a new adapter adds nothing
+        teacher.router_replay.enabled = False
         return teacher
 
 

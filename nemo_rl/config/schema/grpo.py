@@ -94,6 +94,12 @@ class RolloutConfig(SamplingConfig):
     """With dynamic sampling, each round samples this many times `num_prompts_per_step` prompts."""
     overlong_filtering: bool = False
     """Do not train on samples that were cut off. Their rewards still enter the baseline."""
+    seq_logprob_error_threshold: float | None = Field(default=None, gt=1)
+    """Do not train on a sample whose mean `exp|trainer's log-prob − sampler's|` is above this."""
+    advantage_clip_low: float | None = Field(default=None, le=0)
+    """The lowest advantage."""
+    advantage_clip_high: NonNegativeFloat | None = None
+    """The highest advantage."""
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
 

@@ -40,6 +40,8 @@ class Recipe(Section):
     algorithm: ClassVar[str]
     example_kind: ClassVar[Literal["prompt", "conversation", "pair"]]
     scalar_head: ClassVar[bool] = False
+    inherited: ClassVar[tuple[str, ...]] = ()
+    """Keys that NeMo-RL's recipes for this command have from another command's base, and that nothing reads."""
 
     policy: PolicyConfig
     data: DataConfig = DataConfig()
@@ -267,6 +269,10 @@ class DistillationRecipe(RolloutRecipe):
 class CrossTokenizerRecipe(Recipe):
     algorithm = "xtoken_off_policy_distillation"
     example_kind = "conversation"
+    inherited = (
+        *("env", "distillation.num_generations_per_prompt", "distillation.max_rollout_turns"),
+        *("distillation.topk_logits_k", "loss_fn.kl_type", "loss_fn.mixed_kl_weight", "loss_fn.zero_outside_topk"),
+    )
 
     distillation: OffPolicyConfig = OffPolicyConfig()
     loss_fn: CrossTokenizerLossConfig = CrossTokenizerLossConfig()

@@ -1,0 +1,22 @@
+"""Results that go from worker to worker while the driver carries only a handle."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Held[T]:
+    """Call it for the value.
+
+    When a worker returns one, the value goes into its node's shared memory (Ray's object store), and stays there until
+    the last handle is dropped. A worker on another node gets it straight from that node.
+    """
+
+    fetch: Callable[[], T]
+
+    @classmethod
+    def of(cls, value: T) -> "Held[T]":
+        return cls(lambda: value)
+
+    def __call__(self) -> T:
+        return self.fetch()

@@ -1,0 +1,69 @@
+"""Data for a student and teachers with other tokenizers. Each model reads a row in its own tokens and chat template."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nemo_rl.config.schema.recipe import CrossTokenizerRecipe
+from nemo_rl.data.alignment import align, token_bytes
+from nemo_rl.data.dataset import Dataset
+from nemo_rl.data.encoding import Encoder
+from nemo_rl.data.examples import Conversation, Unusable
+from nemo_rl.data.loading import Splits
+from nemo_rl.data.projection import Projection
+from nemo_rl.data.sources import Source
+
+
+@dataclass
+class Taught(Conversation):
+    """The student's conversation, with each teacher's."""
+
+    teachers: list[Conversation] = field(default_factory=list)
+    """A teacher's mask is true at its tokens that are aligned."""
+    positions: list[list[int]] = field(default_factory=list)
+    """For each teacher and each token of the student's, the position of the token aligned with it, or 0."""
+
+
+@dataclass
+class TaughtSplits(Splits):
+    projections: list[Projection] = field(default_factory=list)
+
+
+def with_teachers(splits: Splits, recipe: CrossTokenizerRecipe, student: Any, teachers: Sequence[Any]) -> TaughtSplits:
+    """The same rows as `Taught` examples, given the student's tokenizer and the teachers'."""
+    models = {"policy": recipe.policy, **recipe.teacher_models}
+    tokenizers = dict(zip(models, [student, *teachers], strict=True))
+    encoders = {key: Encoder(recipe.data, models[key], own, "conversation", False) for key, own in tokenizers.items()}
+    pieces = {key: token_bytes(own) for key, own in tokenizers.items()}
+
+    def read(key: str, source: Source, index: int) -> tuple[Conversation, list[int], list[bytes]]:
+        try:
+            example: Any = encoders[key].encode(source, index)
+        except Unusable as error:
+            raise Unusable(*(text.replace("policy.", f"{key}.") for text in error.args)) from error
+        trained = [at for at, on in enumerate(example.loss_mask) if on]
+        return example, trained, [pieces[key][example.token_ids[at]] for at in trained]
+
+    def encode(source: Source, index: int) -> Taught:
+        (example, trained, ours), *others = (read(key, source, index) for key in models)
+        taught = Taught(**vars(example))
+        for teacher, places, theirs in others:
+            positions, teacher.loss_mask = [0] * len(example.token_ids), [False] * len(teacher.token_ids)
+            for i, j in align(ours, theirs):
+                if ours[i] == theirs[j] or not recipe.loss_fn.exact_token_match_only:
+                    positions[trained[i]], teacher.loss_mask[places[j]] = places[j], True
+            taught.cut |= teacher.cut
+            taught.teachers.append(teacher)
+            taught.positions.append(positions)
+        return taught
+
+    projections = [
+        Projection.load(path, f"{key}.projection_matrix_path", student, tokenizers[key])
+        if (path := teacher.projection_matrix_path)
+        else Projection.build(student, tokenizers[key])
+        for key, teacher in zip(recipe.teacher_models, recipe.teachers, strict=True)
+    ]
+    train = Dataset(splits.train.parts, encode)
+    train.require_usable()
+    validation = {name: Dataset(own.parts, encode) for name, own in splits.validation.items()}
+    return TaughtSplits(**vars(splits) | {"train": train, "validation": validation}, projections=projections)

@@ -1,0 +1,161 @@
+"""Distillation on a teacher's top-k: with one vocabulary (Agarwal et al., 2024, "GKD"), or through shared classes.
+
+A batch for these losses has `lesson` [samples], which numbers a sample as its teachers saw it, and
+`teacher_positions` [tokens, teachers]: where the same text is predicted in each teacher's sample, or 0 for nowhere.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.schema.distillation import CrossTokenizerLossConfig, DistillationLossConfig
+from nemo_rl.objectives.interface import Loss, LossOutput, Prediction, Reader, Sum
+
+LOG_ZERO = -100.0
+"""The teacher's log-prob outside its top-k under `zero_outside_topk`, where −∞ would make the reverse KL infinite."""
+
+type Part = Callable[[], dict[str, Tensor]]
+"""Fetches what one rank computed of one sample: `positions`, and the head's outputs at those."""
+
+
+@dataclass(frozen=True)
+class TopK(Reader):
+    """A teacher's head: the [tokens, k] `ids` of its likeliest tokens among the first `below`, and their `logprobs`.
+
+    With [vocabulary] `classes`, the ids are those tokens' classes, with 0 in place of a repeat, and the log-probs are
+    those of `Prediction.class_logprobs`.
+    """
+
+    k: int
+    below: int
+    temperature: float = 1.0
+    classes: Tensor | None = None
+    stays_sharded = True
+
+    def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
+        ids = prediction.likeliest(self.k, self.below)
+        if self.classes is None:
+            return {"ids": ids.int(), "logprobs": prediction.logprobs(ids, self.temperature)}
+        classes = self.classes.to(ids.device)
+        ids = classes[ids].sort().values
+        ids[:, 1:].masked_fill_(ids[:, 1:] == ids[:, :-1], 0)
+        return {"ids": ids.int(), "logprobs": prediction.class_logprobs(classes, ids, self.temperature)}
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What `Trainer.hold` gave for a teacher's `head`, and the student's classes if that has any."""
+
+    head: TopK
+    parts: Sequence[Sequence[Part]]
+    classes: Tensor | None = None
+
+    def at(self, batch: Batch, tokens: Tensor, teacher: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For some of a batch's tokens: whether the teacher has anything there, its ids and its log-probs."""
+        samples = batch.per_token(batch.samples["lesson"])[tokens].cpu()
+        positions = batch.tokens["teacher_positions"][tokens, teacher].cpu()
+        ids = torch.zeros(len(tokens), self.head.k, dtype=torch.int)
+        logprobs = torch.zeros(len(tokens), self.head.k + (self.classes is not None))
+        for sample in samples.unique().tolist():
+            for part in (fetch() for fetch in self.parts[sample]):
+                rows = ((samples == sample) & torch.isin(positions, part["positions"])).nonzero().squeeze(1)
+                theirs = torch.searchsorted(part["positions"], positions[rows])
+                ids[rows], logprobs[rows] = part["ids"][theirs], part["logprobs"][theirs]
+        return (positions > 0).to(tokens.device), ids.to(tokens.device), logprobs.to(tokens.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Student(Reader):
+    """A head that compares the student with its teachers. `_taught` is `Lessons.at` for each."""
+
+    lessons: Sequence[Lessons]
+    _taught: Sequence[tuple[Tensor, Tensor, Tensor]] = ()
+
+    def at(self, batch: Batch, tokens: Tensor) -> Self:
+        return replace(self, _taught=[own.at(batch, tokens, index) for index, own in enumerate(self.lessons)])
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first.exp() * (first - second)).sum(1)
+
+
+def _per_token(values: Tensor, batch: Batch) -> Sum:
+    return Sum(values.where(batch.mask, 0).sum(), "tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OneVocabulary(_Student):
+    temperature: float
+    zero_outside_topk: bool
+
+    def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
+        _, ids, teacher = (field[rows] for field in self._taught[0])
+        both = prediction.logprobs(torch.cat([targets[:, None], ids], 1), self.temperature)
+        teacher, student = teacher.log_softmax(1), both[:, 1:]
+        if self.zero_outside_topk:
+            outside = LOG_ZERO * (1 - student.exp().sum(1))
+            reverse = -prediction.entropy(self.temperature) - (student.exp() * teacher).sum(1) - outside
+        else:
+            student = student.log_softmax(1)
+            reverse = _kl(student, teacher)
+        return {"logprobs": both[:, 0], "forward_kl": _kl(teacher, student), "reverse_kl": reverse}
+
+
+class DistillationLoss(Loss):
+    """The KL between the two models on the teacher's top-k, averaged over the trained tokens."""
+
+    def __init__(self, config: DistillationLossConfig, lessons: Lessons, temperature: float = 1.0) -> None:
+        self.head = _OneVocabulary(
+            lessons=[lessons], temperature=temperature, zero_outside_topk=config.zero_outside_topk
+        )
+        self._forward = {"forward": 1.0, "reverse": 0.0, "mixed": config.mixed_kl_weight}[config.kl_type]
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        metrics = {name: _per_token(outputs[name], batch) for name in ("forward_kl", "reverse_kl")}
+        if "generation_logprobs" in batch.tokens:
+            drift = (outputs["logprobs"] - batch.tokens["generation_logprobs"]).abs()
+            metrics["logprob_drift"] = _per_token(drift, batch)
+            metrics["token_mult_prob_error"] = _per_token(drift.exp(), batch)
+        mixed = self._forward * outputs["forward_kl"] + (1 - self._forward) * outputs["reverse_kl"]
+        return LossOutput([_per_token(mixed, batch)], metrics)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharedClasses(_Student):
+    config: CrossTokenizerLossConfig
+
+    def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
+        outputs, temperature = {"logprobs": prediction.logprobs(targets[:, None], 1.0)[:, 0]}, self.config.temperature
+        for index, (own, taught) in enumerate(zip(self.lessons, self._taught, strict=True)):
+            assert own.classes is not None
+            aligned, ids, teacher = (field[rows] for field in taught)
+            student = prediction.class_logprobs(own.classes.to(ids.device), ids.long(), temperature)
+            kl = _kl(student, teacher) if self.config.reverse_kl else _kl(teacher, student)
+            outputs[f"kl/{index}"] = kl.where(aligned, 0) * temperature**2  # Hinton et al., 2015
+        return outputs
+
+
+class CrossTokenizerLoss(Loss):
+    """The teachers' weighted KLs over their top-k classes and the rest, and the student's negative log-likelihood.
+
+    Both are averaged over the student's trained tokens, of which one that is not aligned has no KL.
+    """
+
+    def __init__(self, config: CrossTokenizerLossConfig, lessons: Sequence[Lessons], weights: Sequence[float]) -> None:
+        self.head = _SharedClasses(lessons=lessons, config=config)
+        self._weights = weights
+        self.kl_weight, self.ce_weight = config.kl_loss_weight, config.ce_loss_scale
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        kls = [outputs[f"kl/{index}"] for index in range(len(self._weights))]
+        kl = torch.stack([weight * own for weight, own in zip(self._weights, kls, strict=True)]).sum(0)
+        aligned = (batch.tokens["teacher_positions"] > 0).float().mean(1)
+        metrics = {"kl_loss": kl, "ce_loss": -outputs["logprobs"], "aligned_share": aligned}
+        if len(kls) > 1:
+            metrics |= {f"kl_loss/teacher_{index}": own for index, own in enumerate(kls)}
+        total = self.kl_weight * kl + self.ce_weight * metrics["ce_loss"]
+        return LossOutput([_per_token(total, batch)], {name: _per_token(own, batch) for name, own in metrics.items()})

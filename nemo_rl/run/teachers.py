@@ -1,0 +1,64 @@
+"""Starts a run's teachers, and notices when a resumed run has others."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
+from nemo_rl.data.loading import Splits
+from nemo_rl.environments import registry
+from nemo_rl.errors import UserError
+from nemo_rl.models.loading import model_folder
+from nemo_rl.run.checkpoints.changes import model_digest
+from nemo_rl.training.interface import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def under_key(key: str) -> Iterator[None]:
+    """Code that knows only of a policy names its keys. Have it name those of the model under `key`."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(str(error).replace("policy.", f"{key}.")) from error
+
+
+def unscored(recipe: RolloutRecipe, data: Splits) -> str | None:
+    """The first row whose environment needs an answer that it lacks."""
+    return next((row[2] for row in data.unanswered if registry.problems(recipe.env, set(), [row])), None)
+
+
+def start_teachers(recipe: Recipe, policy: Trainer, keep: Callable[[str, Any], object]) -> list[Trainer]:
+    """On the policy's workers. `keep` is the run's."""
+    teachers, digests = [], {}
+    for key, config in recipe.teacher_models.items():
+        logger.info("Loading %s, %s", key, config.model_name)
+        with under_key(key):
+            teachers.append(policy.teacher(config))
+        digests[key] = model_digest(model_folder(config.model_name))
+    keep("teachers", _Digests(digests))
+    return teachers
+
+
+@dataclass(frozen=True)
+class _Digests:
+    """All that a checkpoint needs of the teachers, which never change."""
+
+    by_key: dict[str, str]
+
+    def save(self, folder: Path, hurry: bool) -> None:
+        folder.mkdir()
+        (folder / "digests.json").write_text(json.dumps(self.by_key))
+
+    def load(self, folder: Path) -> None:
+        saved = json.loads((folder / "digests.json").read_text())
+        for key, digest in self.by_key.items():
+            if saved.get(key) != digest:
+                logger.warning("Changed since the checkpoint: %s.model_name has other weights", key)
+
+    def close(self) -> None: ...
