@@ -1,11 +1,35 @@
 """Ragged samples: what algorithms, trainers and rollouts pass to each other. There is no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in a sample. It travels as its file, and becomes pixels on the worker that encodes it.
+
+    Attributes:
+        places: the positions of the tokens that stand for it.
+        grid: those tokens' rows and columns, for a model whose positions have several axes.
+        process: from a file to the vision tower's arguments.
+    """
+
+    file: bytes = field(repr=False)
+    places: tuple[int, ...]
+    grid: tuple[int, int] | None
+    process: Callable[[bytes], dict[str, Tensor]] = field(compare=False, repr=False)
+
+    def pixels(self) -> dict[str, Tensor]:
+        return self.process(self.file)
+
+    @property
+    def spared(self) -> int:
+        """How many more tokens than rotary positions it takes: a grid takes as many as its longer side."""
+        return len(self.places) - max(self.grid) if self.grid else 0
 
 
 @dataclass
@@ -18,11 +42,16 @@ class Batch:
             there. A sample's first token is predicted from nothing, so its mask is false.
         samples: [samples, ...] fields. Samples with one `group` answer one prompt. Samples with one `unit` (a
             preference pair) are adjacent, count as one in batch sizes, and are never parted.
+        images: each sample's, in order. The list is empty if no sample has any.
     """
 
     lengths: Tensor
     tokens: dict[str, Tensor]
     samples: dict[str, Tensor] = field(default_factory=dict)
+    images: list[tuple[Image, ...]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.images = self.images if any(self.images) else []
 
     @classmethod
     def from_lists(
@@ -32,6 +61,7 @@ class Batch:
         *,
         group: Sequence[int] | None = None,
         unit: Sequence[int] | None = None,
+        images: Sequence[tuple[Image, ...]] = (),
         **per_token: Sequence[Sequence[float]],
     ) -> "Batch":
         """Build a batch from one list per sample. By default each sample is its own group and unit."""
@@ -53,7 +83,7 @@ class Batch:
             name: torch.arange(len(lengths)) if ids is None else torch.tensor(ids, dtype=torch.long)
             for name, ids in (("group", group), ("unit", unit))
         }
-        return cls(torch.tensor(lengths, dtype=torch.long), tokens, samples)
+        return cls(torch.tensor(lengths, dtype=torch.long), tokens, samples, list(images))
 
     @classmethod
     def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
@@ -63,7 +93,8 @@ class Batch:
         for name in ("group", "unit"):
             samples[name] = torch.stack([origin, samples[name]]).unique(dim=1, return_inverse=True)[1]
         tokens = {name: torch.cat([b.tokens[name] for b in batches]) for name in batches[0].tokens}
-        return cls(torch.cat([b.lengths for b in batches]), tokens, samples)
+        images = [own for b in batches for own in b.images or [()] * len(b)]
+        return cls(torch.cat([b.lengths for b in batches]), tokens, samples, images)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -111,6 +142,7 @@ class Batch:
             self.lengths[indices],
             {name: values[where] for name, values in self.tokens.items()},
             {name: values[indices] for name, values in self.samples.items()},
+            [self.images[index] for index in indices.tolist()] if self.images else [],
         )
 
     def split(self, size: int) -> list["Batch"]:
@@ -123,4 +155,5 @@ class Batch:
             self.lengths.to(device),
             {name: values.to(device) for name, values in self.tokens.items()},
             {name: values.to(device) for name, values in self.samples.items()},
+            self.images,
         )

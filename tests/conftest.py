@@ -30,6 +30,14 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """`tiny_vlm("gemma3")` is the folder of a tiny vision-language model, with its processor."""
+    from tests import tiny_vision
+
+    return functools.cache(lambda family: tiny_vision.save(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
 def public_data():
     """The folder of public datasets named by NEMO_RL_TEST_DATA. Tests that need it skip without it."""
     folder = os.environ.get("NEMO_RL_TEST_DATA")

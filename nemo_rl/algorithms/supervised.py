@@ -17,7 +17,8 @@ def batch_of(examples: Sequence[Conversation] | Sequence[Pair]) -> Batch:
     units = [(e.chosen, e.rejected) if isinstance(e, Pair) else (e,) for e in examples]
     samples = [sample for unit in units for sample in unit]
     owners = [index for index, unit in enumerate(units) for _ in unit]
-    return Batch.from_lists([s.token_ids for s in samples], [s.loss_mask for s in samples], group=owners, unit=owners)
+    ids, masks, images = [s.token_ids for s in samples], [s.loss_mask for s in samples], [s.images for s in samples]
+    return Batch.from_lists(ids, masks, group=owners, unit=owners, images=images)
 
 
 def fit(

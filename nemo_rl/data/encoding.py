@@ -6,9 +6,11 @@ from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import Conversation, Example, Kind, Pair, Prompt, Unusable
+from nemo_rl.data.images import TAG
 from nemo_rl.data.layouts import Sample
-from nemo_rl.data.messages import Message
+from nemo_rl.data.messages import IMAGE, Message
 from nemo_rl.data.sources import Source
+from nemo_rl.data.tokenizer import processor_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -25,6 +27,7 @@ class Encoder:
     ) -> None:
         self._chat = Chat(tokenizer, policy.tokenizer.chat_template_kwargs, data)
         self._kind, self._only_last_turn = kind, only_last_turn
+        self._processor = processor_of(tokenizer)
         self._separator = data.step_separator
         total, inputs = policy.max_total_sequence_length, data.max_input_seq_length
         self._limit = total - (kind == "prompt")  # A prompt must leave room for one token.
@@ -37,11 +40,16 @@ class Encoder:
     def encode(self, source: Source, index: int) -> Example:
         (sample, columns), where = source.read(index), source.where(index)
         if self._kind == "prompt":
-            ids, whole = self._chat.prompt(sample.context, sample.tools, self._limit)
+            messages, images = self._processor.written(sample.context) if self._processor else (sample.context, [])
+            ids, whole = self._chat.prompt(messages, sample.tools, self._limit)
             if len(ids) > self._limit:
                 size = f"{len(ids):,}" if whole else f"over {len(ids):,}"
                 raise Unusable(self._too_long, f"it has {size} tokens; raise {self._setting}")
-            return Prompt(ids, sample.context, columns, source.env_name, where, sample.tools)
+            prompt = Prompt(ids, sample.context, columns, source.env_name, where, sample.tools)
+            if self._processor and images:
+                prompt.images, _ = self._processor.located(images, ids, self._limit)
+                prompt.messages = list(map(_as_text, sample.context))
+            return prompt
         if self._kind == "labelled solution":
             return self._solution(sample, where)
         sides = [self._conversation(sample, reply, where) for reply in sample.replies]
@@ -74,10 +82,18 @@ class Encoder:
         if not turns:
             raise Unusable("there is no assistant turn to train on")
         turns = turns[-1:] if self._only_last_turn else turns
+        messages, images = self._processor.written(messages) if self._processor else (messages, [])
         ids, mask = self._chat.conversation(messages, sample.tools, turns, self._limit)
-        cut = len(ids) > self._limit
-        if not any(mask[: self._limit]):
+        images, limit = self._processor.located(images, ids, self._limit) if self._processor else ((), self._limit)
+        cut = len(ids) > limit
+        if not any(mask[:limit]):
             if cut:
                 raise Unusable("no trained token is left once it is cut", f"raise {self._setting}")
             raise Unusable("the assistant's turns come to no tokens")
-        return Conversation(ids[: self._limit], mask[: self._limit], where, cut)
+        return Conversation(ids[:limit], mask[:limit], where, cut, images=images)
+
+
+def _as_text(message: Message) -> Message:
+    """As rewards and logs see a message."""
+    rest = {key: value for key, value in message.items() if key != "images"}
+    return rest | {"content": message["content"].replace(IMAGE, TAG)}

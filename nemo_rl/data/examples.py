@@ -1,7 +1,10 @@
 """What a dataset hands to an algorithm. `source` is where the row came from, as `file:line`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from nemo_rl.batch import Image
 
 type Kind = Literal["prompt", "conversation", "pair", "safety pair", "labelled solution"]
 
@@ -15,6 +18,7 @@ class Prompt:
     env_name: str
     source: str
     tools: list[dict[str, Any]] | None = None
+    images: tuple["Image", ...] = ()
 
 
 @dataclass
@@ -26,6 +30,7 @@ class Conversation:
     cut: bool = False
     labels: tuple[bool, ...] = ()
     """In a labelled solution, whether the step that ends at each trained token is right."""
+    images: tuple["Image", ...] = ()
 
 
 @dataclass

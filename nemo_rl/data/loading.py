@@ -66,7 +66,7 @@ def load_data(
     for key, config in data.datasets("train").items():
         envs[key] = config.env_name or "math"
         with _collected(errors):
-            source = Source(config, key, kind, own_rewards=own_rewards)
+            source = Source(config, key, kind, own_rewards=own_rewards, images=policy.is_vlm)
             envs[key] = source.env_name
             source.check()
             kept, held_out = _split(len(source), config, key, seed if config.seed is None else config.seed)
@@ -76,7 +76,8 @@ def load_data(
     env, *other_envs = set(envs.values())
     for key, config in data.datasets("validation").items():
         with _collected(errors):
-            source = Source(config, key, kind, default_env="math" if other_envs else env, own_rewards=own_rewards)
+            scorer = "math" if other_envs else env
+            source = Source(config, key, kind, default_env=scorer, own_rewards=own_rewards, images=policy.is_vlm)
             if kind == "prompt" and other_envs and not source.has_own_env:
                 logger.warning(f"The training sets' environments differ, so `math` scores {key}; set {key}.env_name")
             if shared := [part.source.key for part in train if part.source.places & source.places]:

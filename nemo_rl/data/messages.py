@@ -13,6 +13,8 @@ from nemo_rl.data.readers.rows import BadRow, fold, show
 type Message = dict[str, Any]
 
 MAX_MESSAGES = 10_000
+IMAGE = "\ud800"
+"""Stands in a message's content for each of its `images`. It is half of a character, so no row's text holds it."""
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -132,19 +134,31 @@ def _message(item: Any, column: str) -> Message:
     role = ROLES[fold(speaker)]
     if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    return {"role": role, "content": "" if content is None else _content(content, column)} | message
+    if own := message.pop("images", None):  # Ollama's form
+        own = own if isinstance(own, list) else [own]
+        text = content if _is_parts(content) else [{"type": "text", "text": content or ""}]
+        content = [*({"type": "image", "image": image} for image in own), *text]
+    return {"role": role} | _content("" if content is None else content, column) | message
 
 
 def _is_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _content(content: Any, column: str) -> str:
+def _content(content: Any, column: str) -> Message:
+    """A message's text and any images, each of which is None if a column of the row is to supply it."""
     if not _is_parts(content):
-        return as_text(content, column)
-    if other := [part["type"] for part in content if "text" not in part]:
-        raise BadRow(f"a message in `{column}` has a part of type {show(other[0])}; only text is supported")
-    return "".join(as_text(part["text"], column) for part in content)
+        return {"content": as_text(content, column)}
+    text, images = "", []
+    for part in content:
+        if part["type"] in ("image", "image_url", "input_image"):
+            text += IMAGE
+            images.append(next(filter(None, map(part.get, ("image", "image_url", "url", "path", "bytes"))), None))
+        elif "text" in part:
+            text += as_text(part["text"], column)
+        else:
+            raise BadRow(f"a message in `{column}` has a part of type {show(part['type'])}; use only text and images")
+    return {"content": text} | ({"images": images} if images else {})
 
 
 def _call(call: Any, column: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.messages import as_structure
 from nemo_rl.data.readers.rows import Row, Rows
 from nemo_rl.data.reasoning import ReasoningRows
+from nemo_rl.data.shapes import shapes
 from nemo_rl.data.tasks import code_tests
 
 
@@ -197,6 +198,7 @@ _STEPS = Adapter(_shepherd_steps, ("input", "label"), ("prompt", "completions", 
 
 SETS = (
     NamedSet("arithmetic", env_name="arithmetic", generate=_arithmetic),
+    NamedSet("shapes", env_name="arithmetic", generate=shapes),
     NamedSet("GSM8K", "openai/gsm8k", "main", validation="test", columns=("question", "answer")),
     NamedSet(
         "MATH",

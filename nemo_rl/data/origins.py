@@ -61,6 +61,12 @@ class Origin:
         """Whether `split` and `subset` have anything to choose from."""
         return bool(self.hub or (self.named and self.named.tasks)) or self._folder
 
+    def image_folders(self, number: int) -> list[Path]:
+        """Where the relative paths in one of the files may start."""
+        if self.config.image_folder:
+            return [Path(self.config.image_folder).expanduser()]
+        return [*(file.parent for file in self.files[number : number + 1]), Path()]
+
     def open(self) -> list[Rows]:
         config, files = self.config, self.files
         if self.hub and self._pattern and self.named and self.hub == self.named.hub:

@@ -6,10 +6,12 @@ import logging
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import notices
 from nemo_rl.data.examples import Kind, Unusable
+from nemo_rl.data.images import place_images
 from nemo_rl.data.layouts import Sample
 from nemo_rl.data.named import recognise_set
 from nemo_rl.data.origins import Origin
@@ -30,8 +32,9 @@ ROWS_FOR_COLUMNS = 100
 class Table:
     """One file's rows with their layout."""
 
-    def __init__(self, rows: Rows, origin: Origin, kind: Kind) -> None:
-        self.rows = rows
+    def __init__(self, rows: Rows, origin: Origin, kind: Kind, folders: list[Path] | None) -> None:
+        """`folders` are where images are looked for, if the model takes any."""
+        self.rows, self._folders = rows, folders
         self.task_readers: list[Callable[[Row], object]] = []
         """These refuse or drop the rows that the environment could not score."""
         self._kind: Kind = kind
@@ -60,6 +63,11 @@ class Table:
             self.layout = layout = replace(layout, cells=isinstance(rows, CsvRows))
 
             self.notices: list[str] = []
+            self._images = columns.given("image_key") or columns.find("images", "image", "image_path", "image_url")
+            if self._images and folders is None:
+                self.notices.append(
+                    f"{key}: the model does not see `{self._images}`; for images, set policy.is_vlm=true"
+                )
             self.set_name = named.name if named else None
             if named and config.data_path and (named.generate or not all(map(columns.find, named.columns))):
                 self.set_name = None
@@ -70,12 +78,18 @@ class Table:
                 self.notices += notices.messages_as_text(layout, rows[0], key)
                 self.notices += () if config.output_key else notices.second_answers(layout, columns, key)
 
-    def read(self, index: int) -> tuple[Sample, Row]:
+    def read(self, index: int, *, whole: bool = True) -> tuple[Sample, Row]:
+        """Unless `whole`, images are checked only as far as their headers."""
         try:  # Not `_blame`, as this runs for every row of a large file.
             row = self.rows[index]
             if self._adapter:
                 row = row | self._adapted(row)
             sample = self.layout.read(row)
+            if self._folders is not None:
+                cell = next((value for name, value in row.items() if fold(name) == fold(self._images)), None)
+                place_images(sample, cell, self._folders, whole=whole)
+            elif any("images" in turn for turns in (sample.context, *sample.replies) for turn in turns):
+                raise BadRow("a message has an image; set policy.is_vlm=true, with a model that has a vision tower")
             for reader in self.task_readers:
                 reader({"ground_truth": sample.ground_truth} | row)
             return sample, row
@@ -112,13 +126,18 @@ class Source:
         *,
         default_env: str = "math",
         own_rewards: Container[str] = (),
+        images: bool = False,
     ) -> None:
         self.key = key
         self._kind: Kind = kind
         origin = Origin(config, key)
         self._prompt_files = PromptFiles(config, key)
         self.label = config.data_path or str(config.dataset_name)
-        self._tables = [Table(rows, origin, kind) for rows in origin.open() if len(rows)]
+        self._tables = [
+            Table(rows, origin, kind, origin.image_folders(number) if images else None)
+            for number, rows in enumerate(origin.open())
+            if len(rows)
+        ]
         if not self._tables:
             raise UserError(f"{key}: {self.label} holds no rows")
         if len(origin.files) == 1:
@@ -175,7 +194,7 @@ class Source:
         for table, start in zip(self._tables, self._starts, strict=False):
             for index in range(0, min(len(table.rows), len(self) - start), step):
                 try:
-                    sample, _ = table.read(index)
+                    sample, _ = table.read(index, whole=False)
                 except Unusable:
                     continue
                 if sample.ground_truth is None and self._kind == "prompt" and not self.unanswered:

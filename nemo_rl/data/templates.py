@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import Message
 from nemo_rl.data.readers.rows import show
+from nemo_rl.data.tokenizer import processor_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,14 +31,17 @@ _QUESTION = {"role": "user", "content": "?"}
 class Template:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", kwargs: dict[str, Any] | None) -> None:
         self._tokenizer, self._kwargs = tokenizer, kwargs or {}
+        self._processor = processor_of(tokenizer)
 
     def render(self, messages: list[Message], tools: Tools, *, ask: bool = False) -> str:
         """`ask` adds the generation prompt."""
         try:
             options: dict[str, Any] = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
-            return str(self._tokenizer.apply_chat_template(messages, **options, **self._kwargs))
+            shown = self._processor.in_parts(messages) if self._processor else messages
+            text = str(self._tokenizer.apply_chat_template(shown, **options, **self._kwargs))
         except Exception as error:  # A template is a program, and may raise anything.
             raise Unusable("the chat template refuses it", str(error)[:200]) from error
+        return self._processor.expanded(text, messages) if self._processor else text
 
     def fit(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """The same conversation in a form that the template shows whole, since most drop what they do not know."""
@@ -82,7 +86,7 @@ class Template:
     def _marked(self, messages: list[Message], tools: Tools) -> dict[int, tuple[int, int]] | None:
         """The template's own `{% generation %}` blocks, if there is one for each assistant turn."""
         source = self._tokenizer.get_chat_template(tools=tools)
-        if not _MARKERS.search(source):
+        if self._processor or not _MARKERS.search(source):  # Its offsets would leave out the images' text.
             return None
         from transformers.utils.chat_template_utils import render_jinja_template
 

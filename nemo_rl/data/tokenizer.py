@@ -12,6 +12,8 @@ from nemo_rl.errors import UserError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from nemo_rl.data.processor import Processor
+
 logger = logging.getLogger(__name__)
 
 JOIN_CONTENTS = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
@@ -28,7 +30,7 @@ def load_tokenizer(policy: PolicyConfig) -> "PreTrainedTokenizerBase":
     if not name:
         raise UserError("policy.model_name is not set; give a Hub name or a folder")
     template = _template(policy.tokenizer.chat_template)
-    tokenizer = _load(name, key)
+    tokenizer = _load(name, key, policy)
     if template is None and not tokenizer.chat_template:
         logger.warning(f"{name} has no chat template, so messages are joined as they are; {TEMPLATE_KEY} can set one")
         template = JOIN_CONTENTS
@@ -40,7 +42,12 @@ def load_tokenizer(policy: PolicyConfig) -> "PreTrainedTokenizerBase":
     return tokenizer
 
 
-def _load(name: str, key: str) -> "PreTrainedTokenizerBase":
+def processor_of(tokenizer: "PreTrainedTokenizerBase") -> "Processor | None":
+    """With `policy.is_vlm`, `load_tokenizer` attaches the processor, so that it goes wherever the tokenizer goes."""
+    return vars(tokenizer).get("processor")
+
+
+def _load(name: str, key: str, policy: PolicyConfig) -> "PreTrainedTokenizerBase":
     folder = Path(name).expanduser()
     unreachable = None if folder.is_dir() else why_unreachable(name, "model", key)
 
@@ -59,6 +66,23 @@ def _load(name: str, key: str) -> "PreTrainedTokenizerBase":
     # Given a config and no tokenizer files, transformers 5 builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise UserError(f"{key}={name} holds no tokenizer; name one in policy.tokenizer.name")
+    changes = policy.tokenizer.processor_kwargs
+    if policy.is_vlm:
+        from nemo_rl.data.processor import Processor
+
+        try:
+            processor = Processor(folder if folder.is_dir() else name, tokenizer, changes, bool(unreachable))
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(
+                f"policy.is_vlm=true, but {key}={name} gives no image processor that works ({first_line(error)}); "
+                f"name a folder that has one{', or mend policy.tokenizer.processor_kwargs' * bool(changes)}"
+            ) from error
+        vars(tokenizer)["processor"] = processor
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    elif changes:
+        raise UserError("policy.tokenizer.processor_kwargs is for images; remove it, or set policy.is_vlm=true")
     return tokenizer
 
 
@@ -79,7 +103,7 @@ def _try_template(tokenizer: "PreTrainedTokenizerBase", policy: PolicyConfig) ->
     question = "Is this shown?"
     try:
         text = tokenizer.apply_chat_template(
-            [{"role": "user", "content": question}],
+            [{"role": "user", "content": [{"type": "text", "text": question}] if policy.is_vlm else question}],
             tokenize=False,
             add_generation_prompt=True,
             **(policy.tokenizer.chat_template_kwargs or {}),

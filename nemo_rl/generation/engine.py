@@ -7,7 +7,7 @@ from typing import Any
 from nemo_rl.generation.hosted.staging import Staged
 from nemo_rl.generation.interface import Sampling
 
-__all__ = ["Engine", "Job", "Launch", "Output", "Staged"]
+__all__ = ["Engine", "Job", "Launch", "Output", "Picture", "Staged"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image in a prompt: a digest of its file, its tokens' positions, and the processor's output as NumPy arrays."""
+
+    digest: str
+    places: tuple[int, ...]
+    pixels: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Job:
     """One sample to draw. Its randomness depends on `seed` (below 2**63) and the token's position alone.
 
@@ -60,6 +69,7 @@ class Job:
     ignore_eos: bool
     stream: bool
     version: int
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.errors import RunError, UserError
@@ -28,6 +28,7 @@ class Traits:
     max_length: int | None = None
     takes_turns: bool = False
     interruptible: bool = False
+    takes_images: bool = False
 
 
 class WorkerGenerator:
@@ -100,10 +101,11 @@ class WorkerGenerator:
                 self._driven = False
                 self._news.notify_all()
 
-    def sleep(self) -> None:
+    def sleep(self) -> bool:
         with self._taking_turns():
-            self._loaded = False
-            self._remote.call("sleep")
+            loaded, self._loaded = self._loaded, False
+            self._loaded = not any(self._remote.call("sleep")) and loaded
+            return not self._loaded
 
     def close(self) -> None:
         if self._remote.local is not None:  # other workers' engines end with their group
@@ -145,6 +147,8 @@ class WorkerGenerator:
 
     def _checked(self, request: Request) -> Request:
         vocabulary, limit, room = self._traits.vocabulary, self._traits.max_length, request.max_new_tokens
+        if request.images and not self._traits.takes_images:
+            raise UserError("a prompt has images, but the engine was built for text; set policy.is_vlm=true")
         if not len(request.prompt):
             raise UserError("a prompt has no tokens, so there is nothing to continue; check the data and its template")
         if (room := min(room, limit - len(request.prompt)) if limit else room) < 1:
@@ -158,7 +162,7 @@ class WorkerGenerator:
                     f"a prompt has the token id {token}, but the model's ids are 0 to {vocabulary - 1}; "
                     "set policy.tokenizer.name to the model's own tokenizer"
                 )
-        return Request(request.prompt, request.seeds, room)
+        return replace(request, max_new_tokens=room)
 
 
 def spread(requests: Sequence[Request], loads: Sequence[int]) -> list[list[int]]:

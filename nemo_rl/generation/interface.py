@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:  # engines' environments import this module, and need not be able to import a trainer
+    from nemo_rl.batch import Image
     from nemo_rl.training.interface import Weights
 
 NOT_FINITE = (
@@ -29,6 +30,7 @@ class Request:
     prompt: Sequence[int]
     seeds: Sequence[int]
     max_new_tokens: int
+    images: tuple["Image", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class Generator(Protocol):
         """Generate from these weights from now on, samples under way included. It must precede the first `generate`."""
         ...
 
-    def sleep(self) -> None:
-        """Give the devices back to a trainer that shares them. `load_weights` wakes the engine."""
+    def sleep(self) -> bool:
+        """Give the devices back to a trainer that shares them. True if that drops the weights, until `load_weights`."""
         ...
 
     def close(self) -> None: ...

@@ -60,6 +60,11 @@ def problems(setting: Setting, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterat
             )
         return
     yield from hosted.problems
+    if setting.policy.is_vlm and not hosted.takes_images:
+        yield (
+            f"policy.is_vlm=true, but images are not passed to {hosted.title}; "
+            "override with policy.generation.backend=vllm or builtin"
+        )
     for key, off in {"top_k": None, "top_p": 1.0, "val_top_k": None, "val_top_p": 1.0}.items():
         if not hosted.filters and (value := getattr(generation, key)) not in (None, off):
             yield (
@@ -97,7 +102,7 @@ def build_generator(
     interruptible |= asynchrony.enabled
     stop, vocabulary = StopRule(policy, config, tokenizer), config.get_text_config().vocab_size
     if (hosted := plan(setting)) is None:
-        traits = Traits(vocabulary, interruptible=interruptible)
+        traits = Traits(vocabulary, interruptible=interruptible, takes_images=policy.is_vlm)
         return WorkerGenerator(workers, workers.create(Worker, policy, config, stop), traits)
 
     logger.info("Starting %s", hosted.title)
@@ -113,7 +118,7 @@ def build_generator(
     length = min(policy.max_total_sequence_length, hosted.max_length or policy.max_total_sequence_length)
     environment = venv(hosted.extra, workers.device_type) if hosted.extra else None
     hosting = Hosting(hosted, environment, policy, config, cluster, length, beside_trainer, _recomputes(asynchrony))
-    traits = Traits(vocabulary, hosted.size, length, beside_trainer, interruptible)
+    traits = Traits(vocabulary, hosted.size, length, beside_trainer, interruptible, policy.is_vlm)
     return WorkerGenerator(workers, workers.create(HostWorker, hosting, stop), traits)
 
 

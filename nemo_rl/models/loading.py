@@ -14,6 +14,7 @@ from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
@@ -22,8 +23,9 @@ from transformers import (
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.hook import ATTENTION
-from nemo_rl.models.linear import use_fast_linear
-from nemo_rl.models.quirks import takes_flat_rows
+from nemo_rl.models.lean import use_lean_layers
+from nemo_rl.models.quirks import VISION_FAMILIES, takes_flat_rows, takes_images
+from nemo_rl.models.vision import hook_images
 
 
 class ModelUnavailableError(UserError):
@@ -69,7 +71,15 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         raise UserError(f"policy.model_name={policy.model_name}: transformers refuses its config: {reason}") from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    sighted = config.model_type in VISION_FAMILIES and getattr(config, "vision_config", None)
+    if policy.is_vlm and not sighted:
+        raise UserError(
+            f"policy.is_vlm=true, but policy.model_name={policy.model_name} is a `{config.model_type}`; "
+            f"images need a model with a vision tower, of the type {', '.join(VISION_FAMILIES)}"
+        )
+    vars(config).pop("is_vlm", None)
+    vars(config).update({"is_vlm": True} if policy.is_vlm else {})
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not sighted:
         raise UserError(
             f"policy.model_name={policy.model_name} is a `{config.model_type}`, not a causal language model"
         )
@@ -99,20 +109,28 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bfloat16" or (precision == "auto" and native_bf16) else torch.float32
 
 
+def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head: bool = False) -> Any:
+    """The Hugging Face model in fp32, with `attention` in its language model."""
+    config, auto_class, attentions = copy.deepcopy(config), AutoModelForCausalLM, attention
+    if scalar_head:
+        config.num_labels, auto_class = 1, AutoModelForSequenceClassification
+    elif takes_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto_class, attentions = AutoModelForImageTextToText, {"text_config": attention}
+    model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attentions)
+    use_lean_layers(model)
+    if takes_images(config):
+        hook_images(model)
+    return model
+
+
 def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
     """The model with fp32 parameters on the meta device and real buffers, for a language head or a scalar one."""
-    config = copy.deepcopy(config)
-    auto_class = AutoModelForCausalLM
-    if scalar_head:
-        if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            raise UserError(
-                f"transformers has no scalar head for `{config.model_type}`; choose another policy.model_name"
-            )
-        config.num_labels, auto_class = 1, AutoModelForSequenceClassification
+    if scalar_head and takes_images(config):
+        raise UserError("policy.is_vlm=true, but reward and value models take no images; set it to false")
+    if scalar_head and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise UserError(f"transformers has no scalar head for `{config.model_type}`; choose another policy.model_name")
     with init_empty_weights(include_buffers=False):
-        attention = ATTENTION if takes_flat_rows(config) else None
-        model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attention)
-    use_fast_linear(model)
+        model = instantiate(config, ATTENTION if takes_flat_rows(config) else None, scalar_head=scalar_head)
     model.tie_weights()  # moving to the meta device parted them
     return model.eval()  # never dropout: it would make the result depend on the layout
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
 
 from nemo_rl.models.hook import ATTENTION
 
@@ -16,6 +16,8 @@ _OWN_ATTENTION = {"gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash", "
 # These say that they take one, but their layers drop the arguments that would carry the attender.
 _OWN_ATTENTION |= {"moshi", "nemotron"}
 _QK_NORMS = ("qwen3", "gemma3", "gemma4")
+VISION_FAMILIES = ("gemma3", "gemma4", "idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
+VISION_FAMILIES += ("qwen3_vl_moe", "qwen3_5_moe")
 
 
 def text_config(config: PreTrainedConfig) -> Any:
@@ -30,6 +32,24 @@ def setting(config: PreTrainedConfig, *names: str) -> Any:
     return next(filter(None, (values.get(text.attribute_map.get(name, name)) for name in names)), None)
 
 
+def takes_images(config: PreTrainedConfig) -> bool:
+    """`load_config` notes `policy.is_vlm` in the config, which is all that workers and checkpoints know of a model."""
+    return getattr(config, "is_vlm", False)
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    """The class with a language head. Qwen3.5 has one with its vision tower, and one without."""
+    whole = takes_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if whole else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
+
+
+def looks_ahead(config: PreTrainedConfig) -> Literal["always", "in windows"] | None:
+    """In which layers an image's tokens also see the later ones of that image."""
+    if config.model_type == "gemma3":
+        return "always"
+    return "in windows" if setting(config, "use_bidirectional_attention") == "vision" else None
+
+
 def attention_implementation(config: PreTrainedConfig) -> str | None:
     """`ATTENTION` where our hook can stand in for the model's attention, else None for transformers' own choice."""
     return ATTENTION if only_attends(config) else None
@@ -37,10 +57,10 @@ def attention_implementation(config: PreTrainedConfig) -> str | None:
 
 def only_attends(config: PreTrainedConfig) -> bool:
     """Whether tokens meet only in attention layers that our hook reaches, so that a KV cache is all the state."""
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind = model_class(config)
     return (
-        model_class._supports_attention_backend
-        and not model_class._is_stateful
+        kind._supports_attention_backend
+        and not kind._is_stateful
         and set(setting(config, "layer_types") or ()) <= _ATTENTION_LAYERS
         and text_config(config).model_type not in _OWN_ATTENTION
     )

@@ -119,9 +119,9 @@ class MultiTurn:
                 playing += [t for t, outcome in zip(own, outcomes, strict=True) if self._goes_on(t, outcome)]
 
     def _reply(self, playing: Sequence[_Trajectory], sampling: Sampling) -> None:
-        requests = [  # Neighbours with the same ids share a request, which an engine reads once.
-            Request(list(ids), [trajectory.next_seed() for trajectory in alike], new_tokens(self._policy, len(ids)))
-            for ids, alike in itertools.groupby(playing, lambda trajectory: trajectory.ids)
+        requests = [  # Neighbours with the same ids and images share a request, which an engine reads once.
+            Request(list(ids), [t.next_seed() for t in alike], new_tokens(self._policy, len(ids)), images)
+            for (ids, images), alike in itertools.groupby(playing, lambda t: (t.ids, t.prompt.images))
         ]
         completions = itertools.chain.from_iterable(self._generator.generate(requests, sampling))
         for trajectory, whole in zip(playing, completions, strict=True):
@@ -171,6 +171,7 @@ class MultiTurn:
             [trajectory.ids for trajectory in trajectories],
             [trajectory.mask for trajectory in trajectories],
             group=[trajectory.group for trajectory in trajectories],
+            images=[trajectory.prompt.images for trajectory in trajectories],
             generation_logprobs=[trajectory.logprobs for trajectory in trajectories],
         )
         batch.samples |= reward_columns([Reward(t.total(), {}) if t.environment else next(late) for t in trajectories])

@@ -18,13 +18,10 @@ from nemo_rl.generation.interface import Generator, Sampling
 from nemo_rl.metrics import Metrics, values
 from nemo_rl.rollouts import stored
 from nemo_rl.rollouts.multi_turn import MultiTurn
-from nemo_rl.rollouts.single_turn import TRAINING, VALIDATION, Rollout, SingleTurn, sample_seeds
+from nemo_rl.rollouts.single_turn import EXTRA, TRAINING, VALIDATION, Rollout, SingleTurn, sample_seeds
 from nemo_rl.training.interface import Weights
 
 logger = logging.getLogger(__name__)
-
-EXTRA = 3
-"""The purpose of a step's further samples."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +72,8 @@ class Rollouts:
                 self._pending[number] = self._begin(own, number, version=step - 1)
         pending = self._pending.pop(step)
         rollout = pending.scored.result()
+        if any(prompt.images for prompt in prompts):  # a checkpoint does not keep them
+            rollout.batch.images = [prompts[group].images for group in rollout.batch.samples["group"].tolist()]
         rollout.batch.samples["age"] = torch.full((len(rollout.batch),), step - 1 - pending.version)
         return rollout
 
@@ -157,8 +156,7 @@ class Rollouts:
     ) -> Callable[[], Rollout]:
         seeds = [sample_seeds(self._recipe.loop.seed, (*key, index), samples) for index in range(len(prompts))]
         score = self._turn.sample(prompts, seeds, sampling)
-        if self._recipe.policy.generation.colocated.enabled:
-            self._generator.sleep()
+        if self._recipe.policy.generation.colocated.enabled and self._generator.sleep():
             self._loaded = False
         return score
 

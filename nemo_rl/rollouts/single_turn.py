@@ -18,8 +18,8 @@ from nemo_rl.environments.registry import Environments
 from nemo_rl.generation.interface import Completion, Generator, Request, Sampling
 from nemo_rl.metrics import Count, Mean, Metrics
 
-TRAINING, VALIDATION, EVALUATION = 0, 1, 2
-"""The purposes of a sample, which keep their seeds apart."""
+TRAINING, VALIDATION, EVALUATION, EXTRA = range(4)
+"""The purposes of a sample, which keep their seeds apart. `EXTRA` is for a step's further samples."""
 _PART = "reward/"
 _MEANS = {"age": "avg_trajectory_age", "turns": "mean_turns"}
 
@@ -36,7 +36,8 @@ class Rollout:
         groups, rows = self.batch.samples["group"].tolist(), self.batch.rows("token_ids")
         return max(groups) + 1 == len(prompts) and all(
             row[: len(prompts[group].token_ids)].tolist() == list(prompts[group].token_ids)
-            for group, row in zip(groups, rows, strict=True)
+            and (not prompts[group].images or episode.source == prompts[group].source)  # ids do not tell images apart
+            for group, row, episode in zip(groups, rows, self.episodes, strict=True)
         )
 
     def metrics(self) -> Metrics:
@@ -79,6 +80,7 @@ def batch_of_groups(requests: Sequence[Request], groups: Sequence[Sequence[Compl
         [[*prompt, *completion.token_ids] for _, prompt, completion in drawn],
         [[False] * len(prompt) + [True] * len(completion.token_ids) for _, prompt, completion in drawn],
         group=[index for index, _, _ in drawn],
+        images=[requests[index].images for index, _, _ in drawn],
         generation_logprobs=[[0.0] * len(prompt) + completion.logprobs for _, prompt, completion in drawn],
     )
 
@@ -122,7 +124,7 @@ class SingleTurn:
     ) -> Callable[[], Rollout]:
         """The part that needs the generator. The function returned does the rest."""
         requests = [
-            Request(prompt.token_ids, own, new_tokens(self._policy, len(prompt.token_ids)))
+            Request(prompt.token_ids, own, new_tokens(self._policy, len(prompt.token_ids)), prompt.images)
             for prompt, own in zip(prompts, seeds, strict=True)
         ]
         return partial(self._score, prompts, requests, self._generator.generate(requests, sampling))

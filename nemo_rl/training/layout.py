@@ -50,7 +50,12 @@ def problems(
         own = list(backend_of(policy).problems(policy, config, device_type))
     except UserError as error:
         own = [str(error)]
-    return [*_arithmetic(policy, workers), *(_against_model(policy, config) if config else ()), *own]
+    return [
+        *_arithmetic(policy, workers),
+        *_for_images(policy),
+        *(_against_model(policy, config) if config else ()),
+        *own,
+    ]
 
 
 def _divisors(number: int) -> list[int]:
@@ -60,8 +65,8 @@ def _divisors(number: int) -> list[int]:
 def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
     cfg, layout = policy.parallelism, Layout.of(policy, workers)
     per_replica = layout.tp * layout.cp * layout.pp
-    if cfg.custom_parallel_plan and layout.tp > 1 and (layout.pp > 1 or cfg.lora_cfg.enabled or cfg.sequence_parallel):
-        yield f"{_KEY}.custom_parallel_plan cannot go with PP, LoRA or sequence_parallel; the built-in plan (null) can"
+    if cfg.custom_parallel_plan and layout.tp > 1 and (layout.pp > 1 or cfg.lora_cfg.enabled):
+        yield f"{_KEY}.custom_parallel_plan cannot go with PP or LoRA; the built-in plan (null) can"
     if workers % per_replica:
         (section, tp), (_, pp) = (policy.key(f"{kind}_parallel_size").rsplit(".", 1) for kind in ("tensor", "pipeline"))
         yield (
@@ -79,6 +84,21 @@ def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
         yield (
             f"{policy.key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the "
             f"{workers // layout.pp} workers of a pipeline stage; use one of {sizes}"
+        )
+
+
+def _for_images(policy: PolicyConfig) -> Iterator[str]:
+    cfg = policy.parallelism
+    if policy.is_vlm and (policy.megatron_cfg.enabled or policy.trainer):
+        name, fix = (
+            ("Megatron", "megatron_cfg.enabled=false") if not policy.trainer else (policy.trainer, "trainer=null")
+        )
+        yield f"policy.is_vlm=true, but images are not passed to {name}; train on Automodel, with policy.{fix}"
+    alone = policy.is_vlm and not cfg.lora_cfg.enabled and cfg.pipeline_parallel_size == 1
+    if cfg.automodel_kwargs.freeze_config.freeze_language_model and not alone:
+        yield (
+            f"{_KEY}.automodel_kwargs.freeze_config.freeze_language_model=true needs policy.is_vlm=true, and cannot go "
+            "with LoRA or PP; set it to false"
         )
 
 
@@ -104,7 +124,8 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
     per_layer_inputs = quirks.setting(config, "hidden_size_per_layer_input")
     if cfg.sequence_parallel and tp > 1 and (per_layer_inputs or not quirks.only_attends(config)):
         yield f"{_KEY}.sequence_parallel=true does not work with the layers of {name}; use context_parallel_size"
-    if pp > 1 and (per_layer_inputs or quirks.setting(config, "num_kv_shared_layers")):
+    deep_images = policy.is_vlm and config.model_type.startswith("qwen3_vl")
+    if pp > 1 and (per_layer_inputs or deep_images or quirks.setting(config, "num_kv_shared_layers")):
         yield f"{_KEY}.pipeline_parallel_size={pp}: the layers of {name} share more than hidden states; set it to 1"
     if pp > (layers := quirks.setting(config, "num_hidden_layers") or 1):
         key = policy.key("pipeline_parallel_size")

@@ -95,7 +95,10 @@ def _activations(policy: PolicyConfig, config: PreTrainedConfig, layout: Layout,
     family = quirks.text_config(config).model_type
     norms = 4 if family.startswith("gemma") and family != "gemma" else 2
     outside = hidden / (layout.tp if policy.parallelism.sequence_parallel else 1)
-    # A norm keeps an fp32 input and its scaled copy, and each block its input; attention keeps queries, keys,
-    # values and output; a gated MLP keeps both projections, the activation and their product.
+    # A Llama norm keeps its input alone, and Gemma's an fp32 copy, its scaled copy and the block's input. Attention
+    # keeps queries, keys, values and output. A gated MLP keeps both projections, and an expert two products more.
     attention = 2 * (heads + kv_heads) * head_size * (size + 4 * quirks.has_qk_norms(config))
-    return norms * outside * (4 + size) + 2 * hidden * size + (attention + 4 * inner * size) / layout.tp, outside * size
+    lean = not family.startswith("gemma")
+    inputs = 2 * hidden * size * (not lean or layout.tp > 1)
+    mlp = (4 if quirks.experts(config) else 2) * inner * size
+    return norms * outside * (size if lean else 4 + size) + inputs + (attention + mlp) / layout.tp, outside * size

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, Image
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.attention.row import Tree
 
@@ -104,9 +104,18 @@ def _groups(batch: Batch, units: Sequence[list[int]], share_prefixes: bool) -> l
     for unit in units:
         by_group.setdefault(group_ids[unit[0]], []).append(unit)
     ids, masks = batch.rows("token_ids"), batch.rows("token_loss_mask")
-    members = ([index for unit in group for index in unit] for group in by_group.values())
-    prefixes = (_common_prefix([ids[i] for i in indices], [masks[i] for i in indices]) for indices in members)
+    members = [[index for unit in group for index in unit] for group in by_group.values()]
+    prefixes = [_common_prefix([ids[i] for i in indices], [masks[i] for i in indices]) for indices in members]
+    if batch.images:
+        prefixes = [_alike([batch.images[i] for i in own], size) for own, size in zip(members, prefixes, strict=True)]
     return list(zip(prefixes, by_group.values(), strict=True))
+
+
+def _alike(images: list[tuple[Image, ...]], prefix: int) -> int:
+    """`prefix`, up to the first image that it would cut or that a sample lacks. Unlike images have like token ids."""
+    common = set(images[0]).intersection(*images)
+    own = (image for sample in images for image in sample if image not in common or image.places[-1] >= prefix)
+    return min([prefix, *(image.places[0] for image in own)])
 
 
 def _common_prefix(ids: list[Tensor], masks: list[Tensor]) -> int:

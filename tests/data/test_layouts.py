@@ -156,7 +156,7 @@ def test_keys_name_unusual_columns(write, read):
         ("conversation", {"messages": [Q, {"role": "assistant"}]}, {}, r"has no content"),
         ("conversation", {"messages": []}, {}, r"holds no messages"),
         ("conversation", {"messages": [Q] * 10_001}, {}, r"limit of 10,000"),
-        ("prompt", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, r"only text is supported"),
+        ("prompt", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, r"set policy.is_vlm=true"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_refused_with_the_fix(write, read, kind, row, keys, message):

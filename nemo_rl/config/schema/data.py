@@ -32,6 +32,10 @@ class RowsConfig(Section):
     """The column that holds the system message. By default `system`, if there is one."""
     tool_key: str | None = None
     """The column that holds the tools' schemas. By default `tools`, if there is one."""
+    image_key: str | None = None
+    """With `policy.is_vlm`, the column that holds the images. By default `images` or `image`, if there is one."""
+    image_folder: str | None = None
+    """Where images' relative paths start. By default the data file's folder, and failing that, the current one."""
     prompt_file: str | None = None
     """A text file whose `{}` is replaced by the first user message."""
     system_prompt_file: str | None = None

@@ -34,6 +34,8 @@ class TokenizerConfig(Section):
     """`default` is the tokenizer's own, and null joins the contents as they are; else Jinja text or a `.jinja` path."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Passed to the template, such as `enable_thinking`."""
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """With `is_vlm`, settings that replace the processor's own, such as `max_pixels` or `do_image_splitting`."""
 
 
 class OptimizerConfig(Section):
@@ -117,6 +119,17 @@ class RewardModelConfig(Section):
     """The reward model's loss."""
 
 
+class FreezeConfig(Section):
+    freeze_vision_tower: bool = False
+    """With `is_vlm`, leave the vision tower as it is. Otherwise no image reaches it, and it is never trained."""
+    freeze_language_model: bool = False
+    """With `is_vlm`, train only what turns images into embeddings."""
+
+
+class AutomodelKwargs(Section):
+    freeze_config: FreezeConfig = FreezeConfig()
+
+
 class DTensorConfig(Section):
     enabled: bool = True
     """Train on Automodel, unless `megatron_cfg.enabled` or `trainer` names another back end."""
@@ -141,6 +154,7 @@ class DTensorConfig(Section):
     custom_parallel_plan: str | None = None
     """A dict from module patterns to torch `ParallelStyle`s, or a function giving one, to replace the built-in plan."""
     lora_cfg: LoRAConfig = LoRAConfig()
+    automodel_kwargs: AutomodelKwargs = AutomodelKwargs()
 
 
 class PolicyConfig(Section):
@@ -148,6 +162,8 @@ class PolicyConfig(Section):
     """A Hub name or a folder. The one key that has no default."""
     hf_config_overrides: dict[str, Any] = Field(default_factory=dict)
     """Values that replace those of the model's `config.json`."""
+    is_vlm: bool = False
+    """Show the model the rows' images. The commands `vlm_sft` and `vlm_grpo` set it."""
     tokenizer: TokenizerConfig = TokenizerConfig()
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in; master weights are always fp32. `auto` is bfloat16 on a GPU that has it."""

@@ -46,6 +46,7 @@ class Plan:
     max_length: int | None = None
     filters: bool = True
     tempers: bool = True
+    takes_images: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """A generation worker that hosts an engine: it stages weights for it, and decides where each sample ends."""
 
 import contextlib
+import hashlib
 import itertools
 import math
 import os
@@ -16,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from nemo_rl.batch import Image
 from nemo_rl.cluster import progress, transfer
 from nemo_rl.cluster.interface import Rank, WorkerError
 from nemo_rl.cluster.venvs.build import ensure
@@ -23,7 +25,7 @@ from nemo_rl.cluster.venvs.catalogue import Venv
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.generation.engine import Job, Launch, Output
+from nemo_rl.generation.engine import Job, Launch, Output, Picture
 from nemo_rl.generation.hosted.plan import Plan
 from nemo_rl.generation.hosted.process import EngineProcess
 from nemo_rl.generation.hosted.staging import Stage, Staged
@@ -54,6 +56,7 @@ class Hosting:
 class _Sample:
     ticket: Ticket
     index: int
+    pictures: tuple[Picture, ...]
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -154,9 +157,10 @@ class HostWorker:
             self._stage.close()
         self._stage = None
 
-    def sleep(self) -> None:
+    def sleep(self) -> bool:
         if self._hosting.sleeps:
             self._call("sleep")
+        return self._hosting.sleeps
 
     def close(self) -> None:
         if self._process:
@@ -167,7 +171,9 @@ class HostWorker:
         finished: dict[int, list[Completion]] = {}
         if not self._commands:
             return finished
-        self._waiting += [_Sample(ticket, index) for ticket in tickets for index in range(len(ticket.request.seeds))]
+        for ticket in tickets:
+            pictures = tuple(map(_picture, ticket.request.images))
+            self._waiting += [_Sample(ticket, index, pictures) for index in range(len(ticket.request.seeds))]
         try:
             while self._waiting or self._running:
                 jobs, self._waiting = [self._job(sample) for sample in self._waiting], []
@@ -213,6 +219,7 @@ class HostWorker:
             ignore_eos=ignore_eos,
             stream=bool(stop.strings or self._hosting.recompute or (ignore_eos and stop.token_ids)),
             version=self._version,
+            pictures=sample.pictures,
         )
 
     def _hear(self, output: Output) -> dict[int, list[Completion]]:
@@ -241,6 +248,11 @@ class HostWorker:
         if len(group) < len(request.seeds):
             return {}
         return {number: [completion for _, completion in sorted(self._groups.pop(number).items())]}
+
+
+def _picture(image: Image) -> Picture:
+    pixels = {name: values.numpy() for name, values in image.pixels().items()}
+    return Picture(hashlib.sha256(image.file).hexdigest(), image.places, pixels)
 
 
 def start_engine(hosting: Hosting, launch: Launch, variables: dict[str, str]) -> EngineProcess:

@@ -11,10 +11,15 @@ TILE = 512
 
 @dataclass(frozen=True)
 class Reach:
-    """Queries at some row offsets may see keys at others, where their positions allow it."""
+    """Queries at some row offsets may see keys at others, where their positions allow it.
+
+    With `ahead` they see only the keys after them, which no window limits. That is the other half of an image whose
+    tokens attend both ways.
+    """
 
     queries: range
     keys: range
+    ahead: Literal["always", "in windows"] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,11 @@ class Shard:
 
 @dataclass(frozen=True)
 class Block:
-    """Slices of a query shard and a key shard. A `masked` block needs its positions compared one by one."""
+    """Slices of a query shard and a key shard. A `masked` or `ahead` block needs its positions compared one by one."""
 
     queries: slice
     keys: slice
-    kind: Literal["full", "causal", "masked"]
+    kind: Literal["full", "causal", "masked", "ahead"]
 
 
 def blocks(reaches: Sequence[Reach], queries: Shard, keys: Shard, window: int | None, tiled: bool) -> list[Block]:
@@ -60,7 +65,18 @@ def blocks(reaches: Sequence[Reach], queries: Shard, keys: Shard, window: int | 
                 for columns in _halves(k):
                     yield from cut(rows, columns)
 
-    return [block for reach in reaches for block in cut(queries.within(reach.queries), keys.within(reach.keys))]
+    found: list[Block] = []
+    for reach in reaches:
+        q, k = queries.within(reach.queries), keys.within(reach.keys)
+        if not reach.ahead:
+            found += cut(q, k)
+        elif window or reach.ahead == "always":
+            found += (Block(rows, columns, "ahead") for rows in _tiles(q) for columns in _tiles(k))
+    return found
+
+
+def _tiles(span: slice) -> list[slice]:
+    return [slice(start, min(start + TILE, span.stop)) for start in range(span.start, span.stop, TILE)]
 
 
 def _halves(span: slice) -> list[slice]:

@@ -19,7 +19,7 @@ class Ring:
     def __init__(
         self, reaches: Sequence[Reach], shards: Sequence[Shard], group: ProcessGroup | None, device: torch.device
     ) -> None:
-        self._reaches, self._shards, self._group = reaches, shards, group
+        self.reaches, self._shards, self._group = list(reaches), shards, group
         self._rank = group.rank() if group else 0
         self._positions = [torch.tensor(shard.positions, device=device) for shard in shards]
         self._blocks: dict[tuple[int, int | None, bool], list[Block]] = {}
@@ -35,12 +35,13 @@ class Ring:
         source = (self._rank - hop) % self.size
         if (name := (source, spec.window, tiled)) not in self._blocks:
             own, other = self._shards[self._rank], self._shards[source]
-            self._blocks[name] = blocks(self._reaches, own, other, spec.window, tiled)
+            self._blocks[name] = blocks(self.reaches, own, other, spec.window, tiled)
         for block in self._blocks[name]:
             keep = None
-            if block.kind == "masked":
+            if block.kind in ("masked", "ahead"):
                 gap = self._positions[self._rank][block.queries, None] - self._positions[source][block.keys]
                 keep = (gap >= 0) & (gap < spec.window) if spec.window else gap >= 0
+                keep = gap < 0 if block.kind == "ahead" else keep
             yield block.queries, block.keys, block.kind == "causal", keep
 
     def pass_on(self, tensors: Sequence[Tensor], needed: bool = True) -> Callable[[], Sequence[Tensor]]:

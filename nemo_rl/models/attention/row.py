@@ -83,6 +83,10 @@ class RowAttender:
         shards = [Shard(offsets.tolist(), row.positions[offsets].tolist()) for offsets in parts]
         self._ring = Ring(row.reaches, shards, ring, held.device)
 
+    def extend(self, reaches: Sequence[Reach]) -> None:
+        """Let tokens see more than the row says. It must come before the first layer."""
+        self._ring.reaches += reaches
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         if not (self._ulysses and self._group):
             return self._ring.attend(query, key, value, spec).transpose(1, 2)

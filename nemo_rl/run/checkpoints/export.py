@@ -15,6 +15,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from nemo_rl import durable
 from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.config.schema.recipe import RECIPES
+from nemo_rl.data.tokenizer import processor_of
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import files, lora
 from nemo_rl.models.loading import model_folder, skeleton
@@ -29,10 +30,13 @@ BUCKET_BYTES = 1 << 30
 
 
 def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, base: Path) -> None:
-    """The tokenizer with its chat template, and the generation config of the model in `base`."""
+    """The tokenizer with its chat template, any processor, and the generation config of the model in `base`."""
     tokenizer.save_pretrained(folder)
-    if (generation := base / "generation_config.json").exists():
-        shutil.copyfile(generation, folder / generation.name)
+    if processor := processor_of(tokenizer):
+        processor.save(folder)
+    for file in (base / "generation_config.json", base / "video_preprocessor_config.json"):
+        if file.exists():
+            shutil.copyfile(file, folder / file.name)
 
 
 @contextmanager

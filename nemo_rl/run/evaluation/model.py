@@ -49,6 +49,8 @@ def open_model(policy: PolicyConfig) -> StoredModel:
             saved = SavedModel(folder)
             policy = _policy_of(folder, saved, policy)
     config = load_config(policy)
+    if PreTrainedConfig.get_config_dict(model_folder(policy.model_name, weights=False))[0].get("is_vlm"):
+        config = load_config(policy := policy.model_copy(update={"is_vlm": True}))  # as it was trained
     if (saved and saved.scalar_head) or any("SequenceClassification" in kind for kind in config.architectures or ()):
         raise UserError(f"policy.model_name={name} is a reward model, which writes no replies; name a language model")
     return StoredModel(policy, config, saved)

@@ -71,7 +71,7 @@ def _load_prompts(recipe: EvalRecipe, policy: PolicyConfig, tokenizer: PreTraine
             "default"
         ]
     [(key, config)] = data.datasets("validation").items()
-    (source := Source(config, key, "prompt", own_rewards=own)).check()
+    (source := Source(config, key, "prompt", own_rewards=own, images=policy.is_vlm)).check()
     encoder = Encoder(data, policy, tokenizer, "prompt", only_last_turn=False)
     (dataset := Dataset([Part(source, range(len(source)))], encoder.encode)).require_usable()
     return dataset

@@ -1,5 +1,6 @@
 """The two attenders, each made for one forward pass: one fills the prompts' rows, one decodes a token."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from nemo_rl.generation.backends.builtin.cache import Pool
 from nemo_rl.generation.backends.builtin.samples import Group, Sample
+from nemo_rl.models.attention.blocks import Reach, Shard
+from nemo_rl.models.attention.ring import Ring
 from nemo_rl.models.hook import AttentionSpec
 
 _QUERY_BLOCK = 512
@@ -17,8 +20,13 @@ _QUERY_BLOCK = 512
 class Prefill:
     """Attends within each of the prompts that lie end to end in one row, and stores them in the pool's last rows."""
 
-    def __init__(self, prompts: Pool[Group], lengths: Sequence[int]) -> None:
+    def __init__(self, prompts: Pool[Group], lengths: Sequence[int], ahead: Sequence[Reach] = ()) -> None:
         prompts.reach(max(lengths))
+        self._both_ways = None
+        if ahead:  # images whose tokens see later ones, which the trainer's attention knows how to do
+            own = itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(lengths)]))
+            reaches, row = [*(Reach(span, span) for span in own), *ahead], range(sum(lengths))
+            self._both_ways = Ring(reaches, [Shard(row, row)], None, prompts.tensors[0].device)
         self._layers = iter(prompts.layers)
         self._first_row = len(prompts.owners) - len(lengths)
         self._lengths = list(lengths)
@@ -30,7 +38,10 @@ class Prefill:
         for row, (q, k, v) in enumerate(zip(*pieces, strict=True), self._first_row):
             keys[row, :, : k.shape[2]] = k[0]
             values[row, :, : v.shape[2]] = v[0]
-            outputs.append(_causal(q, k, v, spec).transpose(1, 2))
+            if not self._both_ways:
+                outputs.append(_causal(q, k, v, spec).transpose(1, 2))
+        if self._both_ways:
+            return self._both_ways.attend(query.to(values.dtype), key.to(values.dtype), value, spec).transpose(1, 2)
         return torch.cat(outputs, dim=1)
 
 

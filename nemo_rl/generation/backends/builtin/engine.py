@@ -2,15 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import nn
 
 from nemo_rl.config.schema.generation import BuiltinConfig
 from nemo_rl.generation.backends.builtin.attention import Decode, Prefill
 from nemo_rl.generation.backends.builtin.cache import Pool, probe
 from nemo_rl.generation.backends.builtin.memory import Plan, plans
-from nemo_rl.generation.backends.builtin.samples import Group, Sample, extend
+from nemo_rl.generation.backends.builtin.samples import Group, Sample, extend, scene_of
 from nemo_rl.generation.interface import Sampling
 from nemo_rl.generation.stopping import StopRule
 
@@ -21,7 +21,7 @@ _PREFILL_TOKENS = 2048
 class Engine:
     """Runs a model that was built with our attention hook. It keeps no keys or values between calls."""
 
-    def __init__(self, model: nn.Module, device: torch.device, limits: BuiltinConfig, stop: StopRule) -> None:
+    def __init__(self, model: Any, device: torch.device, limits: BuiltinConfig, stop: StopRule) -> None:
         self._model = model
         self._device = device
         self._limits = limits
@@ -55,12 +55,14 @@ class Engine:
         prompts.owners += groups
         lengths = [len(group.prompt) for group in groups]
         ends = self._tensor(lengths).cumsum(0) - 1
+        scene = scene_of(groups, self._device)
         logits = self._model(
             input_ids=self._tensor([token for group in groups for token in group.prompt])[None],
             position_ids=self._tensor([position for length in lengths for position in range(length)])[None],
             use_cache=False,
             logits_to_keep=ends,
-            attender=Prefill(prompts, lengths),
+            attender=Prefill(prompts, lengths, scene.ahead(self._model.config) if scene else ()),
+            **({"scene": scene} if scene else {}),
         ).logits[0]
         if len(logits) > len(ends):  # a model that ignores `logits_to_keep`
             logits = logits[ends]

@@ -12,9 +12,10 @@ from transformers import Cache
 
 from nemo_rl.config.schema.generation import BuiltinConfig
 from nemo_rl.generation.backends.builtin.memory import GIB, never_fits
-from nemo_rl.generation.backends.builtin.samples import Group, Sample, extend
+from nemo_rl.generation.backends.builtin.samples import Group, Sample, extend, scene_of
 from nemo_rl.generation.interface import Sampling
 from nemo_rl.generation.stopping import StopRule
+from nemo_rl.models.vision import Scene
 
 
 class FallbackEngine:
@@ -34,7 +35,7 @@ class FallbackEngine:
     def complete(self, groups: Sequence[Group], sampling: Sampling) -> Iterator[None]:
         """Extend every sample until it ends, with a pause after each decoding step."""
         for group, rows in [(group, self._batch_size(group)) for group in groups]:
-            logits, cache = self._forward([group.prompt], 0, None)
+            logits, cache = self._forward([group.prompt], 0, None, scene_of([group], self._device))
             extend(group.samples, logits, sampling, self._stop)
             for samples in batched(group.unfinished(), rows):
                 yield from self._decode(samples, copy.deepcopy(cache), sampling)
@@ -61,10 +62,13 @@ class FallbackEngine:
             samples = [samples[row] for row in rows]
             yield
 
-    def _forward(self, tokens: list[list[int]], start: int, cache: Cache | None) -> tuple[Tensor, Cache | None]:
+    def _forward(
+        self, tokens: list[list[int]], start: int, cache: Cache | None, scene: Scene | None = None
+    ) -> tuple[Tensor, Cache | None]:
         ids = torch.tensor(tokens, device=self._device)
         positions = torch.arange(start, start + ids.shape[1], device=self._device).expand_as(ids)
         optional = {"position_ids": positions, "logits_to_keep": 1, "use_cache": True, self._cache_name: cache}
-        output = self._model(input_ids=ids, **{name: v for name, v in optional.items() if name in self._arguments})
+        arguments = {name: value for name, value in optional.items() if name in self._arguments}
+        output = self._model(input_ids=ids, **arguments, **({"scene": scene} if scene else {}))
         cache = output.get(self._cache_name)
         return output.logits[:, -1], cache if isinstance(cache, Cache) else None

@@ -1,16 +1,15 @@
 """A worker's own copy of the model, for when the trainer's is elsewhere or in pieces."""
 
-import copy
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from nemo_rl.generation.ledger import Ledger
 from nemo_rl.models.files import stored_tensors
-from nemo_rl.models.linear import use_fast_linear
+from nemo_rl.models.loading import instantiate
 from nemo_rl.models.quirks import attention_implementation
 
 
@@ -20,11 +19,8 @@ class Replica:
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> None:
         # In fp32, so that buffers such as RoPE frequencies are the trainer's. The parameters' pages are never touched.
         with no_init_weights():
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention_implementation(config)
-            )
+            model = instantiate(config, attention_implementation(config))
         model.tie_weights()
-        use_fast_linear(model)
         for parameter in model.requires_grad_(False).parameters():
             kind = dtype if parameter.is_floating_point() else parameter.dtype
             parameter.data = torch.empty_like(parameter, dtype=kind, device=device)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from nemo_rl.cluster import progress
 from nemo_rl.generation.backends.builtin.sampler import draw
 from nemo_rl.generation.interface import Completion, Request, Sampling
 from nemo_rl.generation.stopping import StopRule
+from nemo_rl.models.vision import Scene
 
 
 class Group:
@@ -17,6 +19,8 @@ class Group:
     def __init__(self, request: Request) -> None:
         self.prompt = list(request.prompt)
         self.max_new_tokens = request.max_new_tokens
+        self.images = request.images
+        self.first_position = len(self.prompt) - sum(image.spared for image in self.images)
         self.samples = [Sample(self, seed) for seed in request.seeds]
 
     def unfinished(self) -> list["Sample"]:
@@ -36,11 +40,20 @@ class Sample:
     @property
     def position(self) -> int:
         """Of the newest token, which the model has yet to read."""
-        return len(self.group.prompt) + len(self.token_ids) - 1
+        return self.group.first_position + len(self.token_ids) - 1
 
     def completion(self) -> Completion:
         assert self.finish_reason
         return Completion(self.token_ids, self.logprobs, self.finish_reason)
+
+
+def scene_of(groups: Sequence[Group], device: torch.device) -> Scene | None:
+    """The images of prompts that lie end to end, if they have any."""
+    if not any(group.images for group in groups):
+        return None
+    ids = torch.tensor([token for group in groups for token in group.prompt], device=device)
+    offsets = torch.arange(len(ids), device=device).split([len(group.prompt) for group in groups])
+    return Scene(ids, zip((group.images for group in groups), offsets, strict=True))
 
 
 def extend(samples: Sequence[Sample], logits: Tensor, sampling: Sampling, stop: StopRule) -> None:

@@ -67,9 +67,10 @@ class Worker:
         self._replica.end_refit()
         self._model = self._replica.model
 
-    def sleep(self) -> None:
+    def sleep(self) -> bool:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # the cache's blocks have the wrong sizes for training
+        return False
 
     def close(self) -> None:
         self._model = self._replica = self._engine = None

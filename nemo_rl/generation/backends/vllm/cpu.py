@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from vllm import _cpu_ops as ops
 from vllm.platforms.cpu import CpuPlatform
-from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionMetadataBuilder
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -40,9 +40,9 @@ def _attend(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Te
     if call["alibi_slopes"] is not None or call["s_aux"] is not None or call["causal"] is not True:
         raise NotImplementedError("on a CPU, vLLM has only causal attention, with no ALiBi and no sinks")
     edges, size, window = call["query_start_loc"].tolist(), key_cache.shape[2], call["sliding_window"]
-    for start, end, length, blocks in zip(
-        edges, edges[1:], call["seq_lens"].tolist(), call["block_table"], strict=False
-    ):
+    images = call["scheduler_metadata"].mm_prefix_range or {}
+    requests = zip(edges, edges[1:], call["seq_lens"].tolist(), call["block_table"], strict=False)
+    for request, (start, end, length, blocks) in enumerate(requests):
         # Blocks that have left the window belong to others by now.
         first = max(0, length - (end - start) - window + 1) if window > 0 else 0
         used = blocks[: -(-length // size)].long()
@@ -52,10 +52,21 @@ def _attend(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Te
         scores = query[start:end].transpose(0, 1).unflatten(0, (len(keys), -1)) @ keys.mT * call["scale"]
         if cap := call["softcap"]:
             scores = cap * (scores / cap).tanh()
-        behind = torch.arange(length - (end - start), length)[:, None] - torch.arange(first, length)
-        hidden = (behind < 0) | (behind >= window) if window > 0 else behind < 0
+        here, there = torch.arange(length - (end - start), length)[:, None], torch.arange(first, length)
+        hidden = here < there
+        for low, high in images.get(request, ()):
+            hidden &= (here < low) | (there > high)
+        if window > 0:
+            hidden |= here - there >= window
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1, dtype=torch.float32).to(values.dtype)
         output[start:end] = (weights @ values).flatten(0, 1).transpose(0, 1)
+
+
+def _with_images(builder: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
+    """Pass on which tokens attend both ways, in the argument that only the real kernel would read."""
+    metadata = _build(builder, common_prefix_len, common_attn_metadata, **options)
+    metadata.mm_prefix_range, metadata.scheduler_metadata = common_attn_metadata.mm_req_doc_ranges, metadata
+    return metadata
 
 
 def _tokens(states: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,6 +100,15 @@ def _positions(states: Tensor, edges: Tensor, done: Tensor, positions: Tensor, l
     rows, offsets = _tokens(states, edges)
     positions[: len(rows)] = done[rows] + offsets
     lengths.zero_()[: len(states)] = done[states] + edges[: len(states) + 1].diff()
+
+
+def _positions_on_axes(
+    positions: Tensor, prompts: Tensor, shifts: Tensor, states: Tensor, edges: Tensor, lengths: Tensor, done: Tensor
+) -> None:
+    rows, offsets = _tokens(states, edges)
+    plain = done[rows] + offsets
+    given = prompts.unflatten(0, (-1, len(positions)))[rows, :, plain].T
+    positions[:, : len(rows)] = given.where(plain < lengths[rows], plain + shifts[rows])
 
 
 def _decode_inputs(
@@ -136,6 +156,7 @@ ops.gather_block_table_cpu = _gather_blocks
 ops.compute_slot_mapping_cpu = _map_slots
 ops.prepare_prefill_inputs_cpu = _prefill_inputs
 ops.prepare_pos_seq_lens_cpu = _positions
+ops.prepare_mrope_positions_cpu = _positions_on_axes
 ops.combine_sampled_and_draft_tokens_cpu = _decode_inputs
 ops.post_update_cpu = _record
 ops.gumbel_sample_cpu = _draw
@@ -144,4 +165,6 @@ ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 ops.cpu_attn_reshape_and_cache = _store
 ops.cpu_attention_with_kv_cache = _attend
 CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # any
+CPUAttentionBackend.supports_mm_prefix = classmethod(lambda _: True)
+_build, CPUAttentionMetadataBuilder.build = CPUAttentionMetadataBuilder.build, _with_images
 topk_topp_sampler.HAS_TRITON = False  # Triton's interpreter only gets vLLM past its check for Triton

@@ -5,9 +5,11 @@
 import os
 from typing import Any
 
+import torch
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 from vllm.sampling_params import RequestOutputKind
 
 from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
@@ -54,7 +56,32 @@ class VllmEngine(Engine):
             output_kind=RequestOutputKind.DELTA if job.stream else RequestOutputKind.FINAL_ONLY,
         )
         prompt = {"type": "token", "prompt_token_ids": job.prompt, "cache_salt": f"version {job.version}"}
-        self._engine.add_request(str(job.id), prompt, parameters)
+        self._engine.add_request(str(job.id), prompt | (self._images(job) if job.pictures else {}), parameters)
+
+    def _images(self, job: Job) -> dict[str, Any]:
+        """As vLLM's processor would leave them. It is passed by, so that ids and pixels are the trainer's own."""
+        items, places = [], []
+        for picture in job.pictures:
+            pixels = {name: torch.from_numpy(values) for name, values in picture.pixels.items()}
+            if "pixel_attention_mask" in pixels:  # SmolVLM's tiles lie along a second axis
+                pixels = {name: values[0] for name, values in pixels.items()}
+            pixels["num_patches"] = torch.tensor([len(pixels["pixel_values"])])
+            if "image_position_ids" in pixels:
+                pixels["pixel_position_ids"] = pixels.pop("image_position_ids")
+            pixels["pixel_values"] = pixels["pixel_values"].to(self._engine.model_config.dtype)
+            fields = self._engine.renderer.get_mm_processor()._get_mm_fields_config(pixels, {})
+            items += MultiModalKwargsItems.from_hf_inputs(pixels, fields)["image"]
+            span = torch.arange(picture.places[0], picture.places[-1] + 1)
+            places.append(
+                PlaceholderRange(picture.places[0], len(span), torch.isin(span, torch.tensor(picture.places)))
+            )
+        return {
+            "type": "multimodal",
+            "mm_kwargs": MultiModalKwargsItems({"image": items}),
+            "mm_placeholders": {"image": places},
+            # vLLM encodes an image once for each hash, and would keep the result through a refit.
+            "mm_hashes": {"image": [f"{picture.digest} {job.version}" for picture in job.pictures]},
+        }
 
     def abort(self, ids: list[int]) -> None:
         self._engine.abort_request(list(map(str, ids)))

@@ -6,7 +6,8 @@ _FIXED = ("model", "dtype", "max_model_len", "enable_sleep_mode", "worker_extens
 
 
 def plan(setting: Setting) -> Plan:
-    cfg, kwargs = setting.policy.generation.vllm_cfg, setting.policy.generation.vllm_kwargs
+    policy = setting.policy
+    cfg, kwargs = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
     tp, size = cfg.tensor_parallel_size, cfg.tensor_parallel_size * cfg.pipeline_parallel_size
     spans_nodes = size > setting.pool.workers_per_node
     executor = cfg.distributed_executor_backend or ("external_launcher" if spans_nodes else "mp" if size > 1 else "uni")
@@ -21,8 +22,14 @@ def plan(setting: Setting) -> Plan:
         "load_format": setting.load_format(cfg.load_format),
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",  # the model's own sampling defaults and end tokens must not apply
-        "skip_tokenizer_init": True,
-        "language_model_only": True,  # an image processor would need the tokenizer
+        "skip_tokenizer_init": not policy.is_vlm,  # vLLM's processor needs it, to size the memory for images
+        "language_model_only": not policy.is_vlm,
+    }
+    for_images = {
+        "tokenizer": policy.tokenizer.name or policy.model_name,
+        "mm_processor_kwargs": policy.tokenizer.processor_kwargs,
+        "limit_mm_per_prompt": {"video": 0, "audio": 0},
+        "mm_processor_cache_gb": 0,  # images come processed
     }
     keys = "vllm_cfg.tensor_parallel_size × pipeline_parallel_size"
     problems = [
@@ -58,7 +65,8 @@ def plan(setting: Setting) -> Plan:
         processes="worker" if executor == "external_launcher" else "node",
         precision=cfg.precision,
         max_length=cfg.max_model_len,
-        options=options | kwargs,
+        takes_images=True,
+        options=(for_images if policy.is_vlm else {}) | options | kwargs,
         variables=variables | {name: str(value) for name, value in (cfg.env_vars or {}).items()},
         problems=problems,
     )

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl import env_vars, plugins
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.models import files, lora, quirks
+from nemo_rl.models import files, lora, quirks, vision
 from nemo_rl.models.hook import hook_recurrent_layers
 from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers, skeleton
 from nemo_rl.models.parallel import experts
@@ -47,10 +47,17 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> Part:
     layers = _keep_stage(model, head_name, mesh)
     hook_recurrent_layers(model)
     if mesh.tp and cfg.custom_parallel_plan:
+        if cfg.sequence_parallel:
+            logger.warning(
+                "policy.dtensor_cfg.custom_parallel_plan replaces the built-in plan, so sequence_parallel=true has "
+                "no effect."
+            )
         _apply_custom_plan(model, cfg.custom_parallel_plan, mesh)
     elif mesh.tp:
         for module in apply_tensor_parallel(model, list(layers.values()), mesh.devices["tp"], mesh.sequence_parallel):
             mark_tp_replica_gradient_reduction(module, "sum")
+    if quirks.takes_images(spec.config):
+        _place_towers(model, mesh, cfg.activation_checkpointing)
     mirrored = tied is not None and (mesh.stages > 1 or not _retie(embedding, head, policy))
     if mirrored:  # or Automodel would tie them whatever their placements
         model.config.tie_word_embeddings = quirks.text_config(model.config).tie_word_embeddings = False
@@ -77,7 +84,7 @@ def _name_of(model: nn.Module, wanted: nn.Module) -> str:
 
 
 def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch.dtype) -> None:
-    model.requires_grad_(False)  # a vision or audio tower stays so: text does not reach it
+    model.requires_grad_(False)  # a tower that no input reaches stays so
     if spec.frozen:
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)  # nothing to accumulate, so no masters
@@ -86,8 +93,28 @@ def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch
         if spec.scalar_head:
             head.requires_grad_(True)
     else:
-        decoder(model).requires_grad_(True)
-        head.requires_grad_(True)
+        frozen = spec.policy.dtensor_cfg.automodel_kwargs.freeze_config
+        for module in (decoder(model), head):
+            module.requires_grad_(not frozen.freeze_language_model)
+        for name, module in vision.towers(model).items() if quirks.takes_images(spec.config) else ():
+            # By name, as in Automodel: so Qwen's and Gemma 4's projections count as part of the tower.
+            module.requires_grad_(not (frozen.freeze_vision_tower and ("vision" in name or "visual" in name)))
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise UserError(
+                "policy.dtensor_cfg.automodel_kwargs.freeze_config leaves nothing to train; unfreeze a part"
+            )
+
+
+def _place_towers(model: Any, mesh: AutomodelMesh, recompute: bool) -> None:
+    """Each rank of the first stage runs whole towers, on the images of its own tokens."""
+    for name, tower in vision.towers(model).items():
+        if mesh.stage > 0:
+            setattr(model.model, name, None)
+        for module in tower.modules():
+            if mesh.sequence_parallel:
+                mark_tp_replica_gradient_reduction(module, "sum")
+            for layer in module if recompute and isinstance(module, nn.ModuleList) else ():
+                layer.forward = partial(_checkpointed, layer.forward)
 
 
 class _Elsewhere(nn.Module):
@@ -164,6 +191,10 @@ class _Parallelizer(ModelParallelizer):
 
     def _validate_tp_mesh(self, model: nn.Module, tp_mesh: object) -> None:
         pass
+
+    def _apply_fsdp_sharding(self, module: Any, *args: Any, **kwargs: Any) -> None:
+        """A tower stays in the root's unit. Ranks run it unequally often, so its layers must need no collective."""
+        super()._apply_fsdp_sharding(decoder(module) if quirks.takes_images(module.config) else module, *args, **kwargs)
 
     def _fully_shard_module(self, module: nn.Module, **kwargs: Any) -> nn.Module:
         return module if isinstance(module, _Elsewhere) else super()._fully_shard_module(module, **kwargs)

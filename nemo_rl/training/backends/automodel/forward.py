@@ -1,6 +1,7 @@
 """The forward pass of a Hugging Face model under FSDP2."""
 
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,11 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 
 from nemo_rl.batch import Batch
+from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import decoder
 from nemo_rl.models.parallel.local import local
+from nemo_rl.models.vision import Scene
 from nemo_rl.objectives.interface import Head
 from nemo_rl.training.backends.automodel.part import Part
 from nemo_rl.training.forward import Forward, Pass
@@ -22,6 +25,7 @@ class AutomodelForward(Forward):
     def __init__(self, part: Part, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
         super().__init__(spec, mesh, device)
         self._part, self._decoder = part, decoder(part.model)
+        self._config = spec.config
         self._flat = quirks.takes_flat_rows(spec.config)
         # FSDP gathers a module's weights only around the methods that it knows of.
         for module in filter(None, (part.model, part.head)):
@@ -33,14 +37,20 @@ class AutomodelForward(Forward):
         return self._part.model.gathered(lambda received: run(work, head, received), received)
 
     def decode(self, work: Pass, received: Tensor | None) -> Tensor:
+        if work.batch.images and not quirks.takes_images(self._config):
+            raise UserError("a batch has images, but one of the run's models was built for text; set its is_vlm=true")
         if not self._flat:
             return self._decode_padded(work.batch)
         row, held = work.attender.row, work.attender.held
         work.attender.received = received
-        inputs = {"input_ids": row.token_ids[None, held]} if received is None else {"inputs_embeds": received}
-        return self._decoder(**inputs, position_ids=row.positions[None, held], attender=work.attender, use_cache=False)[
-            0
-        ]
+        inputs: dict[str, Any] = {"position_ids": row.positions[None, held]}
+        inputs |= {"input_ids": row.token_ids[None, held]} if received is None else {"inputs_embeds": received}
+        if quirks.takes_images(self._config):
+            samples = zip(work.batch.images, row.offsets.split(row.lengths), strict=False)
+            scene = Scene(row.token_ids, samples, held, self.offsets(work.attender))
+            work.attender.extend(scene.ahead(self._config))
+            inputs |= {"scene": scene} if received is None else scene.positions
+        return self._decoder(**inputs, attender=work.attender, use_cache=False)[0]
 
     def _decode_padded(self, batch: Batch) -> Tensor:
         """With the model's own attention, a row for each sample. Padding comes last, so no token sees it."""

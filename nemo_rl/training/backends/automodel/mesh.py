@@ -38,7 +38,7 @@ class AutomodelMesh(Mesh):
         self.devices: DeviceMesh = context.device_mesh
         self.experts: DeviceMesh | None = context.moe_mesh
         groups = {axis: self.devices[axis].get_group() for axis in ("tp", "cp", "pp") if self.devices[axis].size() > 1}
-        super().__init__(**groups, sequence_parallel=config.sequence_parallel)
+        super().__init__(**groups, sequence_parallel=config.sequence_parallel and not config.custom_parallel_plan)
         self.averaged = self.stage_size // sizes.tp_size  # by FSDP
 
     def held(self, length: int, device: torch.device) -> Tensor:

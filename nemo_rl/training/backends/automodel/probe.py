@@ -13,6 +13,7 @@ from nemo_rl.training.forward import Forward
 from nemo_rl.training.packing import MicroBatch
 
 TESTED = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "gemma2", "gemma3_text", "gemma4_text"}
+TESTED |= {"qwen2_5_vl_text", "qwen3_vl_text"}
 # The mean difference of log-probs that rounding explains.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
@@ -27,10 +28,11 @@ def probe(model: Any, forward: Forward) -> None:
     work = forward.prepare(MicroBatch(batch, [Tree(1, 0), Tree(1, 0)], [0, 1]))
     ours = forward(work, TokenLogprobs(), None)["logprobs"].view(2, 12)[:, 1:]
 
-    hooked, ids = model.config._attn_implementation, ids.to(ours.device)
-    model.config._attn_implementation = "eager"
+    config = quirks.text_config(model.config)
+    hooked, ids = config._attn_implementation, ids.to(ours.device)
+    config._attn_implementation = "eager"
     logits = model(input_ids=ids, use_cache=False).logits
-    model.config._attn_implementation = hooked
+    config._attn_implementation = hooked
     own = logits[:, :-1].float().log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
     if (gap := float((ours - own).abs().mean())) > _TOLERANCE[forward.dtype]:
         raise UserError(

@@ -1,0 +1,107 @@
+"""A row's images: which they are, where in its text they stand, and their files."""
+
+import base64
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from PIL import Image, ImageOps
+
+from nemo_rl.data.layouts import Sample
+from nemo_rl.data.messages import IMAGE, as_structure
+from nemo_rl.data.readers.rows import MAX_ROW_BYTES, BadRow, show
+
+TAG = "<image>"
+"""How people mark an image's place in text."""
+MAX_IMAGES, MAX_PIXELS = 256, 64_000_000
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+
+def place_images(sample: Sample, cell: Any, folders: list[Path], *, whole: bool) -> None:
+    """Give each message the files of its images, and `IMAGE` in its text for each. `cell` lists those that it lacks.
+
+    Unless `whole`, only each file's header is read.
+    """
+    listed = _listed(cell)
+    for reply in sample.replies or [[]]:  # Each side of a pair is a conversation of its own.
+        turns, waiting = [dict(turn) for turn in (*sample.context, *reply)], list(listed)
+        asking = [turn for turn in turns if turn["role"] != "assistant"]
+        if any("images" in turn for turn in turns if turn["role"] == "assistant"):
+            raise BadRow("an assistant's message has an image, which the model cannot write; move it to the user's")
+        if waiting and not any("images" in turn for turn in asking):
+            if asking and not any(TAG in turn["content"] for turn in asking):
+                first = next((turn for turn in asking if turn["role"] == "user"), asking[0])
+                first["content"] = TAG * len(waiting) + first["content"]
+            for turn in asking:
+                turn |= {"content": turn["content"].replace(TAG, IMAGE), "images": [None] * turn["content"].count(TAG)}
+        given = [image for turn in asking for image in turn.get("images", ())]
+        if len(given) > MAX_IMAGES:
+            raise BadRow(f"the row has {len(given):,} images, more than the limit of {MAX_IMAGES}")
+        if (marked := sum(image is None for image in given)) != len(waiting):
+            raise BadRow(f"the row lists {len(waiting)} image(s), but its text has a place for {marked}; give one each")
+        for turn in asking:
+            found = [waiting.pop(0) if image is None else image for image in turn.pop("images", ())]
+            turn |= {"images": [_read(image, folders, whole) for image in found]} if found else {}
+        context, reply[:] = turns[: len(sample.context)], turns[len(sample.context) :]
+    sample.context = context  # pyright: ignore[reportPossiblyUnboundVariable]
+
+
+def _listed(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        cell = as_structure(cell, "images")
+    cells = cell if isinstance(cell, list) else [cell]
+    return [one for one in cells if one is not None and one == one and not (isinstance(one, str) and not one.strip())]
+
+
+def _read(image: Any, folders: list[Path], whole: bool) -> bytes:
+    if isinstance(image, dict):  # as `datasets` stores one, or OpenAI's `image_url`
+        image = image.get("bytes") or image.get("path") or image.get("url") or image
+    name = f"the image {show(image)}" if not isinstance(image, bytes) else f"an image of {len(image):,} bytes"
+    try:
+        if isinstance(image, Image.Image):
+            image.save(source := io.BytesIO(), "PNG")
+        elif isinstance(image, bytes):
+            source = io.BytesIO(image)
+        elif isinstance(image, str) and image.lstrip().startswith("data:"):
+            source = io.BytesIO(base64.b64decode(image.partition(";base64,")[2]))
+        else:
+            name = f"the image {(path := _find(image, folders))}"
+            source = path.open("rb")
+        with source, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            if (size := source.seek(0, io.SEEK_END)) > MAX_ROW_BYTES:
+                raise BadRow(f"{name} has {size:,} bytes, more than the limit of {MAX_ROW_BYTES >> 20} MiB; shrink it")
+            picture = Image.open(source, formats=FORMATS)
+            if picture.width * picture.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if not whole:
+                return b""
+            picture.load()
+            source.seek(0)
+            return source.read()
+    except Image.DecompressionBombError:
+        raise BadRow(f"{name} has more than the limit of {MAX_PIXELS:,} pixels; shrink it") from None
+    except Image.UnidentifiedImageError:
+        raise BadRow(f"{name} is damaged, or is none of {', '.join(FORMATS)}; replace it") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these.
+        raise BadRow(f"{name} cannot be read ({error}); replace it") from error
+
+
+def _find(name: Any, folders: list[Path]) -> Path:
+    if not isinstance(name, str | Path):
+        raise BadRow(f"an image must be a path, bytes or a data URL, but one is {show(name)}")
+    name = str(name).strip()
+    if name.startswith("file://"):
+        name = unquote(name.removeprefix("file://"))
+    elif "://" in name:
+        raise BadRow(f"the image {show(name)} is on the web, and is not fetched; download it, and give its path")
+    tried = [folder / Path(form).expanduser() for form in (name, name.replace("\\", "/")) for folder in folders]
+    if found := next(filter(Path.is_file, tried), None):
+        return found
+    raise BadRow(f"the image {tried[0]} is missing; mend the path, or set the dataset's image_folder")
+
+
+def decoded(file: bytes) -> Image.Image:
+    """The picture, upright if a camera stored it on its side."""
+    return ImageOps.exif_transpose(Image.open(io.BytesIO(file), formats=FORMATS))

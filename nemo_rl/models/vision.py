@@ -1,0 +1,143 @@
+"""How images enter a language model: a tower's features take the place of some tokens' embeddings.
+
+transformers does this for whole padded samples. Here it is done for any part of a flat row, so the model's own
+`get_image_features` and its decoder are called, and what stands between them is not.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from nemo_rl.batch import Image
+from nemo_rl.errors import UserError
+from nemo_rl.models.attention.blocks import Reach
+from nemo_rl.models.quirks import looks_ahead
+
+
+def towers(model: Any) -> dict[str, nn.Module]:
+    """The modules that turn pixels into embeddings: the tower, and whatever projects its output."""
+    beside = dict(model.model.named_children())
+    return {
+        name: module for name, module in beside.items() if module is not model.get_decoder() and "audio" not in name
+    }
+
+
+def rotary_positions(length: int, images: Sequence[Image]) -> Tensor:
+    """One sample's [3, length] positions in time, height and width (Wang et al., 2024), or 3 × the plain ones."""
+    positions = torch.arange(length).repeat(3, 1)
+    for image in images:
+        if image.grid:
+            first, end, cells = image.places[0], image.places[-1] + 1, torch.arange(len(image.places))
+            positions[:, first:end] = positions[0, first] + torch.stack(
+                [cells * 0, cells // image.grid[1], cells % image.grid[1]]
+            )
+            positions[:, end:] -= image.spared
+    return positions
+
+
+def _runs(offsets: Iterable[int]) -> list[range]:
+    """Ascending offsets as stretches of adjacent ones."""
+    stretches = (list(run) for _, run in itertools.groupby(enumerate(offsets), lambda pair: pair[1] - pair[0]))
+    return [range(run[0][1], run[-1][1] + 1) for run in stretches]
+
+
+class Scene:
+    """The images of a row of `ids`. A model that `hook_images` has prepared takes one as its `scene` argument.
+
+    Args:
+        ids: [row] token ids.
+        samples: for each sample, its images and the row offset of each of its tokens. Samples may share offsets.
+        held: the offsets that this rank attends from; by default, all.
+        embedded: those of `held` whose embeddings it has, which are fewer under sequence parallelism.
+    """
+
+    def __init__(
+        self,
+        ids: Tensor,
+        samples: Iterable[tuple[Sequence[Image], Tensor]],
+        held: Tensor | None = None,
+        embedded: Tensor | None = None,
+    ) -> None:
+        self._ids = ids
+        self._held = torch.arange(len(ids), device=ids.device) if held is None else held
+        self._embedded = self._held if embedded is None else embedded
+        self._placed: dict[tuple[int, ...], Image] = {}
+        self._positions, on_grids = ids.new_zeros(3, len(ids)), False
+        for images, offsets in samples:
+            self._placed |= {tuple(offsets[list(image.places)].tolist()): image for image in images}
+            self._positions[:, offsets] = rotary_positions(len(offsets), images).to(ids.device)
+            on_grids |= any(image.grid for image in images)
+        self.positions = {"position_ids": self._positions[:, None, self._held]} if on_grids else {}
+        """The decoder's argument, if it is not the usual one."""
+
+    def ahead(self, config: PreTrainedConfig) -> list[Reach]:
+        """What this model's attention adds to the causal one: within each image, or each of its tiles."""
+        layers = looks_ahead(config)
+        return [Reach(span, span, layers) for offsets in self._placed for span in _runs(offsets)] if layers else []
+
+    def inputs(self, model: Any) -> dict[str, Any]:
+        """The decoder's arguments. Only the images of which this rank has a token are encoded, each once."""
+        decoder, ids = model.get_decoder(), self._ids.clone()
+        ids[[offset for offsets in self._placed for offset in offsets]] = decoder.config.pad_token_id or 0
+        ids = ids[None, self._held]
+        embeddings = decoder.get_input_embeddings()(ids)
+        inputs = {"input_ids": None, **self.positions}
+        if getattr(decoder, "hidden_size_per_layer_input", 0):  # Gemma 4 looks these up for the padding token
+            inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(ids, None)
+
+        here = set(self._embedded.tolist())
+        if placed := {offsets: image for offsets, image in self._placed.items() if not here.isdisjoint(offsets)}:
+            encoded = _encode(model, placed.values(), ids.device)
+            offsets, order = ids.new_tensor([offset for offsets in placed for offset in offsets]).sort()
+            features = torch.cat([encoded[image.file] for image in placed.values()], dim=1)
+            features = features[:, order[torch.isin(offsets, self._embedded)]].to(embeddings.dtype)
+            mask = torch.isin(self._embedded, offsets)[None]
+            embeddings = embeddings.masked_scatter(mask[..., None], features[0])
+            if len(features) > 1:  # Qwen3-VL adds more features after each of its first layers
+                inputs |= {"visual_pos_masks": mask, "deepstack_visual_embeds": list(features[1:])}
+        if torch.is_grad_enabled():
+            # FSDP reduces the gradients that exist, so a rank with no image needs zeros where the others have values.
+            trained = (p for tower in towers(model).values() for p in tower.parameters() if p.requires_grad)
+            embeddings = embeddings + sum(parameter.flatten()[:0].sum() for parameter in trained)
+        return inputs | {"inputs_embeds": embeddings}
+
+
+def _encode(model: Any, images: Iterable[Image], device: torch.device) -> dict[bytes, Tensor]:
+    """Each file's [depths, tokens, hidden] features. Those of one shape go through the tower together."""
+    alike: dict[object, list[tuple[Image, dict[str, Tensor]]]] = {}
+    for image in {image.file: image for image in images}.values():
+        pixels = image.pixels()
+        alike.setdefault(pixels["pixel_values"].shape, []).append((image, pixels))
+    encoded = {}
+    for members in alike.values():
+        inputs = {name: torch.cat([pixels[name] for _, pixels in members]).to(device) for name in members[0][1]}
+        output = model.model.get_image_features(**inputs, return_dict=True)
+        depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        features, counts = (
+            torch.stack([torch.cat(list(depth)) for depth in depths]),
+            [len(i.places) for i, _ in members],
+        )
+        if features.shape[1] != sum(counts):
+            raise UserError(
+                f"the vision tower gives {features.shape[1]} embeddings for images that the processor gives "
+                f"{sum(counts)} tokens; make the sizes in policy.tokenizer.processor_kwargs agree with each other"
+            )
+        encoded |= zip((image.file for image, _ in members), features.split(counts, dim=1), strict=True)
+    return encoded
+
+
+def hook_images(model: Any) -> None:
+    """Let the model, and its decoder alone, take a `scene`. The tower then runs within FSDP's hooks on the model."""
+    model.get_decoder().register_forward_pre_hook(partial(_enter, model), with_kwargs=True)
+    if model.config.model_type == "gemma4":  # it would embed a placeholder that was sampled as the padding token
+        model.model.get_placeholder_mask = lambda ids, _: (torch.zeros_like(ids, dtype=torch.bool),) * 3
+
+
+def _enter(model: Any, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    scene: Scene | None = kwargs.pop("scene", None)
+    return args, (kwargs | scene.inputs(model) if scene else kwargs)
