@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 
 import torch
 
@@ -24,7 +25,7 @@ def start_cluster(
     """
     placement = plan(cluster, colocated)
     device_type = resolve_device(cluster)
-    apart = extra and (extra != catalogue.DRIVER or extra in catalogue.checkouts())
+    apart = extra and (extra != catalogue.DRIVER or extra in catalogue.checkouts() or not find_spec("nemo_automodel"))
     venv = catalogue.venv(extra, device_type) if extra and apart else None
     if placement.in_process and not venv and (device_type == "cpu" or torch.cuda.is_available()):
         group = LocalGroup(device_type)
