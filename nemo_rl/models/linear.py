@@ -1,65 +1,57 @@
-"""Linear layers that use oneDNN for large fp32 products on an x86 CPU.
+"""A linear layer that keeps less for its backward pass, and adds its weight's gradient in place."""
 
-torch 2.13 sends those to MKL, which took twice as long on an AMD EPYC with AVX-512.
-"""
-
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_AVAILABLE = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-# With a smaller weight, oneDNN's set-up costs more than it saves.
-SMALLEST_WEIGHT = 2**16
+from nemo_rl.models.products import add_outer, product
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
-    return (
-        _AVAILABLE
-        and weight.is_cpu
-        and weight.numel() >= SMALLEST_WEIGHT
-        and type(weight) in (Tensor, nn.Parameter)
-        and x.dtype == weight.dtype == torch.float32
-        and x.numel() > 0
-    )
+def derivable(tensor: Tensor, derive: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    """Tell linear layers that `tensor` is `derive(*sources)`. They then keep the sources, which are kept anyway."""
+    vars(tensor)["derivation"] = tensor._version, derive, [source.detach() for source in sources]
+    return tensor
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # pyright: ignore[reportCallIssue]
+def running_gradient(weight: Tensor) -> Tensor | None:
+    """The gradient that earlier micro-batches left, if a backward pass may add to it and return none of its own."""
+    plain = type(weight) is nn.Parameter and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+    return weight.grad if plain else None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _onednn(x, weight, bias)
+        version, ctx.derive, sources = getattr(x, "derivation", (None, None, None))
+        if version != x._version:
+            ctx.derive, sources = lambda x: x, [x]
+        ctx.save_for_backward(weight, *(sources if weight.requires_grad else ()))
+        ctx.weight = weight  # the parameter itself: under activation checkpointing, the saved one is a stand-in
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        weight, *sources = ctx.saved_tensors
         grad = grads[0].reshape(-1, len(weight)).contiguous()
         for_x, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            _onednn(grad, weight.T).view(*grads[0].shape[:-1], -1) if for_x else None,
-            _onednn(grad.T, x.reshape(len(grad), -1).contiguous().T) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+        grad_weight = None
+        if for_weight:
+            x = ctx.derive(*sources).reshape(len(grad), weight.shape[1]).contiguous()
+            if (total := running_gradient(ctx.weight)) is None:
+                grad_weight = product(grad.T, x.T)
+            else:
+                add_outer(total, grad, x)
+        grad_x = product(grad, weight.T).view(*grads[0].shape[:-1], weight.shape[1]) if for_x else None
+        return grad_x, grad_weight, grad.sum(0) if for_bias else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same as `torch.nn.functional.linear`."""
-    if not _suits(x, weight):
+    if not torch.is_grad_enabled():
+        return product(x, weight, bias)
+    if type(x) is not Tensor or type(weight) not in (Tensor, nn.Parameter):
         return nn.functional.linear(x, weight, bias)
-    result: Any = _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+    result: Any = _Linear.apply(x, weight, bias)
     return result
-
-
-def use_fast_linear(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.forward = partial(_forward, module)
-
-
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, layer.weight, layer.bias)

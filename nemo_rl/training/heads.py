@@ -1,6 +1,6 @@
 """Log-probs from hidden states, in chunks of tokens and on one shard of the vocabulary.
 
-The [tokens, vocabulary] logits never exist: the backward pass computes each chunk of them again.
+The [tokens, vocabulary] logits never exist: the backward pass computes each chunk of them again, but for the first.
 """
 
 from collections.abc import Iterator
@@ -14,13 +14,14 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
 from nemo_rl.models.filtering import cutoff
-from nemo_rl.models.linear import linear
+from nemo_rl.models.linear import linear, running_gradient
 from nemo_rl.models.parallel.collectives import fan_out, gather_replicated
+from nemo_rl.models.products import add_outer
 from nemo_rl.objectives.interface import TokenLogprobs
 
 CHUNK_BYTES = 128 << 20
-# Rows of the weight's gradient that are added at a time, so that no second tensor of its size exists.
-_ROWS = 8192
+# On a CPU, `logsumexp` takes this many rows at a time, so that its temporary stays in the cache.
+_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def token_logprobs(
     return {name: rows[index].clone() for index, name in enumerate(names)}
 
 
-def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, temperature: float) -> Tensor:
+def logits_of(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, temperature: float
+) -> Tensor:
     logits = linear(hidden, weight, bias).float()
     if vocabulary.factor != 1:
         logits.mul_(vocabulary.factor)
@@ -97,9 +100,12 @@ class _TokenLogprobs(torch.autograd.Function):
         )
 
         def logsumexp(logits: Tensor) -> Tensor:
-            return vocabulary.gather(logits.logsumexp(1, keepdim=True)).logsumexp(1, keepdim=True)
+            own = [rows.logsumexp(1, keepdim=True) for rows in logits.split(_ROWS if logits.is_cpu else len(logits))]
+            return vocabulary.gather(torch.cat(own)).logsumexp(1, keepdim=True)
 
-        for at in vocabulary.chunks(len(hidden)):
+        logits = None
+        for at in reversed(list(vocabulary.chunks(len(hidden)))):
+            del logits
             logits = logits_of(hidden[at], weight, bias, vocabulary, head.temperature)
             picked[at] = logits.gather(1, columns[at]).where(here[at], 0)
             lse[at] = kept_lse[at] = logsumexp(logits)
@@ -118,6 +124,7 @@ class _TokenLogprobs(torch.autograd.Function):
             dist.all_reduce(picked, group=vocabulary.group)
         ctx.save_for_backward(hidden, weight, bias, columns, here, floor, lse, kept_lse, entropy)
         ctx.vocabulary, ctx.head, ctx.filtered = vocabulary, head, filtered
+        ctx.first_logits = [] if filtered or logits is None else [logits]  # the backward pass starts with these
         return torch.stack([picked - kept_lse, picked - lse, entropy]).squeeze(-1)
 
     @staticmethod
@@ -127,10 +134,15 @@ class _TokenLogprobs(torch.autograd.Function):
         of_filtered, of_unfiltered, of_entropy = grads[0].unsqueeze(-1) * (vocabulary.factor / head.temperature)
         of_both = of_filtered + of_unfiltered
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        total = grad_weight = None
+        if ctx.needs_input_grad[1] and (weight.dtype != torch.float32 or (total := running_gradient(weight)) is None):
+            total = grad_weight = torch.zeros_like(weight, dtype=torch.float32)
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for at in vocabulary.chunks(len(hidden)):
-            logits = logits_of(hidden[at], weight, bias, vocabulary, head.temperature)
+            if ctx.first_logits:
+                logits = ctx.first_logits.pop()
+            else:
+                logits = logits_of(hidden[at], weight, bias, vocabulary, head.temperature)
             slope = 1 - (logits * (head.temperature / vocabulary.softcap)).square_() if vocabulary.softcap else None
             # The entropy's slope is -p (log p + entropy).
             spread = (logits - lse[at]).exp_().mul_(lse[at] - entropy[at] - logits) if head.entropy else None
@@ -149,7 +161,7 @@ class _TokenLogprobs(torch.autograd.Function):
                 grad_bias += grad.sum(0)
             grad = grad.to(weight.dtype)
             grad_hidden[at] = linear(grad, weight.T)
-            if grad_weight is not None:
-                for rows in range(0, len(weight), _ROWS):
-                    grad_weight[rows : rows + _ROWS] += linear(grad[:, rows : rows + _ROWS].T, hidden[at].T)
+            if total is not None:
+                add_outer(total, grad, hidden[at])
+            del logits, grad
         return grad_hidden, grad_weight, grad_bias, None, None, None

@@ -1,4 +1,6 @@
+import itertools
 import math
+import weakref
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from nemo_rl.models.filtering import cutoff
 from nemo_rl.objectives.interface import TokenLogprobs
+from nemo_rl.training import heads
 from nemo_rl.training.heads import Vocabulary, token_logprobs
 
 
@@ -66,8 +69,13 @@ def test_top_p_is_right_whether_few_or_most_of_a_large_vocabulary_are_kept(sprea
     assert torch.equal(logits >= cutoff(logits, None, 0.9), TopPLogitsWarper(0.9)(None, logits).isfinite())
 
 
-def test_no_tensor_of_tokens_by_vocabulary_is_kept_for_the_backward_pass():
-    hidden, weight, sizes = torch.randn(64, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-        token_logprobs(hidden, weight, None, torch.zeros(64, dtype=torch.long), Vocabulary(500), TokenLogprobs())
-    assert max(sizes) == weight.numel()
+def test_one_chunk_of_logits_is_all_that_lives_until_the_backward_pass(monkeypatch):
+    made, logits_of = weakref.WeakValueDictionary(), heads.logits_of
+    numbers = itertools.count()
+    monkeypatch.setattr(heads, "logits_of", lambda *a: made.setdefault(next(numbers), logits_of(*a)))
+    hidden, weight = torch.randn(64, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
+    targets, vocabulary = torch.zeros(64, dtype=torch.long), Vocabulary(500, chunk_tokens=24)
+    total = token_logprobs(hidden, weight, None, targets, vocabulary, TokenLogprobs())["logprobs"].sum()
+    assert [logits.shape for logits in made.values()] == [(24, 500)]
+    total.backward()
+    assert (len(made), next(numbers)) == (0, 3 + 2)

@@ -10,7 +10,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import values
-from nemo_rl.models import linear
+from nemo_rl.models import products
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.training import optimizer
@@ -114,7 +114,8 @@ def test_a_pairs_two_samples_stay_apart_in_a_recurrent_model(tiny_model, family)
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="oneDNN stands in for MKL only")
 def test_large_products_run_on_onednn_and_give_the_same_gradients(tiny_model, monkeypatch):
-    monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 1)
+    for name, value in {"SMALLEST_WEIGHT": 1, "ONEDNN": True, "FEW_ROWS": ()}.items():
+        monkeypatch.setattr(products, name, value)
     shapes, kernel = set(), torch.ops.mkldnn._linear_pointwise
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *a: shapes.add(a[1].shape) or kernel(*a))
     model, batch = tiny.plain(tiny_model("qwen2")), oracle.sample_batch()

@@ -1,0 +1,91 @@
+"""Llama's norm and gated MLP with the same arithmetic, keeping half as much for the backward pass.
+
+transformers copies these two classes into most families, so a layer is recognised by its code and not by its name.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+from nemo_rl.models.linear import derivable, linear
+
+
+def use_lean_layers(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.forward = partial(_linear, module)
+        elif _same_code(module, LlamaRMSNorm):
+            module.forward = partial(_norm, module)
+        elif _same_code(module, LlamaMLP) and not any(True for _ in module.get_submodule("act_fn").parameters()):
+            module.forward = partial(_mlp, module)
+
+
+def _same_code(module: nn.Module, known: type[nn.Module]) -> bool:
+    own, theirs = getattr(type(module).forward, "__code__", None), known.forward.__code__
+    return all(getattr(own, part, None) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
+
+
+def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, layer.weight, layer.bias)
+
+
+def _norm(layer: Any, hidden_states: Tensor) -> Tensor:
+    if not torch.is_grad_enabled() or type(hidden_states) is not Tensor:
+        return type(layer).forward(layer, hidden_states)
+    with torch.no_grad():
+        scale = hidden_states.float().square().mean(-1, keepdim=True).add_(layer.variance_epsilon).rsqrt_()
+    output: Any = _Norm.apply(hidden_states, scale, layer.weight)
+    return derivable(output, _normed, hidden_states, scale, layer.weight)
+
+
+def _normed(x: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+    return weight * (x * scale).to(x.dtype)
+
+
+class _Norm(torch.autograd.Function):
+    """`scale` is the inverse root mean square of `x`, and the backward pass treats it as a function of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, scale, weight)
+        return _normed(x, scale, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, Tensor]:
+        x, scale, weight = ctx.saved_tensors
+        unit, grad = x * scale, grads[0].float()
+        along = (grad * unit).flatten(0, -2)
+        inward = (along @ weight.float()).view_as(scale) / x.shape[-1]
+        return (grad * weight).addcmul_(unit, inward, value=-1).mul_(scale), None, along.sum(0)
+
+
+def _mlp(layer: Any, x: Tensor) -> Tensor:
+    gate, up = layer.gate_proj(x), layer.up_proj(x)
+    gated = partial(_gated, layer.act_fn)
+    if not torch.is_grad_enabled() or type(gate) is not Tensor:
+        return layer.down_proj(gated(gate, up))
+    output: Any = _Gated.apply(layer.act_fn, gate, up)
+    return layer.down_proj(derivable(output, gated, gate, up))
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return activation(gate) * up
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.activation = activation
+        return _gated(activation, gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        with torch.enable_grad():
+            opened = ctx.activation(gate := gate.detach().requires_grad_())
+        return None, torch.autograd.grad(opened, gate, grads[0] * up)[0], grads[0] * opened

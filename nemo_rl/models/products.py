@@ -1,0 +1,83 @@
+"""Matrix products, each by the fastest kernel for its shape. Only large fp32 weights on an x86 CPU have a choice."""
+
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+logger = logging.getLogger(__name__)
+
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+# torch 2.13 sends fp32 products to MKL, which takes twice as long as oneDNN on an AMD CPU with AVX-512.
+ONEDNN = _VECTORS == "AVX512" and torch.backends.mkldnn.is_available()
+# With a smaller weight, the set-up of a call costs more than it saves.
+SMALLEST_WEIGHT = 2**16
+FEW_ROWS = range(3, 65) if _VECTORS in ("AVX2", "AVX512") else range(0)
+_FLAGS = "-O2 -march=native -ffp-contract=fast -fopenmp -shared -fPIC"
+
+
+def _has_choice(x: Tensor, weight: Tensor) -> bool:
+    return (
+        weight.is_cpu
+        and weight.numel() >= SMALLEST_WEIGHT
+        and type(x) is Tensor
+        and type(weight) in (Tensor, nn.Parameter)
+        and x.dtype == weight.dtype == torch.float32
+        and x.numel() > 0
+        and x.shape[-1] == weight.shape[1]
+    )
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, for use outside autograd."""
+    if _has_choice(x, weight):
+        (outputs, inputs), rows = weight.shape, x.numel() // x.shape[-1]
+        if rows in FEW_ROWS and outputs >= 6 and weight.is_contiguous() and (kernel := few_rows_kernel()):
+            tensors = x.contiguous(), weight, x.new_empty(*x.shape[:-1], outputs), x.new_empty(rows + 31, inputs)
+            kernel(*(tensor.data_ptr() for tensor in tensors), rows, outputs, inputs, torch.get_num_threads())
+            return tensors[2] if bias is None else tensors[2].add_(bias)
+        if ONEDNN:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # pyright: ignore[reportCallIssue]
+    return nn.functional.linear(x, weight, bias)
+
+
+def add_outer(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add [tokens, a]ᵀ · [tokens, b] to the [a, b] `total`, without a second tensor of its size."""
+    if total.dtype == left.dtype and not (ONEDNN and total.is_cpu):
+        total.addmm_(left.T, right)
+        return
+    for part, columns in zip(total.split(8192), left.split(8192, dim=1), strict=True):
+        part += product(columns.T, right.T)
+
+
+@cache
+def few_rows_kernel() -> Callable[..., None] | None:
+    """Compiled in a quarter of a second, so it is not stored: nodes that share a disk may have different CPUs."""
+    compiler = os.environ.get("CC") or "cc"
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                *shlex.split(f"{compiler} {_FLAGS}"),
+                Path(__file__).with_name("few_rows.c"),
+                "-o",
+                "few_rows.so",
+            ]
+            subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=60)
+            kernel = ctypes.CDLL(f"{folder}/few_rows.so").few_rows
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        logger.warning(
+            "`%s` could not build the decoding kernel (%s), so generation uses torch's, which is slower. "
+            "Install gcc, or name a C compiler with OpenMP in CC.",
+            *(compiler, type(error).__name__),
+        )
+        return None
+    kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 4 + [ctypes.c_long] * 4, None
+    return kernel

@@ -1,0 +1,54 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from transformers import Gemma2Config, Qwen3Config
+from transformers.models.gemma2.modeling_gemma2 import Gemma2MLP, Gemma2RMSNorm
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
+
+from nemo_rl.models.lean import use_lean_layers
+
+SHAPE = {"hidden_size": 32, "intermediate_size": 96}
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return x.mul_(2)
+
+
+def pair(*layers):
+    torch.manual_seed(0)
+    plain = nn.Sequential(*layers)
+    for parameter in plain.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    use_lean_layers(lean := copy.deepcopy(plain))
+    return plain, lean
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: (Qwen3RMSNorm(32), Qwen3MLP(Qwen3Config(**SHAPE))),
+        lambda: (Gemma2RMSNorm(32), Gemma2MLP(Gemma2Config(**SHAPE))),
+        lambda: (Qwen3RMSNorm(32), Doubling(), nn.Linear(32, 8)),
+    ],
+    ids=["qwen3", "gemma2", "changed in place"],
+)
+def test_outputs_are_identical_and_gradients_add_up_as_in_transformers(layers):
+    found = []
+    for model in pair(*layers()):
+        x = torch.randn(2, 1, 7, 32, generator=torch.Generator().manual_seed(1), requires_grad=True)
+        for part in x:
+            (output := model(part)).sin().sum().backward()
+        found.append((output, [x.grad, *(parameter.grad for parameter in model.parameters())]))
+    assert torch.equal(found[0][0], found[1][0])
+    torch.testing.assert_close(found[1][1], found[0][1])
+
+
+def test_a_norm_and_an_mlp_keep_only_their_input_and_two_projections():
+    _, lean = pair(Qwen3RMSNorm(32), Qwen3MLP(Qwen3Config(**SHAPE)))
+    kept = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
+        lean(torch.randn(7, 32, requires_grad=True))
+    assert sorted(t.shape[1] for t in kept.values() if len(t) == 7) == [1, 32, 96, 96]
