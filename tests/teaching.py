@@ -109,7 +109,7 @@ def dense_cross_tokenizer(folder, student, teachers, rows, cfg):
 
 
 def replies(count):
-    words = "the cat sat on that mat, 123 other  rats matter".split(" ")
+    words = ["the", "cat", "sat", "on", "that", "mat,", "123", "other", "", "rats", "matter"]
     return [
         {"prompt": f"q{at}", "completion": " ".join((words * 2)[at % 7 : at % 7 + 2 + at * 3 % 7]).strip()}
         for at in range(count)

@@ -197,6 +197,8 @@ def _teacher(
                 )
             tokenizer = load_tokenizer(teacher) if len(found.unreachable) == away else None
     if isinstance(recipe, DistillationRecipe):
+        if recipe.policy.is_vlm and not teacher.is_vlm:
+            found.problems.append(f"the teacher has to see the student's images; override with {key}.is_vlm=true")
         if (length := teacher.max_total_sequence_length) < (needed := recipe.policy.max_total_sequence_length):
             found.problems.append(f"{key}.max_total_sequence_length={length} is less than the policy's; use {needed}")
         if (
@@ -219,6 +221,10 @@ def _cross_tokenizer_problems(recipe: CrossTokenizerRecipe) -> Iterator[str]:
             f"policy.train_global_batch_size={size} does not divide distillation.num_prompts_per_step={examples}; "
             f"use {examples}"
         )
+    for key, model in {"policy": recipe.policy, **recipe.teacher_models}.items():
+        if model.is_vlm:
+            yield f"cross-tokenizer distillation takes text only; override with {key}.is_vlm=false"
+            break
     if not (loss.dynamic_loss_scaling or loss.kl_loss_weight or loss.ce_loss_scale):
         yield "loss_fn.kl_loss_weight and loss_fn.ce_loss_scale are both 0, so nothing would be learnt; raise one"
 

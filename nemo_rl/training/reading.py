@@ -12,13 +12,12 @@ from torch.nn.functional import pad
 
 from nemo_rl.models.linear import linear
 from nemo_rl.models.parallel.collectives import fan_out, sum_parts
+from nemo_rl.models.products import add_outer
 from nemo_rl.objectives.interface import Reader
 from nemo_rl.training.heads import Vocabulary, logits_of
 
 # Stands for a probability of zero, which has no logarithm.
 _LEAST = 1e-30
-# Rows of the weight's gradient that are added at a time, so that no second tensor of its size exists.
-_ROWS = 8192
 
 
 class _Shard:
@@ -126,6 +125,5 @@ class _Again(torch.autograd.Function):
             grad = grad.to(weight.dtype)
             grad_hidden[at] = linear(grad, weight.T)
             if grad_weight is not None:
-                for rows in range(0, len(weight), _ROWS):
-                    grad_weight[rows : rows + _ROWS] += linear(grad[:, rows : rows + _ROWS].T, hidden[at].T)
+                add_outer(grad_weight, grad, hidden[at])
         return grad_hidden, grad_weight, grad_bias, None, None, None

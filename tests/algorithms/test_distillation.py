@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from nemo_rl.config.loading import SCHEMAS, command_of, load_recipe
@@ -102,11 +101,11 @@ def test_a_resumed_run_ends_with_the_same_weights_and_a_new_teacher_is_announced
     key, teacher = ("teachers.0", recipe["teachers"][0]) if name == CROSS else ("teacher", recipe["teacher"])
     teacher["model_name"] = str(shutil.copytree(teacher["model_name"], "teacher"))
     del recipe["data"]["validation"]
-    whole = load_file(command(name, recipe).folder / "model/model.safetensors")
+    whole = tiny.plain(command(name, recipe).folder / "model").state_dict()
     command(name, recipe, *CHECKPOINTS, "distillation.max_num_steps=1")
     resumed = command(name, recipe, *CHECKPOINTS)
     assert "Resuming" in resumed.out and "other weights" not in resumed.out
-    torch.testing.assert_close(load_file(resumed.folder / "model/model.safetensors"), whole, rtol=0, atol=0)
+    torch.testing.assert_close(tiny.plain(resumed.folder / "model").state_dict(), whole, rtol=0, atol=0)
 
     model = tiny.plain("teacher")
     model.model.embed_tokens.weight.data.neg_()
@@ -128,6 +127,7 @@ def test_a_teacher_with_another_vocabulary_is_pointed_to_the_other_command(comma
         (["+teachers.1.max_total_sequence_length=4"], "raise teachers.1.max_total_sequence_length=4"),
         (["+teachers.0.megatron_cfg.enabled=true"], "needs the same back end"),
         (["+loss_fn={kl_loss_weight:0,ce_loss_scale:0}"], "nothing would be learnt"),
+        (["+teachers.1.is_vlm=true"], "text only; override with teachers.1.is_vlm=false"),
         (["+loss_fn.gold_loss=true"], "loss_fn.gold_loss=false"),
         (["+teacher.model_name=a"], "~teacher"),
         (["teachers=[]"], "teachers"),

@@ -129,7 +129,7 @@ def test_a_class_is_one_shared_token_and_tokens_that_begin_with_it(student, teac
 def test_a_token_that_the_other_lacks_goes_with_the_first_that_the_other_would_write():
     student, teacher = TOKENIZERS["english"], TOKENIZERS["pieces"]
     projection = Projection.build(student, teacher)
-    for ours, theirs in [("Ġcats", "▁cat"), ("Ġsat", "▁"), ("Ġ", "<0x20>"), ("<done>", "</s>"), ("<stop>", "</s>")]:
+    for ours, theirs in [("ther", "the"), ("Ġsat", "▁"), ("Ġ", "<0x20>"), ("<done>", "</s>"), ("<stop>", "</s>")]:
         assert projection.student[student.vocab[ours]] == projection.teacher[teacher.vocab[theirs]] > 0
 
 
@@ -145,7 +145,7 @@ def test_the_tool_writes_what_a_run_would_build_and_a_wrong_file_is_refused(tmp_
 
     with pytest.raises(UserError, match="built for other tokenizers"):
         Projection.load(str(path), "key", teacher, student)
-    for damaged in (built.student[1:], built.student - 1, built.student.astype(float)):
+    for damaged in (built.student[1:], -built.student, built.student.astype(float)):
         Projection(damaged, built.teacher, built.digest).save(path)
         with pytest.raises(UserError, match="needs an int64 class"):
             Projection.load(str(path), "key", student, teacher)

@@ -1,6 +1,5 @@
 """Each distillation loss and its gradient against whole logits, with teacher and student in layouts of their own."""
 
-import gc
 import json
 from contextlib import ExitStack
 from functools import cache, partial
@@ -144,10 +143,10 @@ class TestOnOneNode:
         assert not arrived
         assert max(map(len, parts)) == 2  # each rank has kept its own tokens of a sample
         assert sum(len(part()["ids"]) for own in parts for part in own) == batch.mask.sum() and arrived
-        stored = {part.fetch.reference.hex() for own in parts for part in own}
+        stored = {part.fetch.reference.hex().encode() for own in parts for part in own}
         assert stored <= references().keys()
         del parts
-        gc.collect()
+        teacher.remote.call("sizes", "refit")  # the group remembers its last call's results
         assert not stored & references().keys()
 
     def test_no_tensor_holds_more_logits_than_a_chunk(self, clusters, tiny_model, teachers):
