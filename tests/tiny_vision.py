@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from nemo_rl.data.processor import processor_class
@@ -114,7 +115,7 @@ def save(folder, family):
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
             if family == "gemma4" and "k_norm" in name:  # as in `tiny.save`
                 parameter.mul_(len(parameter) ** -0.5)
-    model.save_pretrained(folder)
+    save_as_published(model, folder)
     tokenizer.save_pretrained(folder)
     made.image_processor.save_pretrained(folder)
     settings = spec["processor"][1] | dict(processor_class=type(made).__name__)
@@ -123,6 +124,15 @@ def save(folder, family):
         settings["video_processor"] = dict(video_processor_type="Gemma4VideoProcessor")
     (folder / "processor_config.json").write_text(json.dumps(settings))
     return str(folder)
+
+
+def save_as_published(model, folder):
+    """transformers leaves `vision_model` out of the names of a Gemma-3 that it has made itself."""
+    model.save_pretrained(folder)
+    if model.config.model_type == "gemma3":
+        stored = load_file(file := folder / "model.safetensors")
+        renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for name, t in stored.items()}
+        save_file(renamed, file, {"format": "pt"})
 
 
 def plain(folder):

@@ -159,7 +159,9 @@ def _apps(row: Row, kind: Kind) -> Row:
 
 def _mbpp(row: Row, kind: Kind) -> Row:
     """One test is shown, for the function's name. The others stay hidden, so that listing the answers fails."""
-    example = as_structure(row["test_list"], "test_list")[0].strip()
+    if not (tests := as_structure(row["test_list"], "test_list")):
+        raise Unusable("the problem has no tests")
+    example = tests[0].strip()
     task = f"Write it in Python 3. It must pass tests such as this one:\n{example}"
     return _program(row["text"], task, [row["code"].replace("\r\n", "\n")], kind)
 

@@ -5,6 +5,7 @@ Some models are stored in another form than they run in (experts one by one, say
 
 import copy
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -76,12 +77,21 @@ def _read(file: Path, key: str) -> Tensor:
         return opened.get_tensor(key)
 
 
+def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names, and in the form, that the model's published files have. Engines know no others."""
+    stored = revert_weight_conversion(model, tensors)
+    if model.config.model_type != "gemma3":
+        return stored
+    # transformers 5.18 drops this part of the tower's names when it reads them, and does not put it back.
+    return {re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", name): t for name, t in stored.items()}
+
+
 def write_weights(folder: Path, model: Any, buckets: Iterable[dict[str, Tensor]]) -> None:
     """Write one file for each bucket, their index and the model's config. `model` may be on the meta device."""
     folder.mkdir(parents=True, exist_ok=True)
     files, size = {}, 0
     for number, bucket in enumerate(buckets, 1):
-        stored = {key: value.contiguous().clone() for key, value in revert_weight_conversion(model, bucket).items()}
+        stored = {key: value.contiguous().clone() for key, value in as_stored(model, bucket).items()}
         save_file(stored, folder / (file := f"model-{number:05d}.safetensors"), {"format": "pt"})
         files |= dict.fromkeys(stored, file)
         size += sum(value.nbytes for value in stored.values())

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from nemo_rl.cluster.venvs.build import ensure
 from nemo_rl.cluster.venvs.catalogue import venv
 from nemo_rl.generation.hosted.worker import HostWorker
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.algorithms import rewards
 
 pytestmark = pytest.mark.engines
@@ -99,7 +99,7 @@ def test_a_checkpoint_with_a_vision_tower_generates_text(command, tiny_model, tm
         "gemma3", text_config=text, vision_config=vision | {"image_size": 32, "patch_size": 2}
     )
     torch.manual_seed(0)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "whole")
+    tiny_vision.save_as_published(AutoModelForImageTextToText.from_config(config), tmp_path / "whole")
     tiny.tokenizer().save_pretrained(tmp_path / "whole")
     assert_on_policy_after_large_updates(command("grpo", recipe(str(tmp_path / "whole"), backend)))
 

@@ -257,11 +257,15 @@ def test_non_finite_logits_are_an_error(generator, backend, tiny_model, logit, s
         samples(generator(tiny_model(), with_logits(tiny_model(), {A: 0, B: logit})), 2, 2, **sampling)
 
 
-def test_a_sleeping_engine_has_no_weights_until_it_is_refitted(generator, rounding, tiny_model):
+def test_a_sleeping_engine_says_whether_it_needs_a_refit(generator, rounding, tiny_model):
     engine, newer, requests = generator(tiny_model()), tiny.plain(tiny_model(seed=1)), uneven_requests()
-    engine.sleep()
-    with pytest.raises(RunError, match="no weights"):
-        samples(engine, 1, 1)
+    if engine.sleep():
+        with pytest.raises(RunError, match="no weights"):
+            samples(engine, 1, 1)
+    else:
+        assert (
+            logprob_error(tiny.plain(tiny_model()), requests, engine.generate(requests, Sampling())) < 2e-5 + rounding
+        )
     engine.load_weights(BucketWeights(newer))
     assert logprob_error(newer, requests, engine.generate(requests, Sampling())) < 2e-5 + rounding
 

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.batch import Image
 from nemo_rl.cluster import progress, transfer
@@ -134,7 +133,7 @@ class HostWorker:
         tensors = transfer.receive(bucket, self._rank)
         self._ledger.enter(tensors)
         self._clear_stage()
-        self._stage = Stage(revert_weight_conversion(self._model, dict(tensors)), self._rank.device)
+        self._stage = Stage(files.as_stored(self._model, dict(tensors)), self._rank.device)
         self._call("load", Staged(self._from_replica(self._stage.slot)))
         progress.tick()
 

@@ -24,12 +24,13 @@ def plan(setting: Setting) -> Plan:
         "generation_config": "vllm",  # the model's own sampling defaults and end tokens must not apply
         "skip_tokenizer_init": not policy.is_vlm,  # vLLM's processor needs it, to size the memory for images
         "language_model_only": not policy.is_vlm,
+        "mm_device_do_normalize": False,  # pixels come as the trainer has them
     }
     for_images = {
         "tokenizer": policy.tokenizer.name or policy.model_name,
         "mm_processor_kwargs": policy.tokenizer.processor_kwargs,
         "limit_mm_per_prompt": {"video": 0, "audio": 0},
-        "mm_processor_cache_gb": 0,  # images come processed
+        "mm_processor_cache_gb": 0,
     }
     keys = "vllm_cfg.tensor_parallel_size × pipeline_parallel_size"
     problems = [
