@@ -5,6 +5,13 @@ HuggingFaceTB/SmolLM2-135M-Instruct:
 HuggingFaceTB/SmolLM2-360M-Instruct:
   {<<: *smollm2, hidden_size: 960, intermediate_size: 2560, num_hidden_layers: 32, num_attention_heads: 15,
   num_key_value_heads: 5}
+HuggingFaceTB/SmolVLM-256M-Instruct:
+  model_type: idefics3
+  scale_factor: 4
+  text_config: {<<: *smollm2, vocab_size: 49280, tie_word_embeddings: false}
+  vision_config: {hidden_size: 768, num_attention_heads: 12, image_size: 512, patch_size: 16}
+
+openai-community/gpt2: {model_type: gpt2}
 
 meta-llama/Llama-3.1-8B-Instruct:
   &llama3 {model_type: llama, vocab_size: 128256, hidden_size: 4096, intermediate_size: 14336, num_hidden_layers: 32,
@@ -24,6 +31,13 @@ Qwen/Qwen2.5-1.5B: {<<: *qwen2_1b, max_position_embeddings: 131072}
 Qwen/Qwen2.5-7B-Instruct:
   {<<: *qwen2, vocab_size: 152064, hidden_size: 3584, intermediate_size: 18944, num_hidden_layers: 28,
   num_attention_heads: 28, num_key_value_heads: 4, tie_word_embeddings: false}
+Qwen/Qwen2.5-VL-3B-Instruct:
+  model_type: qwen2_5_vl
+  tie_word_embeddings: true
+  text_config:
+    {vocab_size: 151936, hidden_size: 2048, intermediate_size: 11008, num_hidden_layers: 36, num_attention_heads: 16,
+    num_key_value_heads: 2, max_position_embeddings: 128000}
+  vision_config: {hidden_size: 1280, out_hidden_size: 2048}
 
 Qwen/Qwen3-1.7B:
   &qwen3 {model_type: qwen3, vocab_size: 151936, hidden_size: 2048, intermediate_size: 6144, num_hidden_layers: 28,

@@ -3,7 +3,7 @@
 import pytest
 
 from nemo_rl.config import fields, keys
-from nemo_rl.config.loading import ConfigError, load_recipe
+from nemo_rl.config.loading import load_recipe
 from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES, GRPORecipe
@@ -65,7 +65,7 @@ def test_switched_off_sections_are_accepted_and_hints_listed(load):
     [
         ("policy.draft.enabled=true", "policy.draft.enabled=false"),
         ("policy.generation.refit_transport=nixl", "~policy.generation.refit_transport"),
-        ("logger.wandb_enabled=true", "logger.wandb_enabled=false"),
+        ("logger.swanlab_enabled=true", "logger.swanlab_enabled=false"),
         ("grpo.zero_variance_prompt_filtering=true", "grpo.zero_variance_prompt_filtering=false"),
         ("policy.quant_cfg=NVFP4", "~policy.quant_cfg"),
         ("env.math.checkpoint_path=x", "~env.math.checkpoint_path"),
@@ -128,13 +128,9 @@ logger: {wandb_enabled: true, wandb: {project: dev}, tensorboard: {log_dir: tb},
         ("rm", ["policy.reward_model_cfg={enabled:true,reward_model_type:bradley_terry}", "rm.max_num_steps=-1"]),
     ],
 )
-def test_supervised_recipes_are_refused_only_for_remote_logging(write, name, own):
+def test_supervised_recipes_load_as_they_are(write, name, own):
     path = write("a.yaml", SUPERVISED_IN_NEMO_RLS_STYLE + f"{name}: {{val_batches: 8, val_micro_batch_size: 1}}")
-    with pytest.raises(ConfigError) as caught:
-        load_recipe(path, own, RECIPES[name])
-    fixes = sorted(problem.split()[-1] for problem in caught.value.problems)
-    assert fixes == ["logger.wandb_enabled=false"]
-    loaded = load_recipe(path, own + fixes, RECIPES[name])
+    loaded = load_recipe(path, own, RECIPES[name])
     assert f"{name}.val_micro_batch_size" in loaded.hints
     assert (loaded.recipe.loop.val_batches, loaded.recipe.checkpointing.time_limit) == (8, 13500)
 
@@ -240,3 +236,31 @@ def test_a_key_is_implemented_by_adding_it_to_the_schema(write):
 
     path = write("a.yaml", "reward_penalties: {penalize_unwanted_tokens: true, penalize_empty_final_answer: false}")
     assert load_recipe(path, ["policy.model_name=tiny"], Extended).recipe.reward_penalties.penalize_unwanted_tokens
+
+
+def test_transformer_engines_fused_adam_is_fused_adamw(load):
+    name = "policy.optimizer.name=transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"
+    loaded = load(
+        name, "policy.optimizer.kwargs={lr:1e-6,master_weights:true,exp_avg_dtype:torch.bfloat16,fused:false}"
+    )
+    optimizer = loaded.recipe.policy.optimizer
+    assert (optimizer.name, optimizer.kwargs) == ("torch.optim.AdamW", {"lr": 1e-6, "weight_decay": 0, "fused": True})
+    assert loaded.hints == ["policy.optimizer.kwargs.master_weights", "policy.optimizer.kwargs.exp_avg_dtype"]
+    assert load(name, "policy.optimizer.kwargs.adam_w_mode=false").recipe.policy.optimizer.name == "torch.optim.Adam"
+
+
+@pytest.mark.parametrize(
+    ("sampler", "age"),
+    [("{name:in_order,max_lookahead_versions:0}", 0), ("{name:windowed,max_staleness_versions:3}", 3)],
+)
+def test_async_rl_is_read_as_async_grpo(load, problems, sampler, age):
+    section = [f"async_rl.sampler={sampler}", "async_rl.max_buffered_rollouts=64"]
+    loaded = load(*section, "grpo.async_grpo=null")
+    assert (loaded.recipe.steps_ahead, loaded.hints) == (age, ["async_rl.max_buffered_rollouts"])
+    assert problems(*section, "grpo.async_grpo.enabled=true")[0].endswith("override with ~async_rl")
+
+
+def test_a_rule_can_cover_the_names_with_a_prefix(load, problems):
+    on = "policy.megatron_cfg.enabled=true"
+    assert load(on, "policy.megatron_cfg.env_vars.NVTE_FUSED_ATTN=1").hints
+    assert "not built" in problems(on, "policy.megatron_cfg.env_vars.OTHER_ATTN=1")[0]

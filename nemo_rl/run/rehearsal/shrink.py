@@ -17,7 +17,7 @@ from nemo_rl.models.loading import load_config
 from nemo_rl.run.preflight import colocation
 from nemo_rl.run.rehearsal import task, tiny
 
-MOST_WORKERS, STEPS, EXAMPLES, SAMPLES, NEW_TOKENS, LENGTH = 4, 4, 8, 4, 8, 96
+MOST_WORKERS, STEPS, EXAMPLES, SAMPLES, NEW_TOKENS, LENGTH = 4, 4, 8, 4, 8, 128
 # At a real rate, a few steps would change so little that stale weights or a wrong gradient would not show.
 RATE = 3e-3
 
@@ -31,6 +31,7 @@ _ENGINE_SIZES = {
     "trtllm": (("tensor_parallel_size",), ("moe_expert_parallel_size",)),
 }
 """The sizes whose product is an engine's workers, and those that divide the same workers again."""
+_THE_MODEL = ("model_name", "hf_config_overrides", "is_vlm")
 _FOR_THE_REAL_MODEL = (
     "tokenizer hf_config_overrides scheduler megatron_cfg.scheduler megatron_cfg.optimizer.min_lr "
     "megatron_cfg.num_layers_in_first_pipeline_stage megatron_cfg.num_layers_in_last_pipeline_stage "
@@ -46,9 +47,9 @@ def shrink(recipe: Recipe, folder: Path) -> Tree:
     steps = STEPS if recipe.loop.max_num_steps < 0 else max(2, min(STEPS, recipe.loop.max_num_steps))
     loop |= {"max_num_steps": steps, "max_num_epochs": -1, "val_period": steps // 2}
     loop |= {"val_at_start": True, "val_at_end": True}
-    rows = folder / "rows.jsonl"
-    rows.write_text("".join(json.dumps(row) + "\n" for row in task.rows(recipe.example_kind, 8 * EXAMPLES)))
-    tree["data"] = {"train": {"data_path": str(rows), "split_validation_size": EXAMPLES}}
+    rows = task.rows(recipe.example_kind, 8 * EXAMPLES, recipe.policy.is_vlm)
+    (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    tree["data"] = {"train": {"data_path": str(file), "split_validation_size": EXAMPLES}}
     tree["policy"] |= {"max_total_sequence_length": LENGTH, "train_global_batch_size": EXAMPLES}
     if isinstance(recipe, RolloutRecipe):
         _rollouts(recipe, tree)
@@ -81,8 +82,9 @@ def _rollouts(recipe: RolloutRecipe, tree: Tree) -> None:
     cfg, loop, policy = recipe.loop, tree[recipe.section], tree["policy"]
     size = min(cfg.num_generations_per_prompt, SAMPLES)
     loop |= {"num_prompts_per_step": EXAMPLES, "num_generations_per_prompt": size}
+    loop["val_num_generations_per_prompt"] = SAMPLES
     several = (recipe.policy.train_global_batch_size or math.inf) < recipe.samples_per_step
-    policy["train_global_batch_size"] = EXAMPLES * size // (2 if several else 1)
+    policy["train_global_batch_size"] = EXAMPLES * size // 2 if several else None
     policy.setdefault("generation", {})["max_new_tokens"] = NEW_TOKENS
     if isinstance(recipe, RewardRecipe) and (shaping := recipe.loop.reward_shaping).enabled:
         loop["reward_shaping"] |= {"max_response_length": NEW_TOKENS, "overlong_buffer_length": 2}
@@ -107,10 +109,10 @@ def _models(node: Any, key: str = "") -> Iterator[tuple[str, Tree]]:
 
 
 def _model(section: Tree, folder: Path, seed: int, trained: bool) -> None:
-    if name := section.get("model_name"):
-        policy = PolicyConfig(model_name=name, hf_config_overrides=section.get("hf_config_overrides", {}))
-        words = tiny.tokenizer(merged=folder.name.startswith("teachers."))  # those have tokenizers of their own
-        tiny.save(shapes.stand_in(policy) or load_config(policy), folder, seed, words)
+    if section.get("model_name"):
+        policy = PolicyConfig(**{key: section[key] for key in _THE_MODEL if key in section})
+        merged = folder.name.startswith("teachers.")  # those have tokenizers of their own
+        tiny.save(shapes.stand_in(policy) or load_config(policy), folder, seed, merged=merged)
         section["model_name"] = str(folder)
     _remove(section, _FOR_THE_REAL_MODEL)
     for key, most in {"max_total_sequence_length": LENGTH, "train_micro_batch_size": 1}.items():

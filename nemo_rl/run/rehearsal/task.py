@@ -1,18 +1,26 @@
 """Generated data and rewards that a random model starts to learn in a few steps: letters are good, digits are bad."""
 
+import base64
+import io
 import random
 import string
 from typing import Any
 
+from PIL import Image
+
 from nemo_rl.environments.interface import EnvironmentReturn, MessageLog
 
 
-def rows(kind: str, count: int) -> list[dict[str, Any]]:
+def rows(kind: str, count: int, images: bool) -> list[dict[str, Any]]:
     """Rows for a recipe's `example_kind`, of uneven lengths."""
     draw = random.Random(0)
 
     def text(alphabet: str = string.ascii_lowercase) -> str:
         return "".join(draw.choices(alphabet, k=draw.randint(3, 9)))
+
+    def noise() -> str:
+        Image.frombytes("RGB", (24, 16), draw.randbytes(3 * 24 * 16)).save(file := io.BytesIO(), "PNG")
+        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def row() -> dict[str, Any]:
         good, bad = text(), text(string.digits)
@@ -24,7 +32,7 @@ def rows(kind: str, count: int) -> list[dict[str, Any]]:
             "safety pair": pair | {"is_chosen_safe": True, "is_rejected_safe": False},
             "labelled solution": {"completions": [good, bad], "labels": [True, False]},
         }
-        return {"prompt": f"Spell {text()}."} | replies[kind]
+        return {"prompt": f"Spell {text()}."} | replies[kind] | ({"images": [noise()]} if images else {})
 
     return [row() for _ in range(count)]
 

@@ -9,10 +9,14 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
+from nemo_rl.models.quirks import takes_images
+from nemo_rl.run.rehearsal import sight
+
 _TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>"}
 _TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}a:{% endif %}"
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
 _HEADS, _HEAD_SIZE = 4, 16
 # Each is the most that a setting may be. One that is off stays off, so the model keeps its kinds of layer.
@@ -22,7 +26,11 @@ _LIMITS = {
         "num_hidden_layers depth linear_num_key_heads num_experts_per_tok top_k_experts": 2,
         "num_attention_heads linear_num_value_heads num_experts num_local_experts n_routed_experts": _HEADS,
         "sliding_window hidden_size_per_layer_input": 8,
-        "head_dim query_pre_attn_scalar linear_key_head_dim linear_value_head_dim position_embedding_size": _HEAD_SIZE,
+        "head_dim query_pre_attn_scalar linear_key_head_dim linear_value_head_dim": _HEAD_SIZE,
+        "scale_factor pooling_kernel_size": 2,
+        "patch_size mm_tokens_per_image": 4,
+        "image_size window_size num_position_embeddings": 16,
+        "position_embedding_size": 64,
         "moe_intermediate_size shared_expert_intermediate_size": 32,
         "hidden_size out_hidden_size output_proj_dims": _HEADS * _HEAD_SIZE,
         "intermediate_size n_inner": 96,
@@ -31,17 +39,19 @@ _LIMITS = {
 }
 
 
-def tokenizer(merged: bool = False) -> PreTrainedTokenizerFast:
-    """With `merged`, a vowel joins the letter before it, so that the same text is cut elsewhere."""
+def _tokenizer(merged: bool, seeing: sight.Sight | None) -> PreTrainedTokenizerFast:
     merges = [(first, second) for first in string.ascii_lowercase for second in "aeiou"] if merged else []
     tokens = [*_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, **_TOKENS)
+    template, more = (_TEMPLATE.replace("IMAGE", seeing.written), seeing.tokens) if seeing else (_TEMPLATE, {})
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **_TOKENS, **more)
 
 
-def save(config: PreTrainedConfig, folder: Path, seed: int, words: PreTrainedTokenizerFast) -> None:
-    """Write a tiny model like `config`'s, with the tokenizer `words`."""
+def save(config: PreTrainedConfig, folder: Path, seed: int, *, merged: bool = False) -> None:
+    """Write a tiny model like `config`'s. With `merged`, its tokenizer joins a vowel to the letter before it."""
+    seeing = sight.of(config.model_type) if takes_images(config) else None
+    words = _tokenizer(merged, seeing)
     config = type(config).from_dict(_shrunk(config, words))
     # The class that the real files are saved from, which has the towers even if a run trains only the text model.
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
@@ -50,10 +60,16 @@ def save(config: PreTrainedConfig, folder: Path, seed: int, words: PreTrainedTok
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = model_class(config).float()
+        if (head := model.get_output_embeddings()) is not None:
+            # Letters resemble each other, as in a trained model. Without that, a few steps of rewards teach nothing.
+            letters = [words.get_vocab()[letter] for letter in string.ascii_letters]
+            head.weight.data[letters] += 0.03 * torch.randn(head.weight.shape[1])
     if model.can_generate():  # one token in eight ends a reply, so that lengths differ and few are cut off
         model.generation_config.eos_token_id = [words.eos_token_id, *range(140, 172)]
     model.save_pretrained(folder)
     words.save_pretrained(folder)
+    if seeing:
+        seeing.save(folder)
 
 
 def _shrunk(config: PreTrainedConfig, words: PreTrainedTokenizerFast) -> dict[str, Any]:
@@ -64,12 +80,16 @@ def _shrunk(config: PreTrainedConfig, words: PreTrainedTokenizerFast) -> dict[st
     for name, limit in _LIMITS.items():
         if isinstance(values.get(name := config.attribute_map.get(name, name)), int):
             values[name] = min(values[name], limit)
+    if config.model_type.endswith("_vl_text"):  # how a head's frequencies divide among time, rows and columns
+        values["rope_parameters"]["mrope_section"] = [2, 3, 3]
     _keep_a_layer_of_each_kind(values)
     for name in values:
         if name.startswith("vocab_size"):
             values[name] = len(words)
         elif name.endswith(("_token_id", "_token_index")):
-            values[name] = getattr(words, name, len(words))  # no text has the id of a token that `words` lacks
+            values[name] = getattr(words, name.replace("_index", "_id"), len(words))  # or an id that no text has
+        elif name in ("fullatt_block_indexes", "deepstack_visual_indexes"):
+            values[name] = [0]
         elif isinstance(part := name in config.sub_configs and getattr(config, name), PreTrainedConfig):
             values[name] = _shrunk(part, words)
     return values | {"dtype": "float32"}

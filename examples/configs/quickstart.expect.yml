@@ -1,0 +1,1 @@
+defaults: expectations/smollm2.yml

@@ -1,0 +1,2 @@
+defaults: ../../expectations/grpo.yml
+nightly: null  # too many nodes for every night

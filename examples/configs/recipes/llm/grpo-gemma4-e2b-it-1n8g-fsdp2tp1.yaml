@@ -1,0 +1,18 @@
+# Gemma 4 E2B's language model on maths problems.
+defaults: ../../grpo_math_1B.yaml
+
+policy:
+  model_name: google/gemma-4-E2B-it
+  max_total_sequence_length: 2048
+  train_micro_batch_size: 2
+  optimizer:
+    kwargs: {lr: 1e-6}
+
+cluster:
+  gpus_per_node: 8
+
+checkpointing:
+  checkpoint_dir: results/grpo-gemma4-e2b-it-1n8g-fsdp2tp1
+
+logger:
+  log_dir: logs/grpo-gemma4-e2b-it-1n8g-fsdp2tp1

@@ -1,0 +1,52 @@
+"""What a tiny vision-language model has besides weights: its family's image tokens and a processor for small images."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+
+
+class Sight(NamedTuple):
+    """
+    Attributes:
+        written: what the chat template writes for an image.
+        tokens: by the names that configs and processors look them up under.
+        images: the image processor's family and settings, for the sizes in `tiny.py`.
+        settings: the processor's own.
+    """
+
+    written: str
+    tokens: dict[str, str]
+    images: tuple[str, dict[str, Any]]
+    settings: dict[str, Any]
+
+    def save(self, folder: Path) -> None:
+        family, sizes = self.images
+        getattr(transformers, f"{family}ImageProcessorPil")(**sizes).save_pretrained(folder)
+        (folder / "processor_config.json").write_text(json.dumps(self.settings))
+
+
+def _tokens(form: str, names: str) -> dict[str, str]:
+    return {f"{name}_token": form.format(name) for name in names.split()}
+
+
+def of(model_type: str) -> Sight:
+    if model_type.startswith("qwen"):
+        tokens = _tokens("<|{}_pad|>", "image video") | _tokens("<|{}|>", "vision_start vision_end")
+        images = "Qwen2VL", {"patch_size": 4, "min_pixels": 64, "max_pixels": 1024}
+        return Sight("<|vision_start|><|image_pad|><|vision_end|>", tokens, images, {})
+    if model_type == "gemma3":
+        images = "Gemma3", {"size": {"height": 16, "width": 16}}
+        return Sight("<boi>", _tokens("<{}>", "image boi eoi"), images, {"image_seq_length": 4})
+    if model_type == "gemma4":
+        tokens = _tokens("<{}>", "image boi eoi audio boa eoa") | _tokens("<|{}|>", "video")
+        return Sight(
+            "<image>", tokens, ("Gemma4", {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}), {}
+        )
+    tokens = _tokens("<{}>", "image fake_token_around_image end_of_utterance global-img")
+    images = (
+        "Idefics3",
+        {"do_image_splitting": False, "size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 16}},
+    )
+    return Sight("<image>", tokens, images, {"image_seq_len": 4})
