@@ -35,6 +35,7 @@ def test_the_flags_of_rehearsals_and_reports():
     report = parser().parse_args(["report", "a", "b", "--output", "c.html"])
     assert (report.runs, report.output) == (["a", "b"], "c.html")
     assert parser().parse_args(["recipes"]).command == "recipes"
+    assert parser().parse_args(["suite", "cpu"]).suite == "cpu"
 
 
 def test_the_python_api_is_as_the_docs_list_it():

@@ -1,13 +1,12 @@
 """Parses the command line, and turns failures into short messages. Heavy imports wait until the recipe is read."""
 
 import argparse
-import importlib
-import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from nemo_rl import api
+from nemo_rl.cli import suite
 from nemo_rl.cluster.quiet import debugging, silence_libraries
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.run.terminal import notices, printable
@@ -49,9 +48,7 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("runs", nargs="+", metavar="RUN", help="an exp_NNN folder, or a log folder for its newest run")
     report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="by default, report.html")
     commands.add_parser("recipes", help="list the bundled recipes")
-    if importlib.util.find_spec("nemo_rl.cli.suite"):
-        suite = commands.add_parser("suite", help="run a suite of recipes and check their metrics")
-        importlib.import_module("nemo_rl.cli.suite").add_arguments(suite)
+    suite.add_arguments(commands.add_parser("suite", help="run a suite of recipes and check their metrics"))
     return root
 
 
@@ -82,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: argparse.Namespace) -> int:
     match arguments.command:
         case "suite":
-            return importlib.import_module("nemo_rl.cli.suite").run(arguments)
+            return suite.run(arguments)
         case "recipes":
             print(*sorted(api.recipes()), sep="\n")
         case "report":
