@@ -1,4 +1,5 @@
 import ast
+import configparser
 import importlib.metadata
 import json
 import os
@@ -102,3 +103,10 @@ def test_drift_is_found_both_ways_and_writing_the_pins_ends_it(tmp_path):
     pins.write(tmp_path, "constraint-dependencies", pins.locked(tmp_path))
     assert pins.drift(tmp_path) == []
     assert (tmp_path / "pyproject.toml").read_text() == project.replace("kept==1", "new==2").replace("gone", "kept")
+
+
+def test_installing_from_a_git_url_fetches_no_submodule():
+    """uv and pip run `git submodule update --init`, which would clone both back ends for nothing."""
+    submodules = configparser.ConfigParser()
+    submodules.read(pins.ROOT / ".gitmodules")
+    assert {submodules[name].get("update") for name in submodules.sections()} == {"none"}

@@ -30,7 +30,7 @@ def findings(run: RunFolder, samples: list[dict[str, Any]]) -> Iterator[tuple[st
         advice = stale if level("avg_trajectory_age") > 0 else fresh
         yield "Sampler drift", f"Sampler and trainer differ on a token's probability by a factor {error:.3g}. {advice}"
     if (now := level("approx_entropy")) < (first := level("approx_entropy", slice(3))) / 5:
-        advice = "Unless the task is solved, lower the learning rate, or raise ratio_clip_max or the KL penalty."
+        advice = "Unless the task is solved, lower the learning rate or raise the KL penalty."
         yield "Entropy collapse", f"Entropy fell from {first:.2g} to {now:.2g} nats, so samples barely vary. {advice}"
     if (cut := level("truncation_rate")) > 0.5:
         advice = "Raise max_new_tokens and max_total_sequence_length, or check the stop tokens."
