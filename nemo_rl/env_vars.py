@@ -29,9 +29,12 @@ def skip_tied_weight_check() -> bool:
     return _flag("NRL_SKIP_TIED_WEIGHT_CHECK")
 
 
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl").expanduser().absolute()
+
+
 def venv_dir() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("NEMO_RL_VENV_DIR") or Path(cache, "nemo_rl", "venvs")).expanduser().absolute()
+    return Path(os.environ.get("NEMO_RL_VENV_DIR") or cache_dir() / "venvs").expanduser().absolute()
 
 
 def force_rebuild_venvs() -> bool:

@@ -44,7 +44,7 @@ class Online:
             yield step, rollout
             self.rollouts.check_drift(rollout, step.metrics)
             self.rollouts.update(self._run.policy.weights())
-            step.samples = rollout.records()
+            step.samples = rollout.each_record()
 
     def add_logprobs(self, step: Step, batch: Batch) -> None:
         """Those of the policy as it is now and of the reference, as far as the recipe needs them."""
@@ -97,7 +97,10 @@ class Online:
                 *(step.number, missing, self._recipe.algorithm, "dynamic_sampling_max_gen_batches"),
             )
         kept = shaping.join(parts or [(rollout, [0])])
-        step.log({"filtered_reward": kept.metrics()["reward"]})
+        if parts:
+            step.log({"filtered_reward": kept.metrics()["reward"]})
+        else:  # a masked group keeps the step a step
+            kept.batch.mask.zero_()
         return kept
 
     def _validate(self, prompts: list[Prompt], step: int) -> tuple[Metrics, list[dict[str, Any]]]:

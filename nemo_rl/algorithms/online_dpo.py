@@ -2,18 +2,15 @@
 
 from nemo_rl.algorithms.online import Online
 from nemo_rl.config.schema.recipe import GRPORecipe
-from nemo_rl.config.schema.supervised import DPOConfig
 from nemo_rl.metrics import Count
 from nemo_rl.objectives.advantages import ranked_pairs
-from nemo_rl.objectives.interface import TokenLogprobs
-from nemo_rl.objectives.preference import DPOLoss
+from nemo_rl.objectives.preference import OnlineDPOLoss
 from nemo_rl.run.loop import Run
 
 
 def train(run: Run[GRPORecipe]) -> None:
-    recipe, online = run.recipe, Online(run)
-    loss = DPOLoss(DPOConfig(reference_policy_kl_penalty=recipe.loss_fn.reference_policy_kl_penalty))
-    loss.head = TokenLogprobs(recipe.policy.generation.temperature)
+    online = Online(run)
+    loss = OnlineDPOLoss(run.recipe.loss_fn.reference_policy_kl_penalty, online.loss.head)
     for step, rollout in online.steps():
         pairs = ranked_pairs(rollout.batch)
         step.log({"pairs": Count(int(pairs.per_sample(pairs.mask.long()).count_nonzero()) // 2)})

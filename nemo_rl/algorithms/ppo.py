@@ -4,7 +4,7 @@ from nemo_rl.algorithms.online import Online
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import PPORecipe
 from nemo_rl.objectives.advantages import gae_targets, token_rewards
-from nemo_rl.objectives.value import ValueLoss, states
+from nemo_rl.objectives.value import ValueLoss, drawn_in, states
 from nemo_rl.run.loop import Run
 
 
@@ -17,7 +17,7 @@ def train(run: Run[PPORecipe]) -> None:
         batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))
         online.add_logprobs(step, batch)
         with step.timed("value_inference"):
-            values = critic.infer(states(batch), value_loss.head)["values"].roll(1)
+            values = drawn_in(critic.infer(states(batch), value_loss.head)["values"])
         rewards = token_rewards(batch, batch.samples["rewards"]) - online.loss.reward_penalty(batch)
         batch.tokens["advantages"], returns = gae_targets(batch, rewards, values, cfg.adv_estimator)
         with step.timed("value_training"):

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import ray
 
-from nemo_rl.cluster import network
+from nemo_rl.cluster import devices, network
 from nemo_rl.cluster.quiet import silence_libraries
 
 # The driver times hangs. A rank may rightly wait in a collective for as long as another one works.
@@ -38,6 +38,7 @@ class Assignment:
     rank: int
     world_size: int
     workers_per_node: int
+    device_type: str
     gpus: list[str]
     """The group's GPUs on this node, in rank order. Empty on a CPU."""
     store: tuple[str, int]
@@ -60,7 +61,7 @@ class Host:
             address=ray.util.get_node_ip_address(),
             pid=os.getpid(),
             started=psutil.Process().create_time(),
-            gpus=[str(gpu) for gpu in ray.get_gpu_ids()],
+            gpus=[str(gpu) for ids in ray.get_runtime_context().get_accelerator_ids().values() for gpu in ids],
             stderr=os.path.realpath("/proc/self/fd/2"),
         )
 
@@ -81,9 +82,9 @@ class Host:
             LOCAL_RANK=str(local_rank),
             LOCAL_WORLD_SIZE=str(job.workers_per_node),
             OMP_NUM_THREADS=str(threads),
-            # Ray shows an actor its own GPU alone, but NCCL needs to see its peers' to use NVLink.
-            CUDA_VISIBLE_DEVICES=",".join(job.gpus),
         )
+        # Ray shows an actor its own GPU alone, but NCCL needs to see its peers' to use NVLink.
+        os.environ[devices.visibility_variable(job.device_type)] = ",".join(job.gpus)
         if job.single_node:
             network.stay_on_loopback()
         else:
@@ -96,13 +97,13 @@ class Host:
         from nemo_rl.cluster.interface import Rank
 
         torch.set_num_threads(threads)
-        device = torch.device("cuda", local_rank) if job.gpus else torch.device("cpu")
+        device = torch.device(job.device_type, local_rank if job.gpus else None)
         if job.gpus:
-            torch.cuda.set_device(device)
+            torch.accelerator.set_device_index(device)
         listener = self._listener.detach() if self._listener else None
         store = dist.TCPStore(*job.store, job.world_size, job.rank == 0, _COLLECTIVE_TIMEOUT, master_listen_fd=listener)
         # Gloo beside NCCL carries CPU tensors: offloaded gradients, and the plans of background checkpoints.
-        backend = "cpu:gloo,cuda:nccl" if job.gpus else "gloo"
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if job.gpus else "gloo"
         dist.init_process_group(
             backend, store=store, rank=job.rank, world_size=job.world_size, timeout=_COLLECTIVE_TIMEOUT
         )

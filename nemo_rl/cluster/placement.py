@@ -2,8 +2,8 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal
 
+from nemo_rl.cluster import devices
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.errors import UserError
@@ -93,19 +93,19 @@ def ray_address() -> str | None:
     return address if address and address != "local" else None
 
 
-def resolve_device(cluster: ClusterConfig) -> Literal["cpu", "cuda"]:
+def resolve_device(cluster: ClusterConfig) -> str:
     """The workers' kind of device, judged where they will run: on this machine or on the cluster at RAY_ADDRESS."""
     if cluster.device == "cpu":
         return "cpu"
-    import torch
-
-    if torch.cuda.is_available():
-        return "cuda"
+    if (own := devices.accelerator()) and cluster.device in ("auto", own):
+        return own
     address = ray_address()
-    if cluster.device == "cuda":
+    if (asked := cluster.device) != "auto":
         if address is None:
-            raise UserError("cluster.device=cuda, but this machine has no CUDA device; use cluster.device=cpu or auto")
-        return "cuda"  # the cluster's GPUs are counted when they are reserved
+            raise UserError(
+                f"cluster.device={asked}, but this machine has no {asked.upper()} device; use cluster.device=cpu or auto"
+            )
+        return asked  # the cluster's devices are counted when they are reserved
     if address is None:
         return "cpu"
     import ray
@@ -113,4 +113,5 @@ def resolve_device(cluster: ClusterConfig) -> Literal["cpu", "cuda"]:
     from nemo_rl.cluster.session import connected
 
     with connected(address):
-        return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+        resources = ray.cluster_resources()
+    return next((kind for kind in ("cuda", "npu") if resources.get(devices.ray_resource(kind))), "cpu")

@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.cluster import network, wire
+from nemo_rl.cluster import devices, network, wire
 from nemo_rl.cluster.host import Assignment, Seat
 from nemo_rl.cluster.placement import Placement
 from nemo_rl.cluster.reservation import CPU_PER_WORKER
@@ -64,10 +64,12 @@ class RayGroup:
         self._hang_limit = ("cluster.hang_timeout_s", config.hang_timeout_s)
         actor: Any = ray.remote(Worker)
         environments = _environments(venv, sorted(set(bundles)), reserved) if venv else {}
+        kind = devices.ray_resource(device_type)
         actors = [
             actor.options(
                 num_cpus=CPU_PER_WORKER,
-                num_gpus=int(device_type == "cuda"),
+                num_gpus=int(kind == "GPU"),
+                resources={} if kind in ("CPU", "GPU") else {kind: 1},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(reserved, bundle),
                 runtime_env=environments.get(bundle),
             ).remote()
@@ -96,6 +98,7 @@ class RayGroup:
                 rank=rank,
                 world_size=self.size,
                 workers_per_node=self._bundles.count(bundle),
+                device_type=self.device_type,
                 gpus=[gpu for seat in seats if seat.node_id == seats[rank].node_id for gpu in seat.gpus],
                 store=(address, port),
                 single_node=single_node,

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.util import placement_group, remove_placement_group
 
+from nemo_rl.cluster.devices import ray_resource
 from nemo_rl.cluster.placement import Placement
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import UserError
@@ -23,30 +24,30 @@ _NOTICE_S = 10.0
 @contextmanager
 def reserve(placement: Placement, device_type: str, config: ClusterConfig) -> Iterator[Any]:
     """A placement group whose bundle i is the whole of `placement.nodes[i]`."""
-    cuda = device_type == "cuda"
-    bundles = [{"CPU": sum(node) * CPU_PER_WORKER, "GPU": sum(node) * cuda} for node in placement.nodes]
-    group = placement_group([{name: n for name, n in bundle.items() if n} for bundle in bundles], "STRICT_SPREAD")
+    kind = ray_resource(device_type)
+    bundles = [{kind: sum(node)} | {"CPU": sum(node) * CPU_PER_WORKER} for node in placement.nodes]
+    group = placement_group(bundles, "STRICT_SPREAD")
     try:
         started, told = time.monotonic(), False
         while not group.wait(1):
             waited = time.monotonic() - started
             if waited > config.placement_timeout_s:
                 raise UserError(
-                    f"{_shortfall(config, cuda)}; gave up after {config.placement_timeout_s:g} s "
+                    f"{_shortfall(config, kind)}; gave up after {config.placement_timeout_s:g} s "
                     "(cluster.placement_timeout_s). Ask for less, or add or free nodes"
                 )
             if waited > _NOTICE_S and not told:
-                logger.warning("%s; waiting up to %g s", _shortfall(config, cuda), config.placement_timeout_s)
+                logger.warning("%s; waiting up to %g s", _shortfall(config, kind), config.placement_timeout_s)
                 told = True
         yield group
     finally:
         remove_placement_group(group)
 
 
-def _shortfall(config: ClusterConfig, cuda: bool) -> str:
+def _shortfall(config: ClusterConfig, kind: str) -> str:
     from ray._private.state import available_resources_per_node
 
-    kind, free = "GPU" if cuda else "CPU", available_resources_per_node()
+    free = available_resources_per_node()
     nodes = [
         f"{node['NodeManagerHostname']} ({free.get(node['NodeID'], {}).get(kind, 0):g} "
         f"of {node['Resources'].get(kind, 0):g} {kind}s free)"

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
-import torch
-
+from nemo_rl.cluster import devices
 from nemo_rl.cluster.interface import Cluster
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.placement import Placement, plan, ray_address, resolve_device
@@ -27,7 +26,7 @@ def start_cluster(
     device_type = resolve_device(cluster)
     apart = extra and (extra != catalogue.DRIVER or extra in catalogue.checkouts() or not find_spec("nemo_automodel"))
     venv = catalogue.venv(extra, device_type) if extra and apart else None
-    if placement.in_process and not venv and (device_type == "cpu" or torch.cuda.is_available()):
+    if placement.in_process and not venv and device_type in ("cpu", devices.accelerator()):
         group = LocalGroup(device_type)
         yield Cluster(group, group)
         return
@@ -43,7 +42,7 @@ def _check_this_machine(cluster: ClusterConfig, device_type: str) -> None:
             f"cluster.num_nodes={cluster.num_nodes} needs a Ray cluster, and RAY_ADDRESS is not set; "
             "set it, submit the run with ray.sub, or use cluster.num_nodes=1"
         )
-    if device_type == "cuda" and cluster.gpus_per_node > (found := torch.cuda.device_count()):
+    if device_type != "cpu" and cluster.gpus_per_node > (found := devices.count(device_type)):
         raise UserError(
             f"cluster.gpus_per_node={cluster.gpus_per_node}, but this machine has {found}; "
             f"use at most {found}, or cluster.device=cpu"

@@ -78,11 +78,13 @@ def receive(bucket: Bucket | Mapping[str, Tensor], rank: Rank) -> Mapping[str, T
 
 
 def _broadcast(link: Link, member: int, buffer: Tensor) -> None:
-    if buffer.is_cuda:
-        torch.cuda.set_device(buffer.device)  # it belongs to the thread
-    _communicator(link, member, buffer.is_cuda).broadcast([buffer], dist.BroadcastOptions()).wait()
-    if buffer.is_cuda:
-        torch.cuda.current_stream().synchronize()
+    if not buffer.is_cpu:
+        torch.accelerator.set_device_index(buffer.device)  # it belongs to the thread
+    carried = buffer if buffer.is_cuda else buffer.cpu()  # only NCCL and gloo can be had outside a process group
+    _communicator(link, member, buffer.is_cuda).broadcast([carried], dist.BroadcastOptions()).wait()
+    if not buffer.is_cpu:
+        buffer.copy_(carried)
+        torch.accelerator.current_stream().synchronize()
 
 
 @functools.cache

@@ -14,8 +14,8 @@ _WORDS = (
 )
 _LETTERS = {letter: latin for script in ("أبجد", "অবডঢ") for letter, latin in zip(script, "ABCD", strict=True)}
 _LATIN = "[A-Z](?![A-Za-z])"
-_ENGLISH = re.compile(rf"(?i:answer)\s*:[ \t]*({_LATIN})")
-_MULTILINGUAL = re.compile(rf"(?i:{_WORDS})\s*[:ঃ][ \t]*({_LATIN}|[{''.join(_LETTERS)}](?!\w))")
+_ENGLISH = re.compile(rf"(?i:answer)\s*:\s*({_LATIN})")
+_MULTILINGUAL = re.compile(rf"(?i:{_WORDS})\s*[:ঃ]\s*({_LATIN}|[{''.join(_LETTERS)}](?!\w))")
 
 
 class ChoiceScorer(Scorer):

@@ -1,19 +1,9 @@
 """Matrix products, each by the fastest kernel for its shape. Only large fp32 weights on an x86 CPU have a choice."""
 
-import ctypes
-import logging
-import os
-import shlex
-import subprocess
-import tempfile
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
-
 import torch
 from torch import Tensor, nn
 
-logger = logging.getLogger(__name__)
+from nemo_rl.models.native import few_rows_kernel
 
 _VECTORS = torch.backends.cpu.get_cpu_capability()
 # torch 2.13 sends fp32 products to MKL, which takes twice as long as oneDNN on an AMD CPU with AVX-512.
@@ -21,7 +11,6 @@ ONEDNN = _VECTORS == "AVX512" and torch.backends.mkldnn.is_available()
 # With a smaller weight, the set-up of a call costs more than it saves.
 SMALLEST_WEIGHT = 2**16
 FEW_ROWS = range(3, 65) if _VECTORS in ("AVX2", "AVX512") else range(0)
-_FLAGS = "-O2 -march=native -ffp-contract=fast -fopenmp -shared -fPIC"
 
 
 def _has_choice(x: Tensor, weight: Tensor) -> bool:
@@ -56,28 +45,3 @@ def add_outer(total: Tensor, left: Tensor, right: Tensor) -> None:
         return
     for part, columns in zip(total.split(8192), left.split(8192, dim=1), strict=True):
         part += product(columns.T, right.T)
-
-
-@cache
-def few_rows_kernel() -> Callable[..., None] | None:
-    """Compiled in a quarter of a second, so it is not stored: nodes that share a disk may have different CPUs."""
-    compiler = os.environ.get("CC") or "cc"
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [
-                *shlex.split(f"{compiler} {_FLAGS}"),
-                Path(__file__).with_name("few_rows.c"),
-                "-o",
-                "few_rows.so",
-            ]
-            subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=60)
-            kernel = ctypes.CDLL(f"{folder}/few_rows.so").few_rows
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        logger.warning(
-            "`%s` could not build the decoding kernel (%s), so generation uses torch's, which is slower. "
-            "Install gcc, or name a C compiler with OpenMP in CC.",
-            *(compiler, type(error).__name__),
-        )
-        return None
-    kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 4 + [ctypes.c_long] * 4, None
-    return kernel

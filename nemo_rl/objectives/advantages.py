@@ -91,6 +91,14 @@ def gae_targets(batch: Batch, rewards: Tensor, values: Tensor, config: GAEConfig
     return whiten(advantages, batch) if config.normalize_advantages else advantages, returns
 
 
+def whitened_returns(batch: Batch, penalties: Tensor, *, minus_baseline: bool) -> Tensor:
+    """[tokens] REINFORCE++'s advantages: each sample's reward, less the `penalties` from that token on, whitened."""
+    rewards = batch.samples["rewards"]
+    if minus_baseline:
+        rewards = group_advantages(rewards, batch.samples["group"], leave_one_out=False, normalize=False)
+    return whiten(gae(batch, token_rewards(batch, rewards) - penalties, torch.zeros_like(penalties), 1.0, 1.0), batch)
+
+
 def baseline_advantages(rewards: Tensor, group: Tensor, baselines: Tensor) -> Tensor:
     """[samples] each reward less its group's entry of `baselines`, or 0 where either score failed."""
     return (rewards - baselines[group]).nan_to_num(nan=0).float()

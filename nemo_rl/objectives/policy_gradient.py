@@ -81,8 +81,7 @@ class PolicyGradientLoss(Loss):
             metrics = {
                 "kl_penalty": Sum(kl.total.detach(), kl.per),
                 "approx_entropy": token_mean(-(logprobs - sampler).exp() * logprobs),
-                "token_mult_prob_error": token_mean((previous - sampler).abs().exp()),
-                "logprob_drift": token_mean((previous - sampler).abs()),
+                **sampler_errors(logprobs, batch),
                 "gen_kl_error": token_mean(KL_ESTIMATORS[config.reference_policy_kl_type](previous - sampler)),
                 "probs_ratio": token_mean(ratio),
                 "clipped_share": token_mean((bounded != ratio) & (advantages != 0)),
@@ -137,6 +136,14 @@ class PolicyGradientLoss(Loss):
             log_ratio = log_ratio.clamp(-bound, bound)
         kl = weight * KL_ESTIMATORS[config.reference_policy_kl_type](log_ratio)
         return kl.clamp(-bound, bound) if (bound := config.kl_output_clamp_value) else kl
+
+
+def sampler_errors(logprobs: Tensor, batch: Batch) -> dict[str, Sum]:
+    """How far the sampler was from the policy, whose log-probs are `prev_logprobs` or else these."""
+    previous = batch.tokens.get("prev_logprobs", logprobs).detach().float()
+    gap = (previous - batch.tokens["generation_logprobs"]).abs()
+    errors = {"token_mult_prob_error": gap.exp(), "logprob_drift": gap}
+    return {name: Sum(values.where(batch.mask, 0).sum(), "tokens") for name, values in errors.items()}
 
 
 def _advantages(batch: Batch) -> Tensor:

@@ -6,6 +6,7 @@ from torch.nn.functional import logsigmoid
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.supervised import DPOConfig
 from nemo_rl.objectives.interface import Loss, LossOutput, Sum, TokenLogprobs, Values
+from nemo_rl.objectives.policy_gradient import sampler_errors
 
 
 class BradleyTerryLoss(Loss):
@@ -74,6 +75,18 @@ class DPOLoss(Loss):
         loss = config.preference_loss_weight * preference + config.sft_loss_weight * sft
         metrics |= {"preference_loss": Sum(preference.detach(), "units"), "sft_loss": Sum(sft.detach(), "units")}
         return LossOutput([Sum(loss, "units")], metrics)
+
+
+class OnlineDPOLoss(DPOLoss):
+    """DPO on the policy's own samples. With the sampler's head, it also tells how far the sampler was off."""
+
+    def __init__(self, beta: float, head: TokenLogprobs) -> None:
+        super().__init__(DPOConfig(reference_policy_kl_penalty=beta))
+        self.head = head
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        result = super().__call__({"logprobs": outputs["unfiltered_logprobs"]}, batch)
+        return LossOutput(result.terms, result.metrics | sampler_errors(outputs["logprobs"], batch))
 
 
 def _compare(rewards: Tensor, batch: Batch, beta: float) -> tuple[Tensor, dict[str, Sum]]:

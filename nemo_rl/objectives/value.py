@@ -14,6 +14,11 @@ def states(batch: Batch, **fields: Tensor) -> Batch:
     return Batch(batch.lengths, {"token_ids": batch.tokens["token_ids"], **earlier}, dict(batch.samples))
 
 
+def drawn_in(values: Tensor) -> Tensor:
+    """[tokens] from a batch of `states`, one token later: each token gets the value of the state it was drawn in."""
+    return values.roll(1)
+
+
 class ValueLoss(Loss):
     """Reads `returns` and `prev_values` for each token of a batch of `states`."""
 

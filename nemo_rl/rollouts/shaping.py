@@ -27,9 +27,8 @@ def shaped_rewards(rollout: Rollout, cfg: RolloutConfig) -> Tensor:
     if shaping.enabled:
         assert shaping.max_response_length
         excess = batch.per_sample(batch.mask.long()) - (shaping.max_response_length - shaping.overlong_buffer_length)
-        return rewards - shaping.overlong_buffer_penalty * (excess.double() / shaping.overlong_buffer_length).clamp(
-            min=0
-        )
+        share = (excess.double() / shaping.overlong_buffer_length).clamp(0, 1)
+        return rewards - shaping.overlong_buffer_penalty * share
     return rewards
 
 

@@ -1,7 +1,7 @@
 """Samples a group of completions for each prompt and scores them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -56,21 +56,22 @@ class Rollout:
         }
 
     def records(self) -> list[dict[str, Any]]:
-        """One plain dict for each sample, as the run's folder keeps them."""
+        return list(self.each_record())
+
+    def each_record(self) -> Iterator[dict[str, Any]]:
+        """A plain dict for each sample, as the run's folder keeps them. As lists, tokens take ten times the memory."""
         batch = self.batch
-        columns: dict[str, list[Any]] = {
-            "content": [[message.get("content") for message in episode.messages] for episode in self.episodes],
-            **{
-                name: batch.samples[name].tolist()
-                for name in ("rewards", "advantages", "group", "age", "turns")
-                if name in batch.samples
-            },
-            "finish_reason": [episode.finish_reason for episode in self.episodes],
-            "token_ids": [row.tolist() for row in batch.rows("token_ids")],
-            "token_loss_mask": [row.int().tolist() for row in batch.rows("token_loss_mask")],
-            "generation_logprobs": [row.tolist() for row in batch.rows("generation_logprobs")],
-        }
-        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        names = [name for name in ("rewards", "advantages", "group", "age", "turns") if name in batch.samples]
+        rows = map(batch.rows, ("token_ids", "token_loss_mask", "generation_logprobs"))
+        for index, (episode, ids, mask, logprobs) in enumerate(zip(self.episodes, *rows, strict=True)):
+            yield {
+                "content": [message.get("content") for message in episode.messages],
+                **{name: batch.samples[name][index].item() for name in names},
+                "finish_reason": episode.finish_reason,
+                "token_ids": ids.tolist(),
+                "token_loss_mask": mask.int().tolist(),
+                "generation_logprobs": logprobs.tolist(),
+            }
 
 
 def batch_of_groups(requests: Sequence[Request], groups: Sequence[Sequence[Completion]]) -> Batch:

@@ -48,7 +48,8 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     )
     if isinstance(recipe, PPORecipe):  # taken to be of the policy's architecture
         value = memory.estimate(recipe.value_model, config, count, dtype, tokens, reference=False, scalar_head=True)
-        parts["value model"] = sum(value.get(name, 0) for name in _OFFLOADED if name != "gradients")
+        if not (on_gpus and recipe.value_model.parallelism.cpu_offload):
+            parts["value model"] = sum(value.get(name, 0) for name in _OFFLOADED if name != "gradients" or not on_gpus)
     if on_gpus and policy.parallelism.cpu_offload:
         parts = {name: size for name, size in parts.items() if name not in _OFFLOADED}
     for key, teacher in recipe.teacher_models.items():

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -27,12 +27,14 @@ from nemo_rl.run.checkpoints.export import export_checkpoint, export_trainer, wr
 from nemo_rl.run.checkpoints.format import TrainingInfo
 from nemo_rl.run.checkpoints.store import CheckpointStore, ranking_metric
 from nemo_rl.run.logs import RunLog
+from nemo_rl.run.measures import Measures
 from nemo_rl.run.preflight import colocation, preflight, total_steps
 from nemo_rl.run.stopping import EarlyStop, NothingToSave
 from nemo_rl.run.terminal import Display, console
 from nemo_rl.training.interface import Trainer
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.trainer import build_trainer, training_extra
+from nemo_rl.training.work import Work
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ class Step:
     """Takes another batch of examples, if the data has any left."""
     metrics: Metrics = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
-    samples: Sequence[Mapping[str, Any]] = ()
+    samples: Iterable[Mapping[str, Any]] = ()
 
     def log(self, metrics: Mapping[str, Mean | Count]) -> None:
         self.metrics = merge([self.metrics, metrics])
@@ -180,7 +182,7 @@ class Run[R: Recipe](ExitStack):
 
     def trainer(self, name: str, config: PolicyConfig, **settings: Any) -> Trainer:
         """Another model that trains once in each step on the policy's workers, and is saved and resumed with it."""
-        trainer = build_trainer(config, self.cluster.training, seed=self.recipe.loop.seed, **settings)
+        trainer = self.policy.guest(config, seed=self.recipe.loop.seed, **settings)
         self.keep(name, _KeptTrainer(trainer, self._resumed[1].step if self._resumed else 0))
         return trainer
 
@@ -201,7 +203,7 @@ class Run[R: Recipe](ExitStack):
             logger.warning("There is no validation data; set data.validation or data.train.split_validation_size.")
 
         if total != loop.max_num_steps >= 0 and "max_num_steps" in loop.model_fields_set:
-            key = f"{self.recipe.algorithm}.max_num_epochs={loop.max_num_epochs}"
+            key = f"{self.recipe.section}.max_num_epochs={loop.max_num_epochs}"
             logger.warning("%s ends the run after %d steps, before max_num_steps; -1 lifts that limit.", key, total)
 
         def next_examples(sampler: Sampler = self._sampler, ahead: int = 0) -> list[Any] | None:
@@ -215,6 +217,7 @@ class Run[R: Recipe](ExitStack):
             # Made on this thread: while it is made, every new parameter in the process lands on the meta device.
             model = skeleton(self._config, scalar_head=self.recipe.scalar_head)
             store.consolidate_with(partial(export_checkpoint, model=model))
+        measures = Measures(self.recipe, self.cluster, self.log.folder)
         self.enter_context(self._stop.training())
         examples, reason = next_examples(), None
         while examples and not reason:
@@ -223,10 +226,12 @@ class Run[R: Recipe](ExitStack):
             scout = copy.copy(self._sampler)
             scout.take_counts()  # from here on it has counts of its own
             step.upcoming = [own for ahead in range(self.recipe.steps_ahead) if (own := next_examples(scout, ahead))]
-            with step.timed("total_step_time"):
+            self.policy.work = Work()
+            with measures.profiling(number), step.timed("total_step_time"):
                 yield step
             logged = {f"train/{name}": value for name, value in values(step.metrics).items()}
             logged |= {f"timing/train/{phase}": seconds for phase, seconds in step.seconds.items()}
+            logged |= measures.throughput(self.policy.work, step.seconds)
             display.step(number, logged)
             if step.samples:
                 self.log.samples(f"train_data_step{number}", step.samples)

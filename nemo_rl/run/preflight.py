@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from nemo_rl.cluster import placement
+from nemo_rl.cluster import devices, placement
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.config.schema.policy import PolicyConfig, TokenizerConfig
@@ -81,8 +80,7 @@ def colocation(recipe: Recipe) -> ColocatedConfig | None:
 def expected_device(cluster: ClusterConfig) -> str:
     """The workers' device, without asking a cluster: workers that are not on this machine are taken to have GPUs."""
     elsewhere = cluster.num_nodes > 1 or placement.ray_address() is not None
-    on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and (torch.cuda.is_available() or elsewhere))
-    return "cuda" if on_gpus else "cpu"
+    return cluster.device if cluster.device != "auto" else devices.accelerator() or ("cuda" if elsewhere else "cpu")
 
 
 def total_steps(recipe: Recipe, batches: int | None) -> int | None:
@@ -138,6 +136,12 @@ def preflight(recipe: Recipe) -> Preflight:
         with found.attempt():
             config = found.config_of(recipe.value_model, "value")
             found.problems += _value_problems(recipe, config, found.config, found.workers.training_workers, device)
+            name = recipe.value_model.model_name
+            if name != policy.model_name and found.tokenizer is not None and not found.unreachable:
+                with under_key("value"):
+                    own = load_tokenizer(PolicyConfig(model_name=name, tokenizer=TokenizerConfig(chat_template=None)))
+                if not found.tokenizer.get_vocab().items() <= own.get_vocab().items():
+                    found.problems.append(f"value.model_name={name} has another vocabulary; use one with the policy's")
     if isinstance(recipe, CrossTokenizerRecipe):
         found.problems += _cross_tokenizer_problems(recipe)
     if isinstance(recipe, RolloutRecipe):
@@ -244,7 +248,16 @@ def _value_problems(
     recipe: PPORecipe, config: PreTrainedConfig, policy: PreTrainedConfig, workers: int, device: str
 ) -> Iterator[str]:
     value = recipe.value_model
-    skeleton(config, scalar_head=True)
+    with under_key("value"):
+        model = skeleton(config, scalar_head=True)
+        if value.parallelism.lora_cfg.enabled:
+            lora.targets(model, value.parallelism.lora_cfg, value.key("lora_cfg"))
+    if value.tokenizer.name not in (None, value.model_name, recipe.policy.tokenizer.name or recipe.policy.model_name):
+        yield "the value model reads the policy's tokens; override with ~value.tokenizer"
+    if "generation" in recipe.value.model_fields_set and value.generation != recipe.policy.generation:
+        yield "the value model generates nothing; override with ~value.generation"
+    if (size := value.train_global_batch_size) and recipe.samples_per_step % size:
+        yield f"value.train_global_batch_size={size} does not divide a rollout's {recipe.samples_per_step} samples"
     yield from _guest_problems("value", value, config, recipe.policy, workers, device)
     if quirks.setting(config, "vocab_size") < quirks.setting(policy, "vocab_size"):
         yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"

@@ -46,7 +46,15 @@ def _method_problems(recipe: RewardRecipe) -> Iterator[str]:
     scaling, shaping = cfg.reward_scaling, cfg.reward_shaping
     if scaling.enabled and scaling.source_max <= scaling.source_min:
         yield f"{name}.reward_scaling.source_max={scaling.source_max:g} must be above source_min; raise it"
-    if shaping.enabled and shaping.stop_properly_penalty_coef is None:
+    if isinstance(cfg, GRPOConfig) and method != "safe_rlhf" and cfg.safe_rlhf.model_dump(exclude_defaults=True):
+        yield "grpo.safe_rlhf limits no cost by itself; override with grpo.adv_estimator.name=safe_rlhf"
+    if shaping.enabled and shaping.stop_properly_penalty_coef is not None:
+        if scaling.enabled and min(scaling.target_min, scaling.target_max) < 0:
+            yield (
+                f"{name}.reward_shaping.stop_properly_penalty_coef would raise the negative rewards that "
+                f"{name}.reward_scaling gives, and so favour samples that were cut off; use target_min=0"
+            )
+    elif shaping.enabled:
         if not shaping.max_response_length:
             yield f"{name}.reward_shaping.max_response_length is missing; set it to policy.generation.max_new_tokens"
         elif shaping.overlong_buffer_length > shaping.max_response_length:
@@ -95,6 +103,10 @@ def _loss_problems(recipe: RewardRecipe) -> Iterator[str]:
             f"loss_fn.truncated_importance_sampling_ratio={high:g} bounds a weight that is switched off; "
             "override with loss_fn.use_importance_sampling_correction=true"
         )
+    if (kind := loss.truncated_importance_sampling_type) not in ("tis", None) and not high:
+        yield f"loss_fn.truncated_importance_sampling_type={kind} needs loss_fn.truncated_importance_sampling_ratio"
+    if loss.ratio_clip_c and (loss.use_cispo or loss.disable_ppo_ratio):
+        yield "loss_fn.ratio_clip_c bounds PPO's ratio, which this loss lacks; override with loss_fn.ratio_clip_c=null"
     if low and (not high or low > high):
         yield f"loss_fn.truncated_importance_sampling_ratio_min={low:g} needs an upper bound above it; set one"
     if loss.use_kl_in_reward and not per_token:

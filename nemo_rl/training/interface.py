@@ -13,6 +13,7 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
 from nemo_rl.objectives.interface import Head, Loss, Reader
+from nemo_rl.training.work import Work
 
 
 class Weights(Protocol):
@@ -35,6 +36,9 @@ class Weights(Protocol):
 
 class Trainer(Protocol):
     """A model on any number of workers. No result depends on micro-batch size, packing or layout."""
+
+    work: Work
+    """What `train` has done since this was last set."""
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
         """The head's [tokens] outputs, with no gradient.
@@ -67,6 +71,10 @@ class Trainer(Protocol):
 
     def teacher(self, config: PolicyConfig) -> "Trainer":
         """Another model, frozen, in a layout of its own on the same workers."""
+        ...
+
+    def guest(self, config: PolicyConfig, **settings: Any) -> "Trainer":
+        """Another model on the same workers, with the `settings` of `ModelSpec`. It is offloaded with this one."""
         ...
 
     def weights(self) -> Weights: ...

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
+from nemo_rl.cluster.devices import release_cache
+
 
 class Offload:
     """It empties storages and fills them again, so every view, optimizer and FSDP's own records stay as they are."""
@@ -21,8 +23,7 @@ class Offload:
             if storage.device == self._device and storage.nbytes() and storage.resizable():
                 self._away.append((storage, UntypedStorage(storage.nbytes()).copy_(storage)))  # pyright: ignore[reportArgumentType]
                 storage.resize_(0)
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        release_cache(self._device)
 
     def come_back(self) -> None:
         while self._away:

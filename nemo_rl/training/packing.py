@@ -10,6 +10,9 @@ from nemo_rl.batch import Batch, Image
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.attention.row import Tree
 
+# A shorter start that all samples have in common saves less than its block of attention costs.
+SHORTEST_TRUNK = 8
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -55,8 +58,9 @@ def plan(
 ) -> list[list[MicroBatch]]:
     """Each rank's micro-batches for the given units. Ranks work in step, so fillers make their numbers equal."""
     lengths: list[int] = batch.lengths.tolist()
-    groups = _groups(batch, units, share_prefixes)
-    total = sum(prefix + sum(lengths[i] - prefix for unit in group for i in unit) for prefix, group in groups)
+    trunk, groups = _groups(batch, units, share_prefixes)
+    budget = Budget(budget.tokens - trunk, budget.units)
+    total = sum(prefix - trunk + sum(lengths[i] - prefix for unit in group for i in unit) for prefix, group in groups)
     most = min(budget.tokens, total / ranks)  # a group is parted rather than leave a rank idle
 
     pieces: list[_Piece] = []
@@ -64,7 +68,7 @@ def plan(
         for number, unit in enumerate(group):
             own = sum(lengths[i] - prefix for i in unit)
             if number == 0 or pieces[-1].tokens + own > most or len(pieces[-1].units) >= budget.units:
-                pieces.append(_Piece(prefix, prefix, []))
+                pieces.append(_Piece(prefix, prefix - trunk, []))
             pieces[-1].tokens += own
             pieces[-1].units.append(unit)
 
@@ -86,19 +90,26 @@ def plan(
 
     filler = MicroBatch(Batch.from_lists([[0, 0]], [[False, False]]), [Tree(1, 0)], [])
     passes = max(map(len, bins))
-    return [[_micro_batch(batch, pieces) for pieces in own] + [filler] * (passes - len(own)) for own in bins]
+    return [[_micro_batch(batch, pieces, trunk) for pieces in own] + [filler] * (passes - len(own)) for own in bins]
 
 
-def _micro_batch(batch: Batch, pieces: list[_Piece]) -> MicroBatch:
+def _micro_batch(batch: Batch, pieces: list[_Piece], trunk: int) -> MicroBatch:
     indices = [index for piece in pieces for unit in piece.units for index in unit]
-    trees = [Tree(sum(map(len, piece.units)), piece.prefix) for piece in pieces]
+    trees = [Tree(sum(map(len, piece.units)), piece.prefix, trunk) for piece in pieces]
     return MicroBatch(batch.select(indices), trees, indices)
 
 
-def _groups(batch: Batch, units: Sequence[list[int]], share_prefixes: bool) -> list[tuple[int, list[list[int]]]]:
-    """(prefix length, units) for each group."""
-    if not share_prefixes:
-        return [(0, [unit]) for unit in units]
+def segments(batch: Batch, units: Sequence[list[int]]) -> list[tuple[int, int]]:
+    """(first position, end) of each stretch of tokens that has to be computed, if all that can be shared is."""
+    lengths, (trunk, groups) = batch.lengths.tolist(), _groups(batch, units, True)
+    own = [(prefix, lengths[i]) for prefix, group in groups for unit in group for i in unit]
+    return [(0, trunk), *((trunk, prefix) for prefix, _ in groups), *own]
+
+
+def _groups(batch: Batch, units: Sequence[list[int]], share: bool) -> tuple[int, list[tuple[int, list[list[int]]]]]:
+    """The trunk's length, and (prefix length, units) for each group."""
+    if not (share and units):
+        return 0, [(0, [unit]) for unit in units]
     by_group: dict[int, list[list[int]]] = {}
     group_ids = batch.samples["group"].tolist()
     for unit in units:
@@ -108,7 +119,10 @@ def _groups(batch: Batch, units: Sequence[list[int]], share_prefixes: bool) -> l
     prefixes = [_common_prefix([ids[i] for i in indices], [masks[i] for i in indices]) for indices in members]
     if batch.images:
         prefixes = [_alike([batch.images[i] for i in own], size) for own, size in zip(members, prefixes, strict=True)]
-    return list(zip(prefixes, by_group.values(), strict=True))
+    everyone = [index for indices in members for index in indices]
+    trunk = 0 if batch.images else _common_prefix([ids[i] for i in everyone], [masks[i] for i in everyone])
+    trunk = trunk if trunk >= SHORTEST_TRUNK else 0
+    return trunk, [(max(prefix, trunk), group) for prefix, group in zip(prefixes, by_group.values(), strict=True)]
 
 
 def _alike(images: list[tuple[Image, ...]], prefix: int) -> int:

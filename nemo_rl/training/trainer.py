@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from nemo_rl.training import layout, optimizer, shards
 from nemo_rl.training.packing import Budget, MicroBatch, plan
 from nemo_rl.training.registry import backend_of
 from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
+from nemo_rl.training.work import Cost, Work
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +64,8 @@ class _Weights:
 
     def offload(self, *, keep_weights: bool) -> None:
         self.trainer.remote.call("offload", keep_weights)
-        for reference in self.trainer.references:
-            reference.remote.call("offload", False)
+        for guest in self.trainer.guests:
+            guest.remote.call("offload", False)
 
 
 class MeshTrainer:
@@ -74,7 +76,8 @@ class MeshTrainer:
         self._layout = layout.Layout.of(spec.policy, workers.size)
         self._adapter = remote is None
         self._skipped_in_a_row = 0
-        self.references: weakref.WeakSet[MeshTrainer] = weakref.WeakSet()
+        self.work = Work()
+        self.guests: weakref.WeakSet[MeshTrainer] = weakref.WeakSet()  # other models, which are offloaded with this one
         self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
@@ -120,7 +123,7 @@ class MeshTrainer:
                     yield from ((name, batch.token_indices(micro.indices)[at], values) for name, at, values in trace)
 
     def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
-        return self._sums(batch, loss, torch.zeros(len(batch), dtype=torch.bool))
+        return self._sums(batch, loss, batch.units(), [])
 
     def train(self, batch: Batch, loss: Loss) -> Metrics:
         steps = []
@@ -136,10 +139,21 @@ class MeshTrainer:
     def backward(self, batch: Batch, loss: Loss) -> Metrics:
         """Leave the batch's gradient on the workers, without a step."""
         groups = batch.samples["group"]
+        moved = torch.isin(groups, groups[loss.needs_gradient(batch)]).tolist()
+        units: dict[bool, list[list[int]]] = {False: [], True: []}
+        for unit in batch.units():
+            units[any(moved[index] for index in unit)].append(unit)
         self.remote.call("clear_gradients")
-        metrics = self._sums(batch, loss, torch.isin(groups, groups[loss.needs_gradient(batch)]))
+        metrics = self._sums(batch, loss, units[False], units[True])
         self.remote.call("finish_gradients")
+        self.work.tokens += len(batch.mask)
+        self.work.flops += self._cost.forward(batch, units[False])
+        self.work.flops += self._cost.forward(batch, units[True]) * (1 + self._cost.backward)
         return metrics
+
+    @cached_property
+    def _cost(self) -> Cost:
+        return Cost(self._spec)
 
     def _count_skips(self, skipped: bool) -> None:
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
@@ -151,10 +165,12 @@ class MeshTrainer:
         if skipped:
             logger.warning("The gradient is not finite, so this optimizer step is skipped and the weights are kept.")
 
-    def _sums(self, batch: Batch, loss: Loss, gradient: Tensor) -> Metrics:
-        counts, needed, units = denominators(batch), gradient.tolist(), batch.units()
-        forward_only = self._plan(batch, [unit for unit in units if not any(needed[i] for i in unit)], gradient=False)
-        trained = self._plan(batch, [unit for unit in units if any(needed[i] for i in unit)], gradient=True)
+    def _sums(self, batch: Batch, loss: Loss, without: list[list[int]], with_gradient: list[list[int]]) -> Metrics:
+        counts = denominators(batch)
+        forward_only, trained = (
+            self._plan(batch, without, gradient=False),
+            self._plan(batch, with_gradient, gradient=True),
+        )
         totals: dict[tuple[str, Any], float] = {}
         for sums in self.remote.scatter(
             "sums", [(*own, loss, counts) for own in zip(forward_only, trained, strict=True)]
@@ -187,12 +203,15 @@ class MeshTrainer:
         shared = self.remote if self._policy.parallelism.lora_cfg.enabled else None
         reference = MeshTrainer(replace(self._spec, frozen=True), self.workers, shared)
         if not shared:
-            self.references.add(reference)
+            self.guests.add(reference)
         return reference
 
     def teacher(self, config: PolicyConfig) -> "MeshTrainer":
-        self.references.add(teacher := build_trainer(config, self.workers, frozen=True))  # to be offloaded with it
-        return teacher
+        return self.guest(config, frozen=True)
+
+    def guest(self, config: PolicyConfig, **settings: Any) -> "MeshTrainer":
+        self.guests.add(guest := build_trainer(config, self.workers, **settings))
+        return guest
 
     def weights(self) -> _Weights:
         return _Weights(self, self.remote.local.model if self.remote.local else None)

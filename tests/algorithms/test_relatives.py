@@ -56,6 +56,19 @@ def mean(lines, name):
 def test_it_learns(command, tiny_model, algorithm, overrides):
     lines = untimed(command(algorithm, recipe(tiny_model("qwen3"), algorithm), *overrides))
     assert mean(lines[-2:], "reward") > mean(lines[:2], "reward") + 0.2
+    assert 1 <= lines[1]["train/token_mult_prob_error"] < 1.001 and lines[1]["train/logprob_drift"] < 1e-3
+
+
+def test_remax_judges_samples_against_their_prompts_greedy_reply(command, tiny_model):
+    overrides = (
+        f"{METHOD}=remax",
+        "grpo.num_prompts_per_step=1",
+        "grpo.reward_scaling={enabled: true, target_min: 0.25}",
+    )
+    result = command("grpo", recipe(tiny_model("qwen3"), steps=1), *overrides)
+    baseline = 0.25 + 0.75 * result.lines("metrics")[0]["train/greedy_reward"]
+    samples = result.lines("train_data_step1")
+    assert [s["advantages"] for s in samples] == pytest.approx([s["rewards"] - baseline for s in samples], abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +98,19 @@ def test_safe_rlhf_brings_a_cost_under_its_limit_and_an_unconstrained_run_does_n
     assert mean(held, "cost") < 0.1 < mean(free, "cost") and mean(held, "reward") > 0.4  # of the 0.5 that costs nothing
 
 
+def test_keys_of_the_value_model_are_honoured_or_refused_under_their_own_names(command, tiny_model):
+    keys = "tokenizer.name=other", "generation.temperature=0.1", "train_global_batch_size=7"
+    arguments = "ppo", recipe(tiny_model("qwen3"), "ppo")
+    refused = command(*arguments, *(f"value.{key}" for key in keys)).err
+    assert all(key in refused for key in ("~value.tokenizer", "~value.generation", "value.train_global_batch_size=7"))
+    lora = "value.dtensor_cfg.lora_cfg={enabled: true, target_modules: [none]}"
+    assert "value.dtensor_cfg.lora_cfg: ['none']" in command(*arguments, lora).err
+    unclipped = load_recipe(
+        RECIPES / "ppo-smollm2-135m-1n1g-arithmetic.yaml", ["value.max_grad_norm=null"], SCHEMAS["ppo"]
+    )
+    assert (unclipped.recipe.value_model.max_grad_norm, unclipped.recipe.policy.max_grad_norm) == (None, 1)
+
+
 def test_the_multiplier_follows_the_excess_cost_up_to_its_bound():
     multiplier = Multiplier(SafeRLHFConfig(lambda_init=2, lambda_lr=0.1, cost_limit=1))
     assert multiplier.mix(torch.tensor(4.0), torch.tensor(0.5)) == 1
@@ -108,6 +134,7 @@ def test_dynamic_sampling_fills_a_step_with_mixed_groups_and_ignores_length_pena
     result = command(*arguments, *shaping, stops, f"env.mine.reward_function={rewards.__file__}:nothing")
     assert len({sample["rewards"] for sample in result.lines("train_data_step1")}) > 1
     assert result.lines("metrics")[0]["train/dynamic_sampling_num_gen_batches"] == 10
+    assert result.lines("metrics")[0]["train/grad_norm"] == 0
     assert "2 groups too few" in result.out + result.err
 
 
@@ -118,7 +145,7 @@ def test_overlong_filtering_trains_only_on_samples_that_ended(command, tiny_mode
     assert found == {("stop", True), ("length", False)}
 
 
-@pytest.mark.parametrize("file", sorted(RECIPES.glob("*smollm2*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(RECIPES.glob("*smollm2*-arithmetic*.yaml")), ids=lambda file: file.stem)
 def test_a_bundled_recipe_has_no_keys_that_clash(file):
     assert list(rollout_problems(load_recipe(file, [], SCHEMAS[command_of(file)]).recipe)) == []
 
@@ -133,6 +160,16 @@ def test_a_bundled_recipe_has_no_keys_that_clash(file):
         (["loss_fn.force_on_policy_ratio=true", "policy.train_global_batch_size=32"], "2 optimizer steps"),
         ([f"{METHOD}=online_dpo"], "must be above 0"),
         ([f"{METHOD}=remax", "grpo.use_dynamic_sampling=true"], "does not go with `remax`"),
+        (["grpo.safe_rlhf.cost_limit=0.1"], "adv_estimator.name=safe_rlhf"),
+        (["loss_fn.truncated_importance_sampling_type=icepop"], "needs loss_fn.truncated_importance_sampling_ratio"),
+        (["loss_fn.use_cispo=true", "loss_fn.ratio_clip_c=3"], "ratio_clip_c=null"),
+        (
+            [
+                "grpo.reward_shaping={enabled: true, stop_properly_penalty_coef: 0}",
+                "grpo.reward_scaling={enabled: true, target_min: -1}",
+            ],
+            "favour samples that were cut off",
+        ),
         (["grpo.reward_shaping.enabled=true"], "max_response_length is missing"),
     ],
 )

@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 
+from nemo_rl.cluster import devices
 from nemo_rl.cluster.placement import plan, resolve_device
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -61,7 +62,7 @@ def test_planning_and_silencing_import_neither_torch_nor_ray():
 
 
 def test_cuda_without_a_gpu_is_refused_unless_a_cluster_may_have_one(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(devices, "accelerator", lambda: None)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     assert resolve_device(ClusterConfig()) == "cpu"
     with pytest.raises(UserError, match="has no CUDA device"):
@@ -75,7 +76,7 @@ def test_cuda_without_a_gpu_is_refused_unless_a_cluster_may_have_one(monkeypatch
 )
 def test_more_than_this_machine_has_is_refused_at_once(monkeypatch, settings, message):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(devices, "accelerator", lambda: "cuda")
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     with pytest.raises(UserError, match=message), start_cluster(ClusterConfig(**settings)):
         pass

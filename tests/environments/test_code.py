@@ -62,6 +62,12 @@ def test_a_solution_has_to_pass_every_test(score, row):
 
 
 @needs_bubblewrap
+def test_a_solution_may_recurse_5000_deep(score):
+    deep = "def down(n): return n and down(n - 1)\ndown(5000)\n"
+    assert score([(deep + RIGHT, row) for row in (DOUBLE, CALL)]) == [1, 1]
+
+
+@needs_bubblewrap
 @pytest.mark.parametrize(
     "misdeed",
     ["exit(0)", "import os; os._exit(0)", "hog = bytearray(600 << 20)", "while True: print('4' * 999)"],

@@ -40,7 +40,7 @@ def test_dapo_compares_the_last_answer_line_as_text(score, reference, right, wro
 
 @pytest.mark.parametrize("verifier", ["english_multichoice", "multilingual_multichoice"])
 def test_a_choice_is_the_lone_letter_after_the_first_answer(score, verifier):
-    right = ["A is out.\nAnswer: B", "**ANSWER:** (B) 7", r"Answer: $\boxed{\text{B}}$", "Answer: B\nAnswer: C"]
+    right = ["A is out.\nAnswer: B", "**ANSWER:** (B) 7", r"Answer: $\boxed{\text{B}}$", "Answer:\nB\nAnswer: C"]
     wrong = ["B", "Answer: C", "Answer: Because it is C", "Answer: BC"]
     assert score("math", right + wrong, {"ground_truth": "(b)"}, verifier_type=verifier) == [1] * 4 + [0] * 4
     with pytest.raises(UserError, match=r"rows\.jsonl:1: .*needs a letter"):

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl.models.attention import blocks
+from nemo_rl.models.attention import blocks, kernels
 from nemo_rl.models.attention.row import Row, RowAttender, Tree
 from nemo_rl.models.hook import AttentionSpec
+from tests.models import cuda_kernels
 from tests.training import oracle
 
 GROUPS = st.lists(
@@ -24,9 +25,9 @@ def dense(query, key, value, spec):
     return (scores.where(seen, -torch.inf).softmax(-1) @ value).transpose(1, 2)
 
 
-def assert_agrees(groups, spec, device="cpu", dtype=torch.float32, value_size=8, atol=1e-5):
+def assert_agrees(groups, spec, device="cpu", dtype=torch.float32, value_size=8, atol=1e-5, trunk=0):
     batch = oracle.sample_batch(groups).to(device)
-    row = Row.of(batch, [Tree(len(lengths), prompt) for prompt, lengths in groups], multiple=4)
+    row = Row.of(batch, [Tree(len(lengths), prompt, trunk) for prompt, lengths in groups], multiple=4)
     draw, length = torch.Generator().manual_seed(0), len(row.token_ids)
     shapes = [(1, 4, length, 8), (1, 2, length, 8), (1, 2, length, value_size)]
     inputs = [torch.randn(shape, generator=draw).to(device, dtype).requires_grad_() for shape in shapes]
@@ -44,10 +45,30 @@ def assert_agrees(groups, spec, device="cpu", dtype=torch.float32, value_size=8,
     softcap=st.sampled_from([None, 1.5]),
     tile=st.sampled_from([3, 512]),
     value_size=st.sampled_from([8, 4]),
+    trunk=st.integers(0, 3),
 )
-def test_a_row_attends_as_each_sample_would_alone(groups, window, softcap, tile, value_size):
+def test_a_row_attends_as_each_sample_would_alone(groups, window, softcap, tile, value_size, trunk):
+    groups = [(prompt + trunk, lengths) for prompt, lengths in groups]
     with mock.patch.object(blocks, "TILE", tile):
-        assert_agrees(groups, AttentionSpec(0, 0.4, window, softcap), value_size=value_size)
+        assert_agrees(groups, AttentionSpec(0, 0.4, window, softcap), value_size=value_size, trunk=trunk)
+
+
+@given(groups=GROUPS, window=st.none() | st.integers(1, 12), kernel=st.sampled_from(["varlen", "efficient"]))
+def test_the_cuda_kernels_are_called_as_their_schemas_ask(groups, window, kernel):
+    with mock.patch.object(kernels, "choose", lambda *_: kernel), cuda_kernels.StandIns():
+        assert_agrees(groups, AttentionSpec(0, 0.4, window), trunk=1)
+
+
+def test_flash_attention_takes_a_row_of_many_groups_in_three_calls():
+    with mock.patch.object(kernels, "choose", lambda *_: "varlen"), cuda_kernels.StandIns() as stand_ins:
+        assert_agrees([(6, [3, 4, 5])] * 4, AttentionSpec(0, 0.4), trunk=2)
+    assert stand_ins.forward_calls == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 40])
+def test_the_efficient_kernel_agrees_in_fp32(window):
+    assert_agrees([(70, [33, 5]), (9, [130])], AttentionSpec(0, 0.4, window), "cuda", atol=1e-4, trunk=4)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

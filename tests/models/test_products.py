@@ -30,4 +30,4 @@ def test_a_missing_compiler_is_announced_once_and_torch_stands_in(monkeypatch, c
     request.addfinalizer(products.few_rows_kernel.cache_clear)
     for _ in range(2):
         assert products.product(torch.ones(8, 256), torch.ones(256, 256)).eq(256).all()
-    assert caplog.text.count("`no-such-compiler` could not build the decoding kernel") == 1
+    assert caplog.text.count("`no-such-compiler` could not build few_rows.c") == 1

@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from nemo_rl.batch import Batch
+from nemo_rl.config.schema.grpo import PolicyLossConfig
 from nemo_rl.config.schema.ppo import GAEConfig, ValueLossConfig
 from nemo_rl.objectives import advantages
-from nemo_rl.objectives.value import ValueLoss, states
+from nemo_rl.objectives.interface import TokenLogprobs
+from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
+from nemo_rl.objectives.value import ValueLoss, drawn_in, states
 from tests.objectives.test_policy_gradient import run
 
 LN = math.log
@@ -68,6 +71,10 @@ def test_the_kl_term_can_be_weighted_by_the_sampler_or_left_to_the_reward():
     assert float(run(batch, **keys, use_on_policy_kl_approximation=True)["loss"]) == pytest.approx(3 * LN(2))
     in_reward = run(batch, **keys, use_kl_in_reward=True)
     assert (float(in_reward["loss"]), float(in_reward["kl_penalty"])) == pytest.approx((0, LN(2)), abs=1e-6)
+    batch.tokens["prev_unfiltered_logprobs"] = batch.tokens["logprobs"]
+    config = PolicyLossConfig(**keys | {"reference_policy_kl_penalty": 0.5}, use_kl_in_reward=True)
+    penalty = PolicyGradientLoss(config, TokenLogprobs()).reward_penalty(batch)
+    assert penalty[batch.mask].tolist() == pytest.approx([LN(2) / 2] * 3)
 
 
 def episodes():
@@ -108,6 +115,23 @@ def test_the_value_loss_takes_the_worse_of_the_clipped_and_the_free_error():
     (term,) = ValueLoss(ValueLossConfig(cliprange=0.5, scale=2))({"values": values}, earlier).terms
     assert term.total.item() == pytest.approx(1.5**2 + 1 + 0.75**2)
     assert torch.autograd.grad(term.total, values)[0].tolist() == [0, 2, -1.5, 0]
+
+
+def test_a_token_gets_the_value_of_the_state_before_it():
+    batch, _, _ = episodes()
+    read_at = torch.arange(8.0).where(states(batch).mask, 0)
+    assert drawn_in(read_at)[batch.mask].tolist() == [0, 1, 3, 6]
+
+
+@pytest.mark.parametrize(("minus_baseline", "returns"), [(False, [2, 2.5, 1, 5]), (True, [0, 0.5, -1, 0])])
+def test_reinforce_plus_plus_whitens_the_reward_less_the_penalties_still_to_come(minus_baseline, returns):
+    masks = [[0, 1, 1], [0, 1], [0, 1], [0, 0]]
+    batch = Batch.from_lists([[1] * len(mask) for mask in masks], masks, group=[0, 0, 1, 1])
+    batch.samples["rewards"] = torch.tensor([3, 1, 5, math.nan])
+    penalties, returns = torch.tensor([9, 0.5, 0.5, 9, 0, 9, 0, 9, 9]), torch.tensor(returns)
+    found = advantages.whitened_returns(batch, penalties, minus_baseline=minus_baseline)
+    assert found[batch.mask].tolist() == pytest.approx(((returns - returns.mean()) / returns.std()).tolist(), abs=1e-5)
+    assert not found[~batch.mask].any()
 
 
 def test_remax_subtracts_the_greedy_reward_unless_a_score_failed():

@@ -22,6 +22,7 @@ def rollout(rewards, lengths=(4, 5, 8, 2), group=(0, 0, 1, 1)):
     ("keys", "expected"),
     [
         ({"reward_shaping": OVERLONG}, [1, -0.25, 1, math.nan]),
+        ({"reward_shaping": OVERLONG | {"max_response_length": 6}}, [0.5, -0.75, 1, math.nan]),
         ({"reward_scaling": {"enabled": True, "target_min": -1}, "reward_shaping": OVERLONG}, [1, -1.25, 0, math.nan]),
         ({"reward_shaping": {"enabled": True, "stop_properly_penalty_coef": 0.1}}, [1, 0, 0.2, math.nan]),
     ],

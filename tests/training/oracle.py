@@ -46,6 +46,13 @@ def sample_batch(groups=GROUPS, seed=0):
     return Batch.from_lists(ids, masks, group=group)
 
 
+def with_trunk(batch, tokens=11):
+    """Every sample after the same system prompt."""
+    ids = [[*range(5, 5 + tokens), *row.tolist()] for row in batch.rows("token_ids")]
+    masks = [[False] * tokens + row.tolist() for row in batch.rows("token_loss_mask")]
+    return Batch.from_lists(ids, masks, group=batch.samples["group"].tolist())
+
+
 def grpo_batch(model, groups=GROUPS, seed=0):
     """Old and reference log-probs lie around the model's own, so that some tokens are clipped and some are not."""
     batch = sample_batch(groups, seed)

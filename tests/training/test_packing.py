@@ -1,10 +1,11 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_rl.batch import Batch
 from nemo_rl.models.attention.row import Row
-from nemo_rl.training.packing import Budget, plan
+from nemo_rl.training.packing import Budget, plan, segments
 from tests.training import oracle
 
 GROUPS = st.lists(
@@ -48,6 +49,17 @@ def test_a_pair_is_never_parted(budget):
     batch = Batch.from_lists([[1, 2, 3]] * 4, [[0, 0, 1]] * 4, group=[0, 0, 1, 1], unit=[0, 0, 1, 1])
     planned = plan(batch, batch.units(), 3, budget, True)
     assert [[micro.indices for micro in own] for own in planned] == [[[0, 1]], [[2, 3]], [[]]]
+
+
+@pytest.mark.parametrize(("budget", "rows"), [(99, [20]), (19, [16, 14])])
+def test_a_system_prompt_stands_once_in_each_micro_batch(budget, rows):
+    ends = [[1, 2, 3, 4], [1, 2, 5, 6], [7, 8, 9, 9]]
+    batch = Batch.from_lists([[*range(10), *end] for end in ends], [[0] * 12 + [1, 1]] * 3, group=[0, 0, 1])
+    (planned,) = plan(batch, batch.units(), 1, Budget(tokens=budget), True)
+    assert [len(row_of(micro).token_ids) for micro in planned] == rows
+    for micro in planned:
+        assert torch.equal(row_of(micro).token_ids[row_of(micro).offsets], micro.batch.tokens["token_ids"])
+    assert segments(batch, batch.units()) == [(0, 10), (10, 12), (10, 10), (12, 14), (12, 14), (10, 14)]
 
 
 def test_only_tokens_that_are_really_the_same_are_shared():

@@ -8,8 +8,8 @@ from nemo_rl.config.schema.base import Section
 
 
 class ClusterConfig(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is CUDA where there is a GPU."""
+    device: Literal["auto", "cpu", "cuda", "npu", "xpu"] = "auto"
+    """`auto` is the machine's accelerator, if it has one. `npu` and `xpu` need a torch that supports them."""
     gpus_per_node: PositiveInt = 1
     """Workers on each node. On a CPU they are gloo processes."""
     num_nodes: PositiveInt = 1

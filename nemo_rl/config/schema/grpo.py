@@ -65,7 +65,7 @@ class RewardShapingConfig(Section):
     overlong_buffer_penalty: NonNegativeFloat = 1.0
     """The whole penalty."""
     stop_properly_penalty_coef: float | None = Field(default=None, ge=0, le=1)
-    """In place of that penalty, multiply the reward of a sample that was cut off by this."""
+    """In place of that penalty, multiply the reward of a sample that was cut off by this. For rewards of 0 or more."""
 
 
 class SamplingConfig(LoopConfig):
@@ -126,9 +126,9 @@ class SafeRLHFConfig(Section):
 
 class GRPOConfig(RolloutConfig):
     use_leave_one_out_baseline: bool = True
-    """Leave a sample out of its own baseline and standard deviation."""
+    """Leave a sample out of its own baseline and standard deviation. For the `grpo` estimator and Safe RLHF."""
     normalize_rewards: bool = True
-    """Divide advantages by the group's standard deviation."""
+    """Divide advantages by the group's standard deviation. For the `grpo` estimator and Safe RLHF."""
     adv_estimator: EstimatorConfig = EstimatorConfig()
     safe_rlhf: SafeRLHFConfig = SafeRLHFConfig()
     async_grpo: AsyncConfig = AsyncConfig()

@@ -200,7 +200,7 @@ class PPORecipe(RewardRecipe):
     def value_model(self) -> PolicyConfig:
         own = {name: getattr(self.value, name) for name in self.value.model_fields_set - {"reward_model_cfg"}}
         return self.policy.model_copy(
-            update={name: v for name, v in own.items() if v is not None or name == "scheduler"}
+            update={name: v for name, v in own.items() if v is not None or name in ("scheduler", "max_grad_norm")}
         )
 
 

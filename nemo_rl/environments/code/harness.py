@@ -9,6 +9,7 @@ import sys
 import types
 from typing import Any
 
+RECURSION_LIMIT = 100_000
 MARK = "\n#value "
 
 # Function-call problems come from sites that import these for their users.
@@ -46,7 +47,7 @@ def literal(value: Any) -> str:
 def evaluate(solution: str, setup: str, expression: str) -> None:
     stdout = sys.stdout
     module = sys.modules["solution"] = types.ModuleType("solution")  # not `__main__`, so that a demo does not run
-    sys.setrecursionlimit(100_000)
+    sys.setrecursionlimit(RECURSION_LIMIT)
     for source in (_PRELUDE, solution, setup):
         exec(source, vars(module))
     print(MARK + literal(eval(expression, vars(module))), file=stdout, flush=True)

@@ -60,7 +60,8 @@ def cases(solution: str, tests: CodeTests) -> Iterator[Case]:
             same = _same_or_wrapped if wrapped else _same_as_json
             yield _call(solution, "", f"{function}(*{harness.literal(arguments)})", expected, same)
     else:
-        script = _as_script(solution)
+        source = f"compile({_as_script(solution)!r}, 'main.py', 'exec')"
+        script = f"__import__('sys').setrecursionlimit({harness.RECURSION_LIMIT}); exec({source})"
         for given, expected in zip(tests.inputs, tests.outputs, strict=True):
             yield Case(script, _text(given), functools.partial(_same_words, _text(expected)))
 

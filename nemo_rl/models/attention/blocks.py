@@ -42,8 +42,11 @@ class Block:
     kind: Literal["full", "causal", "masked", "ahead"]
 
 
-def blocks(reaches: Sequence[Reach], queries: Shard, keys: Shard, window: int | None, tiled: bool) -> list[Block]:
-    """The blocks between two shards. With `tiled`, none is larger than a tile."""
+def blocks(
+    reaches: Sequence[Reach], queries: Shard, keys: Shard, window: int | None, tiled: bool, slides: bool = False
+) -> list[Block]:
+    """The blocks between two shards. With `tiled`, none is larger than a tile. If the kernel `slides` a window by
+    itself, a causal block may be longer than the window."""
     limit = window or float("inf")
 
     def cut(q: slice, k: slice) -> Iterator[Block]:
@@ -56,7 +59,7 @@ def blocks(reaches: Sequence[Reach], queries: Shard, keys: Shard, window: int | 
         kind = "masked"
         if farthest < limit and nearest >= 0:
             kind = "full"
-        elif farthest < limit and queries is keys and q == k:
+        elif queries is keys and q == k and (farthest < limit or (slides and farthest == len(here) - 1)):
             kind = "causal"
         if max(len(here), len(there)) <= TILE or (kind != "masked" and not tiled):
             yield Block(q, k, kind)
@@ -72,6 +75,24 @@ def blocks(reaches: Sequence[Reach], queries: Shard, keys: Shard, window: int | 
             found += cut(q, k)
         elif window or reach.ahead == "always":
             found += (Block(rows, columns, "ahead") for rows in _tiles(q) for columns in _tiles(k))
+    return found
+
+
+def bundles(unmasked: Sequence[Block]) -> list[list[Block]]:
+    """The blocks in few lists, each of one kind and with no query or key twice, so that one call can take a list."""
+    found: list[list[Block]] = []
+    for block in sorted(unmasked, key=lambda block: block.queries.start):
+        for bundle in found:
+            last = bundle[-1]
+            if (
+                last.kind == block.kind
+                and last.queries.stop <= block.queries.start
+                and last.keys.stop <= block.keys.start
+            ):
+                bundle.append(block)
+                break
+        else:
+            found.append([block])
     return found
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_rl.models.attention import kernels
-from nemo_rl.models.attention.blocks import Block, Reach, Shard, blocks
+from nemo_rl.models.attention.blocks import Block, Reach, Shard, blocks, bundles
 from nemo_rl.models.hook import AttentionSpec
 from nemo_rl.models.parallel.collectives import start_transfers
 
@@ -22,7 +22,7 @@ class Ring:
         self.reaches, self._shards, self._group = list(reaches), shards, group
         self._rank = group.rank() if group else 0
         self._positions = [torch.tensor(shard.positions, device=device) for shard in shards]
-        self._blocks: dict[tuple[int, int | None, bool], list[Block]] = {}
+        self._planned: dict[tuple[int, int | None, str], tuple[list[kernels.Call], list[Block]]] = {}
         self.size = len(shards)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
@@ -30,19 +30,24 @@ class Ring:
         output: Any = _RingAttention.apply(query, key, value, self, spec)
         return output
 
-    def blocks(self, hop: int, spec: AttentionSpec, tiled: bool) -> Iterator[tuple[slice, slice, bool, Tensor | None]]:
-        """(queries, keys, causal, mask) for the keys that are here after `hop` hops."""
+    def calls(self, hop: int, spec: AttentionSpec, kernel: kernels.Kernel) -> Iterator[kernels.Call]:
+        """The kernel's calls for the keys that are here after `hop` hops. Masks are made as they are needed."""
         source = (self._rank - hop) % self.size
-        if (name := (source, spec.window, tiled)) not in self._blocks:
+        if (name := (source, spec.window, kernel)) not in self._planned:
             own, other = self._shards[self._rank], self._shards[source]
-            self._blocks[name] = blocks(self.reaches, own, other, spec.window, tiled)
-        for block in self._blocks[name]:
-            keep = None
-            if block.kind in ("masked", "ahead"):
-                gap = self._positions[self._rank][block.queries, None] - self._positions[source][block.keys]
-                keep = (gap >= 0) & (gap < spec.window) if spec.window else gap >= 0
-                keep = gap < 0 if block.kind == "ahead" else keep
-            yield block.queries, block.keys, block.kind == "causal", keep
+            found = blocks(self.reaches, own, other, spec.window, kernel == "tiles", kernel == "varlen")
+            unmasked = [block for block in found if block.kind in ("full", "causal")]
+            if kernel == "varlen":
+                calls = [kernels.Call.of(bundle, self._positions[0].device) for bundle in bundles(unmasked)]
+            else:
+                calls = [kernels.Call(block.queries, block.keys, kernel, block.kind == "causal") for block in unmasked]
+            self._planned[name] = calls, [block for block in found if block.kind in ("masked", "ahead")]
+        calls, masked = self._planned[name]
+        yield from calls
+        for block in masked:
+            gap = self._positions[self._rank][block.queries, None] - self._positions[source][block.keys]
+            keep = (gap >= 0) & (gap < spec.window) if spec.window else gap >= 0
+            yield kernels.Call(block.queries, block.keys, "tiles", keep=gap < 0 if block.kind == "ahead" else keep)
 
     def pass_on(self, tensors: Sequence[Tensor], needed: bool = True) -> Callable[[], Sequence[Tensor]]:
         """Start handing tensors to the next rank. Returns a function that waits for the previous rank's."""
@@ -65,7 +70,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, ring: Ring, spec: AttentionSpec) -> Tensor:
-        tiled = not kernels.is_fused(query, value, spec)
+        kernel = kernels.choose(query, value, spec)
         _, heads, tokens, _ = query.shape
         # Laid out as the output projection reads it, so that the two keep one tensor between them.
         output = query.new_zeros(1, tokens, heads, value.shape[-1], dtype=torch.float32).transpose(1, 2)
@@ -73,14 +78,15 @@ class _RingAttention(torch.autograd.Function):
         keys, values = key, value
         for hop in range(ring.size):
             arrived = ring.pass_on([keys, values], needed=hop + 1 < ring.size)
-            for q, k, causal, keep in ring.blocks(hop, spec, tiled):
-                part, part_lse = kernels.forward(query[:, :, q], keys[:, :, k], values[:, :, k], causal, keep, spec)
-                output[:, :, q].lerp_(part.float(), (part_lse - lse[:, :, q]).sigmoid().unsqueeze(-1))
+            for call in ring.calls(hop, spec, kernel):
+                q, k = call.queries, call.keys
+                part, part_lse = kernels.forward(query[:, :, q], keys[:, :, k], values[:, :, k], call, spec)
+                output[:, :, q] = output[:, :, q].lerp_(part.float(), (part_lse - lse[:, :, q]).sigmoid().unsqueeze(-1))
                 lse[:, :, q] = torch.logaddexp(lse[:, :, q], part_lse)
             keys, values = arrived()
         output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, lse)
-        ctx.ring, ctx.spec, ctx.tiled = ring, spec, tiled
+        ctx.ring, ctx.spec, ctx.kernel = ring, spec, kernel
         return output
 
     @staticmethod
@@ -90,14 +96,13 @@ class _RingAttention(torch.autograd.Function):
         grad_query, grad_keys, grad_values = (torch.zeros_like(x, dtype=torch.float32) for x in (query, keys, values))
         for hop in range(ring.size):
             arrived = ring.pass_on([keys, values], needed=hop + 1 < ring.size)
-            for q, k, causal, keep in ring.blocks(hop, ctx.spec, ctx.tiled):
+            for call in ring.calls(hop, ctx.spec, ctx.kernel):
+                q, k = call.queries, call.keys
                 inputs = query[:, :, q], keys[:, :, k], values[:, :, k]
-                parts = kernels.backward(
-                    grads[0][:, :, q], inputs, output[:, :, q], lse[:, :, q], causal, keep, ctx.spec
-                )
-                grad_query[:, :, q].add_(parts[0])
-                grad_keys[:, :, k].add_(parts[1])
-                grad_values[:, :, k].add_(parts[2])
+                parts = kernels.backward(grads[0][:, :, q], inputs, output[:, :, q], lse[:, :, q], call, ctx.spec)
+                grad_query[:, :, q] += parts[0]
+                grad_keys[:, :, k] += parts[1]
+                grad_values[:, :, k] += parts[2]
             keys, values = arrived()
             grad_keys, grad_values = ring.pass_on([grad_keys, grad_values])()  # the last hop takes them home
         return grad_query.to(query.dtype), grad_keys.to(keys.dtype), grad_values.to(values.dtype), None, None

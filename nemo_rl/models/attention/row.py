@@ -17,15 +17,19 @@ from nemo_rl.models.parallel.collectives import all_to_all, gather_for_parts, ga
 
 @dataclass(frozen=True)
 class Tree:
-    """The next `samples` samples of a batch begin with the same `prefix` tokens, which stand once in the row."""
+    """The next `samples` samples of a batch begin with the same `prefix` tokens, which stand once in the row.
+
+    The first `trunk` of them, such as a system prompt, are those of every other tree in the row as well.
+    """
 
     samples: int
     prefix: int
+    trunk: int = 0
 
 
 @dataclass(frozen=True)
 class Row:
-    """Samples as one row: each tree's prefix, then each of its samples' own tokens, and padding at the very end."""
+    """Samples as one row: the trunk; the rest of each tree's prefix, then its samples' own tokens; and padding."""
 
     token_ids: Tensor  # [row]
     positions: Tensor  # [row] each token's position in its sample
@@ -51,13 +55,14 @@ class Row:
             reaches.append(Reach(span, span))
             return span
 
-        remaining = iter(lengths)
+        remaining, trunk = iter(lengths), append(0, trees[0].trunk)
         for tree in trees:
-            prefix = append(0, tree.prefix)
+            prefix = append(len(trunk), tree.prefix)
             for _ in range(tree.samples):
                 own = append(tree.prefix, next(remaining))
-                offsets.extend([*prefix, *own])
+                offsets.extend([*trunk, *prefix, *own])
             reaches.append(Reach(range(prefix.stop, len(positions)), prefix))
+        reaches.append(Reach(range(trunk.stop, len(positions)), trunk))
         padding = append(0, -len(positions) % multiple)
         owners[padding.start :] = [0] * len(padding)
 

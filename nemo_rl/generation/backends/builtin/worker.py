@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from nemo_rl.cluster import progress, transfer
+from nemo_rl.cluster import devices, progress, transfer
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.generation.backends.builtin.engine import Engine
@@ -68,8 +68,7 @@ class Worker:
         self._model = self._replica.model
 
     def sleep(self) -> bool:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()  # the cache's blocks have the wrong sizes for training
+        devices.release_cache(self._device)  # the cache's blocks have the wrong sizes for training
         return False
 
     def close(self) -> None:

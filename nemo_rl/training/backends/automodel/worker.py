@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.cluster.interface import Rank
+from nemo_rl.models import quirks
 from nemo_rl.models.loading import decoder_blocks
+from nemo_rl.models.native import reuse_memory
 from nemo_rl.training.backends.automodel import gradients, state
 from nemo_rl.training.backends.automodel.build import build
 from nemo_rl.training.backends.automodel.forward import AutomodelForward
@@ -18,9 +20,14 @@ from nemo_rl.training.saving import Snapshot
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.worker import Worker
 
+# A narrower model's tensors are too small for the allocator to matter.
+_WIDE = 256
+
 
 class AutomodelWorker(Worker):
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
+        if rank.device.type == "cpu" and quirks.setting(spec.config, "hidden_size") >= _WIDE:
+            reuse_memory()
         self._mesh = mesh = AutomodelMesh(spec.policy.dtensor_cfg)
         self._part = part = build(spec, mesh, rank.device)
         super().__init__(spec, AutomodelForward(part, spec, mesh, rank.device), part.model, part.own)
@@ -42,6 +49,10 @@ class AutomodelWorker(Worker):
         for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+    def clear_gradients(self) -> None:
+        """One CPU worker keeps them: made afresh among activations, they would leave holes in its heap."""
+        self.optimizer.zero_grad(set_to_none=self.device.type != "cpu" or isinstance(self.module, FSDPModule))
 
     def offload(self, keep_weights: bool) -> None:
         self._reshard()  # the built-in engine may have gathered them

@@ -1,0 +1,51 @@
+"""A run's throughput, and the profiles of the steps that its recipe chooses."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from nemo_rl.cluster.interface import Cluster
+from nemo_rl.config.schema.recipe import Recipe
+from nemo_rl.errors import UserError
+from nemo_rl.training.meter import Meter
+from nemo_rl.training.work import Work
+
+logger = logging.getLogger(__name__)
+
+
+class Measures:
+    def __init__(self, recipe: Recipe, cluster: Cluster, folder: Path) -> None:
+        self._config, self._folder = (config := recipe.logger.profile), folder / "profile"
+        if config.steps and cluster.training.device_type != "cuda" and config.trace != "torch":
+            raise UserError(f"logger.profile.trace={config.trace or 'null'} records nothing without CUDA; use torch")
+        self._meters = {"training": cluster.training.create(Meter, config)}
+        if config.steps and cluster.generation is not cluster.training:
+            self._meters["generation"] = cluster.generation.create(Meter, config)
+        if config.peak_tflops:
+            self._peak = config.peak_tflops * 1e12 * cluster.training.size
+        else:
+            self._peak = sum(self._meters["training"].call("rate", recipe.policy.precision))
+
+    @contextmanager
+    def profiling(self, step: int) -> Iterator[None]:
+        meters = self._meters if step in self._config.steps else {}
+        for name, meter in meters.items():
+            meter.call("start", self._folder.absolute() / f"step{step}_{name}")
+        try:
+            yield
+        finally:  # after a failure, other processes end with the run, but this one's profiler would stay on
+            for meter in meters.values():
+                if meter.local:
+                    meter.call("stop")
+        for meter in meters.values():
+            meter.call("stop")
+        if meters:
+            logger.info("The profile of step %d is in %s", step, self._folder)
+
+    def throughput(self, work: Work, seconds: Mapping[str, float]) -> dict[str, float]:
+        whole = seconds["total_step_time"]
+        return {
+            "timing/throughput/tokens_per_second": work.tokens / whole,
+            "timing/throughput/mfu": work.flops / seconds.get("policy_training", whole) / self._peak,
+        }

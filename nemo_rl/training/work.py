@@ -1,0 +1,55 @@
+"""The arithmetic that a batch needs, whatever the layout. What could be shared counts once, and nothing counts twice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nemo_rl.batch import Batch
+from nemo_rl.models import quirks
+from nemo_rl.models.loading import decoder_layers, skeleton
+from nemo_rl.training.packing import segments
+from nemo_rl.training.spec import ModelSpec
+
+
+@dataclass
+class Work:
+    """The tokens of all samples that were trained on, and the floating-point operations that this needed."""
+
+    tokens: int = 0
+    flops: float = 0.0
+
+
+class Cost:
+    """Counts the language model's matrix products. A vision tower and recurrent state are left out."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        config, layers = spec.config, decoder_layers(skeleton(spec.config))
+        chosen = (quirks.setting(config, "num_experts_per_tok", "top_k_experts") or 1) / (quirks.experts(config) or 1)
+        matrices = ((name, weight.numel()) for name, weight in layers.named_parameters() if weight.dim() > 1)
+        self._token = 2 * sum(size * (chosen if ".experts." in name else 1) for name, size in matrices)
+        hidden, heads = quirks.setting(config, "hidden_size"), quirks.heads(config)[0]
+        self._head = 2 * hidden * (1 if spec.scalar_head else quirks.setting(config, "vocab_size"))
+        self._score = 4 * heads * (quirks.setting(config, "head_dim") or hidden // heads)
+        window, kinds = quirks.setting(config, "sliding_window"), quirks.setting(config, "layer_types")
+        kinds = kinds or ["sliding_attention" if window else "full_attention"] * len(layers)
+        self._layers = {None: kinds.count("full_attention"), window or 0: kinds.count("sliding_attention")}
+        self.backward = 1 if spec.policy.parallelism.lora_cfg.enabled else 2
+        """In forward passes."""
+
+    def forward(self, batch: Batch, units: Sequence[list[int]]) -> float:
+        stretches, trained = segments(batch, units), batch.per_sample(batch.mask.long()).tolist()
+        scores = sum(
+            layers * (_scores(end, window) - _scores(first, window))
+            for window, layers in self._layers.items()
+            for first, end in stretches
+        )
+        return (
+            self._token * sum(end - first for first, end in stretches)
+            + self._head * sum(trained[index] for unit in units for index in unit)
+            + self._score * scores
+        )
+
+
+def _scores(tokens: int, window: int | None) -> int:
+    """Pairs of a query and a key among a sample's first tokens."""
+    seen = min(tokens, window or tokens)
+    return seen * (seen + 1) // 2 + (tokens - seen) * seen
