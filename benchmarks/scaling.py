@@ -86,6 +86,7 @@ class StandIn:
 def driver(samples: int) -> tuple[float, float]:
     silence_libraries()
     from nemo_rl.algorithms.grpo import train
+    from nemo_rl.cluster import wire  # noqa: F401, so that importing Ray is not timed
     from nemo_rl.cluster.interface import Cluster
     from nemo_rl.config.loading import load_recipe
     from nemo_rl.config.schema.recipe import GRPORecipe

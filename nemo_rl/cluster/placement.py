@@ -102,9 +102,8 @@ def resolve_device(cluster: ClusterConfig) -> str:
     address = ray_address()
     if (asked := cluster.device) != "auto":
         if address is None:
-            raise UserError(
-                f"cluster.device={asked}, but this machine has no {asked.upper()} device; use cluster.device=cpu or auto"
-            )
+            lack = f"cluster.device={asked}, but this machine has no {asked.upper()} device"
+            raise UserError(f"{lack}; use cluster.device=cpu or auto")
         return asked  # the cluster's devices are counted when they are reserved
     if address is None:
         return "cpu"

@@ -133,9 +133,8 @@ class SingleTurn:
     def _score(self, prompts: Sequence[Prompt], requests: list[Request], groups: list[list[Completion]]) -> Rollout:
         batch = batch_of_groups(requests, groups)
         drawn = [(prompt, completion) for prompt, group in zip(prompts, groups, strict=True) for completion in group]
-        texts = self._tokenizer.batch_decode(
-            [completion.token_ids for _, completion in drawn], skip_special_tokens=True
-        )
+        # As arrays: in a list, transformers checks the type of each id, which takes longer than decoding it.
+        texts = (self._tokenizer.decode(np.array(own.token_ids, int), skip_special_tokens=True) for _, own in drawn)
         episodes = [
             Episode(
                 env_name=prompt.env_name,

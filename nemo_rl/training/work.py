@@ -1,4 +1,4 @@
-"""The arithmetic that a batch needs, whatever the layout. What could be shared counts once, and nothing counts twice."""
+"""The arithmetic that a batch needs, whatever the layout. What could be shared counts once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

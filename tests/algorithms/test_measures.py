@@ -12,7 +12,8 @@ def test_chosen_steps_are_profiled_and_every_step_logs_its_throughput(command, t
     result = command("grpo", recipe(tiny_model("qwen3"), steps=3), profile)
     (trace,) = Path().glob("**/profile/*")
     assert trace.name == "step2_training_rank0.trace.json.gz"
-    assert {"aten::_fused_adamw_", "[memory]"} <= {e["name"] for e in json.load(gzip.open(trace))["traceEvents"]}
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert {"aten::_fused_adamw_", "[memory]"} <= {event["name"] for event in events}
 
     line, tokens = result.lines("metrics")[2], sum(len(s["token_ids"]) for s in result.lines("train_data_step3"))
     rate, seconds = line["timing/throughput/tokens_per_second"], line["timing/train/total_step_time"]

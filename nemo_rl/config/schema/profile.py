@@ -15,4 +15,4 @@ class ProfileConfig(Section):
     memory: bool = False
     """Also record allocations: in the torch trace, and on CUDA as a snapshot of the allocator."""
     peak_tflops: float | None = Field(default=None, gt=0)
-    """One worker's best rate, for `timing/throughput/mfu`. If null, it is measured with a matrix product at the start."""
+    """One worker's best rate, for `timing/throughput/mfu`. If null, it is measured at the start."""
