@@ -7,6 +7,7 @@ from functools import partial
 import psutil
 import torch
 
+from nemo_rl.cluster import devices
 from nemo_rl.cluster.placement import Placement, ray_address
 from nemo_rl.config.loading import SCHEMAS, ConfigError, command_of, load_recipe
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -120,17 +121,17 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
 
 
 def _memory(role: str, cluster: ClusterConfig, estimate: Callable[..., dict[str, int]], unchecked: list[str]) -> None:
-    gpus = torch.cuda.device_count()
     elsewhere = cluster.num_nodes > 1 or ray_address() is not None
-    on_gpus = expected_device(cluster) == "cuda"
-    elsewhere |= on_gpus and gpus < cluster.gpus_per_node
+    on_gpus = (kind := expected_device(cluster)) != "cpu"
+    elsewhere |= on_gpus and devices.count(kind) < cluster.gpus_per_node
     parts = estimate(on_gpus=on_gpus)
     total = sum(parts.values())
     lines = [f"{size / GIB:7.2f} GiB  {name}" for name, size in [*parts.items(), ("in all", total)]]
     if elsewhere:
         unchecked.append(f"that the cluster has {cluster.num_nodes} × {cluster.gpus_per_node} devices with this memory")
     else:
-        room = torch.cuda.mem_get_info()[1] if on_gpus else psutil.virtual_memory().total / cluster.gpus_per_node
+        share = psutil.virtual_memory().total / cluster.gpus_per_node
+        room = torch.accelerator.get_memory_info()[1] if on_gpus else share
         advice = f"; {_TO_SAVE_MEMORY[role]}" if total > room else ""
         lines.append(f"{room / GIB:7.2f} GiB  is what this machine has for each{advice}")
     _section(f"Estimated memory of a {role} worker on a {'GPU' if on_gpus else 'CPU'}, at the longest samples", lines)

@@ -11,6 +11,7 @@ from torch import Tensor
 from nemo_rl.algorithms import rm
 from nemo_rl.algorithms.supervised import batch_of
 from nemo_rl.batch import Batch
+from nemo_rl.cluster import devices
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.loading import algorithm_of, load_recipe
 from nemo_rl.config.schema.grpo import PolicyLossConfig
@@ -71,9 +72,7 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
         backend, layout = backend_of(recipe.policy).name, Layout.of(recipe.policy, workers.size)
         console.print(f"Comparing {backend} ({layout}) with Automodel on one plain worker, in float32")
         ours = build_trainer(recipe.policy, workers, **settings)
-        single = build_trainer(
-            plain, LocalGroup(workers.device_type if torch.cuda.is_available() else "cpu"), **settings
-        )
+        single = build_trainer(plain, LocalGroup(workers.device_type if devices.accelerator() else "cpu"), **settings)
         comparisons = _compare(ours, single, *_step(run, ours, single))
 
     for comparison in comparisons:

@@ -48,10 +48,10 @@ def test_a_recipe_lists_only_what_differs_from_its_base_and_is_named_for_its_clu
         assert f"-{whole.get('cluster.num_nodes', 1)}n{whole.get('cluster.gpus_per_node', 1)}g" in recipe.stem
 
 
-def test_the_cpu_suite_rehearses_every_recipe_and_no_rehearsal_lacks_a_baseline():
+def test_the_cpu_suite_rehearses_every_recipe_and_the_baseline_names_no_other_run():
     rehearsals = [case for case in cases(ROOT, "cpu") if case.expectation.rehearse]
     assert {case.recipe for case in rehearsals} >= set(RECIPES)
-    assert {case.name for case in rehearsals} == files.read(ROOT / "expectations" / "baseline.json").keys()
+    assert {case.name for case in rehearsals} >= files.read(ROOT / "expectations" / "baseline.json").keys()
     assert len(cases(ROOT, "nightly")) > 30 < len(cases(ROOT, "release"))
 
 

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from nemo_rl.cluster import placement
+from nemo_rl.cluster import devices, placement
 from nemo_rl.config.schema.policy import MEGATRON_NAMES, PolicyConfig
 from nemo_rl.config.schema.recipe import Recipe, RewardRecipe, RolloutRecipe
 from nemo_rl.config.tree import lookup
@@ -63,9 +61,9 @@ def shrink(recipe: Recipe, folder: Path) -> Tree:
     for seed, (key, section) in enumerate(models.items()):
         _model(section, folder / key, seed, trained=key in ("policy", "value"))
     workers = _workers(recipe, tree, list(models.values()))
-    on_gpus = recipe.cluster.device == "cuda" and torch.cuda.device_count() >= workers
+    on_gpus = devices.count(recipe.cluster.device) >= workers  # never with `auto`
     tree["cluster"] = tree.get("cluster", {}) | {"num_nodes": 1, "gpus_per_node": workers}
-    tree["cluster"]["device"] = "cuda" if on_gpus else "cpu"
+    tree["cluster"]["device"] = recipe.cluster.device if on_gpus else "cpu"
     for section in () if on_gpus else models.values():
         _remove(section, "megatron_cfg.fp8_cfg megatron_cfg.transformer_impl")
 
@@ -115,9 +113,8 @@ def _model(section: Tree, folder: Path, seed: int, trained: bool) -> None:
         tiny.save(shapes.stand_in(policy) or load_config(policy), folder, seed, merged=merged)
         section["model_name"] = str(folder)
     _remove(section, _FOR_THE_REAL_MODEL)
-    for key, most in {"max_total_sequence_length": LENGTH, "train_micro_batch_size": 1}.items():
-        if key in section:
-            section[key] = most
+    small = {"max_total_sequence_length": LENGTH, "train_micro_batch_size": 1}
+    section |= {key: small[key] for key in small.keys() & section}
     if trained and seed:
         _remove(section, "train_global_batch_size")  # so it is the policy's
     if trained and (not seed or "optimizer" in section):
