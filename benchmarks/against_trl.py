@@ -3,8 +3,8 @@
     uv run --group bench benchmarks/against_trl.py --gsm8k gsm8k/train.jsonl --pairs politeness.json
     uv run --group bench benchmarks/against_trl.py grpo --gsm8k gsm8k/train.jsonl --quick
 
-Each side is one process that takes a step when told to and sleeps meanwhile. TRL runs at several micro-batch sizes,
-and its fastest counts. With a GPU, both sides use it, in bf16 over fp32 master weights.
+Each side is one process that takes a step when told to and sleeps meanwhile. Where TRL runs at several micro-batch
+sizes, its fastest counts. With a GPU, both sides use it, in bf16 over fp32 master weights.
 """
 
 import argparse
@@ -57,8 +57,10 @@ def measure(workload: str, args: argparse.Namespace) -> dict[str, list[dict[str,
     steps, sizes = WORKLOADS[workload]
     steps, algorithm = args.steps or (2 if args.quick else steps), workload.partition("-")[0]
     per_step = (sides.PROMPTS if algorithm == "grpo" else sides.BATCH) // (4 if args.quick else 1)
-    rows = read_rows(workload, args)[: per_step * steps]
-    sizes = args.trl_micro_batch or ([8] if args.gpu else sizes[:1] if args.quick else sizes)
+    rows = read_rows(workload, args)[: per_step * (steps + 1)]
+    sizes = args.trl_micro_batch or (
+        ([8, 16, 32] if algorithm == "grpo" else [4, 8]) if args.gpu else sizes[:1] if args.quick else sizes
+    )
     runners = {"ours": None} | {f"TRL at {size}": size for size in sizes if not args.alone}
     context, pipes, starts, results = multiprocessing.get_context("spawn"), {}, {}, {name: [] for name in runners}
     with tempfile.TemporaryDirectory() as folder:
@@ -119,7 +121,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=Path, help="for DPO: JSON with Alpaca's columns, chosen and rejected")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--trl-micro-batch", type=int, nargs="+", choices=[1, 2, 4, 8])
+    parser.add_argument("--trl-micro-batch", type=int, nargs="+", help="the sizes to try")
     parser.add_argument("--quick", action="store_true", help="two steps of a quarter of the batch, for tuning")
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
     args = parser.parse_args()

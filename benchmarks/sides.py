@@ -91,27 +91,21 @@ def ours(job: Job, pipe: Connection) -> None:
 
     class PacedRun(Run):
         def steps(self, validation: Validation) -> Iterator[Step]:
-            for step in super().steps(validation):
-                if step.number == 1:
-                    pipe.send("ready")
-                pipe.recv()
+            steps = super().steps(validation)
+            step = next(steps)
+            pipe.send("ready")
+            while pipe.recv() == "step":
                 before, start = rate(), _now(job)
                 yield step
-                found = {"seconds": (seconds := _now(job) - start), "rate": (before + rate()) / 2, "peak": _peak(job)}
-                training, generation = step.seconds["policy_training"], step.seconds.get("generation")
-                reference = job.algorithm != "sft" and seconds - training - (generation or 0)
-                forward = self.policy.work.flops / 3
-                for phase, passes, own in [
-                    ("generation", 1, generation),
-                    ("reference", 1, reference),
-                    ("training", 3, training),
-                ]:
-                    found |= {phase: own, f"{phase} share": passes * forward / own / found["rate"]} if own else {}
-                metrics = values(step.metrics)
+                phases = {"training": step.seconds["policy_training"], "generation": step.seconds.get("generation", 0)}
+                phases["reference"] = job.algorithm != "sft" and _now(job) - start - sum(phases.values())
+                metrics, forward = values(step.metrics), self.policy.work.flops / 3
+                step = next(steps)  # which writes the logs and fetches the next rows, as TRL's time includes
+                found = {"seconds": _now(job) - start, "rate": (before + rate()) / 2, "peak": _peak(job)}
+                for phase, own in phases.items():
+                    flops = forward * (3 if phase == "training" else 1)
+                    found |= {phase: own, f"{phase} share": flops / own / found["rate"]} if own else {}
                 pipe.send(found | {"loss": metrics["loss"], "new_tokens": metrics.get("mean_gen_tokens_per_sample", 0)})
-                if step.number == job.steps:
-                    pipe.recv()
-                    return
 
     console.quiet = True
     job.folder.mkdir()

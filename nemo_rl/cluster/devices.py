@@ -8,7 +8,7 @@ def accelerator() -> str | None:
     import torch
 
     found = torch.accelerator.current_accelerator(check_available=True)
-    return found.type if found else None
+    return found.type if found and found.type != "mps" else None  # Apple's has no collectives
 
 
 def count(device_type: str) -> int:

@@ -24,6 +24,14 @@ def use_lean_layers(model: nn.Module) -> None:
             module.forward = partial(_mlp, module)
 
 
+def narrow_frozen_mlps(model: nn.Module) -> None:
+    """Store in bf16 the fp32 weights that lose nothing by it, as those from bf16 files do. Products stay in fp32."""
+    for mlp in (module for module in model.modules() if _same_code(module, LlamaMLP)):
+        for layer in mlp.children():
+            if type(layer) is nn.Linear and torch.equal((narrow := layer.weight.bfloat16()).float(), layer.weight):
+                layer.weight.data, layer.forward = narrow, partial(_widened, layer)
+
+
 def _same_code(module: nn.Module, known: type[nn.Module]) -> bool:
     own, theirs = getattr(type(module).forward, "__code__", None), known.forward.__code__
     return all(getattr(own, part, None) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
@@ -31,6 +39,10 @@ def _same_code(module: nn.Module, known: type[nn.Module]) -> bool:
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
+
+
+def _widened(layer: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, layer.weight.float(), layer.bias)
 
 
 def _norm(layer: Any, hidden_states: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class _Linear(torch.autograd.Function):
             ctx.derive, sources = lambda x: x, [x]
         ctx.save_for_backward(weight, *(sources if weight.requires_grad else ()))
         ctx.weight = weight  # the parameter itself: under activation checkpointing, the saved one is a stand-in
-        return product(x, weight, bias)
+        return product(x, weight, bias).detach()  # with a bias it is a view, which could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -15,7 +15,8 @@ FEW_ROWS = range(3, 65) if _VECTORS in ("AVX2", "AVX512") else range(0)
 
 def _has_choice(x: Tensor, weight: Tensor) -> bool:
     return (
-        weight.is_cpu
+        x.is_cpu
+        and weight.is_cpu
         and weight.numel() >= SMALLEST_WEIGHT
         and type(x) is Tensor
         and type(weight) in (Tensor, nn.Parameter)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nemo_rl.cluster.interface import Cluster
-from nemo_rl.config.schema.recipe import Recipe
+from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.errors import UserError
 from nemo_rl.training.meter import Meter
 from nemo_rl.training.work import Work
@@ -22,6 +22,10 @@ class Measures:
         self._meters = {"training": cluster.training.create(Meter, config)}
         if config.steps and cluster.generation is not cluster.training:
             self._meters["generation"] = cluster.generation.create(Meter, config)
+        if config.steps and isinstance(recipe, RolloutRecipe) and config.trace != "nsight":
+            engine, device = recipe.policy.generation.backend, cluster.generation.device_type
+            if engine != "builtin" and (engine, device) != ("auto", "cpu"):
+                logger.warning("The profile leaves out an engine that has processes of its own, as vLLM and SGLang do.")
         if config.peak_tflops:
             self._peak = config.peak_tflops * 1e12 * cluster.training.size
         else:

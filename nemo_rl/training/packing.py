@@ -99,10 +99,10 @@ def _micro_batch(batch: Batch, pieces: list[_Piece], trunk: int) -> MicroBatch:
     return MicroBatch(batch.select(indices), trees, indices)
 
 
-def segments(batch: Batch, units: Sequence[list[int]]) -> list[tuple[int, int]]:
+def segments(batch: Batch, units: Sequence[list[int]], less_last: bool = False) -> list[tuple[int, int]]:
     """(first position, end) of each stretch of tokens that has to be computed, if all that can be shared is."""
     lengths, (trunk, groups) = batch.lengths.tolist(), _groups(batch, units, True)
-    own = [(prefix, lengths[i]) for prefix, group in groups for unit in group for i in unit]
+    own = [(prefix, lengths[i] - less_last) for prefix, group in groups for unit in group for i in unit]
     return [(0, trunk), *((trunk, prefix) for prefix, _ in groups), *own]
 
 

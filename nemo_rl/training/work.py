@@ -1,5 +1,6 @@
 """The arithmetic that a batch needs, whatever the layout. What could be shared counts once."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from nemo_rl.models import quirks
 from nemo_rl.models.loading import decoder_layers, skeleton
 from nemo_rl.training.packing import segments
 from nemo_rl.training.spec import ModelSpec
+
+_KEYS = re.compile(r"\.(k|v|qkv)_proj\.|\.c_attn\.")
 
 
 @dataclass
@@ -25,9 +28,13 @@ class Cost:
         config, layers = spec.config, decoder_layers(skeleton(spec.config))
         chosen = (quirks.setting(config, "num_experts_per_tok", "top_k_experts") or 1) / (quirks.experts(config) or 1)
         matrices = ((name, weight.numel()) for name, weight in layers.named_parameters() if weight.dim() > 1)
-        self._token = 2 * sum(size * (chosen if ".experts." in name else 1) for name, size in matrices)
+        flops = {name: 2 * size * (chosen if ".experts." in name else 1) for name, size in matrices}
+        # Where no token is predicted, the last layer has only to give its keys and values.
+        last = [name for name in flops if name.startswith(f"{len(layers) - 1}.") and not _KEYS.search(name)]
+        self._token = sum(own for name, own in flops.items() if name not in last)
         hidden, heads = quirks.setting(config, "hidden_size"), quirks.heads(config)[0]
-        self._head = 2 * hidden * (1 if spec.scalar_head else quirks.setting(config, "vocab_size"))
+        outputs = 1 if spec.scalar_head else quirks.setting(config, "vocab_size")
+        self._prediction, self._unread = 2 * hidden * outputs + sum(flops[name] for name in last), not spec.scalar_head
         self._score = 4 * heads * (quirks.setting(config, "head_dim") or hidden // heads)
         window, kinds = quirks.setting(config, "sliding_window"), quirks.setting(config, "layer_types")
         kinds = kinds or ["sliding_attention" if window else "full_attention"] * len(layers)
@@ -36,7 +43,7 @@ class Cost:
         """In forward passes."""
 
     def forward(self, batch: Batch, units: Sequence[list[int]]) -> float:
-        stretches, trained = segments(batch, units), batch.per_sample(batch.mask.long()).tolist()
+        stretches, trained = segments(batch, units, self._unread), batch.per_sample(batch.mask.long()).tolist()
         scores = sum(
             layers * (_scores(end, window) - _scores(first, window))
             for window, layers in self._layers.items()
@@ -44,7 +51,7 @@ class Cost:
         )
         return (
             self._token * sum(end - first for first, end in stretches)
-            + self._head * sum(trained[index] for unit in units for index in unit)
+            + self._prediction * sum(trained[index] for unit in units for index in unit)
             + self._score * scores
         )
 

@@ -7,7 +7,7 @@ from transformers import Gemma2Config, Qwen3Config
 from transformers.models.gemma2.modeling_gemma2 import Gemma2MLP, Gemma2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
 
-from nemo_rl.models.lean import use_lean_layers
+from nemo_rl.models.lean import narrow_frozen_mlps, use_lean_layers
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 96}
 
@@ -31,7 +31,7 @@ def pair(*layers):
     [
         lambda: (Qwen3RMSNorm(32), Qwen3MLP(Qwen3Config(**SHAPE))),
         lambda: (Gemma2RMSNorm(32), Gemma2MLP(Gemma2Config(**SHAPE))),
-        lambda: (Qwen3RMSNorm(32), Doubling(), nn.Linear(32, 8)),
+        lambda: (Qwen3RMSNorm(32), Doubling(), nn.Linear(32, 8), Doubling()),
     ],
     ids=["qwen3", "gemma2", "changed in place"],
 )
@@ -44,6 +44,16 @@ def test_outputs_are_identical_and_gradients_add_up_as_in_transformers(layers):
         found.append((output, [x.grad, *(parameter.grad for parameter in model.parameters())]))
     assert torch.equal(found[0][0], found[1][0])
     torch.testing.assert_close(found[1][1], found[0][1])
+
+
+@torch.no_grad()
+def test_a_frozen_weight_is_narrowed_only_if_it_loses_nothing():
+    plain, lean = pair(Qwen3MLP(Qwen3Config(**SHAPE)))
+    for model in (plain, lean):
+        model[0].up_proj.bfloat16().float()
+    narrow_frozen_mlps(lean.requires_grad_(False))
+    assert [weight.dtype for weight in lean.parameters()] == [torch.float32, torch.bfloat16, torch.float32]
+    assert torch.equal(lean(x := torch.randn(5, 32)), plain(x))
 
 
 def test_a_norm_and_an_mlp_keep_only_their_input_and_two_projections():

@@ -97,6 +97,14 @@ def test_the_tutorials_trainer_gives_the_one_device_gradients_under_tp_and_pp(cl
     assert_gradients(trainer, model, oracle.sft_loss(model, batch))
 
 
+@pytest.mark.parametrize("layout", ["CP 2 ring", "TP×CP"])
+def test_a_system_prompt_that_groups_share_may_be_cut_by_a_shards_edge(clusters, tiny_model, layout):
+    model, batch = tiny.plain(tiny_model("gemma3")), oracle.with_trunk(oracle.sample_batch(), tokens=30)
+    trainer, _ = trainer_on(clusters, tiny_model("gemma3"), layout)
+    trainer.backward(batch, NLLLoss())
+    assert_gradients(trainer, model, oracle.sft_loss(model, batch))
+
+
 def test_the_covering_cases_are_in_the_matrix():
     assert set(COVERING) <= set(layouts.matrix())
 

@@ -10,12 +10,12 @@ from tests.training import oracle
 from tests.training.test_trainer import trainer_of
 
 
-def test_the_count_is_torchs_less_the_masked_scores_and_the_head_on_the_first_token(tiny_model):
+def test_the_count_is_torchs_without_the_last_token_and_the_masked_scores(tiny_model):
     model, batch = tiny.plain(tiny_model()), oracle.sample_batch([(1, [19])])
     model.config._attn_implementation, config = "eager", model.config
     with FlopCounterMode(display=False) as counter:
-        model(batch.tokens["token_ids"][None], logits_to_keep=19).logits.sum().backward()
-    masked = 3 * 4 * config.num_attention_heads * config.head_dim * config.num_hidden_layers * 20 * 19 // 2
+        model(batch.tokens["token_ids"][None, :-1]).logits.sum().backward()
+    masked = 3 * 4 * config.num_attention_heads * config.head_dim * config.num_hidden_layers * 19 * 18 // 2
     (trainer := trainer_of(tiny_model())).backward(batch, NLLLoss())
     assert trainer.work.tokens == 20
     assert trainer.work.flops == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)  # but for the rotation

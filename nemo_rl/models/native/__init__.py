@@ -32,6 +32,8 @@ def few_rows_kernel() -> Callable[..., None] | None:
 @cache
 def reuse_memory() -> None:
     """From now on, this process keeps the memory that tensors have freed for the next ones."""
+    if platform.machine() != "x86_64":  # elsewhere, torch does not allocate through glibc
+        return
     home = Path(torch.__file__).parent
     flags = ["-std=c++20", f"-I{home}/include", f"-L{home}/lib", "-lc10"]
     if library := _load("allocator.cpp", "CXX", "c++", flags, "training takes more time and memory"):

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.models import quirks
+from nemo_rl.models.lean import narrow_frozen_mlps
 from nemo_rl.models.loading import decoder_blocks
 from nemo_rl.models.native import reuse_memory
 from nemo_rl.training.backends.automodel import gradients, state
@@ -32,6 +34,9 @@ class AutomodelWorker(Worker):
         self._part = part = build(spec, mesh, rank.device)
         super().__init__(spec, AutomodelForward(part, spec, mesh, rank.device), part.model, part.own)
         self.model = part.model
+        self._plain_cpu = self.device.type == "cpu" and not isinstance(part.model, FSDPModule)
+        if spec.frozen and self._plain_cpu:
+            narrow_frozen_mlps(part.model)
         if not (spec.frozen or spec.scalar_head or mesh.tp or mesh.cp or mesh.pp):
             probe(part.model, self.forward)
             self._reshard()
@@ -52,7 +57,10 @@ class AutomodelWorker(Worker):
 
     def clear_gradients(self) -> None:
         """One CPU worker keeps them: made afresh among activations, they would leave holes in its heap."""
-        self.optimizer.zero_grad(set_to_none=self.device.type != "cpu" or isinstance(self.module, FSDPModule))
+        self.optimizer.zero_grad(set_to_none=not self._plain_cpu)
+        for tensor in self._part.tensors.values() if self._plain_cpu else ():
+            if tensor.requires_grad and tensor.grad is None:  # or a resumed step would add in another order
+                tensor.grad = torch.zeros_like(tensor)
 
     def offload(self, keep_weights: bool) -> None:
         self._reshard()  # the built-in engine may have gathered them
