@@ -56,8 +56,10 @@ class Lessons:
 
     def at(self, batch: Batch, tokens: Tensor, teacher: int) -> tuple[Tensor, Tensor, Tensor]:
         """For some of a batch's tokens: whether the teacher has anything there, its ids and its log-probs."""
-        samples = batch.per_token(batch.samples["lesson"])[tokens].cpu()
-        positions = batch.tokens["teacher_positions"][tokens, teacher].cpu()
+        samples = positions = tokens.cpu()
+        if len(tokens):  # a filler has none, and nor has it these fields
+            samples = batch.per_token(batch.samples["lesson"])[tokens].cpu()
+            positions = batch.tokens["teacher_positions"][tokens, teacher].cpu()
         ids = torch.zeros(len(tokens), self.head.k, dtype=torch.int)
         logprobs = torch.zeros(len(tokens), self.head.k + (self.classes is not None))
         for sample in samples.unique().tolist():

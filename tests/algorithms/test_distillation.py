@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from nemo_rl.config.loading import SCHEMAS, command_of, load_recipe
 from nemo_rl.config.schema.distillation import CrossTokenizerLossConfig
 from nemo_rl.data.projection import Projection
-from tests import teaching, tiny
+from tests import teaching, tiny, tiny_vision
 
 CROSS = "xtoken_off_policy_distillation"
 SHARP = {"seed": 1, "initializer_range": 0.3}
@@ -73,6 +73,26 @@ def test_a_student_that_is_its_teacher_has_no_loss_and_answers_are_scored(comman
     overrides += ["~data.train.data_path", "+policy.generation.top_k=5", "+distillation.num_generations_per_prompt=2"]
     first, second = command("distillation", on_policy(tiny_model(), tiny_model(), steps=1), *overrides).lines("metrics")
     assert abs(second["train/loss"]) < 1e-6 and "validation/accuracy" in first and "train/reward" in second
+
+
+@pytest.mark.nightly
+def test_the_teacher_sees_the_students_images(command, tiny_vlm):
+    for seed in range(24):
+        Path(f"{seed}.png").write_bytes(tiny_vision.picture(seed))
+    recipe = recipe_of(tiny_vlm("gemma3"), [{"input": "<image>?", "images": [f"{at}.png"]} for at in range(24)], 1)
+    recipe["policy"] |= {"is_vlm": True, "generation": {"max_new_tokens": 4}}
+    recipe["teacher"] = {"model_name": tiny_vlm("gemma3")}
+    step = command("distillation", recipe).lines("metrics")[1]
+    assert abs(step["train/loss"]) < 1e-6 and step["train/token_mult_prob_error"] < 1.0001
+    assert "teacher.is_vlm=true" in command("distillation", recipe, "+teacher.is_vlm=false").err
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("change", ["precision=bfloat16", "dtensor_cfg.lora_cfg.enabled=true"])
+def test_the_first_loss_is_the_same_in_bfloat16_and_with_lora(command, models, change):
+    plain, changed = (command(CROSS, cross(models, 1), *own).lines("metrics") for own in ([], [f"+policy.{change}"]))
+    assert changed[1]["train/loss"] == pytest.approx(plain[1]["train/loss"], rel=0.02)
+    assert changed[1]["validation/loss"] < changed[0]["validation/loss"]
 
 
 def test_cross_tokenizer_distillation_learns_with_no_other_term(command, models):

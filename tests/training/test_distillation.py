@@ -21,7 +21,7 @@ from nemo_rl.run.preflight import preflight
 from nemo_rl.training.trainer import build_trainer
 from tests import teaching, tiny
 from tests.cluster.two_nodes import two_nodes
-from tests.training import oracle
+from tests.training import megatron, oracle
 from tests.training.layouts import LAYOUTS, TOLERANCE
 
 K, TEMPERATURE, FORWARD_SHARE = 9, 0.8, 0.3
@@ -56,13 +56,18 @@ def student(tmp_path_factory):
     return teaching.save(tmp_path_factory.mktemp("student"), "qwen2", teaching.byte_level(teaching.ENGLISH, 290))
 
 
-def on_policy(folder, teacher, workers, layouts):
+def on_automodel(folder, layout, **changes):
+    return oracle.policy_config(folder, dtensor_cfg=LAYOUTS[layout][1], **changes)
+
+
+def on_policy(folder, teacher, workers, layouts, configure=on_automodel, groups=oracle.GROUPS):
     """The student's trainer, a batch and what the teacher made of it."""
-    ours, theirs = (
-        oracle.policy_config(name, dtensor_cfg=LAYOUTS[layout][1], **SMALL)
-        for name, layout in zip((folder, teacher), layouts, strict=True)
+    ours, theirs = (configure(name, layout, **SMALL) for name, layout in zip((folder, teacher), layouts, strict=True))
+    trainer, batch, head = (
+        build_trainer(ours, workers),
+        oracle.sample_batch(groups),
+        TopK(K, tiny.VOCABULARY, TEMPERATURE),
     )
-    trainer, batch, head = build_trainer(ours, workers), oracle.sample_batch(), TopK(K, tiny.VOCABULARY, TEMPERATURE)
     lessons = Lessons(head, trainer.teacher(theirs).hold(batch, head))
     batch.samples["lesson"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.arange(length) for length in batch.lengths])[:, None]
@@ -75,18 +80,20 @@ def assert_matches(trainer, batch, loss, model, expected, tolerance=TOLERANCE):
     assert error < tolerance, name
 
 
-def check_on_policy(folder, teacher, workers, layouts):
-    trainer, batch, lessons = on_policy(folder, teacher, workers, layouts)
+def check_on_policy(folder, teacher, workers, layouts, tolerance=TOLERANCE, **options):
+    trainer, batch, lessons = on_policy(folder, teacher, workers, layouts, **options)
     models, rows = (tiny.plain(folder), tiny.plain(teacher)), (batch.rows("token_ids"), batch.rows("token_loss_mask"))
     for kl_type in ("forward", "reverse", "mixed"):
         for zero in (False, True):
             config = DistillationLossConfig(kl_type=kl_type, zero_outside_topk=zero, mixed_kl_weight=FORWARD_SHARE)
             expected = teaching.dense_kl(*models, *rows, K, kl_type, zero, TEMPERATURE, FORWARD_SHARE)
-            assert_matches(trainer, batch, DistillationLoss(config, lessons, TEMPERATURE), models[0], expected)
+            assert_matches(
+                trainer, batch, DistillationLoss(config, lessons, TEMPERATURE), models[0], expected, tolerance
+            )
 
 
-def check_cross_tokenizer(folder, teachers, workers, layouts, tmp_path):
-    rows, weights = teaching.replies(5), (0.7, 1.9)
+def check_cross_tokenizer(folder, teachers, workers, layouts, tmp_path, samples=5):
+    rows, weights = teaching.replies(5)[-samples:], (0.7, 1.9)
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     ours, theirs = ({"dtensor_cfg": LAYOUTS[layout][1]} for layout in layouts)
     recipe = CrossTokenizerRecipe.model_validate(
@@ -131,6 +138,10 @@ class TestOnOneNode:
     ):
         check_cross_tokenizer(student, teachers[1:], clusters(LAYOUTS[ours][0]), (ours, theirs), tmp_path)
 
+    def test_a_rank_that_gets_no_sample_adds_nothing(self, clusters, tiny_model, student, teachers, tmp_path):
+        check_on_policy(tiny_model("gemma2"), teachers[0], clusters(2), ["DP 2"] * 2, groups=[(9, [5])])
+        check_cross_tokenizer(student, teachers[1:], clusters(2), ["DP 2"] * 2, tmp_path, samples=1)
+
     def test_the_driver_carries_no_tensor_of_the_teachers_and_dropping_the_loss_frees_them(
         self, clusters, tiny_model, teachers, monkeypatch
     ):
@@ -172,6 +183,16 @@ class TestOnOneNode:
 def test_a_sample_reaches_a_student_on_another_node(tiny_model, teachers):
     with two_nodes(), start_cluster(ClusterConfig(device="cpu", num_nodes=2)) as cluster:
         check_on_policy(tiny_model("gemma2"), teachers[0], cluster.training, ("DP 2", "TP 2"))
+
+
+@pytest.mark.nightly
+@pytest.mark.mcore
+def test_on_policy_distillation_on_megatron_matches_whole_logits(tiny_model, teachers):
+    with start_cluster(ClusterConfig(device="cpu", gpus_per_node=2, hang_timeout_s=300), None, "mcore") as cluster:
+        layouts = ["TP 2"] * 2
+        check_on_policy(
+            tiny_model(), teachers[0], cluster.training, layouts, megatron.TOLERANCE, configure=megatron.policy_of
+        )
 
 
 @pytest.mark.gpu
