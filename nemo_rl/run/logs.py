@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from nemo_rl import durable
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.errors import RunError, UserError
@@ -18,6 +20,7 @@ from nemo_rl.run.remote import start_remotes
 
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
+_JSON: TypeAdapter[Any] = TypeAdapter(Any, config={"ser_json_inf_nan": "null"})
 
 
 class RunLog:
@@ -97,7 +100,7 @@ class RunLog:
 
     def samples(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         with self._writing(), (self.folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
-            file.writelines(map(_line, records))
+            file.writelines(map(_sample_line, records))
 
     def close(self) -> None:
         for remote in self._remotes:
@@ -120,6 +123,14 @@ def _line(record: Mapping[str, Any]) -> str:
     """JSON has no NaN, so a number that is not finite is null."""
     plain = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()}
     return json.dumps(plain) + "\n"
+
+
+def _sample_line(record: Mapping[str, Any]) -> str:
+    """The json module takes seconds over a step's millions of numbers."""
+    try:
+        return _JSON.dump_json(record, ensure_ascii=True).decode() + "\n"
+    except ValueError:  # a lone surrogate
+        return _line(record)
 
 
 def _new_folder(root: Path) -> Path:
