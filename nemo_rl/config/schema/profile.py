@@ -9,7 +9,7 @@ from nemo_rl.config.schema.base import Section
 
 class ProfileConfig(Section):
     steps: list[PositiveInt] = Field(default_factory=list)
-    """The steps to record, on every worker but not in a hosted engine. The files go to `profile/` in the run's folder."""
+    """The steps to record, on every worker but not in a hosted engine, into `profile/` in the run's folder."""
     trace: Literal["torch", "nsight"] | None = "torch"
     """`torch` writes a Chrome trace. `nsight` marks the steps for an `nsys` that the run was started under."""
     memory: bool = False
