@@ -115,7 +115,7 @@ def test_dynamic_scaling_gives_the_kl_the_size_of_the_likelihood_term(command, m
     assert step["train/kl_loss"] != pytest.approx(step["train/ce_loss"], rel=0.1)
 
 
-@pytest.mark.parametrize("name", ["distillation", CROSS])
+@pytest.mark.parametrize("name", ["distillation", pytest.param(CROSS, marks=pytest.mark.nightly)])
 def test_a_resumed_run_ends_with_the_same_weights_and_a_new_teacher_is_announced(command, tiny_model, models, name):
     recipe = cross(models) if name == CROSS else on_policy(tiny_model(), models["same"])
     key, teacher = ("teachers.0", recipe["teachers"][0]) if name == CROSS else ("teacher", recipe["teacher"])

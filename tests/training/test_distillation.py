@@ -29,7 +29,7 @@ SMALL = {"sequence_packing": {"train_mb_tokens": 47}, "logprob_chunk_size": 7, "
 nightly = partial(pytest.param, marks=pytest.mark.nightly)
 # (the student's, the teacher's)
 PAIRS = [
-    ("one worker", "one worker"),
+    nightly("one worker", "one worker"),
     ("CP 2 ring", "TP 2"),
     ("TP 2", "CP 2 Ulysses"),
     nightly("DP 2", "PP 2"),

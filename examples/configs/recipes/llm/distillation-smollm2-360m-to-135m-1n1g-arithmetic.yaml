@@ -1,4 +1,4 @@
-# The 360M model teaches the 135M one how it answers "What is 7 plus 12?", in a few minutes on a CPU.
+# The 360M model teaches the 135M one how it answers "What is 7 plus 12?", in about ten minutes on one core.
 distillation:
   num_prompts_per_step: 16
   max_num_steps: 15

@@ -1,4 +1,4 @@
-# SmolLM2 teaches GPT-2 on GSM8K's solutions, with no other loss term, in a few minutes on a CPU.
+# SmolLM2 teaches GPT-2 on GSM8K's solutions, with no other loss term, in about ten minutes on one core.
 distillation:
   num_prompts_per_step: 4
   max_num_steps: 20
