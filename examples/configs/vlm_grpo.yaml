@@ -23,7 +23,7 @@ policy:
 data:
   train:
     dataset_name: shapes
-    split_validation_size: 128
+    split_validation_size: 64
 
 checkpointing:
   checkpoint_dir: results/vlm_grpo

@@ -1,8 +1,8 @@
 # The base of SFT recipes with images. As it stands, SmolVLM learns the `shapes` task at its full resolution,
 # which wants a GPU. recipes/vlm has a version for a CPU.
 sft:
-  max_num_steps: 40
-  val_period: 20
+  max_num_steps: 20
+  val_batches: 2
   val_at_start: true
   val_at_end: true
 
@@ -10,7 +10,7 @@ policy:
   model_name: HuggingFaceTB/SmolVLM-256M-Instruct
   is_vlm: true
   max_total_sequence_length: 2048
-  train_global_batch_size: 16
+  train_global_batch_size: 8
   optimizer:
     kwargs: {lr: 1e-4, weight_decay: 0}
   scheduler:
@@ -20,7 +20,7 @@ policy:
 data:
   train:
     dataset_name: shapes
-    split_validation_size: 128
+    split_validation_size: 64
 
 checkpointing:
   checkpoint_dir: results/vlm_sft

@@ -2,6 +2,9 @@
 
 import base64
 import io
+import math
+import os
+import unicodedata
 import warnings
 from pathlib import Path
 from typing import Any
@@ -30,7 +33,7 @@ def place_images(sample: Sample, cell: Any, folders: list[Path], *, whole: bool)
         asking = [turn for turn in turns if turn["role"] != "assistant"]
         if any("images" in turn for turn in turns if turn["role"] == "assistant"):
             raise BadRow("an assistant's message has an image, which the model cannot write; move it to the user's")
-        if waiting and not any("images" in turn for turn in asking):
+        if not any("images" in turn for turn in asking):
             if asking and not any(TAG in turn["content"] for turn in asking):
                 first = next((turn for turn in asking if turn["role"] == "user"), asking[0])
                 first["content"] = TAG * len(waiting) + first["content"]
@@ -52,7 +55,13 @@ def _listed(cell: Any) -> list[Any]:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         cell = as_structure(cell, "images")
     cells = cell if isinstance(cell, list) else [cell]
-    return [one for one in cells if one is not None and one == one and not (isinstance(one, str) and not one.strip())]
+    return [one for one in cells if not _blank(one)]
+
+
+def _blank(cell: Any) -> bool:
+    return (
+        cell is None or (isinstance(cell, float) and math.isnan(cell)) or (isinstance(cell, str) and not cell.strip())
+    )
 
 
 def _read(image: Any, folders: list[Path], whole: bool) -> bytes:
@@ -77,14 +86,14 @@ def _read(image: Any, folders: list[Path], whole: bool) -> bytes:
                 raise Image.DecompressionBombError
             if not whole:
                 return b""
-            picture.load()
+            ImageOps.exif_transpose(picture)  # decodes all of it
             source.seek(0)
             return source.read()
     except Image.DecompressionBombError:
         raise BadRow(f"{name} has more than the limit of {MAX_PIXELS:,} pixels; shrink it") from None
     except Image.UnidentifiedImageError:
         raise BadRow(f"{name} is damaged, or is none of {', '.join(FORMATS)}; replace it") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these.
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # Pillow's decoders raise all of these.
         raise BadRow(f"{name} cannot be read ({error}); replace it") from error
 
 
@@ -96,7 +105,10 @@ def _find(name: Any, folders: list[Path]) -> Path:
         name = unquote(name.removeprefix("file://"))
     elif "://" in name:
         raise BadRow(f"the image {show(name)} is on the web, and is not fetched; download it, and give its path")
-    tried = [folder / Path(form).expanduser() for form in (name, name.replace("\\", "/")) for folder in folders]
+    # Windows writes other slashes, and macOS other accents.
+    forms = [name, *(unicodedata.normalize(kind, name.replace("\\", "/")) for kind in ("NFC", "NFD"))]
+    # Not pathlib's `expanduser`, which raises for a name such as `~cat.png`.
+    tried = [folder / os.path.expanduser(form) for form in forms for folder in folders]
     if found := next(filter(Path.is_file, tried), None):
         return found
     raise BadRow(f"the image {tried[0]} is missing; mend the path, or set the dataset's image_folder")

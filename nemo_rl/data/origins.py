@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import os
 import re
 from pathlib import Path
 
@@ -64,7 +65,7 @@ class Origin:
     def image_folders(self, number: int) -> list[Path]:
         """Where the relative paths in one of the files may start."""
         if self.config.image_folder:
-            return [Path(self.config.image_folder).expanduser()]
+            return [Path(os.path.expanduser(self.config.image_folder))]
         return [*(file.parent for file in self.files[number : number + 1]), Path()]
 
     def open(self) -> list[Rows]:

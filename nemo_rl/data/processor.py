@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import io
 import itertools
 import json
 import sys
@@ -70,6 +71,11 @@ class Processor:
                 grid = rows, columns
             self._shapes[size] = text, self._tokenizer.encode(text, verbose=False).count(self._id), grid
         return self._shapes[size]
+
+    def form(self) -> object:
+        """What it makes of one image. A model can take another processor's pixels only if the two agree on this."""
+        PIL.Image.new("RGB", size := (640, 480)).save(file := io.BytesIO(), "PNG")
+        return self._shape(size), {name: values.shape for name, values in self._process(file.getvalue()).items()}
 
     def written(self, messages: list[Message]) -> tuple[list[Message], list[Image]]:
         """The messages with each image's text between two `IMAGE`s, and the images, with places counted from 0."""

@@ -128,7 +128,7 @@ class Source:
         own_rewards: Container[str] = (),
         images: bool = False,
     ) -> None:
-        self.key = key
+        self.key, self._takes_images = key, images
         self._kind: Kind = kind
         origin = Origin(config, key)
         self._prompt_files = PromptFiles(config, key)
@@ -191,14 +191,19 @@ class Source:
         step = -(-len(self) // CHECKED_ROWS)
         if step > 1:
             logger.warning(f"{self.label} has {len(self):,} rows: one in {step} is checked now, the rest when used")
+        blind = self._takes_images
         for table, start in zip(self._tables, self._starts, strict=False):
             for index in range(0, min(len(table.rows), len(self) - start), step):
                 try:
                     sample, _ = table.read(index, whole=False)
                 except Unusable:
                     continue
+                blind = blind and not any("images" in t for turns in (sample.context, *sample.replies) for t in turns)
                 if sample.ground_truth is None and self._kind == "prompt" and not self.unanswered:
                     self.unanswered = table.rows.source(index)
+        if blind:
+            columns = ", ".join(f"`{name}`" for name in self._tables[0].rows[0])
+            logger.warning(f"{self.label} has no images; if one of {columns} holds them, set {self.key}.image_key")
 
     def _locate(self, index: int) -> tuple[Table, int]:
         number = bisect.bisect_right(self._starts, index) - 1

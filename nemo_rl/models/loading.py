@@ -19,6 +19,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.initialization import no_init_weights
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
@@ -105,7 +106,9 @@ def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str = "p
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """What `policy.precision` means on a device."""
-    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    checks: Any = torch.get_device_module(device)
+    options = {"including_emulation": False} if device.type == "cuda" else {}
+    native_bf16 = device.type != "cpu" and checks.is_bf16_supported(**options)
     return torch.bfloat16 if precision == "bfloat16" or (precision == "auto" and native_bf16) else torch.float32
 
 
@@ -129,7 +132,7 @@ def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
         raise UserError("policy.is_vlm=true, but reward and value models take no images; set it to false")
     if scalar_head and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise UserError(f"transformers has no scalar head for `{config.model_type}`; choose another policy.model_name")
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), no_init_weights():
         model = instantiate(config, ATTENTION if takes_flat_rows(config) else None, scalar_head=scalar_head)
     model.tie_weights()  # moving to the meta device parted them
     return model.eval()  # never dropout: it would make the result depend on the layout

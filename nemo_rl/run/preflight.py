@@ -24,7 +24,7 @@ from nemo_rl.data.hub import DataUnavailableError
 from nemo_rl.data.loading import DataErrors, Splits, load_data
 from nemo_rl.data.sampler import Sampler
 from nemo_rl.data.taught import with_teachers
-from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer
+from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer, processor_of
 from nemo_rl.environments import registry
 from nemo_rl.errors import UserError
 from nemo_rl.generation import registry as engines
@@ -196,13 +196,23 @@ def _teacher(
             problems = position_problems(teacher, config, skeleton(config))
             found.problems += [problem.replace("policy.", f"{key}.") for problem in problems]
             if isinstance(recipe, DistillationRecipe):  # it reads the student's tokens, so it needs no template
-                teacher = teacher.model_copy(
-                    update={"tokenizer": TokenizerConfig(name=teacher.tokenizer.name, chat_template=None)}
-                )
+                sizes = recipe.policy.tokenizer.processor_kwargs if teacher.is_vlm else {}
+                if teacher.tokenizer.processor_kwargs not in ({}, sizes):
+                    found.problems.append(
+                        f"the teacher sees the student's pixels; remove {key}.tokenizer.processor_kwargs"
+                    )
+                reading = TokenizerConfig(name=teacher.tokenizer.name, chat_template=None, processor_kwargs=sizes)
+                teacher = teacher.model_copy(update={"tokenizer": reading})
             tokenizer = load_tokenizer(teacher) if len(found.unreachable) == away else None
     if isinstance(recipe, DistillationRecipe):
         if recipe.policy.is_vlm and not teacher.is_vlm:
             found.problems.append(f"the teacher has to see the student's images; override with {key}.is_vlm=true")
+        theirs, ours = (None if one is None else processor_of(one) for one in (tokenizer, found.tokenizer))
+        if theirs and ours and theirs.form() != ours.form():
+            found.problems.append(
+                f"{key}.model_name={teacher.model_name} takes images in another form than the policy, whose pixels it "
+                "is shown; use a teacher with the policy's processor"
+            )
         if (length := teacher.max_total_sequence_length) < (needed := recipe.policy.max_total_sequence_length):
             found.problems.append(f"{key}.max_total_sequence_length={length} is less than the policy's; use {needed}")
         if (

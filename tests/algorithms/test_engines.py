@@ -95,6 +95,7 @@ def test_spmd_and_pipeline_engines_share_the_trainers_workers(command, tiny_mode
 def test_a_checkpoint_with_a_vision_tower_generates_text(command, tiny_model, tmp_path, backend):
     text = AutoConfig.from_pretrained(tiny_model("gemma3")).to_dict()
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision["vision_use_head"] = False  # as in every published Gemma-3; SGLang has no place for that head
     config = AutoConfig.for_model(
         "gemma3", text_config=text, vision_config=vision | {"image_size": 32, "patch_size": 2}
     )

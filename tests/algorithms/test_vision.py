@@ -1,14 +1,16 @@
 """The commands for images, from a data file to an exported model."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from transformers import AutoProcessor
+from transformers import AutoImageProcessor, AutoProcessor
 
 from nemo_rl.cli.main import main
 from tests import tiny_vision
-from tests.algorithms.test_engines import assert_on_policy_after_large_updates, recipe
+from tests.algorithms.test_async import CHECKPOINTS, untimed
+from tests.algorithms.test_engines import apart, assert_on_policy_after_large_updates, recipe
 from tests.tiny_vision import picture
 
 nightly = pytest.mark.nightly
@@ -84,12 +86,59 @@ def test_grpo_stays_on_policy_with_the_built_in_engine(command, tiny_vlm, rows, 
     assert_on_policy_after_large_updates(command("vlm_grpo", grpo(tiny_vlm(family), "builtin", rows), *overrides))
 
 
+@nightly
+def test_rollouts_that_a_checkpoint_kept_get_their_images_back(command, tiny_vlm, rows, tmp_path):
+    settings = grpo(tiny_vlm("gemma3"), "builtin", rows)
+    ahead = [*apart(1, 1), "grpo.async_grpo.enabled=true", "loss_fn.use_importance_sampling_correction=true"]
+    ahead += [*CHECKPOINTS, "policy.optimizer.kwargs.lr=1e-3"]
+    unbroken = untimed(command("vlm_grpo", settings, *ahead))
+    shutil.rmtree(next(tmp_path.glob("**/step_3")))
+    resumed = untimed(command("vlm_grpo", settings, *ahead))
+    assert resumed[-1]["train/avg_trajectory_age"] == 1
+    assert resumed[-1] == pytest.approx(unbroken[-1], rel=1e-4, abs=1e-6)
+
+
+@nightly
+@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+@pytest.mark.parametrize("override", ["policy.precision=bfloat16", "policy.dtensor_cfg.lora_cfg.enabled=true"])
+def test_grpo_runs_in_bf16_and_with_adapters(command, tiny_vlm, rows, family, override):
+    result = command("vlm_grpo", grpo(tiny_vlm(family), "builtin", rows), override)
+    assert result.status == 0, result.err
+    metrics = result.lines("metrics")
+    assert max(line["train/token_mult_prob_error"] for line in metrics) < (1.001 if "lora" in override else 1.05)
+    assert metrics[-1]["train/kl_penalty"] > 0.01
+
+
 @pytest.mark.engines
 @pytest.mark.parametrize(
-    "family", [f if f == "gemma3" else pytest.param(f, marks=nightly) for f in tiny_vision.FAMILIES]
+    "family", ["gemma3", *(pytest.param(f, marks=nightly) for f in ("gemma4", "qwen2_5_vl", "qwen3_vl", "idefics3"))]
 )
 def test_grpo_stays_on_policy_with_vllm(command, tiny_vlm, rows, family):
     assert_on_policy_after_large_updates(command("vlm_grpo", grpo(tiny_vlm(family), "vllm", rows)))
+
+
+@pytest.mark.gpu
+@pytest.mark.engines
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "qwen3_5"])  # on a CPU, vLLM cannot run Qwen3.5
+def test_grpo_stays_near_the_policy_with_vllm_on_cuda(command, tiny_vlm, rows, family):
+    result = command("vlm_grpo", grpo(tiny_vlm(family), "vllm", rows), "cluster.device=cuda")
+    assert result.status == 0, result.err
+    assert max(line["train/token_mult_prob_error"] for line in result.lines("metrics")) < 1.05
+
+
+def test_a_teacher_must_take_the_students_pixels(command, tiny_vlm, rows, tmp_path):
+    other = shutil.copytree(tiny_vlm("gemma3"), tmp_path / "other")
+    AutoImageProcessor.from_pretrained(other, size={"height": 32, "width": 32}).save_pretrained(other)
+    teacher = {"model_name": str(other), "tokenizer": {"processor_kwargs": {"do_normalize": False}}}
+    settings = {"policy": {"model_name": tiny_vlm("gemma3"), "is_vlm": True}, "teacher": teacher}
+    result = command("distillation", settings | {"data": {"train": {"data_path": rows}}})
+    message = " ".join(result.err.split())
+    assert "remove teacher.tokenizer.processor_kwargs" in message and "takes images in another form" in message
+
+
+def test_vllm_is_refused_for_smolvlm2(command, tiny_vlm, rows):
+    result = command("vlm_grpo", grpo(tiny_vlm("smolvlm"), "vllm", rows))
+    assert result.status == 2 and "num2words" in result.err
 
 
 @pytest.mark.parametrize(("backend", "title"), [("sglang", "SGLang"), ("trtllm", "TensorRT-LLM")])

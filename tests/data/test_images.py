@@ -4,6 +4,7 @@ import struct
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,8 +12,11 @@ from PIL import Image
 
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.images import place_images
+from nemo_rl.data.layouts import Sample
 from nemo_rl.data.loading import load_data
-from nemo_rl.data.shapes import COLOURS, shapes
+from nemo_rl.data.readers.rows import BadRow
+from nemo_rl.data.shapes import shapes
 from nemo_rl.data.tokenizer import load_tokenizer
 from nemo_rl.errors import UserError
 from tests.tiny_vision import picture
@@ -49,6 +53,7 @@ def test_every_way_of_giving_an_image_comes_to_the_same(load, write, tmp_path):
         str(tmp_path / "rows.parquet"),
         *([PLAIN | {"image": name}] for name in ("pictures/a.png", "pictures\\a.png", str(path), path.as_uri(), URL)),
         write("input,output,Images\nQ,R,['pictures/a.png']\n", "rows.csv"),
+        [PLAIN | {"image": write(A, "é.png").replace("é", "e\u0301")}],
         [{"input": "<image>Q", "output": "R", "images": ["pictures/a.png"]}],
         [{"conversations": [{"from": "human", "value": "<image>Q"}, {"from": "gpt", "value": "R"}], "image": URL}],
         [chat({"type": "image"}, ASKED) | {"images": ["pictures/a.png"]}],
@@ -103,6 +108,8 @@ def test_a_bad_image_is_reported_with_its_file_and_row(load, write, content, mes
     [
         (PLAIN | {"image": "https://example.invalid/a.png"}, "is not fetched"),
         (PLAIN | {"image": "data:image/png;base64,AAA"}, "cannot be read"),
+        ({"input": "<image>Q", "output": "R", "image": None}, r"lists 0 image\(s\)"),
+        (PLAIN | {"image": "~cat.png"}, "~cat.png is missing"),
         (PLAIN | {"image": 7}, "must be a path, bytes or a data URL"),
         (PLAIN | {"images": ["pictures/a.png"] * 257}, "more than the limit of 256"),
         (
@@ -117,6 +124,30 @@ def test_a_bad_image_is_reported_with_its_file_and_row(load, write, content, mes
 def test_a_malformed_row_is_refused(load, row, message):
     with pytest.raises(UserError, match=rf"rows\.jsonl:1: .*{message}"):
         load([row])
+
+
+def test_an_array_is_not_taken_for_an_image():
+    with pytest.raises(BadRow, match="must be a path, bytes or a data URL"):
+        place_images(Sample([{"role": "user", "content": "Q"}], [], None), np.zeros((4, 4, 3)), [], whole=True)
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "PNG", "WEBP"])
+def test_damage_that_pillow_meets_in_other_ways_is_reported_too(load, write, kind):
+    damaged = picture(0, kind=kind)
+    if kind != "AVIF":
+        Image.new("RGB", (8, 8)).save(file := io.BytesIO(), kind, exif=b"Exif\0\0garbagegarbage")
+        damaged = file.getvalue()
+    else:
+        damaged = damaged[: damaged.index(b"mdat") + 4].ljust(len(damaged), b"\xff")
+    with pytest.raises(UserError, match=r"rows\.jsonl:1: the image \S+/bad cannot be read"):
+        load([PLAIN | {"image": write(damaged, "bad")}])
+
+
+def test_a_dataset_in_which_no_image_is_found_is_announced(load, caplog):
+    load([PLAIN | {"image": URL}])
+    assert "has no images" not in caplog.text
+    load([PLAIN | {"img": URL}])
+    assert "has no images; if one of `input`, `output`, `img` holds them, set data.train.image_key" in caplog.text
 
 
 def test_text_cannot_pass_for_an_image(load):
@@ -159,8 +190,8 @@ def test_images_that_the_model_will_not_see_are_announced(read, write, caplog):
 def test_the_shapes_tasks_answers_are_in_its_pictures():
     rows = shapes()
     assert len({row["image"] for row in rows}) == len(rows)
+    code = [(255, 0, 0), (0, 128, 0), (0, 0, 255), (255, 255, 0), (0, 0, 0), (255, 0, 255)]
     for row in rows[:40]:
-        [colour], quarter = [name for name in COLOURS if name in row["input"]], int(row["output"]) - 1
-        left, top = quarter % 2 * 64, quarter // 2 * 64
-        found = Image.open(io.BytesIO(row["image"])).crop((left + 1, top + 1, left + 64, top + 64)).getcolors()
-        assert Image.new("RGB", (1, 1), colour).getpixel((0, 0)) in [rgb for count, rgb in found if count > 100]
+        found = {rgb for _, rgb in Image.open(io.BytesIO(row["image"])).getcolors()}
+        assert found == {(255, 255, 255), code[int(row["ground_truth"]) - 1]}
+        assert row["output"].endswith(row["ground_truth"])

@@ -21,7 +21,7 @@ from nemo_rl.metrics import values
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.rollouts.single_turn import batch_of_groups
-from nemo_rl.training.layout import problems
+from nemo_rl.training.layout import Layout, problems
 from nemo_rl.training.packing import Budget, plan
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny_vision
@@ -38,8 +38,11 @@ ROWS = [
     {"input": "No picture.", "images": [], "output": "None at all"},
 ]
 GROUPS = [0, 0, 0, 1, 1, 2]
-# Of two ranks, one gets the long text and nothing else.
-LOPSIDED = [ROWS[0], ROWS[3], {"input": "Words. " * 45, "images": [], "output": "Many"}]
+# Whether two ranks divide the samples or each sample's tokens, one of them gets no image.
+LOPSIDED = [
+    {"input": "<image>" + "Words. " * 36, "images": [A], "output": "A picture"},
+    {"input": "Other words. " * 16, "images": [], "output": "None"},
+]
 nightly = pytest.mark.nightly
 
 
@@ -64,7 +67,7 @@ def assert_parity(family, folder, workers, tmp_path, cfg, trained=lambda name: T
     trainer, model, made = build_trainer(policy, workers), tiny_vision.plain(folder), tiny_vision.processor(family)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trained(name))
-    for rows, groups in [(ROWS, GROUPS), (LOPSIDED, [0, 1, 2])]:
+    for rows, groups in [(ROWS, GROUPS), (LOPSIDED, [0, 1])]:
         batch = batch_of(examples(policy, rows, tmp_path))
         batch.samples["group"] = torch.tensor(groups)
         for ids, row in zip(batch.rows("token_ids"), rows, strict=True):
@@ -80,8 +83,10 @@ def assert_parity(family, folder, workers, tmp_path, cfg, trained=lambda name: T
             assert oracle.worst_error({name: ours.pop(name)}, {name: theirs.pop(name)})[0] < 1e-4
         error, name = oracle.worst_error(ours, theirs)
         assert error < layouts.TOLERANCE, name
-    ranks = plan(batch, batch.units(), 2, Budget(), True)
-    assert sorted(any(micro.batch.images for micro in own) for own in ranks) == [False, True]
+    replicas = plan(batch, batch.units(), Layout.of(policy, workers.size).dp, Budget.of(policy, gradient=True), True)
+    [micro] = [micro for own in replicas for micro in own if micro.batch.images]  # so a second replica has none
+    # Under CP 2, the first rank holds the row's first quarter.
+    assert len(micro.batch) == 1 and micro.batch.images[0][0].places[-1] < len(micro.batch.mask) // 4
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)

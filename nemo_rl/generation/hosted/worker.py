@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from nemo_rl.batch import Image
-from nemo_rl.cluster import progress, transfer
+from nemo_rl.cluster import devices, progress, transfer
 from nemo_rl.cluster.interface import Rank, WorkerError
 from nemo_rl.cluster.venvs.build import ensure
 from nemo_rl.cluster.venvs.catalogue import Venv
@@ -140,8 +140,7 @@ class HostWorker:
     def end_refit(self) -> None:
         self._clear_stage()
         self._ledger.close()
-        if self._rank.device.type == "cuda":
-            torch.cuda.empty_cache()
+        devices.release_cache(self._rank.device)
         self._call("end_refit")
         self._version += 1
 

@@ -1,4 +1,4 @@
-# SmolVLM learns which quarter of a picture holds the shape of a given colour, in minutes on a CPU.
+# SmolVLM learns a number for each colour that a drawn shape can have, in minutes on a CPU.
 defaults: ../../vlm_sft.yaml
 
 policy:
@@ -6,11 +6,11 @@ policy:
   sequence_packing:
     train_mb_tokens: 1024
   tokenizer:
-    processor_kwargs:  # One tile of 128 pixels, where a token covers 64 × 64.
+    processor_kwargs:  # One tile of 256 pixels, 64 × 64 for each token. At 128 the model sees nothing.
       do_image_splitting: false
-      size: {longest_edge: 128}
-      max_image_size: {longest_edge: 128}
-      image_seq_len: 4
+      size: {longest_edge: 256}
+      max_image_size: {longest_edge: 256}
+      image_seq_len: 16
   dtensor_cfg:
     automodel_kwargs:
       freeze_config: {freeze_vision_tower: true}

@@ -45,6 +45,11 @@ def plan(setting: Setting) -> Plan:
     for key in ("temperature", "val_temperature"):
         if (value := getattr(setting.policy.generation, key) or 0) > 2:
             problems.append(f"policy.generation.{key}={value:g} is more than vLLM takes; use at most 2")
+    if policy.is_vlm and setting.config and setting.config.model_type == "smolvlm":
+        problems.append(
+            "vLLM's processor for SmolVLM2 needs `num2words`, which its environment lacks; "
+            "override with policy.generation.backend=builtin"
+        )
     if spans_nodes and executor == "mp":
         problems.append(
             "policy.generation.vllm_cfg.distributed_executor_backend=mp cannot span nodes; use external_launcher"

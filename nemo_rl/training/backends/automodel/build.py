@@ -69,7 +69,7 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> Part:
 
     # Automodel leaves one worker unwrapped, and so in fp32 whatever the policy says.
     if mesh.devices.size() > 1 or cfg.cpu_offload or dtype != torch.float32:
-        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cfg.cpu_offload else OffloadPolicy()
+        offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if cfg.cpu_offload else OffloadPolicy()
         _shard(model, mesh, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False), offload)
     _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
 
