@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,21 +57,24 @@ class Batch:
     @classmethod
     def from_lists(
         cls,
-        token_ids: Sequence[Sequence[int]],
-        token_loss_mask: Sequence[Sequence[bool]],
+        token_ids: Sequence[Sequence[int] | np.ndarray],
+        token_loss_mask: Sequence[Sequence[bool] | np.ndarray],
         *,
         group: Sequence[int] | None = None,
         unit: Sequence[int] | None = None,
         images: Sequence[tuple[Image, ...]] = (),
-        **per_token: Sequence[Sequence[float]],
+        **per_token: Sequence[Sequence[float] | np.ndarray],
     ) -> "Batch":
         """Build a batch from one list per sample. By default each sample is its own group and unit."""
         lengths = [len(ids) for ids in token_ids]
 
-        def flatten(name: str, rows: Sequence[Sequence[Any]], dtype: torch.dtype) -> Tensor:
+        def flatten(name: str, rows: Sequence[Any], dtype: torch.dtype) -> Tensor:
             if [len(row) for row in rows] != lengths:
                 raise ValueError(f"{name} needs one entry for each token of each sample")
-            return torch.tensor([entry for row in rows for entry in row], dtype=dtype)
+            joined = torch.empty(sum(lengths), dtype=dtype)
+            for part, row in zip(joined.split(lengths), rows, strict=True):
+                part.numpy()[:] = row
+            return joined
 
         if any(len(mask) == 0 or mask[0] for mask in token_loss_mask):
             raise ValueError("each sample needs a first token that is not trained on, since nothing predicts it")
@@ -108,6 +112,13 @@ class Batch:
     def starts(self) -> Tensor:
         """[samples] the index of each sample's first token."""
         return self.lengths.cumsum(0) - self.lengths
+
+    @property
+    def trained(self) -> Tensor:
+        """[samples] the number of tokens that are trained on."""
+        if self.mask.is_cpu and len(self):  # a whole step's batch, for which `per_sample` would make large temporaries
+            return torch.stack([row.count_nonzero() for row in self.rows("token_loss_mask")])
+        return self.per_sample(self.mask.long())
 
     def rows(self, name: str) -> tuple[Tensor, ...]:
         """A per-token field, cut into one tensor for each sample."""

@@ -60,7 +60,7 @@ class Online:
                 batch.tokens["reference_logprobs"] = self._reference.infer(batch, head)["logprobs"]
         if limit:
             errors = (batch.tokens["prev_logprobs"] - batch.tokens["generation_logprobs"]).abs().exp()
-            astray = batch.per_sample(errors) > limit * batch.per_sample(batch.mask.long())
+            astray = batch.per_sample(errors) > limit * batch.trained
             batch.mask.logical_and_(~batch.per_token(astray))
             step.log({"num_masked_seqs_by_logprob_error": Count(int(astray.sum()))})
 

@@ -13,6 +13,6 @@ def train(run: Run[GRPORecipe]) -> None:
     loss = OnlineDPOLoss(run.recipe.loss_fn.reference_policy_kl_penalty, online.loss.head)
     for step, rollout in online.steps():
         pairs = ranked_pairs(rollout.batch)
-        step.log({"pairs": Count(int(pairs.per_sample(pairs.mask.long()).count_nonzero()) // 2)})
+        step.log({"pairs": Count(int(pairs.trained.count_nonzero()) // 2)})
         online.add_logprobs(step, pairs)
         online.train(step, pairs, loss)

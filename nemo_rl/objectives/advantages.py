@@ -70,7 +70,7 @@ def gae(batch: Batch, rewards: Tensor, values: Tensor, gamma: float, lam: float 
     `rewards`, `values` and the result are [tokens]; `lam` may be [samples]. An observation between two turns takes no
     time. With values of zero and `lam` 1, the result is the discounted return.
     """
-    counts = batch.per_sample(batch.mask.long())
+    counts = batch.trained
     live = torch.arange(int(counts.max()) + 1) < counts[:, None]  # the spare column is the value after the end
     reward, value = (torch.zeros(live.shape).masked_scatter(live, x[batch.mask].float()) for x in (rewards, values))
     advantage = torch.zeros(live.shape)
@@ -85,7 +85,7 @@ def gae_targets(batch: Batch, rewards: Tensor, values: Tensor, config: GAEConfig
         config.gae_lambda if own is None else own for own in (config.gae_lambda_policy, config.gae_lambda_value)
     )
     if alpha := config.length_adaptive_alpha:  # Yue et al., 2025, "VAPO"
-        for_policy = (1 - 1 / (alpha * batch.per_sample(batch.mask.long()))).clamp(min=0)
+        for_policy = (1 - 1 / (alpha * batch.trained)).clamp(min=0)
     advantages = gae(batch, rewards, values, config.gae_gamma, for_policy)
     returns = gae(batch, rewards, values, config.gae_gamma, for_value) + values
     return whiten(advantages, batch) if config.normalize_advantages else advantages, returns
@@ -110,7 +110,7 @@ def ranked_pairs(batch: Batch) -> Batch:
     Ties, failed scores and masked samples make no pair. With none at all, one masked pair keeps the step a step.
     """
     rewards, groups, order = batch.samples["rewards"], batch.samples["group"], []
-    usable = ~rewards.isnan() & (batch.per_sample(batch.mask.long()) > 0)
+    usable = ~rewards.isnan() & (batch.trained > 0)
     for group in groups.unique():
         members = ((groups == group) & usable).nonzero()[:, 0]
         ranked = members[rewards[members].argsort(descending=True, stable=True)].tolist()

@@ -104,7 +104,7 @@ class Loss(ABC):
 
 def denominators(batch: Batch) -> dict[Denominator, int]:
     """Count the trained tokens, and the samples and units that have any."""
-    trained = batch.per_sample(batch.mask.long())
+    trained = batch.trained
     return {
         "tokens": int(trained.sum()),
         "samples": int((trained > 0).sum()),

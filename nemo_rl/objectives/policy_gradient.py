@@ -97,7 +97,10 @@ class PolicyGradientLoss(Loss):
         return weight * self._kl(batch.tokens["prev_unfiltered_logprobs"], batch.tokens["reference_logprobs"])
 
     def needs_gradient(self, batch: Batch) -> Tensor:
-        moved = batch.per_sample((_advantages(batch) != 0).long()) > 0
+        if "advantages" in batch.tokens:
+            moved = batch.per_sample((batch.tokens["advantages"] != 0).long()) > 0
+        else:
+            moved = (batch.samples["advantages"] != 0) & (batch.trained > 0)
         return moved | self._kl_in_loss | (self.config.entropy_bonus > 0)
 
     def _importance(self, log_weights: Tensor, batch: Batch) -> Tensor:
@@ -151,7 +154,7 @@ def _advantages(batch: Batch) -> Tensor:
 
 
 def _lengths(batch: Batch) -> Tensor:
-    return batch.per_sample(batch.mask.long()).clamp(min=1)
+    return batch.trained.clamp(min=1)
 
 
 def _sample_mean(values: Tensor, batch: Batch) -> Tensor:

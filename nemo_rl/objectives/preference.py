@@ -31,7 +31,7 @@ class CostLoss(Loss):
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
         costs, harmful = batch.per_sample(outputs["values"].float()), batch.samples["harmful"].bool()
         ranking, compared = _compare(-costs, batch, beta=1.0)
-        counted = batch.per_sample(batch.mask.long()) > 0
+        counted = batch.trained > 0
         signs = -logsigmoid(costs.where(harmful, -costs)).where(counted, 0).sum()
         metrics = {
             "accuracy": compared["accuracy"],
@@ -56,7 +56,7 @@ class DPOLoss(Loss):
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
         config = self.config
         logprobs = outputs["logprobs"].float()
-        lengths = batch.per_sample(batch.mask.long()).clamp(min=1)
+        lengths = batch.trained.clamp(min=1)
 
         rewards = batch.per_sample(logprobs - batch.tokens["reference_logprobs"])
         if config.preference_average_log_probs:
@@ -94,7 +94,7 @@ def _compare(rewards: Tensor, batch: Batch, beta: float) -> tuple[Tensor, dict[s
     if (batch.samples["unit"].unique_consecutive(return_counts=True)[1] != 2).any():
         raise ValueError("a preference loss needs units of two adjacent samples, the chosen one first")
     # A pair with no trained token is not in the denominator, so it must not add its ln 2.
-    counted = batch.per_sample(batch.mask.long()).view(-1, 2).any(dim=1)
+    counted = batch.trained.view(-1, 2).any(dim=1)
     chosen, rejected = rewards.view(-1, 2).unbind(dim=1)
     metrics = {"accuracy": chosen > rejected, "rewards_chosen_mean": chosen, "rewards_rejected_mean": rejected}
     loss = -logsigmoid(beta * (chosen - rejected)).where(counted, 0).sum()

@@ -26,7 +26,7 @@ def shaped_rewards(rollout: Rollout, cfg: RolloutConfig) -> Tensor:
         return torch.where(truncated(rollout), rewards * shaping.stop_properly_penalty_coef, rewards)
     if shaping.enabled:
         assert shaping.max_response_length
-        excess = batch.per_sample(batch.mask.long()) - (shaping.max_response_length - shaping.overlong_buffer_length)
+        excess = batch.trained - (shaping.max_response_length - shaping.overlong_buffer_length)
         share = (excess.double() / shaping.overlong_buffer_length).clamp(0, 1)
         return rewards - shaping.overlong_buffer_penalty * share
     return rewards

@@ -78,11 +78,11 @@ def batch_of_groups(requests: Sequence[Request], groups: Sequence[Sequence[Compl
     """Each prompt with each of its completions, exactly as they were sampled."""
     drawn = [(index, requests[index].prompt, completion) for index, group in enumerate(groups) for completion in group]
     return Batch.from_lists(
-        [[*prompt, *completion.token_ids] for _, prompt, completion in drawn],
-        [[False] * len(prompt) + [True] * len(completion.token_ids) for _, prompt, completion in drawn],
+        [np.array([*prompt, *completion.token_ids], np.int32) for _, prompt, completion in drawn],
+        [np.arange(len(prompt) + len(completion.token_ids)) >= len(prompt) for _, prompt, completion in drawn],
         group=[index for index, _, _ in drawn],
         images=[requests[index].images for index, _, _ in drawn],
-        generation_logprobs=[[0.0] * len(prompt) + completion.logprobs for _, prompt, completion in drawn],
+        generation_logprobs=[np.array([0] * len(prompt) + own.logprobs, np.float32) for _, prompt, own in drawn],
     )
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch, Image
@@ -136,6 +135,8 @@ def _common_prefix(ids: list[Tensor], masks: list[Tensor]) -> int:
     """How many leading tokens are the same in all samples and trained in none. Group ids alone are not trusted."""
     if len(ids) == 1:
         return 0
-    shortest = min(map(len, ids)) - 1
-    tokens, trained = (torch.stack([row[:shortest] for row in rows]) for rows in (ids, masks))
-    return int(((tokens == tokens[0]) & ~trained).all(0).cumprod(0).sum())
+    common = min(map(len, ids)) - 1
+    for tokens, trained in zip(ids, masks, strict=True):
+        if len(apart := ((tokens[:common] != ids[0][:common]) | trained[:common]).nonzero()):
+            common = int(apart[0])
+    return common

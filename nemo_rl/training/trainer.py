@@ -4,6 +4,7 @@ import logging
 import math
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -83,7 +84,7 @@ class MeshTrainer:
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
         work = self._plan(batch, batch.units(), gradient=False)
         results: list[list[Inference]] = self.remote.scatter("infer", [(own, head, self._adapter) for own in work])
-        outputs: dict[str, Tensor] = {}
+        outputs: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batch.mask)))
         routes = None
         for micro_batches, inferences in zip(work, results, strict=True):
             for micro, inference in zip(micro_batches, inferences, strict=True):
@@ -91,7 +92,7 @@ class MeshTrainer:
                     continue
                 tokens = batch.token_indices(micro.indices)
                 for name, values in inference.outputs.items():
-                    outputs.setdefault(name, torch.zeros(len(batch.mask)))[tokens] = values
+                    outputs[name][tokens] = values
                 for route in inference.routes:
                     if routes is None:
                         layers = quirks.setting(self._spec.config, "num_hidden_layers")
@@ -101,7 +102,7 @@ class MeshTrainer:
             if routes is None:
                 raise UserError("policy.router_replay.enabled=true, but no router of this model can be replayed")
             batch.tokens["routed_experts"] = routes
-        return outputs
+        return dict(outputs)
 
     def hold(self, batch: Batch, head: Reader) -> list[list[Held[dict[str, Tensor]]]]:
         parts: list[list[Held[dict[str, Tensor]]]] = [[] for _ in range(len(batch))]

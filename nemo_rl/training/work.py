@@ -43,7 +43,7 @@ class Cost:
         """In forward passes."""
 
     def forward(self, batch: Batch, units: Sequence[list[int]]) -> float:
-        stretches, trained = segments(batch, units, self._unread), batch.per_sample(batch.mask.long()).tolist()
+        stretches, trained = segments(batch, units, self._unread), batch.trained.tolist()
         scores = sum(
             layers * (_scores(end, window) - _scores(first, window))
             for window, layers in self._layers.items()

@@ -126,6 +126,13 @@ def test_large_products_run_on_onednn_and_give_the_same_gradients(tiny_model, mo
     assert {(48, 32), (32, 48), (tiny.VOCABULARY, 32), (32, tiny.VOCABULARY)} <= shapes
 
 
+def test_the_driver_allocates_an_output_once_however_many_micro_batches_fill_it(tiny_model, monkeypatch):
+    trainer, batch = trainer_of(tiny_model(), sequence_packing={"enabled": False}), oracle.sample_batch()
+    sizes, zeros = [], torch.zeros
+    monkeypatch.setattr(torch, "zeros", lambda *a, **k: sizes.append(a) or zeros(*a, **k))
+    assert len(trainer.infer(batch, TokenLogprobs())) == sizes.count((len(batch.mask),))
+
+
 def test_a_model_whose_files_lack_a_weight_or_are_cut_short_is_refused(tiny_model, tmp_path):
     file = shutil.copytree(tiny_model(), tmp_path / "model") / "model.safetensors"
     save_file({name: t for name, t in load_file(file).items() if name != "model.norm.weight"}, tmp_path / "less")
