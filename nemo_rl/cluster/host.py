@@ -97,7 +97,7 @@ class Host:
         from nemo_rl.cluster.interface import Rank
 
         torch.set_num_threads(threads)
-        device = torch.device(job.device_type, local_rank if job.gpus else None)
+        device = torch.device(job.device_type, local_rank) if job.gpus else torch.device("cpu")
         if job.gpus:
             torch.accelerator.set_device_index(device)
         listener = self._listener.detach() if self._listener else None

@@ -32,8 +32,8 @@ class LocalGroup:
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
-        index = None if device_type == "cpu" else torch.accelerator.current_device_index()
-        self._rank = Rank(0, 1, torch.device(device_type, index))
+        index = () if device_type == "cpu" else (torch.accelerator.current_device_index(),)
+        self._rank = Rank(0, 1, torch.device(device_type, *index))
         backend = dist.get_default_backend_for_device(device_type)  # Automodel takes the mesh's device from it
         if dist.is_initialized() and dist.get_backend() != backend:
             dist.destroy_process_group()

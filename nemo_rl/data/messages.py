@@ -136,7 +136,7 @@ def _message(item: Any, column: str) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     if own := message.pop("images", None):  # Ollama's form
         own = own if isinstance(own, list) else [own]
-        text = content if _is_parts(content) else [{"type": "text", "text": content or ""}]
+        text: Any = content if _is_parts(content) else [{"type": "text", "text": content or ""}]
         content = [*({"type": "image", "image": image} for image in own), *text]
     return {"role": role} | _content("" if content is None else content, column) | message
 

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.hub import first_line, why_unreachable
@@ -101,9 +101,10 @@ def _template(setting: str | None) -> str | None:
 
 def _try_template(tokenizer: "PreTrainedTokenizerBase", policy: PolicyConfig) -> None:
     question = "Is this shown?"
+    content: Any = [{"type": "text", "text": question}] if policy.is_vlm else question
     try:
         text = tokenizer.apply_chat_template(
-            [{"role": "user", "content": [{"type": "text", "text": question}] if policy.is_vlm else question}],
+            [{"role": "user", "content": content}],
             tokenize=False,
             add_generation_prompt=True,
             **(policy.tokenizer.chat_template_kwargs or {}),

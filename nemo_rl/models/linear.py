@@ -24,7 +24,7 @@ def running_gradient(weight: Tensor) -> Tensor | None:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        version, ctx.derive, sources = getattr(x, "derivation", (None, None, None))
+        version, ctx.derive, sources = getattr(x, "derivation", (None, None, []))
         if version != x._version:
             ctx.derive, sources = lambda x: x, [x]
         ctx.save_for_backward(weight, *(sources if weight.requires_grad else ()))

@@ -139,7 +139,8 @@ def preflight(recipe: Recipe) -> Preflight:
             name = recipe.value_model.model_name
             if name != policy.model_name and found.tokenizer is not None and not found.unreachable:
                 with under_key("value"):
-                    own = load_tokenizer(PolicyConfig(model_name=name, tokenizer=TokenizerConfig(chat_template=None)))
+                    plain = {"tokenizer": TokenizerConfig(chat_template=None)}
+                    own = load_tokenizer(recipe.value_model.model_copy(update=plain))
                 if not found.tokenizer.get_vocab().items() <= own.get_vocab().items():
                     found.problems.append(f"value.model_name={name} has another vocabulary; use one with the policy's")
     if isinstance(recipe, CrossTokenizerRecipe):

@@ -36,7 +36,7 @@ class AutomodelWorker(Worker):
         self.model = part.model
         self._plain_cpu = self.device.type == "cpu" and not isinstance(part.model, FSDPModule)
         if spec.frozen and self._plain_cpu:
-            narrow_frozen_mlps(part.model)
+            narrow_frozen_mlps(self.module)
         if not (spec.frozen or spec.scalar_head or mesh.tp or mesh.cp or mesh.pp):
             probe(part.model, self.forward)
             self._reshard()
