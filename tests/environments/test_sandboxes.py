@@ -213,7 +213,7 @@ def test_a_users_sandbox_that_breaks_gives_failures_and_then_ends_the_run(python
         from nemo_rl.environments.sandboxes.interface import Outcome, Sandbox, SandboxError
         class Mine(Sandbox):
             def run(self, program, stdin, seconds):
-                if program == "break":
+                if "break" in program:
                     raise SandboxError(self.config.cfg["why"])
                 return Outcome(True, "42")
     """
