@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks import sides
 
 # name: (steps, TRL's micro-batch sizes on a CPU)
-WORKLOADS = {"grpo": (3, [4]), "grpo-long": (2, [2]), "sft": (7, [1, 2, 4]), "dpo": (7, [1, 2, 4])}
+WORKLOADS = {"grpo": (3, [4]), "grpo-long": (2, [2]), "sft": (5, [1, 2, 4]), "dpo": (5, [1, 2, 4])}
 PHASES = ("generation", "reference", "training")
 
 

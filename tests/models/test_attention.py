@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl.models.attention import blocks, kernels
+from nemo_rl.models.attention import blocks, kernels, ring
 from nemo_rl.models.attention.row import Row, RowAttender, Tree
 from nemo_rl.models.hook import AttentionSpec
 from tests.models import cuda_kernels
@@ -49,7 +49,7 @@ def assert_agrees(groups, spec, device="cpu", dtype=torch.float32, value_size=8,
 )
 def test_a_row_attends_as_each_sample_would_alone(groups, window, softcap, tile, value_size, trunk):
     groups = [(prompt + trunk, lengths) for prompt, lengths in groups]
-    with mock.patch.object(blocks, "TILE", tile):
+    with mock.patch.object(blocks, "TILE", tile), mock.patch.object(ring, "_CPU_CAUSAL", tile):
         assert_agrees(groups, AttentionSpec(0, 0.4, window, softcap), value_size=value_size, trunk=trunk)
 
 

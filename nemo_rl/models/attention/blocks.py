@@ -96,6 +96,16 @@ def bundles(unmasked: Sequence[Block]) -> list[list[Block]]:
     return found
 
 
+def staircase(block: Block, side: int) -> list[Block]:
+    """A causal block as causal ones of at most `side` tokens, and the full ones below them."""
+    span = block.queries
+    if block.kind != "causal" or span.stop - span.start <= side:
+        return [block]
+    first, second = slice(span.start, middle := (span.start + span.stop) // 2), slice(middle, span.stop)
+    upper, lower = (staircase(Block(half, half, "causal"), side) for half in (first, second))
+    return [*upper, Block(second, first, "full"), *lower]
+
+
 def _tiles(span: slice) -> list[slice]:
     return [slice(start, min(start + TILE, span.stop)) for start in range(span.start, span.stop, TILE)]
 

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_rl.models.attention import kernels
-from nemo_rl.models.attention.blocks import Block, Reach, Shard, blocks, bundles
+from nemo_rl.models.attention.blocks import Block, Reach, Shard, blocks, bundles, staircase
 from nemo_rl.models.hook import AttentionSpec
 from nemo_rl.models.parallel.collectives import start_transfers
+
+_CPU_CAUSAL = 160
 
 
 class Ring:
@@ -37,6 +39,8 @@ class Ring:
             own, other = self._shards[self._rank], self._shards[source]
             found = blocks(self.reaches, own, other, spec.window, kernel == "tiles", kernel == "varlen")
             unmasked = [block for block in found if block.kind in ("full", "causal")]
+            if kernel == "cpu":  # it takes keys 512 at a time, and so computes much of what a causal block hides
+                unmasked = [part for block in unmasked for part in staircase(block, _CPU_CAUSAL)]
             if kernel == "varlen":
                 calls = [kernels.Call.of(bundle, self._positions[0].device) for bundle in bundles(unmasked)]
             else:

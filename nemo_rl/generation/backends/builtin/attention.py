@@ -1,20 +1,21 @@
 """The two attenders, each made for one forward pass: one fills the prompts' rows, one decodes a token."""
 
 import itertools
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from nemo_rl.generation.backends.builtin.cache import Pool
 from nemo_rl.generation.backends.builtin.samples import Group, Sample
+from nemo_rl.models.attention import kernels
 from nemo_rl.models.attention.blocks import Reach, Shard
 from nemo_rl.models.attention.ring import Ring
 from nemo_rl.models.hook import AttentionSpec
 
-_QUERY_BLOCK = 512
+# Finite, so that a sample whose window has left its prompt gives it a weight of zero rather than NaN.
+_HIDDEN = -1e30
 
 
 class Prefill:
@@ -22,48 +23,18 @@ class Prefill:
 
     def __init__(self, prompts: Pool[Group], lengths: Sequence[int], ahead: Sequence[Reach] = ()) -> None:
         prompts.reach(max(lengths))
-        self._both_ways = None
-        if ahead:  # images whose tokens see later ones, which the trainer's attention knows how to do
-            own = itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(lengths)]))
-            reaches, row = [*(Reach(span, span) for span in own), *ahead], range(sum(lengths))
-            self._both_ways = Ring(reaches, [Shard(row, row)], None, prompts.tensors[0].device)
+        self._spans = list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(lengths)])))
+        reaches, row = [*(Reach(span, span) for span in self._spans), *ahead], range(sum(lengths))
+        self._ring = Ring(reaches, [Shard(row, row)], None, prompts.tensors[0].device)
         self._layers = iter(prompts.layers)
         self._first_row = len(prompts.owners) - len(lengths)
-        self._lengths = list(lengths)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         keys, values = next(self._layers)
-        pieces = (tensor.to(values.dtype).split(self._lengths, dim=2) for tensor in (query, key, value))
-        outputs = []
-        for row, (q, k, v) in enumerate(zip(*pieces, strict=True), self._first_row):
-            keys[row, :, : k.shape[2]] = k[0]
-            values[row, :, : v.shape[2]] = v[0]
-            if not self._both_ways:
-                outputs.append(_causal(q, k, v, spec).transpose(1, 2))
-        if self._both_ways:
-            return self._both_ways.attend(query.to(values.dtype), key.to(values.dtype), value, spec).transpose(1, 2)
-        return torch.cat(outputs, dim=1)
-
-
-def _causal(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """One prompt's [1, heads, tokens, size] attention."""
-    _, heads, length, _ = query.shape
-    window = spec.window or length
-    if not spec.softcap and window >= length:
-        # Repeated, since CUDA's only fused fp32 kernel takes no grouped heads.
-        key, value = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (key, value))
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=spec.scale)
-    positions = torch.arange(length, device=query.device)
-    outputs = []
-    for start in range(0, length, _QUERY_BLOCK):  # in blocks, so that scores never take length² memory
-        now, seen = slice(start, start + _QUERY_BLOCK), slice(max(start - window + 1, 0), start + _QUERY_BLOCK)
-        distance = positions[now, None] - positions[seen]
-        queries = query[:, :, now].reshape(1, key.shape[1], -1, query.shape[-1])
-        scores = _product(queries, key[:, :, seen].mT).view(heads, *distance.shape)
-        weights = _softmax(scores, (distance < 0) | (distance >= window), spec).to(value.dtype)
-        output = _product(weights.view(*queries.shape[:3], -1), value[:, :, seen])
-        outputs.append(output.view(1, heads, len(distance), -1).to(value.dtype))
-    return torch.cat(outputs, dim=2)
+        for row, span in enumerate(self._spans, self._first_row):
+            keys[row, :, : len(span)] = key[0, :, span.start : span.stop]
+            values[row, :, : len(span)] = value[0, :, span.start : span.stop]
+        return self._ring.attend(query.to(value.dtype), key.to(value.dtype), value, spec).transpose(1, 2)
 
 
 class Decode:
@@ -91,12 +62,12 @@ class Decode:
         largest = max(map(len, members))
         self._members = torch.tensor([rows + [0] * (largest - len(rows)) for rows in members], device=device)
 
-        # How far back each key lies: the prompt's columns, then the completion's. Negative where there is no key.
+        # How far back each key lies: in the prompt's columns, and in the completion's. Negative where there is no key.
         in_prompt = lengths[:, None] - torch.arange(self._prompt_width, device=device)
         in_own = self._columns[:, None] - torch.arange(self._own_width, device=device)
         in_prompt = torch.where(in_prompt > 0, in_prompt + self._columns[:, None], -1)
-        self._distance = torch.cat([in_prompt, in_own], dim=1)[:, None, None]
-        self._hidden: dict[int | None, Tensor] = {None: self._distance < 0}
+        self._distances = in_prompt[self._members], in_own[:, None]
+        self._masks: dict[tuple[int | None, int], list[Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         prompt, own = next(self._layers)
@@ -105,21 +76,38 @@ class Decode:
         keys, values = (tensor[:count, :, : self._own_width] for tensor in own)
         keys[self._rows, :, self._columns] = key[:, :, 0].to(keys.dtype)
         values[self._rows, :, self._columns] = value[:, :, 0]
-        if spec.window and spec.window not in self._hidden:
-            self._hidden[spec.window] = self._hidden[None] | (self._distance >= spec.window)
 
         query = query.to(keys.dtype).reshape(count, keys.shape[1], -1, size)  # a KV head's queries become its rows
-        scores = torch.cat([self._by_group(query, prompt_keys.mT), _product(query, keys.mT)], dim=-1)
-        weights = _softmax(scores, self._hidden[spec.window], spec).to(values.dtype)
-        on_prompt, on_own = weights.split([self._prompt_width, self._own_width], dim=-1)
-        output = self._by_group(on_prompt, prompt_values) + _product(on_own, values)
+        masks = self._masks_for(spec.window, query.shape[2])
+        grouped = _attend(
+            query[self._members].transpose(1, 2).flatten(2, 3), prompt_keys, prompt_values, masks[0], spec
+        )
+        on_prompt, prompt_lse = (
+            x.unflatten(2, (-1, query.shape[2]))[self._prompt_rows, :, self._places] for x in grouped
+        )
+        on_own, own_lse = _attend(query, keys, values, masks[1], spec)
+        output = on_own.lerp(on_prompt, (prompt_lse - own_lse).sigmoid()[..., None])
         return output.to(values.dtype).reshape(count, 1, heads, -1)
 
-    def _by_group(self, left: Tensor, right: Tensor) -> Tensor:
-        """Each sample's [kv_heads, rows, a] `left` times its prompt's [kv_heads, a, b] `right`."""
-        grouped = left[self._members].transpose(1, 2).flatten(2, 3)
-        result = _product(grouped, right).unflatten(2, (-1, left.shape[2]))
-        return result[self._prompt_rows, :, self._places]
+    def _masks_for(self, window: int | None, rows: int) -> list[Tensor]:
+        """What is added to the scores on prompts and on completions, if each sample has `rows` rows of them."""
+        if (window, rows) not in self._masks:
+            seen = ((back >= 0) & (back < window) if window else back >= 0 for back in self._distances)
+            self._masks[window, rows] = [
+                torch.where(own, 0.0, _HIDDEN).repeat_interleave(rows, 1)[:, None] for own in seen
+            ]
+        return self._masks[window, rows]
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, in fp32, and the log-sum-exp by which it is merged with that over the rest."""
+    if query.dtype == torch.float32 and kernels.choose(query, value, spec) == "cpu":
+        flash: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, key, value, attn_mask=mask, scale=spec.scale)
+    scores = _product(query, key.mT).mul_(spec.scale)
+    if spec.softcap:
+        scores.div_(spec.softcap).tanh_().mul_(spec.softcap)
+    return _product(scores.add_(mask).softmax(-1).to(value.dtype), value), scores.logsumexp(-1)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -128,11 +116,3 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     mixed = a.is_cuda and a.dtype != torch.float32  # `out_dtype` exists on CUDA alone
     result = torch.bmm(a, b, out_dtype=torch.float32) if mixed else torch.bmm(a.float(), b.float())
     return result.unflatten(0, left.shape[:2])
-
-
-def _softmax(scores: Tensor, hidden: Tensor, spec: AttentionSpec) -> Tensor:
-    """Attention weights from raw scores, which are overwritten."""
-    scores.mul_(spec.scale)
-    if spec.softcap:
-        scores.div_(spec.softcap).tanh_().mul_(spec.softcap)
-    return scores.masked_fill_(hidden, -math.inf).softmax(-1)
