@@ -1,5 +1,6 @@
 """Loads the tokenizer with the chat template that the recipe asks for."""
 
+import copy
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,13 @@ def load_tokenizer(policy: PolicyConfig) -> "PreTrainedTokenizerBase":
     if tokenizer.pad_token is None and tokenizer.eos_token is not None:
         tokenizer.pad_token = tokenizer.eos_token
     _try_template(tokenizer, policy)
+    return tokenizer
+
+
+def text_only(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+    """For a worker, which needs no processor and may be unable to import its class."""
+    if processor_of(tokenizer):
+        del vars(tokenizer := copy.copy(tokenizer))["processor"]
     return tokenizer
 
 

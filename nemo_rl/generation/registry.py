@@ -12,6 +12,7 @@ from nemo_rl.cluster.venvs.catalogue import venv
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.grpo import AsyncConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.tokenizer import text_only
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends.builtin.worker import Worker
 from nemo_rl.generation.backends.sglang import plan as sglang
@@ -100,7 +101,7 @@ def build_generator(
     if found := list(problems(setting, asynchrony)):
         raise UserError("\n".join(found))
     interruptible |= asynchrony.enabled
-    stop, vocabulary = StopRule(policy, config, tokenizer), config.get_text_config().vocab_size
+    stop, vocabulary = StopRule(policy, config, text_only(tokenizer)), config.get_text_config().vocab_size
     if (hosted := plan(setting)) is None:
         traits = Traits(vocabulary, interruptible=interruptible, takes_images=policy.is_vlm)
         return WorkerGenerator(workers, workers.create(Worker, policy, config, stop), traits)
