@@ -3,7 +3,7 @@
 The [tokens, vocabulary] logits never exist: the backward pass computes each chunk of them again, but for the first.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,28 @@ def logits_of(
     if vocabulary.softcap:
         logits.div_(vocabulary.softcap).tanh_().mul_(vocabulary.softcap)
     return logits.div_(temperature) if temperature != 1 else logits
+
+
+class HeadGradients:
+    """The gradients of a head's hidden states, weight and bias, from those of its logits, a chunk at a time."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needed: Sequence[bool]) -> None:
+        self._hidden, self._weight = hidden, weight
+        self._total = running_gradient(weight) if needed[1] and weight.dtype == torch.float32 else None
+        fresh = None
+        if needed[1] and self._total is None:
+            self._total = fresh = torch.zeros_like(weight, dtype=torch.float32)
+        of_bias = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and needed[2] else None
+        self.returned = torch.empty_like(hidden), fresh, of_bias
+
+    def add(self, at: slice, grad: Tensor) -> None:
+        of_hidden, _, of_bias = self.returned
+        if of_bias is not None:
+            of_bias += grad.sum(0)
+        grad = grad.to(self._weight.dtype)
+        of_hidden[at] = linear(grad, self._weight.T)
+        if self._total is not None:
+            add_outer(self._total, grad, self._hidden[at])
 
 
 def _own_columns(targets: Tensor, rows: int, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
@@ -133,11 +155,7 @@ class _TokenLogprobs(torch.autograd.Function):
         vocabulary, head = ctx.vocabulary, ctx.head
         of_filtered, of_unfiltered, of_entropy = grads[0].unsqueeze(-1) * (vocabulary.factor / head.temperature)
         of_both = of_filtered + of_unfiltered
-        grad_hidden = torch.empty_like(hidden)
-        total = grad_weight = None
-        if ctx.needs_input_grad[1] and (weight.dtype != torch.float32 or (total := running_gradient(weight)) is None):
-            total = grad_weight = torch.zeros_like(weight, dtype=torch.float32)
-        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        gradients = HeadGradients(hidden, weight, bias, ctx.needs_input_grad)
         for at in vocabulary.chunks(len(hidden)):
             if ctx.first_logits:
                 logits = ctx.first_logits.pop()
@@ -157,11 +175,6 @@ class _TokenLogprobs(torch.autograd.Function):
                 grad.addcmul_(spread, of_entropy[at])
             if slope is not None:
                 grad.mul_(slope)
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-            grad = grad.to(weight.dtype)
-            grad_hidden[at] = linear(grad, weight.T)
-            if total is not None:
-                add_outer(total, grad, hidden[at])
+            gradients.add(at, grad)
             del logits, grad
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return *gradients.returned, None, None, None

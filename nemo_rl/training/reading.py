@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nemo_rl.models.linear import linear
 from nemo_rl.models.parallel.collectives import fan_out, sum_parts
-from nemo_rl.models.products import add_outer
 from nemo_rl.objectives.interface import Reader
-from nemo_rl.training.heads import Vocabulary, logits_of
+from nemo_rl.training.heads import HeadGradients, Vocabulary, logits_of
 
 # Stands for a probability of zero, which has no logarithm.
 _LEAST = 1e-30
@@ -110,9 +108,7 @@ class _Again(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, weight, bias), vocabulary = ctx.saved_tensors, ctx.vocabulary
-        grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        gradients = HeadGradients(hidden, weight, bias, ctx.needs_input_grad)
         for at in vocabulary.chunks(len(hidden)):
             logits = logits_of(hidden[at], weight, bias, vocabulary, 1.0).requires_grad_()
             with torch.enable_grad():
@@ -120,10 +116,5 @@ class _Again(torch.autograd.Function):
             (grad,) = torch.autograd.grad(outputs, logits, grads[0][:, at] * vocabulary.factor)
             if vocabulary.softcap:
                 grad = grad * (1 - (logits / vocabulary.softcap).square_())
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-            grad = grad.to(weight.dtype)
-            grad_hidden[at] = linear(grad, weight.T)
-            if grad_weight is not None:
-                add_outer(grad_weight, grad, hidden[at])
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+            gradients.add(at, grad)
+        return *gradients.returned, None, None, None
