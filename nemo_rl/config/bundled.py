@@ -3,7 +3,6 @@
 import difflib
 import os
 from pathlib import Path
-from typing import Any
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 EXAMPLES = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent / "examples"
@@ -25,11 +24,6 @@ def advice(missing: Path) -> str:
     return f"; did you mean the bundled recipe `{nearest[0]}`?" if nearest else "; `nemo-rl recipes` lists bundled ones"
 
 
-def anchored(node: Any) -> Any:
+def anchored(text: str) -> str:
     """A bundled recipe writes `examples/…`, as seen from a checkout's top. This makes that hold in any folder."""
-    if isinstance(node, dict):
-        return {key: anchored(value) for key, value in node.items()}
-    if isinstance(node, list):
-        return [anchored(item) for item in node]
-    is_ours = isinstance(node, str) and node.startswith("examples/")
-    return str(EXAMPLES.parent / node) if is_ours and Path.cwd() != EXAMPLES.parent else node
+    return str(EXAMPLES.parent / text) if text.startswith("examples/") and Path.cwd() != EXAMPLES.parent else text

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from nemo_rl.config import bundled
+from nemo_rl.config.tree import map_text
 from nemo_rl.errors import UserError
 
 MAX_BYTES = 1 << 20
@@ -47,7 +48,7 @@ def _inherit(path: Path, heirs: tuple[Path, ...], done: dict[Path, dict[str, Any
         raise UserError(f"{heirs[0]}: `defaults` goes more than {MAX_DEPTH} files deep")
     if path.resolve() not in done:
         own = _parse(path)
-        own = bundled.anchored(own) if path.resolve().is_relative_to(bundled.EXAMPLES) else own
+        own = map_text(bundled.anchored, own) if path.resolve().is_relative_to(bundled.EXAMPLES) else own
         bases = own.pop("defaults", None) or []
         bases = bases if isinstance(bases, list) else [bases]
         merged: dict[str, Any] = {}

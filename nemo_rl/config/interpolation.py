@@ -48,13 +48,9 @@ def resolve(tree: dict[str, Any], defaults: dict[str, Any], problems: dict[str, 
     return visit(tree, ())
 
 
-def escape(node: Any) -> Any:
-    """The inverse for resolved values: text that holds `${` is written so that it resolves to itself."""
-    if isinstance(node, dict):
-        return {name: escape(value) for name, value in node.items()}
-    if isinstance(node, list):
-        return [escape(item) for item in node]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
+def escape(text: str) -> str:
+    """The inverse for a resolved value: text that holds `${` is written so that it resolves to itself."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _select(config: DictConfig, key: Key) -> Any:

@@ -1,6 +1,7 @@
 """Keys and values of a recipe while it is still plain mappings and lists."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 type Key = tuple[str | int, ...]
@@ -17,6 +18,15 @@ def lookup(tree: Any, key: str, default: Any = None) -> Any:
             return default
         tree = tree[name]
     return tree
+
+
+def map_text(function: Callable[[str], Any], node: Any) -> Any:
+    """A copy with `function` applied to each value that is text."""
+    if isinstance(node, dict):
+        return {name: map_text(function, value) for name, value in node.items()}
+    if isinstance(node, list):
+        return [map_text(function, item) for item in node]
+    return function(node) if isinstance(node, str) else node
 
 
 def show(value: Any) -> str:

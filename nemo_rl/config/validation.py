@@ -9,23 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from nemo_rl.config import fields
+from nemo_rl.config import fields, keys
 from nemo_rl.config.files import merge
-from nemo_rl.config.keys import (
-    EVAL_RULES,
-    MEANS_NULL,
-    NUMERIC,
-    READ_WHEN,
-    RULES,
-    TRL_NAMES,
-    Hint,
-    Only,
-    Rule,
-    Same,
-    Under,
-)
 from nemo_rl.config.translation import translate
-from nemo_rl.config.tree import Key, dotted, lookup, show
+from nemo_rl.config.tree import Key, dotted, lookup, map_text, show
 from nemo_rl.errors import UserError
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -46,7 +33,7 @@ class Validation:
         tree = translate(tree, self.hints)
         self._schema = schema
         self._evaluating = "eval" in schema.model_fields
-        self._rules = EVAL_RULES if self._evaluating else RULES
+        self._rules = keys.EVAL_RULES if self._evaluating else keys.RULES
         data = tree.get("data")
         self._used_environments = _environments_of({"train": data} if self._evaluating else data)
         self._used_environments.append(lookup(tree, "grpo.safe_rlhf.cost_env_name") or "cost")
@@ -60,7 +47,7 @@ class Validation:
         known = fields.fields_of(section)
         sound = {}
         for name, value in node.items():
-            switch = READ_WHEN.get(_pattern((*key, name)))
+            switch = keys.READ_WHEN.get(_pattern((*key, name)))
             if switch and lookup(self._values, switch[0]) not in switch[1]:
                 continue
             if name in known:
@@ -82,8 +69,8 @@ class Validation:
             return self._section(value, closest, key)
         if isinstance(value, dict) and key == ("env",):
             return self._environments(value, mapped)
-        if _pattern(key) in NUMERIC:
-            value = _with_numbers(value)
+        if _pattern(key) in keys.NUMERIC:
+            value = map_text(_as_number, value)
         if isinstance(value, list) and listed:
             items = [self._value(item, listed, (*key, index)) for index, item in enumerate(value)]
             return _DROP if any(item is _DROP for item in items) else items
@@ -91,7 +78,7 @@ class Validation:
             return _DROP  # a section with nothing in it
         if isinstance(value, bool) and bool not in options and (int in options or float in options):
             return self._refuse(key, f"{dotted(key)}={show(value)} should be a number")
-        return None if value in MEANS_NULL.get(_pattern(key), ()) else value
+        return None if value in keys.MEANS_NULL.get(_pattern(key), ()) else value
 
     def _environments(self, node: dict[str, Any], annotation: Any) -> dict[str, Any]:
         """NeMo-RL's bases carry environments that no dataset uses, and those are inert."""
@@ -150,28 +137,28 @@ class Validation:
         elif value is not None:
             self._refuse(key, f"{dotted(key)}={show(value)} should be a mapping of keys")
 
-    def _apply(self, rule: Rule, value: Any, key: Key) -> None:
+    def _apply(self, rule: keys.Rule, value: Any, key: Key) -> None:
         name = dotted(key)
         match rule:
-            case Hint():
+            case keys.Hint():
                 self.hints.append(name)
-            case Only() if value not in rule.values:
+            case keys.Only() if value not in rule.values:
                 fix = f"{name}={show(rule.values[0])}" if rule.values else f"~{name}"
                 self._refuse(key, f"{name}={show(value)} asks for something that is not built; override with {fix}")
-            case Same() if value != (other := lookup(self._values, rule.key)):
+            case keys.Same() if value != (other := lookup(self._values, rule.key)):
                 self._refuse(key, f"{name}={show(value)} disagrees with {rule.key}={show(other)}; set both alike")
-            case Under() if self._is_on(rule):
+            case keys.Under() if self._is_on(rule):
                 found = f"{rule.switch}={show(lookup(self._values, rule.switch))}"
                 fix = f"{rule.switch}={show(rule.off)}"
                 self._refuse((rule.switch,), f"{found} asks for something that is not built; override with {fix}")
-            case Under() if rule.switch == f"{name}.enabled" and isinstance(value, dict):
+            case keys.Under() if rule.switch == f"{name}.enabled" and isinstance(value, dict):
                 # A section whose switch is misspelt only looks switched off.
                 for near in difflib.get_close_matches("enabled", map(str, value.keys() - {"enabled"}), cutoff=0.75):
                     self._refuse((*key, near), f"{name}.{near} is not a known key; did you mean {rule.switch}?")
-            case Under() if rule.switch == f"{name}.enabled" and value is not False:
+            case keys.Under() if rule.switch == f"{name}.enabled" and value is not False:
                 self._refuse(key, f"{name}={show(value)} should be a mapping of keys, such as {rule.switch}")
 
-    def _is_on(self, rule: Under) -> bool:
+    def _is_on(self, rule: keys.Under) -> bool:
         value = lookup(self._values, rule.switch)
         return value == rule.on if rule.on else value not in _OFF
 
@@ -180,7 +167,7 @@ class Validation:
         if "." in name:
             return f"`{name}` is not a known key; in a file, nest each part of a dotted key under the one before"
         known = [other for other, _ in fields.walk(self._schema)]
-        for ours in TRL_NAMES.get(name, ()):
+        for ours in keys.TRL_NAMES.get(name, ()):
             ours = ours.format(algorithm=getattr(self._schema, "algorithm", ""))
             if ours.partition(".kwargs.")[0] in known:
                 return f"{dotted(key)} is not a known key; did you mean {ours}?"
@@ -243,14 +230,10 @@ def _message(key: Key, value: Any, detail: Mapping[str, Any]) -> str:
     return f"{name}={show(value)}{item} {text.removeprefix('Input ').split(', unable')[0]}"
 
 
-def _with_numbers(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {name: _with_numbers(value) for name, value in node.items()}
-    if isinstance(node, list):
-        return [_with_numbers(item) for item in node]
-    if isinstance(node, str) and _NUMBER.fullmatch(node):
-        return int(node) if node.isdigit() and len(node) < 20 else float(node)
-    return node
+def _as_number(text: str) -> str | float:
+    if not _NUMBER.fullmatch(text):
+        return text
+    return int(text) if text.isdigit() and len(text) < 20 else float(text)
 
 
 def _ratio(first: str, second: str) -> float:
