@@ -1,6 +1,5 @@
 """Whole recipes, and what each asks of a run."""
 
-from abc import abstractmethod
 from typing import ClassVar, Literal
 
 from pydantic import Field
@@ -50,9 +49,9 @@ class Recipe(Section):
     cluster: ClusterConfig = ClusterConfig()
 
     @property
-    @abstractmethod
     def loop(self) -> LoopConfig:
         """The algorithm's own section."""
+        return getattr(self, self.section)
 
     @property
     def method(self) -> str:
@@ -92,8 +91,8 @@ class RolloutRecipe(Recipe):
     env: dict[str, EnvConfig] = Field(default_factory=dict)
 
     @property
-    @abstractmethod
-    def loop(self) -> SamplingConfig: ...
+    def loop(self) -> SamplingConfig:
+        return getattr(self, self.section)
 
     @property
     def asynchrony(self) -> AsyncConfig:
@@ -127,8 +126,8 @@ class RewardRecipe(RolloutRecipe):
     loss_fn: PolicyLossConfig = PolicyLossConfig()
 
     @property
-    @abstractmethod
-    def loop(self) -> RolloutConfig: ...
+    def loop(self) -> RolloutConfig:
+        return getattr(self, self.section)
 
     @property
     def examples_per_step(self) -> int:
@@ -144,10 +143,6 @@ class GRPORecipe(RewardRecipe):
     algorithm = "grpo"
 
     grpo: GRPOConfig = GRPOConfig()
-
-    @property
-    def loop(self) -> GRPOConfig:
-        return self.grpo
 
     @property
     def method(self) -> str:
@@ -189,10 +184,6 @@ class PPORecipe(RewardRecipe):
             self.policy.train_global_batch_size = self.policy.train_global_batch_size or self.samples_per_step
 
     @property
-    def loop(self) -> PPOConfig:
-        return self.ppo
-
-    @property
     def updates_per_step(self) -> int:
         return super().updates_per_step * self.ppo.ppo_epochs
 
@@ -210,20 +201,12 @@ class SFTRecipe(Recipe):
 
     sft: SFTConfig = SFTConfig()
 
-    @property
-    def loop(self) -> SFTConfig:
-        return self.sft
-
 
 class DPORecipe(Recipe):
     algorithm = "dpo"
     example_kind = "pair"
 
     dpo: DPOConfig = DPOConfig()
-
-    @property
-    def loop(self) -> DPOConfig:
-        return self.dpo
 
     @property
     def uses_reference(self) -> bool:
@@ -239,15 +222,15 @@ class RMRecipe(Recipe):
     def model_post_init(self, _: object) -> None:
         if self.rm.objective == "process" and "reward_model_type" in self.policy.reward_model_cfg.model_fields_set:
             raise ValueError("rm.objective=process is not Bradley–Terry; override with ~policy.reward_model_cfg")
-        self.policy.hf_config_overrides |= self.rm.head_label
+        # The model's config names its one output, so that a folder says how it is to be read.
+        if (label := self.rm.objective) != "bradley_terry":
+            self.policy.hf_config_overrides |= {"id2label": {"0": label}, "label2id": {label: 0}}
 
     @property
     def example_kind(self) -> Literal["pair", "labelled solution", "safety pair"]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.rm.example_kind
-
-    @property
-    def loop(self) -> RMConfig:
-        return self.rm
+        if self.rm.objective == "process":
+            return "labelled solution"
+        return "safety pair" if self.rm.objective == "cost" else "pair"
 
 
 class DistillationRecipe(RolloutRecipe):
@@ -256,10 +239,6 @@ class DistillationRecipe(RolloutRecipe):
     distillation: DistillationConfig = DistillationConfig()
     loss_fn: DistillationLossConfig = DistillationLossConfig()
     teacher: TeacherConfig
-
-    @property
-    def loop(self) -> DistillationConfig:
-        return self.distillation
 
     @property
     def teacher_models(self) -> dict[str, PolicyConfig]:
@@ -278,10 +257,6 @@ class CrossTokenizerRecipe(Recipe):
     loss_fn: CrossTokenizerLossConfig = CrossTokenizerLossConfig()
     teachers: list[WeightedTeacherConfig] = Field(min_length=1)
     """One or more, each with its own tokenizer and layout."""
-
-    @property
-    def loop(self) -> OffPolicyConfig:
-        return self.distillation
 
     @property
     def section(self) -> str:

@@ -1,6 +1,6 @@
 """`sft`, `dpo` and `rm`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -39,15 +39,3 @@ class DPOConfig(SupervisedConfig):
 class RMConfig(SupervisedConfig):
     objective: Objective = "bradley_terry"
     """Learn from preference pairs, from labelled steps (`process`), or from pairs with safety labels (`cost`)."""
-
-    @property
-    def example_kind(self) -> Literal["pair", "labelled solution", "safety pair"]:
-        if self.objective == "process":
-            return "labelled solution"
-        return "safety pair" if self.objective == "cost" else "pair"
-
-    @property
-    def head_label(self) -> dict[str, Any]:
-        """Entries for the model's config that name its one output, so that a folder says how it is to be read."""
-        named = {"id2label": {"0": self.objective}, "label2id": {self.objective: 0}}
-        return {} if self.objective == "bradley_terry" else named
