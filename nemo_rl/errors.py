@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that cannot go on although its input was sound: a dead worker, a diverged model, a full disk."""
+
+
+class UnavailableError(UserError):
+    """A model, tokenizer or dataset on the Hub that may well exist, but that this machine cannot fetch."""

@@ -5,10 +5,6 @@ from nemo_rl.errors import UserError
 TIMEOUT = 10
 
 
-class DataUnavailableError(UserError):
-    """A Hub dataset that may well exist but cannot be reached."""
-
-
 def why_unreachable(name: str, repo_type: str, key: str) -> str | None:
     """None if the Hub serves `name`. A repository that the Hub denies is an error."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.hub import first_line, why_unreachable
 from nemo_rl.data.readers.text import read_text
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UnavailableError, UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -19,10 +19,6 @@ logger = logging.getLogger(__name__)
 
 JOIN_CONTENTS = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 TEMPLATE_KEY = "policy.tokenizer.chat_template"
-
-
-class TokenizerUnavailableError(UserError):
-    """A tokenizer on the Hub that may well exist but cannot be reached."""
 
 
 def load_tokenizer(policy: PolicyConfig) -> "PreTrainedTokenizerBase":
@@ -67,7 +63,7 @@ def _load(name: str, key: str, policy: PolicyConfig) -> "PreTrainedTokenizerBase
         )
     except Exception as error:
         if unreachable:
-            raise TokenizerUnavailableError(
+            raise UnavailableError(
                 f"{key}={name} is not a folder or in the cache, and the Hub cannot be reached ({unreachable})"
             ) from error
         raise UserError(f"{key}={name}: its tokenizer cannot be loaded ({first_line(error)})") from error

@@ -22,15 +22,11 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UnavailableError, UserError
 from nemo_rl.models.hook import ATTENTION
 from nemo_rl.models.lean import use_lean_layers
 from nemo_rl.models.quirks import VISION_FAMILIES, takes_flat_rows, takes_images
 from nemo_rl.models.vision import hook_images
-
-
-class ModelUnavailableError(UserError):
-    """A Hub model that this machine cannot fetch. Another machine may well be able to."""
 
 
 def model_folder(name: str, *, weights: bool = True) -> Path:
@@ -53,7 +49,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     except hub_errors.HFValidationError:
         raise UserError(f"policy.model_name={name} is neither a folder nor a Hub name such as `org/model`") from None
     except Exception as error:  # the Hub client raises several unrelated families, its HTTP library's among them
-        raise ModelUnavailableError(
+        raise UnavailableError(
             f"policy.model_name={name} is not a folder and could not be fetched from the Hugging Face Hub "
             f"({type(error).__name__}); check the name and the network, run `hf auth login` if the model is gated, "
             "or name a local folder"

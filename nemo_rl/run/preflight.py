@@ -20,18 +20,17 @@ from nemo_rl.config.schema.recipe import (
     SFTRecipe,
 )
 from nemo_rl.data.check import missing_files
-from nemo_rl.data.hub import DataUnavailableError
 from nemo_rl.data.loading import DataErrors, Splits, load_data
 from nemo_rl.data.sampler import Sampler
 from nemo_rl.data.taught import with_teachers
-from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer, processor_of
+from nemo_rl.data.tokenizer import load_tokenizer, processor_of
 from nemo_rl.environments import registry
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UnavailableError, UserError
 from nemo_rl.generation import registry as engines
 from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import lora, quirks, shapes
-from nemo_rl.models.loading import ModelUnavailableError, load_config, skeleton
+from nemo_rl.models.loading import load_config, skeleton
 from nemo_rl.run.reward_model import RewardModel
 from nemo_rl.run.rollout_checks import rollout_problems
 from nemo_rl.run.teachers import under_key, unscored
@@ -57,8 +56,8 @@ class Preflight:
             yield
         except UserError as raised:
             for error in raised.errors if isinstance(raised, DataErrors) else [raised]:
-                away = isinstance(error, ModelUnavailableError | TokenizerUnavailableError | DataUnavailableError)
-                if str(error) not in (known := self.unreachable if away else self.problems):
+                known = self.unreachable if isinstance(error, UnavailableError) else self.problems
+                if str(error) not in known:
                     known.append(str(error))
 
     def config_of(self, policy: PolicyConfig, key: str = "policy") -> PreTrainedConfig:
@@ -66,7 +65,7 @@ class Preflight:
         try:
             with under_key(key):
                 return load_config(policy)
-        except ModelUnavailableError as error:
+        except UnavailableError as error:
             if (config := shapes.stand_in(policy)) is None:
                 raise
             self.unreachable.append(f"{error}. Its layout and memory are checked against the bundled shape")

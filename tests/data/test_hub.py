@@ -8,9 +8,8 @@ import huggingface_hub
 import pytest
 
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.hub import DataUnavailableError
-from nemo_rl.data.tokenizer import TokenizerUnavailableError, load_tokenizer
-from nemo_rl.errors import UserError
+from nemo_rl.data.tokenizer import load_tokenizer
+from nemo_rl.errors import UnavailableError, UserError
 
 ANSWERS = {"absent": (404, "RepoNotFound"), "gated": (403, "GatedRepo"), "served": (404, "EntryNotFound")}
 
@@ -53,13 +52,13 @@ def requests(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["gsm8k", "APPS", "owner/down"])
 def test_an_unreachable_dataset_fails_after_one_request(read, requests, name):
-    with pytest.raises(DataUnavailableError, match=r"set data\.train\.data_path to a local copy"):
+    with pytest.raises(UnavailableError, match=r"set data\.train\.data_path to a local copy"):
         read(None, dataset_name=name)
     assert len(requests) == 1
 
 
 def test_an_unreachable_tokenizer_fails_after_one_request(requests):
-    with pytest.raises(TokenizerUnavailableError, match=r"policy\.model_name=owner/down .*cannot be reached"):
+    with pytest.raises(UnavailableError, match=r"policy\.model_name=owner/down .*cannot be reached"):
         load_tokenizer(PolicyConfig(model_name="owner/down"))
     assert len(requests) == 1
 
@@ -85,7 +84,7 @@ def test_cached_files_of_a_dataset_need_no_hub(write, read):
 def test_a_model_that_cannot_be_had_is_the_users_mistake(name, message):
     with pytest.raises(UserError, match=message) as raised:
         load_tokenizer(PolicyConfig(model_name=name))
-    assert not isinstance(raised.value, TokenizerUnavailableError)
+    assert not isinstance(raised.value, UnavailableError)
 
 
 def test_a_hub_dataset_gives_the_split_for_its_role(read, monkeypatch):

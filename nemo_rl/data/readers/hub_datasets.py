@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from nemo_rl.data.hub import DataUnavailableError, first_line, why_unreachable
+from nemo_rl.data.hub import first_line, why_unreachable
 from nemo_rl.data.readers.rows import Rows
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UnavailableError, UserError
 
 
 def read_hub(name: str, subset: str | None, splits: Sequence[str], key: str) -> Rows:
@@ -49,7 +49,7 @@ def _reaching(name: str, key: str) -> Iterator[bool]:
         yield bool(unreachable)
     except Exception as error:
         if unreachable:
-            raise DataUnavailableError(
+            raise UnavailableError(
                 f"{key}: {name} is not a local path or in the cache, and the Hub does not serve it ({unreachable}); "
                 f"set {key}.data_path to a local copy"
             ) from error
