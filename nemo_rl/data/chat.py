@@ -5,16 +5,13 @@ import itertools
 import operator
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import Message
 from nemo_rl.data.templates import Template, Tools
-from nemo_rl.data.tokenizer import JOIN_CONTENTS
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from nemo_rl.data.tokenizer import JOIN_CONTENTS, Tokenizer
 
 CHARACTERS_PER_TOKEN = 32
 """Text beyond this many characters for each token allowed is tokenised only if the limit is not yet reached."""
@@ -23,7 +20,7 @@ CHARACTERS_PER_TOKEN = 32
 class Chat:
     """Each method may stop once it has more than `limit` tokens, so that a huge row costs little."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", kwargs: dict[str, Any] | None, data: DataConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None, data: DataConfig) -> None:
         self._tokenizer, self._template, self._data = tokenizer, Template(tokenizer, kwargs), data
         add_bos = data.add_bos
         if add_bos is None:

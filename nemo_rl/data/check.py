@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,10 +10,8 @@ from nemo_rl.data.dataset import Dataset, spread
 from nemo_rl.data.examples import Conversation, Dropped, Example, Pair, Prompt
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.prompt_files import PromptFiles
+from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 SHOWN_CHARACTERS = 400
 
@@ -32,9 +29,7 @@ def missing_files(data: DataConfig) -> list[str]:
     return problems
 
 
-def describe(
-    dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", *, samples: int = 2, rows: int = 1000
-) -> list[str]:
+def describe(dataset: Dataset, tokenizer: Tokenizer, *, samples: int = 2, rows: int = 1000) -> list[str]:
     """The first `samples` examples as the model sees them, and lengths and losses over at most `rows` rows."""
     seen = [dataset.peek(index) for index in spread(len(dataset), rows)]
     kept = [example for example in seen if not isinstance(example, Dropped)]
@@ -65,7 +60,7 @@ def _quantiles(lengths: list[int]) -> str:
     return ", ".join(f"{name} {value:,}" for name, value in zip(("min", "median", "95%", "max"), values, strict=True))
 
 
-def _show(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+def _show(example: Example, tokenizer: Tokenizer) -> list[str]:
     def decode(ids: list[int]) -> str:
         text = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         return _shortened("".join(char if char.isprintable() else repr(char)[1:-1] for char in text))

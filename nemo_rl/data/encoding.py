@@ -1,7 +1,5 @@
 """Turns a row into the kind of example that the algorithm needs, within the limits on length."""
 
-from typing import TYPE_CHECKING
-
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat import Chat
@@ -10,20 +8,12 @@ from nemo_rl.data.images import TAG
 from nemo_rl.data.layouts import Sample
 from nemo_rl.data.messages import IMAGE, Message
 from nemo_rl.data.sources import Source
-from nemo_rl.data.tokenizer import processor_of
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from nemo_rl.data.tokenizer import Tokenizer, processor_of
 
 
 class Encoder:
     def __init__(
-        self,
-        data: DataConfig,
-        policy: PolicyConfig,
-        tokenizer: "PreTrainedTokenizerBase",
-        kind: Kind,
-        only_last_turn: bool,
+        self, data: DataConfig, policy: PolicyConfig, tokenizer: Tokenizer, kind: Kind, only_last_turn: bool
     ) -> None:
         self._chat = Chat(tokenizer, policy.tokenizer.chat_template_kwargs, data)
         self._kind, self._only_last_turn = kind, only_last_turn

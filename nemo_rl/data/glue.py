@@ -10,17 +10,14 @@ import re
 import threading
 import uuid
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nemo_rl.data.chat import CHARACTERS_PER_TOKEN
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import Message
 from nemo_rl.data.templates import Template
-from nemo_rl.data.tokenizer import TEMPLATE_KEY
+from nemo_rl.data.tokenizer import TEMPLATE_KEY, Tokenizer
 from nemo_rl.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +27,7 @@ _QUESTION = {"role": "user", "content": "?"}
 class Glue:
     """Any thread may use it."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", kwargs: dict[str, Any] | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None) -> None:
         self._tokenizer, self._template = tokenizer, Template(tokenizer, kwargs)
         self._lock = threading.Lock()
         self._reply, self._cut = uuid.uuid4().hex, uuid.uuid4().hex  # marks that no observation can hold

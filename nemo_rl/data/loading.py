@@ -5,7 +5,6 @@ import math
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,10 +15,8 @@ from nemo_rl.data.dataset import Dataset, Part
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.examples import Kind
 from nemo_rl.data.sources import Source
+from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +44,7 @@ class DataErrors(UserError):
 def load_data(
     data: DataConfig,
     policy: PolicyConfig,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: Tokenizer,
     kind: Kind,
     *,
     seed: int,

@@ -6,15 +6,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import Message
 from nemo_rl.data.readers.rows import show
-from nemo_rl.data.tokenizer import processor_of
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from nemo_rl.data.tokenizer import Tokenizer, processor_of
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +26,7 @@ _QUESTION = {"role": "user", "content": "?"}
 
 
 class Template:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", kwargs: dict[str, Any] | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None) -> None:
         self._tokenizer, self._kwargs = tokenizer, kwargs or {}
         self._processor = processor_of(tokenizer)
 

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+type Tokenizer = PreTrainedTokenizerBase  # an alias is lazy, so naming it does not import transformers
+
 JOIN_CONTENTS = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 TEMPLATE_KEY = "policy.tokenizer.chat_template"
 
 
-def load_tokenizer(policy: PolicyConfig) -> "PreTrainedTokenizerBase":
+def load_tokenizer(policy: PolicyConfig) -> Tokenizer:
     name = policy.tokenizer.name or policy.model_name
     key = "policy.model_name" if name == policy.model_name else "policy.tokenizer.name"
     if not name:
@@ -39,19 +41,19 @@ def load_tokenizer(policy: PolicyConfig) -> "PreTrainedTokenizerBase":
     return tokenizer
 
 
-def text_only(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+def text_only(tokenizer: Tokenizer) -> Tokenizer:
     """For a worker, which needs no processor and may be unable to import its class."""
     if processor_of(tokenizer):
         del vars(tokenizer := copy.copy(tokenizer))["processor"]
     return tokenizer
 
 
-def processor_of(tokenizer: "PreTrainedTokenizerBase") -> "Processor | None":
+def processor_of(tokenizer: Tokenizer) -> "Processor | None":
     """With `policy.is_vlm`, `load_tokenizer` attaches the processor, so that it goes wherever the tokenizer goes."""
     return vars(tokenizer).get("processor")
 
 
-def _load(name: str, key: str, policy: PolicyConfig) -> "PreTrainedTokenizerBase":
+def _load(name: str, key: str, policy: PolicyConfig) -> Tokenizer:
     folder = Path(name).expanduser()
     unreachable = None if folder.is_dir() else why_unreachable(name, "model", key)
 
@@ -103,7 +105,7 @@ def _template(setting: str | None) -> str | None:
     raise UserError(f"{TEMPLATE_KEY}={setting} is not `default`, null, Jinja text or a path ending in .jinja")
 
 
-def _try_template(tokenizer: "PreTrainedTokenizerBase", policy: PolicyConfig) -> None:
+def _try_template(tokenizer: Tokenizer, policy: PolicyConfig) -> None:
     question = "Is this shown?"
     content: Any = [{"type": "text", "text": question}] if policy.is_vlm else question
     try:
