@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
-from itertools import accumulate, takewhile
-from operator import eq
+from itertools import accumulate
 from typing import Any
 
 from nemo_rl.data.examples import Unusable
-from nemo_rl.data.templates import Template
+from nemo_rl.data.templates import QUESTION, Template, common_length
 from nemo_rl.errors import UserError
 
 SPECIAL = b"\xff<"
@@ -44,7 +43,7 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
             pieces[index] = token.replace("▁", " ").encode()
     ends, template = [tokenizer.eos_token], Template(tokenizer, None)
     with suppress(Unusable):
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+        turns = [QUESTION, {"role": "assistant", "content": "!"}]
         ends.append(template.last_special(template.render(turns, None)))
     for token in filter(vocabulary.__contains__, ends):
         pieces[vocabulary[token]] = END
@@ -71,7 +70,7 @@ def align(student: Sequence[bytes], teacher: Sequence[bytes]) -> list[tuple[int,
 
 def _same_stretches(first: bytes, second: bytes) -> Iterator[tuple[int, int, int]]:
     """(start in one, start in the other, length). Usually one text begins with the other, and nothing is searched."""
-    same = sum(takewhile(bool, map(eq, first, second)))
+    same = common_length(first, second)
     yield 0, 0, same
     words = _WORD.findall(first, same), _WORD.findall(second, same)
     ours, theirs = (list(accumulate(map(len, side), initial=same)) for side in words)

@@ -1,8 +1,6 @@
 """Messages to token ids and a loss mask. A conversation is rendered and tokenised once, as a whole."""
 
 import bisect
-import itertools
-import operator
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +8,7 @@ from typing import Any
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import Message
-from nemo_rl.data.templates import Template, Tools
+from nemo_rl.data.templates import Template, Tools, common_length
 from nemo_rl.data.tokenizer import JOIN_CONTENTS, Tokenizer
 
 CHARACTERS_PER_TOKEN = 32
@@ -51,7 +49,7 @@ class Chat:
             if ends is not None:
                 return bisect.bisect_right(ends, character + len(opening))
             prefix = self._tokenise(full[: character + len(opening)], limit, offsets=False)[0]["input_ids"]
-            return sum(itertools.takewhile(bool, map(operator.eq, prefix, ids)))
+            return common_length(prefix, ids)
 
         mask = [False] * len(ids)
         turns = [renumbered[turn] for turn in trained]
@@ -82,7 +80,7 @@ class Chat:
                 before = bisect.bisect_right(ends, character)
                 return before - (before > 0 and ends[before - 1] == character)
             prefix = self._tokenise((opening + text)[:character], limit, offsets=False)[0]["input_ids"]
-            return min(sum(itertools.takewhile(bool, map(operator.eq, prefix, ids))), len(prefix) - 1)
+            return min(common_length(prefix, ids), len(prefix) - 1)
 
         places = self._template.step_ends(fitted, tools, text, steps) if steps else []
         return ids, [last_token(len(opening) + place) for place in places]

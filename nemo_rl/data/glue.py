@@ -15,13 +15,11 @@ from typing import Any
 from nemo_rl.data.chat import CHARACTERS_PER_TOKEN
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import Message
-from nemo_rl.data.templates import Template
+from nemo_rl.data.templates import QUESTION, Template, result_as_text
 from nemo_rl.data.tokenizer import TEMPLATE_KEY, Tokenizer
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-_QUESTION = {"role": "user", "content": "?"}
 
 
 class Glue:
@@ -35,7 +33,7 @@ class Glue:
         special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         try:
-            self._after_reply(_QUESTION, 1)
+            self._after_reply(QUESTION, 1)
         except Unusable as error:
             raise UserError(
                 f"grpo.max_rollout_turns is above 1, and a second turn cannot be written: {': '.join(error.args)}; "
@@ -71,9 +69,7 @@ class Glue:
     def _shown(self, observation: Message) -> Message:
         if observation["role"] != "tool":
             return {"role": "user", "content": observation["content"]}
-        if self._shows_results:
-            return observation
-        return {"role": "user", "content": f"<tool_response>\n{observation['content']}\n</tool_response>"}
+        return observation if self._shows_results else result_as_text(observation)
 
     @cached_property
     def _shows_results(self) -> bool:
@@ -88,8 +84,8 @@ class Glue:
 
     def _after_reply(self, observation: Message, replies: int) -> str:
         # There is no system message and no tool, which some templates would repeat in the newest user message.
-        earlier = [_QUESTION, {"role": "assistant", "content": "."}] * (replies - 1)
-        messages = [*earlier, _QUESTION, {"role": "assistant", "content": self._reply}, observation]
+        earlier = [QUESTION, {"role": "assistant", "content": "."}] * (replies - 1)
+        messages = [*earlier, QUESTION, {"role": "assistant", "content": self._reply}, observation]
         _, found, after = self._template.render(*self._template.fit(messages, None), ask=True).rpartition(self._reply)
         if not found:
             raise Unusable("the chat template leaves out the assistant's earlier reply")

@@ -8,6 +8,7 @@ from nemo_rl.data.answers import answer_text
 from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.messages import Message, as_label, as_structure, as_text, as_tools, as_turns, decoded
 from nemo_rl.data.readers.rows import BadRow, Row, fold, show
+from nemo_rl.data.templates import common_length
 
 
 @dataclass(slots=True)
@@ -23,6 +24,14 @@ class Sample:
     """A labelled solution's reply, in place of `replies`."""
     labels: tuple[bool, ...] = ()
     """Whether each step is right, or each reply of a safety pair is harmless."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return sum(self.replies, self.context)
+
+    @property
+    def has_system(self) -> bool:
+        return (self.context or self.replies[0])[0]["role"] == "system"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,10 +88,8 @@ class Layout:
             sample = Sample(whole[:start], [whole[start:]], tools)
         else:
             sample = Sample([], [context], tools)
-        if self.system and (system := _optional(row, self.system)):
-            opening = sample.context or sample.replies[0]
-            if opening[0]["role"] != "system":
-                sample.context.insert(0, {"role": "system", "content": as_text(system, self.system)})
+        if self.system and (system := _optional(row, self.system)) and not sample.has_system:
+            sample.context.insert(0, {"role": "system", "content": as_text(system, self.system)})
         return sample
 
     def _context(self, row: Row) -> list[Message]:
@@ -134,12 +141,11 @@ class Layout:
         if chosen == rejected:
             raise Unusable("the two replies are the same")
         if not (_opens(chosen) or _opens(rejected)):
-            return (
-                (context, _unrepeated(context[-1], [chosen, rejected])) if context else _split_texts(chosen, rejected)
-            )
-        chosen, rejected, shared = _continued(context, chosen), _continued(context, rejected), 0
-        while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
-            shared += 1
+            if not context:
+                return _split_texts(chosen, rejected)
+            return context, _unrepeated(context[-1], [chosen, rejected])
+        chosen, rejected = _continued(context, chosen), _continued(context, rejected)
+        shared = common_length(chosen[:-1], rejected[:-1])
         return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
     def _safety(self, row: Row) -> tuple[bool, ...]:
@@ -269,9 +275,7 @@ def _split_texts(chosen: list[Message], rejected: list[Message]) -> tuple[list[M
     """Two plain texts with no prompt: the whole words that they begin with alike are the prompt."""
     texts = chosen[0]["content"], rejected[0]["content"]
     words = [re.findall(r"\s*\S+", text.rstrip()) for text in texts]
-    shared = 0
-    while shared < min(map(len, words)) - 1 and words[0][shared] == words[1][shared]:
-        shared += 1
+    shared = common_length(words[0][:-1], words[1][:-1])
     if not shared or len(chosen) > 1 or len(rejected) > 1:
         raise BadRow("there is no prompt column, and the replies do not begin with a shared prompt; set `prompt_key`")
     prompt = "".join(words[0][:shared])

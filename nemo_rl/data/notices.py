@@ -71,7 +71,7 @@ def unused_text(layout: Layout, columns: Columns, rows: Iterable[Row], key: str)
             sample = layout.read(row)
         except (BadRow, Unusable):
             continue
-        seen = "\n".join(turn["content"] for turns in (sample.context, *sample.replies) for turn in turns)
+        seen = "\n".join(turn["content"] for turn in sample.messages)
         for name in list(unused):
             value = row.get(name)
             if value.strip() not in seen if isinstance(value, str) else value and fold(name) == "context":

@@ -21,7 +21,7 @@ class PromptFiles:
             first = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), None)
             if self._around and first is not None:
                 turns[first] = turns[first] | {"content": turns[first]["content"].join(self._around)}
-        if self._system and (sample.context or sample.replies[0])[0]["role"] != "system":
+        if self._system and not sample.has_system:
             sample.context.insert(0, {"role": "system", "content": self._system})
 
 

@@ -88,7 +88,7 @@ class Table:
             if self._folders is not None:
                 cell = next((value for name, value in row.items() if fold(name) == fold(self._images)), None)
                 place_images(sample, cell, self._folders, whole=whole)
-            elif any("images" in turn for turns in (sample.context, *sample.replies) for turn in turns):
+            elif any("images" in turn for turn in sample.messages):
                 raise BadRow("a message has an image; set policy.is_vlm=true, with a model that has a vision tower")
             for reader in self.task_readers:
                 reader({"ground_truth": sample.ground_truth} | row)
@@ -198,7 +198,7 @@ class Source:
                     sample, _ = table.read(index, whole=False)
                 except Unusable:
                     continue
-                blind = blind and not any("images" in t for turns in (sample.context, *sample.replies) for t in turns)
+                blind = blind and not any("images" in turn for turn in sample.messages)
                 if sample.ground_truth is None and self._kind == "prompt" and not self.unanswered:
                     self.unanswered = table.rows.source(index)
         if blind:

@@ -2,10 +2,11 @@
 
 import json
 import logging
-import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from nemo_rl.data.examples import Unusable
@@ -22,7 +23,7 @@ BOILERPLATE = 64
 """The most characters that a template may put between the generation prompt and a turn's content."""
 _MARKERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _NOT_FOUND = "an assistant turn cannot be found in the text", "mark it with {% generation %} in the chat template"
-_QUESTION = {"role": "user", "content": "?"}
+QUESTION = {"role": "user", "content": "?"}
 
 
 class Template:
@@ -66,7 +67,7 @@ class Template:
                 end = self._before_result(messages, tools, text, turn, start, end)
             if headers and turn:
                 asked, plain = self.render(messages[:turn], tools, ask=True), self.render(messages[:turn], tools)
-                header = asked[_shared(asked, plain) :]
+                header = asked[common_length(asked, plain) :]
                 start -= next(size for size in range(len(header), -1, -1) if text.endswith(header[:size], 0, start))
             yield start, end
 
@@ -112,10 +113,10 @@ class Template:
             probe = self.render(stand_in + rest[later:], tools)
         before, found, after = probe.rpartition(MARK)
         if start is None or start > len(before):
-            start = _shared(before, text)
+            start = common_length(before, text)
         if end is None or end <= start:
             closing = self.render(stand_in, tools).rpartition(MARK)[2]
-            size = _shared(closing, after)
+            size = common_length(closing, after)
             if self._first_special(closing):  # A turn may close with another token when it is not the last.
                 size = max(size, len(self._first_special(after)))
             end = len(text) - len(after) + size if text.endswith(after) else -1
@@ -126,7 +127,7 @@ class Template:
     def _before_result(self, messages: list[Message], tools: Tools, text: str, turn: int, start: int, end: int) -> int:
         """`end`, or the end of the call itself where a tool's result is written inside the caller's turn."""
         probe = [*messages[: turn + 1], messages[turn + 1] | {"content": MARK}, *messages[turn + 2 :]]
-        result = _shared(self.render(probe, tools), text)
+        result = common_length(self.render(probe, tools), text)
         if result >= end:
             return end
         answered = self.render(messages[: turn + 1], tools)
@@ -158,14 +159,14 @@ class Template:
 
     @cached_property
     def _shows_system(self) -> bool:
-        shown = MARK in (self._attempt([{"role": "system", "content": MARK}, _QUESTION], None) or "")
+        shown = MARK in (self._attempt([{"role": "system", "content": MARK}, QUESTION], None) or "")
         if not shown:
             logger.warning("The chat template has no system role, so a system message opens the first user message")
         return shown
 
     @cached_property
     def _shows_tools(self) -> bool:
-        shown = MARK in (self._attempt([_QUESTION], [_tool(MARK)]) or "")
+        shown = MARK in (self._attempt([QUESTION], [_tool(MARK)]) or "")
         if not shown:
             logger.warning("The chat template does not show tools, so their schemas go in the system message")
         return shown
@@ -175,7 +176,7 @@ class Template:
         """The first way of writing calls and results that the template shows both of."""
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {"x": MARK + "1"}}}
         messages = [
-            _QUESTION,
+            QUESTION,
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": MARK + "2"},
         ]
@@ -199,11 +200,15 @@ def _arguments_as_json(messages: list[Message]) -> list[Message]:
     return [m | {"tool_calls": list(map(convert, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
 
 
+def result_as_text(result: Message) -> Message:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
 def _calls_as_text(messages: list[Message]) -> list[Message]:
     written = []
     for message in messages:
         if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            message = result_as_text(message)
         elif "tool_calls" in message:
             message = dict(message)
             calls = [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")]
@@ -227,5 +232,6 @@ def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _shared(first: str, second: str) -> int:
-    return len(first) if second.startswith(first) else len(os.path.commonprefix([first, second]))  # noqa: RUF071
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many characters, bytes or tokens the two begin with alike."""
+    return len(first) if second[: len(first)] == first else sum(takewhile(bool, map(eq, first, second)))
