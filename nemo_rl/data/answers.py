@@ -15,3 +15,13 @@ def answer_text(value: Any) -> str | None:
     if "####" in text and (final := _FINAL_ANSWER.search(text)):
         return final[1]
     return text if text.strip() else None
+
+
+def braced(latex: str) -> str | None:
+    """What the group that `latex` begins with holds. None if it begins with no brace, or never closes it."""
+    depth = 0
+    for token in re.finditer(r"\\.|[{}]", latex if latex.startswith("{") else ""):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            return latex[1 : token.start()]
+    return None

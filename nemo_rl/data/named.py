@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nemo_rl.config.schema.data import DatasetConfig
+from nemo_rl.data.answers import braced
 from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.messages import as_structure
 from nemo_rl.data.readers.rows import Row, Rows
@@ -55,10 +56,15 @@ class NamedSet:
         return self.labelled[1] if self.labelled and self.labelled[0] == kind else self.adapter
 
 
+def _adapter(needs: str, adds: str, distinctive: bool = True) -> Callable[[Callable[[Row, Kind], Row]], Adapter]:
+    return lambda adapt: Adapter(adapt, tuple(needs.split()), tuple(adds.split()), distinctive)
+
+
 def _arithmetic() -> list[Row]:
     return [{"question": f"What is {a} plus {b}?", "answer": str(a + b)} for a in range(20) for b in range(20)]
 
 
+@_adapter(needs="problem solution", adds="ground_truth", distinctive=False)
 def _math(row: Row, kind: Kind) -> Row:
     """The answer is what the solution boxes last."""
     if kind != "prompt":
@@ -66,14 +72,12 @@ def _math(row: Row, kind: Kind) -> Row:
     *before, boxed = re.split(r"\\(?:boxed|fbox)\s*", row["solution"])
     if before and not boxed.startswith("{"):
         return {"ground_truth": boxed.partition("$")[0].strip()}  # A few read `$\boxed 2$`.
-    depth = 0
-    for brace in re.finditer(r"\\.|[{}]", boxed if before else ""):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return {"ground_truth": boxed[1 : brace.start()]}
+    if before and (answer := braced(boxed)) is not None:
+        return {"ground_truth": answer}
     raise Unusable("the solution boxes no answer")
 
 
+@_adapter(needs="target nums", adds="prompt ground_truth")
 def _countdown(row: Row, kind: Kind) -> Row:
     numbers, target = [int(number) for number in as_structure(row["nums"], "nums")], int(row["target"])
     prompt = (
@@ -83,6 +87,7 @@ def _countdown(row: Row, kind: Kind) -> Row:
     return {"prompt": prompt, "nums": numbers, "target": target, "ground_truth": str(target)}
 
 
+@_adapter(needs="context question answers", adds="prompt completion ground_truth")
 def _squad(row: Row, kind: Kind) -> Row:
     """The passage is the system message, as in NeMo-RL, whose SFT template relies on that."""
     answers = as_structure(row["answers"], "answers")["text"]
@@ -92,6 +97,7 @@ def _squad(row: Row, kind: Kind) -> Row:
     return {"prompt": turns, "completion": answers[0], "ground_truth": answers[0]}
 
 
+@_adapter(needs="context response1 response2 overall_preference", adds="prompt chosen rejected")
 def _helpsteer3(row: Row, kind: Kind) -> Row:
     preference = float(row["overall_preference"])  # From -3, response 1 is much better, to 3.
     if preference == 0 and kind == "pair":
@@ -100,6 +106,7 @@ def _helpsteer3(row: Row, kind: Kind) -> Row:
     return {"prompt": row["context"], "chosen": row[chosen], "rejected": row[rejected]}
 
 
+@_adapter(needs="prompt response_0 response_1 better_response_id", adds="chosen rejected safer less_safe")
 def _safe_rlhf(row: Row, kind: Kind) -> Row:
     """`chosen` is the more helpful reply. The safer one is there for `chosen_key` to name."""
     better, safer = int(row["better_response_id"]), int(row.get("safer_response_id", -1))
@@ -108,6 +115,10 @@ def _safe_rlhf(row: Row, kind: Kind) -> Row:
     return {"chosen": replies[better], "rejected": replies[1 - better]} | by_safety
 
 
+@_adapter(
+    needs="prompt response_0 response_1 safer_response_id is_response_0_safe is_response_1_safe",
+    adds="chosen rejected is_chosen_safe is_rejected_safe",
+)
 def _safety_pair(row: Row, kind: Kind) -> Row:
     safer = int(row["safer_response_id"])
     sides = {"chosen": safer, "rejected": 1 - safer}
@@ -130,6 +141,7 @@ def _shepherd_parts(row: Row) -> tuple[str, str, list[str]]:
     return re.sub(" ?\0", "", text[:start]).strip(), text[start:], marks
 
 
+@_adapter(needs="input label", adds="prompt completions labels")
 def _shepherd_steps(row: Row, kind: Kind) -> Row:
     problem, solution, marks = _shepherd_parts(row)
     if not set(marks) <= {"+", "-"}:
@@ -137,6 +149,7 @@ def _shepherd_steps(row: Row, kind: Kind) -> Row:
     return {"prompt": problem, "completions": solution.split("\0")[:-1], "labels": marks}
 
 
+@_adapter(needs="input label", adds="prompt completion ground_truth", distinctive=False)
 def _math_shepherd(row: Row, kind: Kind) -> Row:
     problem, solution, marks = _shepherd_parts(row)
     solution = re.sub(" ?\0", "", solution)
@@ -146,6 +159,7 @@ def _math_shepherd(row: Row, kind: Kind) -> Row:
     return {"prompt": problem, "completion": solution.strip(), "ground_truth": answer.strip()}
 
 
+@_adapter(needs="question solutions input_output", adds="prompt completion")
 def _apps(row: Row, kind: Kind) -> Row:
     """APPS and TACO. Their tests stay in `input_output`, as JSON text."""
     solutions = as_structure(row["solutions"] or [], "solutions") if kind == "conversation" else []
@@ -157,6 +171,7 @@ def _apps(row: Row, kind: Kind) -> Row:
     return _program(row["question"], task, solutions, kind)
 
 
+@_adapter(needs="text code test_list", adds="prompt completion")
 def _mbpp(row: Row, kind: Kind) -> Row:
     """One test is shown, for the function's name. The others stay hidden, so that listing the answers fails."""
     if not (tests := as_structure(row["test_list"], "test_list")):
@@ -166,6 +181,7 @@ def _mbpp(row: Row, kind: Kind) -> Row:
     return _program(row["text"], task, [row["code"].replace("\r\n", "\n")], kind)
 
 
+@_adapter(needs="description solutions public_tests", adds="prompt completion")
 def _code_contests(row: Row, kind: Kind) -> Row:
     solutions = as_structure(row["solutions"], "solutions")
     python = zip(solutions["language"], solutions["solution"], strict=True)
@@ -189,14 +205,7 @@ def _program(statement: str, task: str, solutions: list[str], kind: Kind) -> Row
 
 
 _STANDARD_STREAMS = "Write a Python 3 program that reads standard input and writes standard output."
-_APPS = Adapter(_apps, ("question", "solutions", "input_output"), ("prompt", "completion"))
 _VERL, _SOLVED, _PAIRS = ("prompt", "reward_model"), ("problem", "answer"), ("chosen", "rejected")
-_SAFETY = Adapter(
-    _safety_pair,
-    ("prompt", "response_0", "response_1", "safer_response_id", "is_response_0_safe", "is_response_1_safe"),
-    ("chosen", "rejected", "is_chosen_safe", "is_rejected_safe"),
-)
-_STEPS = Adapter(_shepherd_steps, ("input", "label"), ("prompt", "completions", "labels"))
 
 SETS = (
     NamedSet("arithmetic", env_name="arithmetic", generate=_arithmetic),
@@ -206,7 +215,7 @@ SETS = (
         "MATH",
         "DigitalLearningGmbH/MATH-lighteval",
         validation="test",
-        adapter=Adapter(_math, ("problem", "solution"), ("ground_truth",), distinctive=False),
+        adapter=_math,
         aliases=("competition_math", "hendrycks/competition_math"),
     ),
     NamedSet("MATH-500", "HuggingFaceH4/MATH-500", train="test", validation="test", columns=_SOLVED),
@@ -220,11 +229,7 @@ SETS = (
     ),
     NamedSet("DAPOMathAIME2024", "BytedTsinghua-SIA/AIME-2024", validation="train", columns=_VERL, has_replies=False),
     NamedSet(
-        "Countdown",
-        "Jiayi-Pan/Countdown-Tasks-3to4",
-        env_name="countdown",
-        adapter=Adapter(_countdown, ("target", "nums"), ("prompt", "ground_truth")),
-        has_replies=False,
+        "Countdown", "Jiayi-Pan/Countdown-Tasks-3to4", env_name="countdown", adapter=_countdown, has_replies=False
     ),
     NamedSet("reasoning_gym", env_name="reasoning_gym", has_replies=False, tasks=ReasoningRows),
     NamedSet(
@@ -236,21 +241,10 @@ SETS = (
         columns=_VERL,
         has_replies=False,
     ),
-    NamedSet(
-        "SQuAD",
-        "rajpurkar/squad",
-        adapter=Adapter(_squad, ("context", "question", "answers"), ("prompt", "completion", "ground_truth")),
-    ),
+    NamedSet("SQuAD", "rajpurkar/squad", adapter=_squad),
     NamedSet("Tulu-3", "allenai/tulu-3-sft-mixture", columns=("messages",), aliases=("tulu3_sft_mixture",)),
     NamedSet("Tulu3Preference", "allenai/llama-3.1-tulu-3-8b-preference-mixture", columns=_PAIRS),
-    NamedSet(
-        "HelpSteer3",
-        "nvidia/HelpSteer3",
-        "preference",
-        adapter=Adapter(
-            _helpsteer3, ("context", "response1", "response2", "overall_preference"), ("prompt", "chosen", "rejected")
-        ),
-    ),
+    NamedSet("HelpSteer3", "nvidia/HelpSteer3", "preference", adapter=_helpsteer3),
     NamedSet(
         "UltraFeedback",
         "HuggingFaceH4/ultrafeedback_binarized",
@@ -262,22 +256,16 @@ SETS = (
         "PKU-SafeRLHF",
         "PKU-Alignment/PKU-SafeRLHF",
         validation="test",
-        adapter=Adapter(
-            _safe_rlhf,
-            ("prompt", "response_0", "response_1", "better_response_id"),
-            ("chosen", "rejected", "safer", "less_safe"),
-        ),
-        labelled=("safety pair", _SAFETY),
+        adapter=_safe_rlhf,
+        labelled=("safety pair", _safety_pair),
     ),
     NamedSet(
         "Math-Shepherd",
         "peiyi9979/Math-Shepherd",
-        adapter=Adapter(
-            _math_shepherd, ("input", "label"), ("prompt", "completion", "ground_truth"), distinctive=False
-        ),
-        labelled=("labelled solution", _STEPS),
+        adapter=_math_shepherd,
+        labelled=("labelled solution", _shepherd_steps),
     ),
-    NamedSet("APPS", "codeparrot/apps", validation="test", files="{split}.jsonl", env_name="code", adapter=_APPS),
+    NamedSet("APPS", "codeparrot/apps", validation="test", files="{split}.jsonl", env_name="code", adapter=_apps),
     NamedSet(
         "TACO",
         "BAAI/TACO",
@@ -285,22 +273,10 @@ SETS = (
         validation="test",
         files="{subset}/{split}-*.parquet",
         env_name="code",
-        adapter=_APPS,
+        adapter=_apps,
     ),
-    NamedSet(
-        "CodeContests",
-        "deepmind/code_contests",
-        validation="valid",
-        env_name="code",
-        adapter=Adapter(_code_contests, ("description", "solutions", "public_tests"), ("prompt", "completion")),
-    ),
-    NamedSet(
-        "MBPP",
-        "google-research-datasets/mbpp",
-        "full",
-        env_name="code",
-        adapter=Adapter(_mbpp, ("text", "code", "test_list"), ("prompt", "completion")),
-    ),
+    NamedSet("CodeContests", "deepmind/code_contests", validation="valid", env_name="code", adapter=_code_contests),
+    NamedSet("MBPP", "google-research-datasets/mbpp", "full", env_name="code", adapter=_mbpp),
 )
 
 

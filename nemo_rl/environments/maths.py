@@ -7,6 +7,7 @@ from collections.abc import Callable
 from decimal import Decimal
 
 from nemo_rl.config.schema.env import ScorerConfig
+from nemo_rl.data.answers import braced
 from nemo_rl.environments.interface import Episode
 from nemo_rl.environments.per_reply import PerReplyScorer
 from nemo_rl.environments.pool import Pool
@@ -67,20 +68,10 @@ def final_answer(reference: str) -> str:
     if marker and "\n" not in tail.strip():
         reference = tail
     if boxes := list(re.finditer(r"\\(?:boxed|fbox)\b\s*", reference)):
-        reference = _argument(reference[boxes[-1].end() :])
+        rest = reference[boxes[-1].end() :]  # The argument is a group in braces, or else the rest of the formula.
+        reference = rest.partition("$")[0] if (group := braced(rest)) is None else group
     reference = " ".join(re.sub(r"(?<!\\)(\$|\\[][()])", "", reference).split())
     return f"{Decimal(reference):f}" if _SCIENTIFIC.fullmatch(reference) else reference
-
-
-def _argument(latex: str) -> str:
-    """The argument of the command that `latex` follows: a group in braces, or the rest of the formula."""
-    depth = 0
-    if latex.startswith("{"):
-        for token in re.finditer(r"\\.|[{}]", latex):
-            depth += {"{": 1, "}": -1}.get(token[0], 0)
-            if depth == 0:
-                return latex[1 : token.start()]
-    return latex.partition("$")[0]
 
 
 def _is_words(answer: str) -> bool:
