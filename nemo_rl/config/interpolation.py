@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
 from nemo_rl.config.files import merge
-from nemo_rl.config.tree import Key, dotted, show
+from nemo_rl.config.tree import Key, dotted, map_text, show
 
 _RESOLVERS = {"mul": operator.mul, "add": operator.add, "div": operator.truediv, "max": max}
 _FAILED = object()
@@ -48,9 +48,9 @@ def resolve(tree: dict[str, Any], defaults: dict[str, Any], problems: dict[str, 
     return visit(tree, ())
 
 
-def escape(text: str) -> str:
-    """The inverse for a resolved value: text that holds `${` is written so that it resolves to itself."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+def escape(tree: dict[str, Any]) -> dict[str, Any]:
+    """The inverse for resolved values: text that holds `${` is written so that it resolves to itself."""
+    return map_text(lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), tree)
 
 
 def _select(config: DictConfig, key: Key) -> Any:

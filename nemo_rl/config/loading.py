@@ -11,7 +11,6 @@ from nemo_rl.config import fields, files, interpolation
 from nemo_rl.config.overrides import apply
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES, CrossTokenizerRecipe, Recipe
-from nemo_rl.config.tree import map_text
 from nemo_rl.config.validation import Validation
 from nemo_rl.errors import UserError
 
@@ -63,7 +62,7 @@ def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe
     validation = Validation(tree, recipe_class, problems)
     if problems:
         raise ConfigError(list(problems.values()), cast(R | None, validation.recipe))
-    return Loaded(cast(R, validation.recipe), unread + validation.hints, map_text(interpolation.escape, tree))
+    return Loaded(cast(R, validation.recipe), unread + validation.hints, interpolation.escape(tree))
 
 
 def algorithm_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
