@@ -116,9 +116,8 @@ class Batch:
     @property
     def trained(self) -> Tensor:
         """[samples] the number of tokens that are trained on."""
-        if self.mask.is_cpu and len(self):  # a whole step's batch, for which `per_sample` would make large temporaries
-            return torch.stack([row.count_nonzero() for row in self.rows("token_loss_mask")])
-        return self.per_sample(self.mask.long())
+        seen = self.mask.int().cumsum_(0)  # `per_sample` would make several times this of a whole step's batch
+        return seen[self.lengths.cumsum(0) - 1].long().diff(prepend=self.lengths.new_zeros(1))
 
     def rows(self, name: str) -> tuple[Tensor, ...]:
         """A per-token field, cut into one tensor for each sample."""

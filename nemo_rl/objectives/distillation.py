@@ -14,6 +14,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.distillation import CrossTokenizerLossConfig, DistillationLossConfig
 from nemo_rl.objectives.interface import Loss, LossOutput, Prediction, Reader, Sum
+from nemo_rl.objectives.policy_gradient import sampler_errors
 
 LOG_ZERO = -100.0
 """The teacher's log-prob outside its top-k under `zero_outside_topk`, where −∞ would make the reverse KL infinite."""
@@ -85,10 +86,6 @@ def _kl(first: Tensor, second: Tensor) -> Tensor:
     return (first.exp() * (first - second)).sum(1)
 
 
-def _per_token(values: Tensor, batch: Batch) -> Sum:
-    return Sum(values.where(batch.mask, 0).sum(), "tokens")
-
-
 @dataclass(frozen=True, kw_only=True)
 class _OneVocabulary(_Student):
     temperature: float
@@ -117,13 +114,11 @@ class DistillationLoss(Loss):
         self._forward = {"forward": 1.0, "reverse": 0.0, "mixed": config.mixed_kl_weight}[config.kl_type]
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
-        metrics = {name: _per_token(outputs[name], batch) for name in ("forward_kl", "reverse_kl")}
+        metrics = {name: Sum.over_tokens(outputs[name], batch) for name in ("forward_kl", "reverse_kl")}
         if "generation_logprobs" in batch.tokens:
-            drift = (outputs["logprobs"] - batch.tokens["generation_logprobs"]).abs()
-            metrics["logprob_drift"] = _per_token(drift, batch)
-            metrics["token_mult_prob_error"] = _per_token(drift.exp(), batch)
+            metrics |= sampler_errors(outputs["logprobs"], batch)
         mixed = self._forward * outputs["forward_kl"] + (1 - self._forward) * outputs["reverse_kl"]
-        return LossOutput([_per_token(mixed, batch)], metrics)
+        return LossOutput([Sum.over_tokens(mixed, batch)], metrics)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,4 +155,5 @@ class CrossTokenizerLoss(Loss):
         if len(kls) > 1:
             metrics |= {f"kl_loss/teacher_{index}": own for index, own in enumerate(kls)}
         total = self.kl_weight * kl + self.ce_weight * metrics["ce_loss"]
-        return LossOutput([_per_token(total, batch)], {name: _per_token(own, batch) for name, own in metrics.items()})
+        sums = {name: Sum.over_tokens(own, batch) for name, own in metrics.items()}
+        return LossOutput([Sum.over_tokens(total, batch)], sums)

@@ -79,6 +79,11 @@ class Sum:
     total: Tensor
     per: Denominator
 
+    @classmethod
+    def over_tokens(cls, values: Tensor, batch: Batch) -> Self:
+        """Of [tokens] values, for their mean over the trained ones."""
+        return cls(values.float().where(batch.mask, 0).sum(), "tokens")
+
 
 @dataclass(frozen=True)
 class LossOutput:

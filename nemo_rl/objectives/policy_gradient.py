@@ -1,6 +1,7 @@
 """The clipped policy-gradient loss of PPO, GRPO and their relatives, with a KL term."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,8 +38,7 @@ class PolicyGradientLoss(Loss):
             # Masking the inputs, and not just the result, keeps a stray NaN out of the gradient.
             return values.float().where(batch.mask, 0)
 
-        def token_mean(values: Tensor) -> Sum:
-            return Sum(trained(values).sum(), "tokens")
+        token_mean = partial(Sum.over_tokens, batch=batch)
 
         def loss_mean(values: Tensor) -> Sum:
             if config.token_level_loss:
@@ -111,11 +111,8 @@ class PolicyGradientLoss(Loss):
         if high := config.truncated_importance_sampling_ratio:
             low = config.truncated_importance_sampling_ratio_min or 0.0
             judged = _sample_mean(log_weights, batch).exp() if kind == "seq-mask-tis" else weights
-            weights = (
-                weights.clamp(low, high)
-                if kind in ("tis", None)
-                else weights.where((low <= judged) & (judged <= high), 0)
-            )
+            within = (low <= judged) & (judged <= high)
+            weights = weights.clamp(low, high) if kind in ("tis", None) else weights.where(within, 0)
         return weights.nan_to_num(nan=0, posinf=0)
 
     def _clip(self, ratio: Tensor, advantages: Tensor) -> Tensor:
@@ -145,8 +142,7 @@ def sampler_errors(logprobs: Tensor, batch: Batch) -> dict[str, Sum]:
     """How far the sampler was from the policy, whose log-probs are `prev_logprobs` or else these."""
     previous = batch.tokens.get("prev_logprobs", logprobs).detach().float()
     gap = (previous - batch.tokens["generation_logprobs"]).abs()
-    errors = {"token_mult_prob_error": gap.exp(), "logprob_drift": gap}
-    return {name: Sum(values.where(batch.mask, 0).sum(), "tokens") for name, values in errors.items()}
+    return {"token_mult_prob_error": Sum.over_tokens(gap.exp(), batch), "logprob_drift": Sum.over_tokens(gap, batch)}
 
 
 def _advantages(batch: Batch) -> Tensor:

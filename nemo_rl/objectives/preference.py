@@ -64,11 +64,8 @@ class DPOLoss(Loss):
         preference, metrics = _compare(rewards, batch, beta=config.reference_policy_kl_penalty)
 
         nll = -batch.per_sample(logprobs)
-        if (
-            config.preference_average_log_probs
-            if config.sft_average_log_probs is None
-            else config.sft_average_log_probs
-        ):
+        average = config.sft_average_log_probs
+        if average or (average is None and config.preference_average_log_probs):
             nll = nll / lengths
         sft = nll[::2].sum()
 

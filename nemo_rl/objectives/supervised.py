@@ -12,4 +12,4 @@ class NLLLoss(Loss):
     head = TokenLogprobs()
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
-        return LossOutput([Sum(-outputs["logprobs"].float().where(batch.mask, 0).sum(), "tokens")])
+        return LossOutput([Sum.over_tokens(-outputs["logprobs"], batch)])
