@@ -15,10 +15,8 @@ from nemo_rl.metrics import Metrics
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.distillation import DistillationLoss, Lessons, TopK
-from nemo_rl.rollouts.schedule import Rollouts
-from nemo_rl.rollouts.single_turn import Rollout
 from nemo_rl.run.loop import Run, Validation
-from nemo_rl.run.rewards import start_environments
+from nemo_rl.run.reward_model import start_environments
 from nemo_rl.run.teachers import start_teachers, unscored
 
 logger = logging.getLogger(__name__)
@@ -35,7 +33,7 @@ def train(run: Run[DistillationRecipe]) -> None:
         environments = _Unscored({}, set())
     else:
         environments = run.enter_context(start_environments(recipe.env, run.data.env_names, run.cluster.training))
-    rollouts = run.keep("rollouts", Rollouts(recipe, run.generator, environments, run.tokenizer))
+    rollouts = run.rollouts(environments)
 
     def taught(batch: Batch, *, drift: bool) -> tuple[Batch, DistillationLoss]:
         """With `drift`, the sampler's log-probs are of the distribution that is trained, and are compared with it."""
@@ -44,16 +42,13 @@ def train(run: Run[DistillationRecipe]) -> None:
         loss = DistillationLoss(recipe.loss_fn, Lessons(head, teacher.hold(batch, head)), sampler.temperature)
         return replace(batch, tokens=tokens, samples=batch.samples | {"lesson": torch.arange(len(batch))}), loss
 
-    def metrics_of(rollout: Rollout) -> Metrics:
-        return {name: own for name, own in rollout.metrics().items() if not (no_answer and name == "reward_failures")}
+    def logged(metrics: Metrics) -> Metrics:
+        return {name: own for name, own in metrics.items() if not (no_answer and name == "reward_failures")}
 
     def validate(prompts: list[Prompt], step: int) -> tuple[Metrics, list[dict[str, Any]]]:
-        rollout, names = (
-            rollouts.validate(prompts, step),
-            {"reward": "accuracy", "mean_gen_tokens_per_sample": "avg_length"},
-        )
+        rollout = rollouts.validate(prompts, step)
         metrics = run.policy.evaluate(*taught(rollout.batch, drift=False))
-        return metrics | {names.get(name, name): own for name, own in metrics_of(rollout).items()}, rollout.records()
+        return metrics | logged(rollout.validation_metrics()), rollout.records()
 
     on_policy = recipe.updates_per_step == 1 and sampler.top_k is None and sampler.top_p == 1
     rollouts.update(run.policy.weights())
@@ -63,7 +58,7 @@ def train(run: Run[DistillationRecipe]) -> None:
         with step.timed("teacher_logprob_inference"):
             batch, loss = taught(rollout.batch, drift=on_policy)
         with step.timed("policy_training"):
-            step.log(run.policy.train(batch, loss) | metrics_of(rollout))
+            step.log(run.policy.train(batch, loss) | logged(rollout.metrics()))
         rollouts.check_drift(rollout, step.metrics)
         rollouts.update(run.policy.weights())
         step.samples = rollout.records()

@@ -13,10 +13,9 @@ from nemo_rl.metrics import Count, Metrics
 from nemo_rl.objectives.interface import Loss, TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.rollouts import shaping
-from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.rollouts.single_turn import Rollout
 from nemo_rl.run.loop import Run, Step, Validation
-from nemo_rl.run.rewards import start_environments
+from nemo_rl.run.reward_model import start_environments
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ class Online:
         names = run.data.env_names | recipe.other_environments
         self.environments = run.enter_context(start_environments(recipe.env, names, run.cluster.training))
         self._reference = run.policy.reference() if recipe.uses_reference else None
-        self.rollouts = run.keep("rollouts", Rollouts(recipe, run.generator, self.environments, run.tokenizer))
+        self.rollouts = run.rollouts(self.environments)
         self.loss = PolicyGradientLoss(recipe.loss_fn, TokenLogprobs(sampler.temperature, sampler.top_k, sampler.top_p))
 
     def steps(self) -> Iterator[tuple[Step, Rollout]]:
@@ -105,5 +104,4 @@ class Online:
 
     def _validate(self, prompts: list[Prompt], step: int) -> tuple[Metrics, list[dict[str, Any]]]:
         rollout = self.rollouts.validate(prompts, step)
-        names = {"reward": "accuracy", "mean_gen_tokens_per_sample": "avg_length"}
-        return {names.get(name, name): value for name, value in rollout.metrics().items()}, rollout.records()
+        return rollout.validation_metrics(), rollout.records()

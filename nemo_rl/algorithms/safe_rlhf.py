@@ -42,8 +42,6 @@ class Multiplier:
         if folder.exists():  # else the checkpoint is from a run without the constraint
             self.value = json.loads((folder / "lambda.json").read_bytes())
 
-    def close(self) -> None: ...
-
 
 def train(run: Run[GRPORecipe]) -> None:
     cfg, online = run.recipe.grpo, Online(run)

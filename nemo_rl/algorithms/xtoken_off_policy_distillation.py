@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from nemo_rl.algorithms.supervised import batch_of
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import CrossTokenizerRecipe
-from nemo_rl.data.examples import Conversation
 from nemo_rl.data.projection import Projection
 from nemo_rl.data.taught import Taught, TaughtSplits
 from nemo_rl.metrics import Metrics, merge, values
@@ -49,15 +49,11 @@ def taught(
     for index, (teacher, projection) in enumerate(teachers):
         size = len(projection.teacher)
         head = TopK(min(cfg.vocab_topk, size), size, cfg.temperature, torch.from_numpy(projection.teacher))
-        parts = teacher.hold(_batch_of([example.teachers[index] for example in examples]), head)
+        parts = teacher.hold(batch_of([example.teachers[index] for example in examples]), head)
         lessons.append(Lessons(head, parts, torch.from_numpy(projection.student)))
-    batch = _batch_of(examples)
+    batch = batch_of(examples)
     batch.samples["lesson"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.tensor(example.positions).T for example in examples])
     sizes = [math.log(own.head.below) if cfg.normalize_teacher_by_vocab else 1.0 for own in lessons]
     weights = [teacher.weight * size / min(sizes) for teacher, size in zip(recipe.teachers, sizes, strict=True)]
     return batch, CrossTokenizerLoss(cfg, lessons, weights)
-
-
-def _batch_of(examples: Sequence[Conversation]) -> Batch:
-    return Batch.from_lists([example.token_ids for example in examples], [example.loss_mask for example in examples])

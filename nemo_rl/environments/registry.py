@@ -108,7 +108,7 @@ def _start_environment(name: str, config: EnvConfig, start_model: StartModel | N
 
 def _start(key: str, name: str, config: ScorerConfig, start_model: StartModel | None) -> Scorer:
     if config.model_name:
-        assert start_model, "a reward model needs workers; use nemo_rl.run.rewards.start_environments"
+        assert start_model, "a reward model needs workers; use nemo_rl.run.reward_model.start_environments"
         return start_model(key, config)
     if _is_users(config):
         return UserScorer(key, config)

@@ -55,6 +55,10 @@ class Rollout:
             "truncation_rate": Mean(sum(episode.finish_reason == "length" for episode in self.episodes), samples),
         }
 
+    def validation_metrics(self) -> Metrics:
+        names = {"reward": "accuracy", "mean_gen_tokens_per_sample": "avg_length"}
+        return {names.get(name, name): value for name, value in self.metrics().items()}
+
     def records(self) -> list[dict[str, Any]]:
         return list(self.each_record())
 
@@ -116,14 +120,10 @@ class SingleTurn:
     ) -> None:
         self._policy, self._generator, self._environments, self._tokenizer = policy, generator, environments, tokenizer
 
-    def roll_out(self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], sampling: Sampling) -> Rollout:
-        """For each prompt, one sample for each of its seeds."""
-        return self.sample(prompts, seeds, sampling)()
-
     def sample(
         self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], sampling: Sampling
     ) -> Callable[[], Rollout]:
-        """The part that needs the generator. The function returned does the rest."""
+        """For each prompt, one sample for each of its seeds. The function returned needs no generator."""
         requests = [
             Request(prompt.token_ids, own, new_tokens(self._policy, len(prompt.token_ids)), prompt.images)
             for prompt, own in zip(prompts, seeds, strict=True)

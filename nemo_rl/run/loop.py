@@ -18,10 +18,12 @@ from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.data.sampler import Sampler
+from nemo_rl.environments.registry import Environments
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import Count, Mean, Metrics, merge, values
 from nemo_rl.models.loading import model_folder, skeleton
+from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.run.checkpoints.changes import model_digest, report_changes, settings
 from nemo_rl.run.checkpoints.export import export_checkpoint, export_trainer, write_companions
 from nemo_rl.run.checkpoints.format import TrainingInfo
@@ -85,8 +87,6 @@ class Kept(Protocol):
 
     def load(self, folder: Path) -> None: ...
 
-    def close(self) -> None: ...
-
 
 @dataclass(frozen=True)
 class _KeptTrainer:
@@ -99,8 +99,6 @@ class _KeptTrainer:
 
     def load(self, folder: Path) -> None:
         self.trainer.load(folder, self.steps)
-
-    def close(self) -> None: ...
 
 
 class Run[R: Recipe](ExitStack):
@@ -180,6 +178,11 @@ class Run[R: Recipe](ExitStack):
         )
         return self.enter_context(closing(generator))
 
+    def rollouts(self, environments: Environments) -> Rollouts:
+        assert isinstance(self.recipe, RolloutRecipe)
+        rollouts = Rollouts(self.recipe, self.generator, environments, self.tokenizer)
+        return self.keep("rollouts", self.enter_context(closing(rollouts)))
+
     def trainer(self, name: str, config: PolicyConfig, **settings: Any) -> Trainer:
         """Another model that trains once in each step on the policy's workers, and is saved and resumed with it."""
         trainer = self.policy.guest(config, seed=self.recipe.loop.seed, **settings)
@@ -187,8 +190,8 @@ class Run[R: Recipe](ExitStack):
         return trainer
 
     def keep[K: Kept](self, name: str, state: K) -> K:
-        """Resume `state`, save it with each checkpoint, and close it with the run."""
-        self._kept[name] = self.enter_context(closing(state))
+        """Resume `state`, and save it with each checkpoint."""
+        self._kept[name] = state
         if self._resumed:
             state.load(self._resumed[0] / name)
         return state

@@ -14,13 +14,14 @@ from transformers import PreTrainedConfig
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.data import DataConfig
-from nemo_rl.config.schema.env import RewardModelKeys
+from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import as_tools
 from nemo_rl.data.tokenizer import load_tokenizer
 from nemo_rl.environments.interface import Episode, Scorer
+from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import files, quirks
 from nemo_rl.models.loading import load_config, model_folder, skeleton
@@ -46,6 +47,11 @@ def reward_token(token_ids: Sequence[int], config: PreTrainedConfig) -> int:
 def head_label(config: PreTrainedConfig) -> str:
     """`process` or `cost` in a model that `nemo-rl rm` trained as one."""
     return str(next(iter((config.id2label or {}).values()), ""))
+
+
+def start_environments(configs: dict[str, EnvConfig], names: set[str], workers: WorkerGroup) -> Environments:
+    """Reward models are loaded on `workers`, beside whatever else is there."""
+    return Environments(configs, names, lambda key, config: RewardModel(key, config).start(workers))
 
 
 class RewardModel:

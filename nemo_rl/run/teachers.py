@@ -60,5 +60,3 @@ class _Digests:
         for key, digest in self.by_key.items():
             if saved.get(key) != digest:
                 logger.warning("Changed since the checkpoint: %s.model_name has other weights", key)
-
-    def close(self) -> None: ...

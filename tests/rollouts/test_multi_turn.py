@@ -131,7 +131,7 @@ def test_other_environments_end_after_the_reply_of_a_single_turn(play, shared):
     rollout = play(plain, prompt({}, {"reward": 5}), plain, generator=generator, seeds=(7, 8))
     assert rollout.batch.samples["rewards"].tolist() == [1, 0, 5, 5, 1, 0]
     assert rollout.batch.samples["turns"].tolist() == [1, 1, 2, 2, 1, 1]
-    single = SingleTurn(policy(), generator, shared, TOKENIZER).roll_out([plain], [(7, 8)], Sampling())
+    single = SingleTurn(policy(), generator, shared, TOKENIZER).sample([plain], [(7, 8)], Sampling())()
     assert [record | {"turns": 1} for record in single.records()] == rollout.records()[:2]
 
 

@@ -19,7 +19,7 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.environments.interface import Episode
 from nemo_rl.errors import UserError
 from nemo_rl.objectives.supervised import NLLLoss
-from nemo_rl.run.rewards import start_environments
+from nemo_rl.run.reward_model import start_environments
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.algorithms.conftest import command  # noqa: F401

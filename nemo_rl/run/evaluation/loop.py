@@ -24,7 +24,7 @@ from nemo_rl.run.evaluation.model import StoredModel
 from nemo_rl.run.evaluation.preflight import eval_preflight, plan
 from nemo_rl.run.evaluation.results import ResultsFolder, Scores
 from nemo_rl.run.evaluation.statistics import CONFIDENCE
-from nemo_rl.run.rewards import start_environments
+from nemo_rl.run.reward_model import start_environments
 from nemo_rl.run.terminal import Display, console, printable
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def _rollouts(recipe: EvalRecipe, turn: SingleTurn, prompts: list[Prompt], size:
     sampling = Sampling(recipe.generation.temperature, recipe.generation.top_k, recipe.generation.top_p)
     for indices in itertools.batched(range(len(prompts)), size):
         seeds = [sample_seeds(recipe.eval.seed, (EVALUATION, index), recipe.samples_per_prompt) for index in indices]
-        yield turn.roll_out([prompts[index] for index in indices], seeds, sampling)
+        yield turn.sample([prompts[index] for index in indices], seeds, sampling)()
 
 
 def _report(scores: Scores, results: dict[str, Any]) -> None:
