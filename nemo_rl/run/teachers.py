@@ -39,7 +39,7 @@ def start_teachers(recipe: Recipe, policy: Trainer, keep: Callable[[str, Any], o
     for key, config in recipe.teacher_models.items():
         logger.info("Loading %s, %s", key, config.model_name)
         with under_key(key):
-            teachers.append(policy.teacher(config))
+            teachers.append(policy.guest(config, frozen=True))
         digests[key] = model_digest(model_folder(config.model_name))
     keep("teachers", _Digests(digests))
     return teachers

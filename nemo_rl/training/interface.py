@@ -69,10 +69,6 @@ class Trainer(Protocol):
         """The model as it was before training, frozen, on the same workers. It is for `infer`."""
         ...
 
-    def teacher(self, config: PolicyConfig) -> "Trainer":
-        """Another model, frozen, in a layout of its own on the same workers."""
-        ...
-
     def guest(self, config: PolicyConfig, **settings: Any) -> "Trainer":
         """Another model on the same workers, with the `settings` of `ModelSpec`. It is offloaded with this one."""
         ...

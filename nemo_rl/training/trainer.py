@@ -4,10 +4,11 @@ import logging
 import math
 import time
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from nemo_rl.objectives.interface import Head, Loss, Reader, denominators
 from nemo_rl.training import layout, optimizer, shards
 from nemo_rl.training.packing import Budget, MicroBatch, plan
 from nemo_rl.training.registry import backend_of
-from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
+from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.work import Cost, Work
 
 logger = logging.getLogger(__name__)
@@ -82,22 +83,16 @@ class MeshTrainer:
         self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
-        work = self._plan(batch, batch.units(), gradient=False)
-        results: list[list[Inference]] = self.remote.scatter("infer", [(own, head, self._adapter) for own in work])
         outputs: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batch.mask)))
         routes = None
-        for micro_batches, inferences in zip(work, results, strict=True):
-            for micro, inference in zip(micro_batches, inferences, strict=True):
-                if not micro.indices:
-                    continue
-                tokens = batch.token_indices(micro.indices)
-                for name, values in inference.outputs.items():
-                    outputs[name][tokens] = values
-                for route in inference.routes:
-                    if routes is None:
-                        layers = quirks.setting(self._spec.config, "num_hidden_layers")
-                        routes = route.experts.new_zeros(len(batch.mask), layers, route.experts.shape[1])
-                    routes[tokens[route.tokens], route.layer] = route.experts
+        for tokens, inference in self._by_micro_batch("infer", batch, head, self._adapter):
+            for name, values in inference.outputs.items():
+                outputs[name][tokens] = values
+            for route in inference.routes:
+                if routes is None:
+                    layers = quirks.setting(self._spec.config, "num_hidden_layers")
+                    routes = route.experts.new_zeros(len(batch.mask), layers, route.experts.shape[1])
+                routes[tokens[route.tokens], route.layer] = route.experts
         if self._policy.router_replay.enabled and not self._spec.frozen and "routed_experts" not in batch.tokens:
             if routes is None:
                 raise UserError("policy.router_replay.enabled=true, but no router of this model can be replayed")
@@ -106,22 +101,24 @@ class MeshTrainer:
 
     def hold(self, batch: Batch, head: Reader) -> list[list[Held[dict[str, Tensor]]]]:
         parts: list[list[Held[dict[str, Tensor]]]] = [[] for _ in range(len(batch))]
-        for own in self.remote.scatter(
-            "hold", [(own, head) for own in self._plan(batch, batch.units(), gradient=False)]
-        ):
+        work = self._plan(batch, batch.units(), gradient=False)
+        for own in self.remote.scatter("hold", [(own, head) for own in work]):
             for sample, part in own:
                 parts[sample].append(part)
         return parts
 
     def trace(self, batch: Batch, head: Head) -> Iterator[tuple[str, Tensor, Tensor]]:
         """(module, tokens of the batch, a fingerprint of its output at each) from every rank, in order of execution."""
+        for tokens, trace in self._by_micro_batch("trace", batch, head):
+            yield from ((name, tokens[at], values) for name, at, values in trace)
+
+    def _by_micro_batch(self, method: str, batch: Batch, *args: Any) -> Iterator[tuple[Tensor, Any]]:
+        """Each rank's result for each of its micro-batches but fillers, after where that one's tokens are."""
         work = self._plan(batch, batch.units(), gradient=False)
-        for micro_batches, traces in zip(
-            work, self.remote.scatter("trace", [(own, head) for own in work]), strict=True
-        ):
-            for micro, trace in zip(micro_batches, traces, strict=True):
-                if micro.indices:
-                    yield from ((name, batch.token_indices(micro.indices)[at], values) for name, at, values in trace)
+        results = self.remote.scatter(method, [(own, *args) for own in work])
+        for micro, result in zip(chain(*work), chain(*results), strict=True):
+            if micro.indices:
+                yield batch.token_indices(micro.indices), result
 
     def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
         return self._sums(batch, loss, batch.units(), [])
@@ -168,16 +165,10 @@ class MeshTrainer:
 
     def _sums(self, batch: Batch, loss: Loss, without: list[list[int]], with_gradient: list[list[int]]) -> Metrics:
         counts = denominators(batch)
-        forward_only, trained = (
-            self._plan(batch, without, gradient=False),
-            self._plan(batch, with_gradient, gradient=True),
-        )
-        totals: dict[tuple[str, Any], float] = {}
-        for sums in self.remote.scatter(
-            "sums", [(*own, loss, counts) for own in zip(forward_only, trained, strict=True)]
-        ):
-            for key, total in sums.items():
-                totals[key] = totals.get(key, 0.0) + total
+        plans = self._plan(batch, without, gradient=False), self._plan(batch, with_gradient, gradient=True)
+        totals: Counter[tuple[str, Any]] = Counter()
+        for sums in self.remote.scatter("sums", [(*own, loss, counts) for own in zip(*plans, strict=True)]):
+            totals.update(sums)
         # A loss may add up terms with different denominators. Its first gives the weight among other batches.
         metrics: dict[str, Mean] = {}
         for (name, per), total in totals.items():
@@ -206,9 +197,6 @@ class MeshTrainer:
         if not shared:
             self.guests.add(reference)
         return reference
-
-    def teacher(self, config: PolicyConfig) -> "MeshTrainer":
-        return self.guest(config, frozen=True)
 
     def guest(self, config: PolicyConfig, **settings: Any) -> "MeshTrainer":
         self.guests.add(guest := build_trainer(config, self.workers, **settings))

@@ -68,7 +68,7 @@ def on_policy(folder, teacher, workers, layouts, configure=on_automodel, groups=
         oracle.sample_batch(groups),
         TopK(K, tiny.VOCABULARY, TEMPERATURE),
     )
-    lessons = Lessons(head, trainer.teacher(theirs).hold(batch, head))
+    lessons = Lessons(head, trainer.guest(theirs, frozen=True).hold(batch, head))
     batch.samples["lesson"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.arange(length) for length in batch.lengths])[:, None]
     return trainer, batch, lessons
@@ -105,7 +105,7 @@ def check_cross_tokenizer(folder, teachers, workers, layouts, tmp_path, samples=
         }
     )
     trainer, model = build_trainer(recipe.policy, workers), tiny.plain(folder)
-    frozen = [trainer.teacher(config) for config in recipe.teacher_models.values()]
+    frozen = [trainer.guest(config, frozen=True) for config in recipe.teacher_models.values()]
     for settings in (
         {"ce_loss_scale": 0.0},
         {"reverse_kl": True, "temperature": 1.7, "exact_token_match_only": True, "kl_loss_weight": 0.6},
@@ -172,7 +172,7 @@ class TestOnOneNode:
                 return result
 
         trainer, batch, lessons = on_policy(tiny_model(), teachers[0], clusters(1), ["one worker"] * 2)
-        teacher = trainer.teacher(oracle.policy_config(teachers[0], **SMALL))
+        teacher = trainer.guest(oracle.policy_config(teachers[0], **SMALL), frozen=True)
         with Widest() as widest:
             teacher.hold(batch, lessons.head)
             trainer.backward(batch, DistillationLoss(DistillationLossConfig(zero_outside_topk=True), lessons))

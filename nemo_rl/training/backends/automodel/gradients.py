@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from nemo_automodel.components.distributed.tp_replicas import synchronize_tp_replica_gradients
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from nemo_rl.models.parallel.collectives import start_transfers
-from nemo_rl.models.parallel.local import local
+from nemo_rl.models.parallel.local import fill, local
 from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
 from nemo_rl.training.backends.automodel.part import Part
 
@@ -47,10 +47,7 @@ def _sum_tied(gradients: list[Tensor], mesh: AutomodelMesh, device: torch.device
     if mesh.pp is None:
         total = whole(gradients[0], device) + whole(gradients[1], device)
         for gradient in gradients:
-            assert isinstance(gradient, DTensor)
-            local(gradient).copy_(
-                local(distribute_tensor(total, gradient.device_mesh, gradient.placements, src_data_rank=None))
-            )
+            fill(gradient, total)
         return
     own, peer = local(gradients[0]), mesh.stages - 1 - mesh.stage
     sent = own.to(device).contiguous()
