@@ -89,11 +89,8 @@ def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str = "p
         if isinstance(value, dict) and isinstance(values.get(name), dict) and "model_type" in values[name]:
             value = _overridden(values[name], value, f"{key}.{name}")
         elif name in ("rope_scaling", "rope_theta") and values.get("rope_parameters"):  # their names before version 5
-            name, value = (
-                "rope_parameters",
-                values["rope_parameters"]
-                | ({name: value} if name == "rope_theta" else {"rope_type": value.get("type", "default"), **value}),
-            )
+            rope = {name: value} if name == "rope_theta" else {"rope_type": value.get("type", "default"), **value}
+            name, value = "rope_parameters", values["rope_parameters"] | rope
         elif name not in values:
             raise UserError(f"{key}.{name} is not in the model's config; its keys are {', '.join(sorted(values))}")
         values[name] = value

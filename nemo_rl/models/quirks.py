@@ -1,7 +1,6 @@
 """What is particular to a model, read from its config, and what is done about it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
@@ -120,65 +119,44 @@ def _window(config: PreTrainedConfig) -> int | None:
     return setting(config, "sliding_window") if not kinds or "sliding_attention" in kinds else None
 
 
-@dataclass(frozen=True)
-class Quirk:
-    """`detect(config, tensor_parallel_size)` gives a true value, which fills any `{}` of the name."""
-
-    name: str
-    detect: Callable[[PreTrainedConfig, int], object]
-    treatment: str
-
-
-QUIRKS = (
-    Quirk("tied embeddings", lambda c, tp: is_tied(c), "one tensor; across pipeline stages, two with summed gradients"),
-    Quirk("logit soft cap {}", lambda c, tp: logit_transform(c)[1], "applied in the chunked head"),
-    Quirk("scaled logits", lambda c, tp: logit_transform(c)[0] != 1, "applied in the chunked head"),
-    Quirk(
-        "attention soft cap {}",
-        lambda c, tp: setting(c, "attn_logit_softcapping"),
-        "attention runs in tiles, without a flash kernel",
-    ),
-    Quirk("sliding window {}", lambda c, tp: _window(c), "counted in positions, not row offsets"),
-    Quirk(
-        "q/k norms",
-        lambda c, tp: has_qk_norms(c),
-        "their gradients are summed over tensor-parallel ranks",
-    ),
-    Quirk(
-        "fewer KV heads than tensor-parallel ranks",
-        lambda c, tp: heads(c)[1] < tp,
-        "each rank computes the one that its queries use",
-    ),
-    Quirk(
-        "a vocabulary that the tensor-parallel size does not divide",
-        lambda c, tp: setting(c, "vocab_size") % tp,
-        "the last shard is shorter; Megatron pads it with rows that get no probability",
-    ),
-    Quirk(
-        "{} layers with shared KV",
-        lambda c, tp: setting(c, "num_kv_shared_layers"),
-        "they attend to an earlier layer's keys and values",
-    ),
-    Quirk("{} experts", lambda c, tp: experts(c), "trained with no auxiliary balancing loss"),
-    Quirk(
-        "linear-attention layers",
-        lambda c, tp: takes_flat_rows(c) and not only_attends(c),
-        "they run on each whole sample, so neither sharing nor context parallelism saves their work",
-    ),
-    Quirk(
-        "attention or state that the flat layout cannot describe",
-        lambda c, tp: not takes_flat_rows(c),
-        "one sample or pair in each micro-batch, with no packing or shared prefix",
-    ),
-    Quirk(
-        "generation load format `auto`",
-        lambda c, tp: engine_reads_files(c),
-        "a refit does not carry its embedding scale, so an engine must build that itself, as the built-in one does",
-    ),
-)
-
-
-def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> list[str]:
-    """One line for each quirk that the model has."""
-    found = ((quirk, quirk.detect(config, tensor_parallel_size)) for quirk in QUIRKS)
-    return [f"{quirk.name.format(value)}: {quirk.treatment}" for quirk, value in found if value]
+def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterator[str]:
+    """One line for each quirk that the model has, with its treatment."""
+    factor, cap = logit_transform(config)
+    if is_tied(config):
+        yield "tied embeddings: one tensor; across pipeline stages, two with summed gradients"
+    if cap:
+        yield f"logit soft cap {cap}: applied in the chunked head"
+    if factor != 1:
+        yield "scaled logits: applied in the chunked head"
+    if cap := setting(config, "attn_logit_softcapping"):
+        yield f"attention soft cap {cap}: attention runs in tiles, without a flash kernel"
+    if window := _window(config):
+        yield f"sliding window {window}: counted in positions, not row offsets"
+    if has_qk_norms(config):
+        yield "q/k norms: their gradients are summed over tensor-parallel ranks"
+    if heads(config)[1] < tensor_parallel_size:
+        yield "fewer KV heads than tensor-parallel ranks: each rank computes the one that its queries use"
+    if setting(config, "vocab_size") % tensor_parallel_size:
+        yield (
+            "a vocabulary that the tensor-parallel size does not divide: "
+            "the last shard is shorter; Megatron pads it with rows that get no probability"
+        )
+    if layers := setting(config, "num_kv_shared_layers"):
+        yield f"{layers} layers with shared KV: they attend to an earlier layer's keys and values"
+    if count := experts(config):
+        yield f"{count} experts: trained with no auxiliary balancing loss"
+    if not takes_flat_rows(config):
+        yield (
+            "attention or state that the flat layout cannot describe: "
+            "one sample or pair in each micro-batch, with no packing or shared prefix"
+        )
+    elif not only_attends(config):
+        yield (
+            "linear-attention layers: "
+            "they run on each whole sample, so neither sharing nor context parallelism saves their work"
+        )
+    if engine_reads_files(config):
+        yield (
+            "generation load format `auto`: "
+            "a refit does not carry its embedding scale, so an engine must build that itself, as the built-in one does"
+        )

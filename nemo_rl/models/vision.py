@@ -118,10 +118,8 @@ def _encode(model: Any, images: Iterable[Image], device: torch.device) -> dict[b
         inputs = {name: torch.cat([pixels[name] for _, pixels in members]).to(device) for name in members[0][1]}
         output = model.model.get_image_features(**inputs, return_dict=True)
         depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        features, counts = (
-            torch.stack([torch.cat(list(depth)) for depth in depths]),
-            [len(i.places) for i, _ in members],
-        )
+        features = torch.stack([torch.cat(list(depth)) for depth in depths])
+        counts = [len(image.places) for image, _ in members]
         if features.shape[1] != sum(counts):
             raise UserError(
                 f"the vision tower gives {features.shape[1]} embeddings for images that the processor gives "
