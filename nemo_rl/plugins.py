@@ -28,6 +28,26 @@ def load(name: str, key: str) -> Any:
     return getattr(module, attribute)
 
 
+def cannot_load(target: str) -> str | None:
+    """Why `load` would fail, as far as that shows without running a user's code."""
+    source, _, attribute = target.rpartition(":" if ":" in target else ".")
+    if not source or (source.startswith(".") and not source.endswith(".py")) or attribute in ("", "py"):
+        return "it names no object; write `file.py:name` or `package.module.name`"
+    if not source.endswith(".py"):
+        found = importlib.util.find_spec(package := source.partition(".")[0])
+        return None if found else f"there is no module {package}; for a file, write `file.py:name`"
+    try:
+        code = Path(source).read_bytes()
+        compile(code, source, "exec")
+    except OSError as error:
+        return f"cannot read {Path(source).absolute()}: {error.strerror}"
+    except SyntaxError as error:
+        return f"{source}:{error.lineno} is not valid Python: {error.msg}"
+    if attribute.encode() not in code and b"import *" not in code:
+        return f"{source} defines no `{attribute}`"
+    return None
+
+
 def describe(error: BaseException) -> str:
     """One line for an exception from a user's code: its type, its text and the last line of theirs that ran."""
     not_theirs = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<frozen")

@@ -67,7 +67,7 @@ class Pool:
         *,
         one_per_core: bool = True,
     ) -> None:
-        self.size = min(size, _cores()) if one_per_core else size
+        self.size = min(size, len(os.sched_getaffinity(0))) if one_per_core else size
         self._key, self._setup, self._timeout, self._startup_timeout = key, setup, timeout, startup_timeout
         self._lock = threading.Lock()
         self._closed = False
@@ -203,7 +203,3 @@ def serve(descriptor: int) -> None:
                 driver.sendall(pickle.dumps(reply))
         except (EOFError, ConnectionError):
             return
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

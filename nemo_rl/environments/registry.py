@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Self
 
 from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys, RewardPart, ScorerConfig
 from nemo_rl.data.tasks import READERS
@@ -18,9 +17,9 @@ from nemo_rl.environments.dapo import DapoScorer
 from nemo_rl.environments.interface import Episode, Reward, Scorer
 from nemo_rl.environments.maths import MathScorer
 from nemo_rl.environments.tags import AlphanumericScorer, ExpressionScorer, FormatScorer
-from nemo_rl.environments.targets import cannot_load
 from nemo_rl.environments.user import UserScorer
 from nemo_rl.errors import UserError
+from nemo_rl.plugins import cannot_load
 
 
 def _maths(key: str, config: ScorerConfig) -> Scorer:
@@ -53,13 +52,14 @@ type StartModel = Callable[[str, ScorerConfig], Scorer]
 """Starts a reward model, given its key and its config. That takes a Trainer, which this package may not import."""
 
 
-class Environments:
+class Environments(contextlib.ExitStack):
     """Starts the environments in `names`, and ends their processes when the `with` block does.
 
     Several threads may score at once, and share the processes. Closing raises RunError in those that are waiting.
     """
 
     def __init__(self, configs: dict[str, EnvConfig], names: set[str], start_model: StartModel | None = None) -> None:
+        super().__init__()
         if found := problems(configs, names):
             raise UserError("\n".join(found))
         self._scorers: dict[str, Scorer] = {}
@@ -67,16 +67,7 @@ class Environments:
             for name in sorted(names):
                 self._scorers[name] = _start_environment(name, configs.get(name, EnvConfig()), start_model)
                 stack.callback(self._scorers[name].close)
-            self._stack = stack.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._stack.close()
+            self.enter_context(stack.pop_all())
 
     def __getitem__(self, name: str) -> Scorer:
         return self._scorers[name]

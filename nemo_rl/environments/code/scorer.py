@@ -37,7 +37,7 @@ class CodeScorer(PerReplyScorer):
             config.num_workers or 8,
             lambda item: min(len(item[1]), config.max_tests or len(item[1])) * (seconds + 1) + _SLACK_SECONDS,
             config.startup_timeout_seconds,
-            one_per_core=not sandboxes.is_remote(config.sandbox),
+            one_per_core=config.sandbox.url is None,  # a server's programs take none of our cores
         )
         super().__init__(key, pool)
         self._lost_batches = Streak()

@@ -8,8 +8,8 @@ from nemo_rl.config.schema.env import SandboxConfig
 from nemo_rl.environments.sandboxes.fusion import SandboxFusion
 from nemo_rl.environments.sandboxes.interface import Sandbox, SandboxError
 from nemo_rl.environments.sandboxes.local import Bubblewrap, Unisolated
-from nemo_rl.environments.targets import cannot_load
 from nemo_rl.errors import UserError
+from nemo_rl.plugins import cannot_load
 
 SANDBOXES: dict[str, type[Sandbox]] = {"bubblewrap": Bubblewrap, "sandbox_fusion": SandboxFusion, "none": Unisolated}
 
@@ -46,10 +46,6 @@ def open_sandbox(key: str, config: SandboxConfig) -> Sandbox:
         why = outcome.stderr.strip().rpartition("\n")[2] or f"it printed {outcome.stdout!r:.40} in place of 42"
         raise UserError(f"{label} failed a trial program ({why}); raise {key}.memory_mb if it is low, or {fix}")
     return sandbox
-
-
-def is_remote(config: SandboxConfig) -> bool:
-    return config.url is not None
 
 
 def problems(key: str, config: SandboxConfig) -> list[str]:
