@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from nemo_rl.cluster.surroundings import INSTALLATION
+
 _FRAMES = 6
 _WAITS = re.compile(r"\b(work|request|req|handle)\w*\.wait\(\)")
 
@@ -45,9 +47,7 @@ def culprits(positions: Mapping[int, Position | None]) -> list[int]:
 def _tells(filename: str) -> bool:
     if "/nemo_rl/" in filename:
         return "/nemo_rl/cluster/" not in filename
-    return not filename.startswith(
-        tuple(f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.prefix, sys.base_prefix))
-    )
+    return not filename.startswith(INSTALLATION)
 
 
 def _collectives() -> dict[tuple[str, tuple[int, ...]], int]:

@@ -7,6 +7,8 @@ from typing import Self
 
 from nemo_rl import env_vars
 
+INSTALLATION = tuple(os.path.join(prefix, sys.platlibdir, "python") for prefix in (sys.prefix, sys.base_prefix))
+"""What the paths of the standard library and of installed packages begin with."""
 _LIBRARY_PREFIXES = ("HF_", "NCCL_", "TORCH_", "PYTORCH_")
 
 
@@ -19,7 +21,7 @@ class Surroundings:
     @classmethod
     def here(cls) -> Self:
         # A worker has its own installed packages, and a network interface's name belongs to its node.
-        path = [os.path.abspath(entry) for entry in sys.path if not entry.startswith(_installation())]
+        path = [os.path.abspath(entry) for entry in sys.path if not entry.startswith(INSTALLATION)]
         names = [name for name in os.environ if name.startswith(_LIBRARY_PREFIXES) and not name.endswith("_IFNAME")]
         return cls(os.getcwd(), path, {name: os.environ[name] for name in names} | env_vars.forwarded())
 
@@ -30,7 +32,3 @@ class Surroundings:
         for name in env_vars.forwarded().keys() - self.variables.keys():
             del os.environ[name]
         os.environ.update(self.variables)
-
-
-def _installation() -> tuple[str, ...]:
-    return tuple(os.path.join(prefix, sys.platlibdir, "python") for prefix in (sys.prefix, sys.base_prefix))

@@ -66,10 +66,7 @@ def checkouts() -> dict[str, Path]:
         submodule = Path("3rdparty", SUBMODULES[name][0])
         found[name] = Path(path).expanduser().resolve() if path else _HERE.parents[2] / submodule
         if not (found[name] / "pyproject.toml").is_file():
-            fix = (
-                "name the top folder of a checkout"
-                if path
-                else f"run `git submodule update --init --checkout {submodule}`"
-            )
+            fetch = f"run `git submodule update --init --checkout {submodule}`"
+            fix = "name the top folder of a checkout" if path else fetch
             raise UserError(f"NRL_SOURCE_CHECKOUTS names `{name}`, but {found[name]} has no pyproject.toml; {fix}")
     return found
