@@ -40,6 +40,8 @@ def silence_libraries() -> None:
     for name in _TORCH_LOGGERS:
         logging.getLogger(name).addFilter(_is_error)
     warnings.filterwarnings("ignore", module=_WARNINGS_FROM)
+    # A library's first import compiles it, and the compiler's warnings name a file instead of a module.
+    warnings.filterwarnings("ignore", category=SyntaxWarning, module=r".*/(site|dist)-packages/")
 
 
 def _is_error(record: logging.LogRecord) -> bool:
