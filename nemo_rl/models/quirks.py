@@ -144,7 +144,7 @@ def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterato
     if layers := setting(config, "num_kv_shared_layers"):
         yield f"{layers} layers with shared KV: they attend to an earlier layer's keys and values"
     if count := experts(config):
-        yield f"{count} experts: trained with no auxiliary balancing loss"
+        yield f"{count} experts: trained with no balancing loss, unless `megatron_cfg` asks for one"
     if not takes_flat_rows(config):
         yield (
             "attention or state that the flat layout cannot describe: "

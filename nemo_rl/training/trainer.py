@@ -137,7 +137,8 @@ class MeshTrainer:
     def backward(self, batch: Batch, loss: Loss) -> Metrics:
         """Leave the batch's gradient on the workers, without a step."""
         groups = batch.samples["group"]
-        moved = torch.isin(groups, groups[loss.needs_gradient(batch)]).tolist()
+        balances = bool(self._policy.megatron_cfg.balancing_weight(self._spec.config))  # a loss on every sample
+        moved = torch.isin(groups, groups[loss.needs_gradient(batch) | balances]).tolist()
         units: dict[bool, list[list[int]]] = {False: [], True: []}
         for unit in batch.units():
             units[any(moved[index] for index in unit)].append(unit)
