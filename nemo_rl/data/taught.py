@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl.config.schema.recipe import CrossTokenizerRecipe
+from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.alignment import align, token_bytes
 from nemo_rl.data.dataset import Dataset
 from nemo_rl.data.encoding import Encoder
@@ -40,7 +41,7 @@ def with_teachers(splits: Splits, recipe: CrossTokenizerRecipe, student: Any, te
         try:
             example: Any = encoders[key].encode(source, index)
         except Unusable as error:
-            raise Unusable(*(text.replace("policy.", f"{key}.") for text in error.args)) from error
+            raise Unusable(*(in_keys_of(key, text) for text in error.args)) from error
         trained = [at for at, on in enumerate(example.loss_mask) if on]
         return example, trained, [pieces[key][example.token_ids[at]] for at in trained]
 

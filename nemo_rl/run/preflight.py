@@ -19,6 +19,7 @@ from nemo_rl.config.schema.recipe import (
     RolloutRecipe,
     SFTRecipe,
 )
+from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.check import missing_files
 from nemo_rl.data.loading import DataErrors, Splits, load_data
 from nemo_rl.data.sampler import Sampler
@@ -194,7 +195,7 @@ def _teacher(
             )
         with under_key(key):
             problems = position_problems(teacher, config, skeleton(config))
-            found.problems += [problem.replace("policy.", f"{key}.") for problem in problems]
+            found.problems += [in_keys_of(key, problem) for problem in problems]
             if isinstance(recipe, DistillationRecipe):  # it reads the student's tokens, so it needs no template
                 sizes = recipe.policy.tokenizer.processor_kwargs if teacher.is_vlm else {}
                 if teacher.tokenizer.processor_kwargs not in ({}, sizes):
@@ -251,7 +252,7 @@ def _guest_problems(
         yield f"`{key}` shares the policy's workers, so it needs the same back end; remove {key}.megatron_cfg"
     elif guest.megatron_cfg.enabled and layout.Layout.of(guest, workers) != layout.Layout.of(policy, workers):
         yield f"a Megatron worker holds one layout; give {key}.megatron_cfg the policy's parallel sizes"
-    yield from (problem.replace("policy.", f"{key}.") for problem in layout.problems(guest, workers, config, device))
+    yield from (in_keys_of(key, problem) for problem in layout.problems(guest, workers, config, device))
 
 
 def _value_problems(
@@ -271,7 +272,7 @@ def _value_problems(
     yield from _guest_problems("value", value, config, recipe.policy, workers, device)
     if quirks.setting(config, "vocab_size") < quirks.setting(policy, "vocab_size"):
         yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"
-    yield from (problem.replace("policy.", "value.") for problem in optimizer.problems(value))
+    yield from (in_keys_of("value", problem) for problem in optimizer.problems(value))
 
 
 def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module) -> Iterator[str]:

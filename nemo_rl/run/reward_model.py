@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.messages import as_tools
@@ -59,7 +59,7 @@ class RewardModel:
 
     def __init__(self, key: str, settings: RewardModelKeys) -> None:
         self.key, self.settings = key, settings
-        with _in_keys_of(key):
+        with _under_key(key):
             self.policy = _as_policy(settings)
             self._config = config = _trained_config(self.policy)
             tokenizer = load_tokenizer(self.policy)
@@ -82,7 +82,7 @@ class RewardModel:
 
     def check(self, workers: int, device_type: str, *, on_megatron: bool = False) -> None:
         """Refuse a layout or a back end that these workers cannot give."""
-        with _in_keys_of(self.key):
+        with _under_key(self.key):
             if self.policy.megatron_cfg.enabled != on_megatron:
                 raise UserError(
                     "a reward model has the back end of the workers that it shares; "
@@ -92,7 +92,7 @@ class RewardModel:
                 raise UserError("\n".join(problems))
 
     def start(self, workers: WorkerGroup) -> Scorer:
-        with _in_keys_of(self.key):
+        with _under_key(self.key):
             _require_head(self.policy, self._config)
             logger.info("Scoring %s with %s%s", self.key, self.policy.model_name, ", step by step" * self.by_steps)
             return _ModelScorer(self, build_trainer(self.policy, workers, scalar_head=True, frozen=True))
@@ -125,7 +125,7 @@ class _ModelScorer(Scorer):
         self._announced: set[str] = set()
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        with self._turn, _in_keys_of(self._model.key):
+        with self._turn, _under_key(self._model.key):
             if (trainer := self._trainer) is None:
                 raise RunError(f"{self._model.key} has been closed")
             samples = {}
@@ -203,12 +203,11 @@ def _headless(policy: PolicyConfig) -> UserError:
 
 
 @contextmanager
-def _in_keys_of(key: str) -> Iterator[None]:
+def _under_key(key: str) -> Iterator[None]:
     """The trainer and the tokenizer's loader name the keys of `policy`."""
     try:
         yield
     except UserError as error:
         message = str(error).replace("policy.max_total_sequence_length", "policy.max_model_len")
-        names = "|".join(RewardModelKeys.model_fields)
-        error.args = (re.sub(rf"(?<![\w/.=-])policy(?=\.({names}))", lambda _: key, message),)
+        error.args = (in_keys_of(key, message, "|".join(RewardModelKeys.model_fields)),)
         raise

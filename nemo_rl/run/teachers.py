@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
+from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.loading import Splits
 from nemo_rl.environments import registry
 from nemo_rl.errors import UserError
@@ -21,11 +22,11 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def under_key(key: str) -> Iterator[None]:
-    """Code that knows only of a policy names its keys. Have it name those of the model under `key`."""
+    """Errors from inside name the keys of the model under `key`, in place of the policy's."""
     try:
         yield
     except UserError as error:
-        raise type(error)(str(error).replace("policy.", f"{key}.")) from error
+        raise type(error)(in_keys_of(key, str(error))) from error
 
 
 def unscored(recipe: RolloutRecipe, data: Splits) -> str | None:

@@ -142,6 +142,7 @@ def test_a_teacher_with_another_vocabulary_is_pointed_to_the_other_command(comma
     ("overrides", "message"),
     [
         (["teachers.1.model_name=./absent"], "teachers.1.model_name=./absent"),
+        (["teachers.1.model_name=./runs/policy.v2"], "teachers.1.model_name=./runs/policy.v2"),
         (["+teachers.0.dtensor_cfg.tensor_parallel_size=3"], "teachers.0.dtensor_cfg.tensor_parallel_size=3"),
         (["+teachers.0.projection_matrix_path=absent.pt"], "teachers.0.projection_matrix_path=absent.pt"),
         (["+teachers.1.max_total_sequence_length=4"], "raise teachers.1.max_total_sequence_length=4"),

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nemo_rl.config.schema.data import DatasetConfig
+from nemo_rl.config.tree import KEY_START
 
-_START = r"(?<![\w/.=-])"  # so that a path which only looks like a key stays as it is
 _RENAMED = {
-    rf"{_START}policy\.(?=generation\.|tokenizer\.)": "",
-    rf"{_START}policy\.(?=model_name|precision|max_total_sequence_length)": "generation.",
-    rf"{_START}data\.(train|validation)(?=[: ]|\.({'|'.join(DatasetConfig.model_fields)})\b)": "data",
+    rf"{KEY_START}policy\.(?=generation\.|tokenizer\.)": "",
+    rf"{KEY_START}policy\.(?=model_name|precision|max_total_sequence_length)": "generation.",
+    rf"{KEY_START}data\.(train|validation)(?=[: ]|\.({'|'.join(DatasetConfig.model_fields)})\b)": "data",
 }
 
 
