@@ -21,13 +21,16 @@ from nemo_rl.errors import UserError
 logger = logging.getLogger(__name__)
 
 
+type Unanswered = list[tuple[str, str, str]]
+"""The key, the environment and the first such row's place, for each dataset with prompts that have no answer."""
+
+
 @dataclass
 class Splits:
     train: Dataset
     validation: dict[str, Dataset]
     env_names: set[str]
-    unanswered: list[tuple[str, str, str]]
-    """The key, the environment and the first such row's place, for each dataset with prompts that have no answer."""
+    unanswered: Unanswered
 
 
 class DataErrors(UserError):

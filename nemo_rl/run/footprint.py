@@ -14,7 +14,7 @@ from nemo_rl.generation.backends.builtin.memory import cache_bytes
 from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import compute_dtype, skeleton
-from nemo_rl.run.preflight import Preflight
+from nemo_rl.run.problems import Preflight
 from nemo_rl.training import memory
 from nemo_rl.training.heads import CHUNK_BYTES
 from nemo_rl.training.layout import Layout

@@ -25,8 +25,8 @@ from nemo_rl.run.evaluation.messages import own_keys
 from nemo_rl.run.evaluation.model import StoredModel, open_model
 from nemo_rl.run.evaluation.results import save_path_problems
 from nemo_rl.run.footprint import RUNTIME_BYTES
-from nemo_rl.run.preflight import Preflight, expected_device, position_problems
-from nemo_rl.run.reward_model import RewardModel
+from nemo_rl.run.preflight import expected_device
+from nemo_rl.run.problems import Preflight, position_problems
 
 
 @dataclass
@@ -38,13 +38,12 @@ class EvalPreflight(Preflight):
 def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     """Go as far as possible past each problem, so that all are reported at once."""
     found = EvalPreflight(problems=[*_sampling_problems(recipe), *save_path_problems(recipe.eval.save_path)])
-    found.workers = placement.plan(recipe.cluster)
+    found.workers, device = placement.plan(recipe.cluster), expected_device(recipe.cluster)
     with found.attempt():
         found.model = model = open_model(recipe.as_policy())
         found.problems += position_problems(model.policy, model.config, skeleton(model.config))
         found.tokenizer = load_tokenizer(model.policy)
-        device, pool = expected_device(recipe.cluster), found.workers.generation
-        found.problems += engines.problems(Setting(model.policy, model.config, device, pool))
+        found.problems += engines.problems(Setting(model.policy, model.config, device, found.workers.generation))
     with found.attempt():
         data = recipe.data.as_training_data()
         for key, config in (data.datasets("train") | data.datasets("validation")).items():
@@ -54,12 +53,7 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     named = found.prompts.parts[0].source.env_name if found.prompts else recipe.data.env_name
     sources = [part.source for part in found.prompts.parts] if found.prompts else []
     unanswered = [(source.key, source.env_name, source.unanswered) for source in sources if source.unanswered]
-    found.problems += registry.problems(recipe.env, {named} if named else set(), unanswered)
-    for key, settings in registry.reward_models(recipe.env, {named} if named else set()).items():
-        with found.attempt():
-            RewardModel(key, settings).check(
-                found.workers.training_workers, expected_device(recipe.cluster), on_megatron=False
-            )
+    found.check_environments(recipe.env, {named} if named else set(), unanswered, device, on_megatron=False)
     found.problems, found.unreachable = list(map(own_keys, found.problems)), list(map(own_keys, found.unreachable))
     return found
 
@@ -67,9 +61,8 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
 def _load_prompts(recipe: EvalRecipe, policy: PolicyConfig, tokenizer: PreTrainedTokenizerBase) -> Dataset:
     data, own = recipe.data.as_training_data(), registry.own_rewards(recipe.env)
     if data.train:
-        return load_data(data, policy, tokenizer, "prompt", seed=LoopConfig().seed, own_rewards=own).validation[
-            "default"
-        ]
+        splits = load_data(data, policy, tokenizer, "prompt", seed=LoopConfig().seed, own_rewards=own)
+        return splits.validation["default"]
     [(key, config)] = data.datasets("validation").items()
     (source := Source(config, key, "prompt", own_rewards=own, images=policy.is_vlm)).check()
     encoder = Encoder(data, policy, tokenizer, "prompt", only_last_turn=False)

@@ -1,0 +1,82 @@
+"""Collects all that is wrong with a recipe, going on past each problem."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from nemo_rl.cluster import placement
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.loading import DataErrors, Splits, Unanswered
+from nemo_rl.data.sampler import Sampler
+from nemo_rl.environments import registry
+from nemo_rl.errors import UnavailableError, UserError
+from nemo_rl.models import lora, quirks, shapes
+from nemo_rl.models.loading import load_config, skeleton
+from nemo_rl.run.reward_model import RewardModel
+from nemo_rl.run.teachers import under_key
+
+
+@dataclass
+class Preflight:
+    """What was found. Whatever could not be had is None, with its reason in one of the two lists."""
+
+    problems: list[str] = field(default_factory=list)
+    unreachable: list[str] = field(default_factory=list)
+    workers: placement.Placement | None = None
+    config: PreTrainedConfig | None = None
+    tokenizer: PreTrainedTokenizerBase | None = None
+    data: Splits | None = None
+    sampler: Sampler | None = None
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as raised:
+            for error in raised.errors if isinstance(raised, DataErrors) else [raised]:
+                known = self.unreachable if isinstance(error, UnavailableError) else self.problems
+                if str(error) not in known:
+                    known.append(str(error))
+
+    def config_of(self, policy: PolicyConfig, key: str = "policy") -> PreTrainedConfig:
+        """A bundled model's shape stands in for a config that cannot be fetched. A run still stops at `unreachable`."""
+        try:
+            with under_key(key):
+                return load_config(policy)
+        except UnavailableError as error:
+            if (config := shapes.stand_in(policy)) is None:
+                raise
+            self.unreachable.append(f"{error}. Its layout and memory are checked against the bundled shape")
+            return config
+
+    def check_environments(
+        self, configs: dict[str, EnvConfig], names: set[str], unanswered: Unanswered, device: str, *, on_megatron: bool
+    ) -> None:
+        self.problems += registry.problems(configs, names, unanswered)
+        for key, settings in registry.reward_models(configs, names).items():
+            with self.attempt():
+                model = RewardModel(key, settings)
+                if self.workers:
+                    model.check(self.workers.training_workers, device, on_megatron=on_megatron)
+
+
+def trainable_skeleton(policy: PolicyConfig, config: PreTrainedConfig, *, scalar_head: bool) -> nn.Module:
+    """Raises if the model can have no such head, or none of the adapters that are asked for."""
+    model = skeleton(config, scalar_head=scalar_head)
+    if policy.parallelism.lora_cfg.enabled:
+        lora.targets(model, policy.parallelism.lora_cfg, policy.key("lora_cfg"))
+    return model
+
+
+def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module) -> Iterator[str]:
+    """Rotary positions only get worse past their limit; a table of learnt ones ends."""
+    limit, length = quirks.setting(config, "max_position_embeddings"), policy.max_total_sequence_length
+    tables = (".wpe", ".embed_positions", ".position_embeddings")
+    if limit and limit < length and any(name.endswith(tables) for name, _ in model.named_modules()):
+        yield (
+            f"policy.max_total_sequence_length={length} is more than the model's {limit} positions; use at most {limit}"
+        )
