@@ -27,7 +27,7 @@ _MORE_CHUNKS = 4
 """Copies of a chunk of logits that distillation's backward pass has, beyond those of plain log-probs."""
 
 
-def _dtype(policy: PolicyConfig, on_gpus: bool) -> torch.dtype:
+def expected_dtype(policy: PolicyConfig, on_gpus: bool) -> torch.dtype:
     auto = on_gpus and policy.precision == "auto"
     return torch.bfloat16 if auto else compute_dtype(policy.precision, torch.device("cpu"))
 
@@ -35,7 +35,7 @@ def _dtype(policy: PolicyConfig, on_gpus: bool) -> torch.dtype:
 def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, *, on_gpus: bool) -> dict[str, int]:
     """Bytes by purpose at the peak of a step, on the worker's own device."""
     policy, count = recipe.policy, workers.training_workers
-    dtype, units = _dtype(policy, on_gpus), recipe.examples_per_step
+    dtype, units = expected_dtype(policy, on_gpus), recipe.examples_per_step
     if isinstance(recipe, RolloutRecipe):
         units = policy.train_global_batch_size or recipe.samples_per_step
     unit = policy.max_total_sequence_length * (2 if "pair" in recipe.example_kind else 1)
@@ -55,7 +55,7 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     for key, teacher in recipe.teacher_models.items():
         with suppress(UserError):  # `preflight` has reported it
             shape, offloaded = Preflight().config_of(teacher), on_gpus and teacher.parallelism.cpu_offload
-            held = memory.estimate(teacher, shape, count, _dtype(teacher, on_gpus), tokens, reference=True)
+            held = memory.estimate(teacher, shape, count, expected_dtype(teacher, on_gpus), tokens, reference=True)
             parts |= {} if offloaded else {f"the weights of `{key}`": held["reference model"]}
     if recipe.teacher_models:
         layout = Layout.of(policy, count)
@@ -66,7 +66,7 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     # An engine that has a plan is hosted, and sleeps in training.
     if isinstance(recipe, RolloutRecipe) and workers.colocated and engines.plan(setting) is None:
         if not workers.in_process:
-            parts["the engine's weights"] = sum(p.numel() for p in skeleton(config).parameters()) * dtype.itemsize
+            parts["the engine's weights"] = skeleton(config).num_parameters() * dtype.itemsize
         prompts = -(-recipe.examples_per_step // count)
         cache = cache_bytes(policy, config, dtype, prompts * recipe.loop.num_generations_per_prompt, prompts)
         if cache > parts["activations"]:  # the two never exist at once

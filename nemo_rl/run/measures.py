@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from nemo_rl.cluster import placement
 from nemo_rl.cluster.interface import Cluster
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.errors import UserError
+from nemo_rl.generation import registry as engines
+from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.training.meter import Meter
 from nemo_rl.training.work import Work
 
@@ -23,8 +26,8 @@ class Measures:
         if config.steps and cluster.generation is not cluster.training:
             self._meters["generation"] = cluster.generation.create(Meter, config)
         if config.steps and isinstance(recipe, RolloutRecipe) and config.trace != "nsight":
-            engine, device = recipe.policy.generation.backend, cluster.generation.device_type
-            if engine != "builtin" and (engine, device) != ("auto", "cpu"):
+            pool = placement.plan(recipe.cluster, recipe.policy.generation.colocated).generation
+            if engines.plan(Setting(recipe.policy, None, cluster.generation.device_type, pool)):
                 logger.warning("The profile leaves out an engine that has processes of its own, as vLLM and SGLang do.")
         if config.peak_tflops:
             self._peak = config.peak_tflops * 1e12 * cluster.training.size

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nemo_rl.cluster import placement
 from nemo_rl.config.schema.grpo import GRPOConfig
 from nemo_rl.config.schema.recipe import RewardRecipe, RolloutRecipe
+from nemo_rl.training.layout import divisors
 
 
 def rollout_problems(recipe: RolloutRecipe) -> Iterator[str]:
@@ -17,19 +18,17 @@ def rollout_problems(recipe: RolloutRecipe) -> Iterator[str]:
 def _batch_problems(recipe: RolloutRecipe) -> Iterator[str]:
     name, samples, size = recipe.algorithm, recipe.samples_per_step, recipe.policy.train_global_batch_size
     if size and samples % size:
-        divisors = [divisor for divisor in range(1, samples + 1) if samples % divisor == 0]
-        nearest = sorted(sorted(divisors, key=lambda divisor: abs(divisor - size))[:2])
+        nearest = sorted(sorted(divisors(samples), key=lambda divisor: abs(divisor - size))[:2])
         yield (
             f"policy.train_global_batch_size={size} does not divide a rollout's {samples} samples "
             f"({name}.num_prompts_per_step × {name}.num_generations_per_prompt); use {' or '.join(map(str, nearest))}"
         )
     if recipe.steps_ahead and recipe.policy.generation.colocated.enabled:
         share = "num_nodes" if recipe.cluster.num_nodes > 1 else "gpus_per_node"
+        more = " cluster.gpus_per_node=2" * (recipe.cluster.num_nodes * recipe.cluster.gpus_per_node == 1)
         yield (
             "grpo.async_grpo.enabled=true needs workers that only generate; override with "
-            f"policy.generation.colocated.enabled=false {placement.RESOURCES}.{share}=1"
-            + " cluster.gpus_per_node=2"
-            * (recipe.cluster.num_nodes * recipe.cluster.gpus_per_node == 1)
+            f"policy.generation.colocated.enabled=false {placement.RESOURCES}.{share}=1{more}"
         )
 
 
@@ -76,21 +75,14 @@ def _loss_problems(recipe: RewardRecipe) -> Iterator[str]:
     if recipe.method == "online_dpo":
         if not loss.reference_policy_kl_penalty:
             yield "loss_fn.reference_policy_kl_penalty is Online DPO's β, and must be above 0; use 0.1, say"
-        for name in sorted(
-            loss.model_dump(exclude_defaults=True, exclude_none=True).keys() - {"reference_policy_kl_penalty"}
-        ):
+        given = loss.model_dump(exclude_defaults=True, exclude_none=True)
+        for name in sorted(given.keys() - {"reference_policy_kl_penalty"}):
             yield f"loss_fn.{name} has no effect in Online DPO; override with ~loss_fn.{name}"
     for name in ("sequence_level_importance_ratios", "length_normalizer"):
         if getattr(loss, name) and loss.token_level_loss:
             yield f"loss_fn.{name} works on whole samples; override with loss_fn.token_level_loss=false"
-    if (
-        len(
-            forms := [
-                n for n in ("disable_ppo_ratio", "use_cispo", "sequence_level_importance_ratios") if getattr(loss, n)
-            ]
-        )
-        > 1
-    ):
+    forms = [n for n in ("disable_ppo_ratio", "use_cispo", "sequence_level_importance_ratios") if getattr(loss, n)]
+    if len(forms) > 1:
         yield f"loss_fn.{forms[0]} and loss_fn.{forms[1]} are two different losses; keep one"
     if loss.force_on_policy_ratio and recipe.updates_per_step > 1:
         yield (

@@ -58,7 +58,7 @@ def problems(
     ]
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
@@ -75,12 +75,12 @@ def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
             "change these sizes or cluster.gpus_per_node"
         )
         return
-    if cfg.dp_replicate_size not in (sizes := _divisors(layout.dp)[:-1] or [1]):
+    if cfg.dp_replicate_size not in (sizes := divisors(layout.dp)[:-1] or [1]):
         yield (
             f"{_KEY}.dp_replicate_size={cfg.dp_replicate_size} must divide the {layout.dp} data-parallel workers into "
             f"groups of two or more; use one of {sizes}"
         )
-    if cfg.expert_parallel_size not in (sizes := _divisors(workers // layout.pp)):
+    if cfg.expert_parallel_size not in (sizes := divisors(workers // layout.pp)):
         yield (
             f"{policy.key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the "
             f"{workers // layout.pp} workers of a pipeline stage; use one of {sizes}"
@@ -108,7 +108,7 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
     heads, kv_heads = quirks.heads(config)
     name = f"`{config.model_type}`"
 
-    sizes = [size for size in _divisors(heads) if kv_heads % size == 0 or size % kv_heads == 0]
+    sizes = [size for size in divisors(heads) if kv_heads % size == 0 or size % kv_heads == 0]
     if tp not in sizes and not cfg.custom_parallel_plan:
         yield (
             f"{policy.key('tensor_parallel_size')}={tp} does not divide the model's {heads} attention heads and "
@@ -131,7 +131,7 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
         key = policy.key("pipeline_parallel_size")
         yield f"{key}={pp} is more than the model's {layers} layers; use at most {layers}"
     experts = quirks.experts(config)
-    if cfg.expert_parallel_size not in (sizes := _divisors(experts or 1)):
+    if cfg.expert_parallel_size not in (sizes := divisors(experts or 1)):
         yield (
             f"{policy.key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the model's {experts} "
             f"experts; use one of {sizes}"

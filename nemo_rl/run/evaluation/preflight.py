@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.cluster import placement
@@ -24,7 +23,7 @@ from nemo_rl.models.loading import skeleton
 from nemo_rl.run.evaluation.messages import own_keys
 from nemo_rl.run.evaluation.model import StoredModel, open_model
 from nemo_rl.run.evaluation.results import save_path_problems
-from nemo_rl.run.footprint import RUNTIME_BYTES
+from nemo_rl.run.footprint import RUNTIME_BYTES, expected_dtype
 from nemo_rl.run.preflight import expected_device
 from nemo_rl.run.problems import Preflight, position_problems
 
@@ -99,11 +98,10 @@ def plan(recipe: EvalRecipe, workers: int) -> str:
 
 def engine_memory(recipe: EvalRecipe, model: StoredModel, *, on_gpus: bool) -> dict[str, int]:
     """Bytes by purpose on one worker."""
-    precision, workers = model.policy.precision, placement.plan(recipe.cluster).generation_workers
-    dtype = torch.bfloat16 if precision == "bfloat16" or (precision == "auto" and on_gpus) else torch.float32
+    dtype, workers = expected_dtype(model.policy, on_gpus), placement.plan(recipe.cluster).generation_workers
     prompts = -(-recipe.prompts_per_step(workers) // workers)
     return {
         "runtime": RUNTIME_BYTES,
-        "weights": sum(parameter.numel() for parameter in skeleton(model.config).parameters()) * dtype.itemsize,
+        "weights": skeleton(model.config).num_parameters() * dtype.itemsize,
         "KV cache": cache_bytes(model.policy, model.config, dtype, prompts * recipe.samples_per_prompt, prompts),
     }
