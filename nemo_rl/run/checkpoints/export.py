@@ -61,6 +61,25 @@ def export_trainer(trainer: Trainer, tokenizer: PreTrainedTokenizerBase, base: P
         write_companions(partial, tokenizer, base)
 
 
+def folder_buckets(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Every tensor of a skeleton, from a Hugging Face folder unless it is among `replaced`."""
+    tensors = files.stored_tensors(model)
+    first_names = {id(tensor): name for name, tensor in tensors.items()}
+    aliases = {name: first_names[id(tensor)] for name, tensor in model.state_dict(keep_vars=True).items()}
+    for names in shards.bucketed({name: tensor.nbytes for name, tensor in tensors.items()}, BUCKET_BYTES):
+        bucket = {name: tensors[name] for name in names if not tensors[name].is_meta}  # a file may leave buffers out
+        wanted = [alias for alias, name in aliases.items() if name in names]  # and holds a tied tensor under either
+        bucket |= {aliases[alias]: value for alias, value in files.read_weights(folder, model, wanted)}
+        bucket |= {name: replaced[name] for name in names if name in replaced}
+        for name in names:
+            if name not in bucket or bucket[name].shape != tensors[name].shape:
+                raise UserError(
+                    f"{folder} has no {name} of the shape {list(tensors[name].shape)}, which its config.json calls "
+                    "for; download or save the model again"
+                )
+        yield bucket
+
+
 class SavedModel:
     """The model in a checkpoint, which is checked against its manifest first. `model` is its skeleton, if at hand."""
 
@@ -93,12 +112,7 @@ class SavedModel:
         trained, base = self.trained(), model_folder(self.base)
         if model_digest(base) != self._digest:
             raise UserError(f"{self.base} no longer has the weights that the adapter was trained on; restore them")
-        for names in shards.bucketed(
-            {name: t.nbytes for name, t in files.stored_tensors(self.model).items()}, BUCKET_BYTES
-        ):
-            bucket = dict(files.read_weights(base, self.model, names)) | {n: trained[n] for n in names if n in trained}
-            if missing := set(names) - bucket.keys():
-                raise UserError(f"the adapter's base model, {self.base}, lacks {min(missing)}")
+        for bucket in folder_buckets(base, self.model, trained):
             yield {name: lora.merged(name, value, trained.get, self.lora) for name, value in bucket.items()}
 
 

@@ -12,11 +12,9 @@ from transformers import PreTrainedConfig
 from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.models import files
 from nemo_rl.models.loading import load_config, model_folder, skeleton
-from nemo_rl.run.checkpoints.export import BUCKET_BYTES, SavedModel
+from nemo_rl.run.checkpoints.export import SavedModel, folder_buckets
 from nemo_rl.run.checkpoints.format import INFO, MANIFEST, TrainingInfo
-from nemo_rl.training import shards
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +31,7 @@ class StoredModel:
     def buckets(self, workers: WorkerGroup) -> Iterator[dict[str, Tensor]]:
         if self.checkpoint:
             return self.checkpoint.buckets()
-        return _folder_buckets(model_folder(self.policy.model_name), self.config)
+        return folder_buckets(model_folder(self.policy.model_name), skeleton(self.config), {})
 
     def offload(self, *, keep_weights: bool) -> None:
         """Files take no room on a device."""
@@ -74,21 +72,3 @@ def _policy_of(folder: Path, saved: SavedModel, asked: PolicyConfig) -> PolicyCo
         ends = [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
         generation.stop_token_ids = [*(generation.stop_token_ids or ()), *ends]
     return policy
-
-
-def _folder_buckets(folder: Path, config: PreTrainedConfig) -> Iterator[dict[str, Tensor]]:
-    model = skeleton(config)
-    tensors = files.stored_tensors(model)
-    first_names = {id(tensor): name for name, tensor in tensors.items()}
-    aliases = {name: first_names[id(tensor)] for name, tensor in model.state_dict(keep_vars=True).items()}
-    for names in shards.bucketed({name: tensor.nbytes for name, tensor in tensors.items()}, BUCKET_BYTES):
-        bucket = {name: tensors[name] for name in names if not tensors[name].is_meta}  # a file may leave buffers out
-        wanted = [alias for alias, name in aliases.items() if name in names]  # and holds a tied tensor under either
-        bucket |= {aliases[alias]: value for alias, value in files.read_weights(folder, model, wanted)}
-        for name in names:
-            if name not in bucket or bucket[name].shape != tensors[name].shape:
-                raise UserError(
-                    f"{folder} has no {name} of the shape {list(tensors[name].shape)}, which its config.json calls "
-                    "for; download or save the model again"
-                )
-        yield bucket
