@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from nemo_rl.cli.main import main
@@ -123,6 +124,17 @@ def test_a_wrong_source_target_or_base_is_refused_and_leaves_nothing(tmp_path, t
     assert "no longer has the weights" in refusal(checkpoint, out, "--merge")
     (file := next(checkpoint.glob("policy/weights/*.safetensors"))).write_bytes(b"")
     assert str(file) in refusal(checkpoint, out)
+
+
+def test_an_adapter_merges_into_a_base_whose_file_has_the_tied_tensor_under_the_heads_name(tmp_path, tiny_model):
+    base = shutil.copytree(tiny_model("qwen3"), tmp_path / "base")
+    tensors = {name.replace("model.embed_tokens", "lm_head"): t for name, t in tiny.plain(base).state_dict().items()}
+    save_file({name: t.clone() for name, t in tensors.items()}, base / "model.safetensors", {"format": "pt"})
+    run = TinyRun(tmp_path / "run", "sft", base, steps=1)
+    assert run(LORA) == 0
+    assert main(["export", str(run.checkpoints / "step_1"), str(tmp_path / "out"), "--merge"]) == 0
+    ours, expected = (tiny.plain(folder).state_dict() for folder in (tmp_path / "out", run.log / "model"))
+    torch.testing.assert_close(ours, expected, atol=0, rtol=0)
 
 
 def test_the_converter_takes_nemo_rls_options(run, monkeypatch):
