@@ -1,6 +1,5 @@
 """`reward_functions`: the weighted mean of several rewards."""
 
-import contextlib
 import math
 
 from nemo_rl.environments.interface import Episode, Reward, Scorer
@@ -20,11 +19,6 @@ class CombinedScorer(Scorer):
         columns = [scorer.score(episodes) for scorer in self._parts.values()]
         rows = [dict(zip(self._parts, row, strict=True)) for row in zip(*columns, strict=True)]
         return [Reward(self._total(row), row) for row in rows]
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for scorer in self._parts.values():
-                stack.callback(scorer.close)
 
     def _total(self, parts: dict[str, float | None]) -> float | None:
         terms = [weight * value for name, weight in self._weights.items() if (value := parts[name]) is not None]

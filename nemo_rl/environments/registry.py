@@ -62,12 +62,28 @@ class Environments(contextlib.ExitStack):
         super().__init__()
         if found := problems(configs, names):
             raise UserError("\n".join(found))
-        self._scorers: dict[str, Scorer] = {}
-        with contextlib.ExitStack() as stack:
-            for name in sorted(names):
-                self._scorers[name] = _start_environment(name, configs.get(name, EnvConfig()), start_model)
-                stack.callback(self._scorers[name].close)
-            self.enter_context(stack.pop_all())
+        self._start_model = start_model
+        try:
+            self._scorers = {name: self._environment(name, configs.get(name, EnvConfig())) for name in sorted(names)}
+        except BaseException:
+            self.close()
+            raise
+
+    def _environment(self, name: str, config: EnvConfig) -> Scorer:
+        if not config.reward_functions:
+            return self._start(f"env.{name}", name, config)
+        scorers = {part.name: self._start(key, part.name, part) for key, part in _parts(f"env.{name}", config)}
+        return CombinedScorer(scorers, {part.name: part.weight for part in config.reward_functions})
+
+    def _start(self, key: str, name: str, config: ScorerConfig) -> Scorer:
+        if config.model_name:
+            assert self._start_model, "a reward model needs workers; use nemo_rl.run.reward_model.start_environments"
+            scorer = self._start_model(key, config)
+        elif _is_users(config):
+            scorer = UserScorer(key, config)
+        else:
+            scorer = BUILT_IN[name](key, config, **(config.kwargs if isinstance(config, RewardPart) else {}))
+        return self.enter_context(contextlib.closing(scorer))
 
     def __getitem__(self, name: str) -> Scorer:
         return self._scorers[name]
@@ -83,27 +99,6 @@ class Environments(contextlib.ExitStack):
             indices = [index for index, episode in enumerate(episodes) if episode.env_name == name]
             rewards.update(zip(indices, self._scorers[name].score_parts([episodes[i] for i in indices]), strict=True))
         return [rewards[index] for index in range(len(episodes))]
-
-
-def _start_environment(name: str, config: EnvConfig, start_model: StartModel | None) -> Scorer:
-    if not config.reward_functions:
-        return _start(f"env.{name}", name, config, start_model)
-    scorers: dict[str, Scorer] = {}
-    with contextlib.ExitStack() as stack:
-        for key, part in _parts(f"env.{name}", config):
-            scorers[part.name] = _start(key, part.name, part, start_model)
-            stack.callback(scorers[part.name].close)
-        stack.pop_all()
-    return CombinedScorer(scorers, {part.name: part.weight for part in config.reward_functions})
-
-
-def _start(key: str, name: str, config: ScorerConfig, start_model: StartModel | None) -> Scorer:
-    if config.model_name:
-        assert start_model, "a reward model needs workers; use nemo_rl.run.reward_model.start_environments"
-        return start_model(key, config)
-    if _is_users(config):
-        return UserScorer(key, config)
-    return BUILT_IN[name](key, config, **(config.kwargs if isinstance(config, RewardPart) else {}))
 
 
 def _parts(key: str, config: EnvConfig) -> Iterator[tuple[str, RewardPart]]:
