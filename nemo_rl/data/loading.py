@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def load_data(
     *,
     seed: int,
     only_last_turn: bool = False,
-    own_rewards: Container[str] = (),
+    own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
 ) -> Splits:
     """`own_rewards` are the environments that run a user's code, whose rows need no answer."""
     if not data.datasets("train"):

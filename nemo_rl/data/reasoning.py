@@ -6,7 +6,7 @@ import importlib.util
 import warnings
 
 from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data.readers.rows import BadRow, Row
+from nemo_rl.data.readers.rows import BadRow, Row, Rows
 from nemo_rl.errors import UserError
 
 REQUIREMENT = "reasoning-gym==0.1.25"
@@ -21,7 +21,7 @@ def why_unavailable() -> str | None:
     return f"reasoning-gym is not installed; run `uv pip install --no-config {REQUIREMENT}`"
 
 
-class ReasoningRows:
+class ReasoningRows(Rows):
     """Made when first asked for."""
 
     def __init__(self, config: DatasetConfig, key: str, split: str) -> None:
@@ -62,6 +62,3 @@ class ReasoningRows:
             made = {"task": self._task, "task_config": self._settings, "entry": entry}
             self._rows[index] = {"prompt": prompt, "ground_truth": entry["answer"]} | made
         return self._rows[index]
-
-    def source(self, index: int) -> str:
-        return f"{self._name}:{index + 1}"

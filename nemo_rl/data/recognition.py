@@ -173,9 +173,8 @@ def _rest_of_prompt(columns: Columns, prompt: str, first: Row) -> dict[str, str 
     if fold(prompt) == "instruction":
         return {"context": columns.free("input", "context"), "history": columns.free("history")}
     context = columns.free("context")
-    if (
-        not context or context == prompt or not columns.free(fold(prompt))
-    ):  # A column that the recipe names is taken alone.
+    # A column that the recipe names is taken alone.
+    if not context or context == prompt or not columns.free(fold(prompt)):
         return {}
     structured = any(isinstance(first.get(name), dict | list) for name in (prompt, context))
     return {} if structured else {"context": context}

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import logging
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -115,7 +115,7 @@ class Source:
     """The rows of all of a dataset's files, numbered as one.
 
     `default_env` scores it unless it or its named set says otherwise. Under `own_rewards`, a row needs no answer.
-    As a mapping, that also gives the built-in rewards which each of those is combined from.
+    That also gives the built-in rewards which each of those is combined from.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class Source:
         kind: Kind,
         *,
         default_env: str = "math",
-        own_rewards: Container[str] = (),
+        own_rewards: Mapping[str, list[str]],
         images: bool = False,
     ) -> None:
         self.key, self._takes_images = key, images
@@ -149,9 +149,7 @@ class Source:
         self.env_name = config.env_name or (named.env_name if named else default_env)
         self.unanswered: str | None = None
         """After `check`, where the first prompt with no answer is."""
-        own, built_in = self.env_name in own_rewards, [self.env_name]
-        if own:
-            built_in = own_rewards[self.env_name] if isinstance(own_rewards, Mapping) else []
+        own, built_in = self.env_name in own_rewards, own_rewards.get(self.env_name, [self.env_name])
         for table in self._tables:
             table.layout = replace(table.layout, optional_answer=own or self.env_name in READERS)
             table.task_readers = [READERS[name] for name in built_in if name in READERS and kind == "prompt"]

@@ -74,7 +74,7 @@ def load(tokenizer, write):
         policy = PolicyConfig(model_name="tiny", max_total_sequence_length=length)
         data = DataConfig(train=train, **data)
         return load_data(
-            data, policy, tokenizer, kind, seed=seed, only_last_turn=only_last_turn, own_rewards=own_rewards
+            data, policy, tokenizer, kind, seed=seed, only_last_turn=only_last_turn, own_rewards=dict(own_rewards)
         )
 
     return load

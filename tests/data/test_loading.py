@@ -105,7 +105,7 @@ def test_a_ground_truth_column_stays_as_it_is_in_the_file(load, value):
 
 def test_only_built_in_environments_need_answers(load, write):
     rows = [{"input": "Q", "output": value} for value in ("4", None, "")]
-    splits = load(rows, "prompt", own_rewards={"math"})
+    splits = load(rows, "prompt", own_rewards={"math": []})
     assert [prompt.columns["ground_truth"] for prompt in splits.train.usable()] == ["4", None, None]
     with pytest.raises(UserError, match=r"rows.jsonl:2: the row has no value"):
         load(rows, "prompt")

@@ -16,7 +16,7 @@ from nemo_rl.errors import UserError
 READ_AHEAD_BYTES = 2**18
 
 
-class ArrowRows:
+class ArrowRows(Rows):
     """Rows of record batches that are mapped from disk."""
 
     def __init__(self, name: str, batches: Iterable[Any]) -> None:
@@ -40,9 +40,6 @@ class ArrowRows:
                 raise BadRow(f"this row or one soon after cannot be read ({error})") from error
         self._next = index + 1
         return self._ahead.pop()
-
-    def source(self, index: int) -> str:
-        return f"{self._name}:{index + 1}"
 
 
 def read_arrow(file: IO[bytes], name: str) -> Rows:

@@ -77,7 +77,7 @@ def parse(content: str) -> Any:
     return value
 
 
-class JsonRows:
+class JsonRows(Rows):
     """Row i is the JSON text from `starts[i]` to `starts[i + 1]` in a file, and began on `lines[i]` of the original."""
 
     def __init__(self, name: str, file: IO[bytes], starts: array, lines: array) -> None:

@@ -1,7 +1,8 @@
 """The interface of every reader, and the limits that they share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 type Row = dict[str, Any]
 
@@ -15,19 +16,23 @@ class BadRow(Exception):
     """What is wrong with the row at hand. Whoever knows its file and line turns this into a UserError."""
 
 
-class Rows(Protocol):
+class Rows(ABC):
     """The rows of one file, in any order, without all being in memory."""
 
+    _name: str
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> Row: ...
+    @abstractmethod
+    def __getitem__(self, index: int) -> Row: ...
 
-    def source(self, index: int, /) -> str:
+    def source(self, index: int) -> str:
         """`file:line`, or `file:row` for a format without lines."""
-        ...
+        return f"{self._name}:{index + 1}"
 
 
-class MemoryRows:
+class MemoryRows(Rows):
     """Rows that code made."""
 
     def __init__(self, name: str, rows: Sequence[Row]) -> None:
@@ -41,9 +46,6 @@ class MemoryRows:
         if not isinstance(row, dict):
             raise BadRow(f"a row must map column names to values, but this is {show(row)}")
         return row
-
-    def source(self, index: int) -> str:
-        return f"{self._name}:{index + 1}"
 
 
 def fold(name: Any) -> str:
