@@ -8,16 +8,16 @@ from nemo_rl.config.bundled import recipes
 from nemo_rl.config.loading import algorithm_of, load_recipe
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES
-from nemo_rl.errors import RunError, UserError
+from nemo_rl.errors import RunError, UserError, printable
 from nemo_rl.run.report.folder import RunFolder
-from nemo_rl.run.terminal import console, notices, printable
+from nemo_rl.run.terminal import console, notices
 
 __all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "train"]
 
 
 @notices()
 def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> RunFolder | None:
-    """Train, or resume, by the recipe's own section unless `algorithm` names a command.
+    """Train, or resume, by the recipe's own section unless `algorithm` names one.
 
     Returns None only if a signal stopped a run with checkpoints before its first step.
     """
@@ -59,9 +59,10 @@ def export(checkpoint: str | Path, folder: str | Path, *, merge: bool = False) -
     """Turn a `step_N` folder into a Hugging Face folder. `merge` merges a LoRA adapter into its base model."""
     from nemo_rl.run.checkpoints.export import export_checkpoint
 
-    export_checkpoint(Path(checkpoint), Path(folder), merge=merge)
-    console.print(f"Saved the model to {folder}", style="bold green")
-    return Path(folder)
+    folder = Path(folder).expanduser()
+    export_checkpoint(Path(checkpoint).expanduser(), folder, merge=merge)
+    console.print(f"Saved the model to {printable(str(folder))}", style="bold green")
+    return folder
 
 
 @notices()
@@ -69,6 +70,7 @@ def report(*runs: str | Path | RunFolder, output: str | Path = "report.html") ->
     """Write one HTML page about the runs."""
     from nemo_rl.run.report.page import write_page
 
-    write_page([run if isinstance(run, RunFolder) else RunFolder(run) for run in runs], Path(output))
+    output = Path(output).expanduser()
+    write_page([run if isinstance(run, RunFolder) else RunFolder(run) for run in runs], output)
     console.print(f"Saved the report to {printable(str(output))}", style="bold green")
-    return Path(output)
+    return output

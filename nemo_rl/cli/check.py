@@ -14,13 +14,14 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.data.check import describe
+from nemo_rl.errors import printable
 from nemo_rl.models import quirks
 from nemo_rl.run.evaluation.messages import notices_in_own_keys, own_keys
 from nemo_rl.run.evaluation.preflight import engine_memory, eval_preflight, plan
 from nemo_rl.run.footprint import worker_memory
 from nemo_rl.run.preflight import expected_device, preflight, total_steps
 from nemo_rl.run.problems import Preflight
-from nemo_rl.run.terminal import console, printable
+from nemo_rl.run.terminal import console
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.packing import Budget
 

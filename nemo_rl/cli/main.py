@@ -8,8 +8,8 @@ from pathlib import Path
 from nemo_rl import api
 from nemo_rl.cli import suite
 from nemo_rl.cluster.quiet import debugging, silence_libraries
-from nemo_rl.errors import RunError, UserError
-from nemo_rl.run.terminal import notices, printable
+from nemo_rl.errors import RunError, UserError, printable
+from nemo_rl.run.terminal import notices
 
 TRAINING = {
     "grpo": "train with GRPO or one of its relatives",

@@ -11,7 +11,7 @@ from nemo_rl.data.examples import Conversation, Dropped, Example, Pair, Prompt
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.prompt_files import PromptFiles
 from nemo_rl.data.tokenizer import Tokenizer
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, one_line, shortened
 
 SHOWN_CHARACTERS = 400
 
@@ -62,8 +62,7 @@ def _quantiles(lengths: list[int]) -> str:
 
 def _show(example: Example, tokenizer: Tokenizer) -> list[str]:
     def decode(ids: list[int]) -> str:
-        text = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-        return _shortened("".join(char if char.isprintable() else repr(char)[1:-1] for char in text))
+        return one_line(str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)), SHOWN_CHARACTERS)
 
     def marked(conversation: Conversation) -> str:
         runs = itertools.groupby(zip(conversation.token_ids, conversation.loss_mask, strict=True), lambda pair: pair[1])
@@ -71,7 +70,7 @@ def _show(example: Example, tokenizer: Tokenizer) -> list[str]:
 
     if isinstance(example, Prompt):
         truth = example.columns.get("ground_truth")
-        answer = "no answer" if truth is None else f"answer {_shortened(repr(truth))}"
+        answer = "no answer" if truth is None else f"answer {shortened(repr(truth), SHOWN_CHARACTERS)}"
         return [f"{example.source} (env {example.env_name}, {answer}):", f"  {decode(example.token_ids)}"]
     title = f"{example.source} (trained tokens in ⟦ ⟧{', cut' if example.cut else ''}):"
     if isinstance(example, Pair):
@@ -80,8 +79,3 @@ def _show(example: Example, tokenizer: Tokenizer) -> list[str]:
     else:
         lines, labels = [title, f"  {marked(example)}"], ["right" if label else "wrong" for label in example.labels]
     return lines + [f"  labels:   {', '.join(labels)}"] * bool(labels)
-
-
-def _shortened(text: str) -> str:
-    half = SHOWN_CHARACTERS // 2
-    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"

@@ -17,7 +17,7 @@ from nemo_rl import plugins
 from nemo_rl.config.schema.env import RewardPart, ScorerConfig
 from nemo_rl.environments.interface import Episode, Interactive, Outcome, Scorer
 from nemo_rl.environments.pool import MAX_LOST_BATCHES, Lost, Pool, Streak
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, shortened
 
 logger = logging.getLogger(__name__)
 
@@ -100,9 +100,7 @@ class _UserCode:
                 result = self._runner.run(result)
             return list(result) if isinstance(result, Iterator) else result
         except (Exception, SystemExit) as error:
-            text = plugins.describe(error)
-            text = text if len(text) <= 500 else f"{text[:250]} … {text[-250:]}"
-            raise UserError(f"{self.label} raised {text}; {fix}") from error
+            raise UserError(f"{self.label} raised {shortened(plugins.describe(error), 500)}; {fix}") from error
 
     def as_list(self, values: Any, what: str, episodes: list[Episode]) -> list[Any]:
         values = values.tolist() if hasattr(values, "tolist") else values

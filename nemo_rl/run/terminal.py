@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from nemo_rl import env_vars
+from nemo_rl.errors import one_line, printable
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -28,11 +29,6 @@ _SHOWN = {
     "timing/train/total_step_time": "{:.1f} s",
 }
 _SHOWN_CHARACTERS = 240
-
-
-def printable(text: str) -> str:
-    """Text from a model or a data file, with nothing left that a terminal would obey."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 class NoticeHandler(logging.Handler):
@@ -97,10 +93,5 @@ class Display:
     def validation(self, title: str, values: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
         console.print(Text.assemble((title, "bold cyan"), *(f"  {name} {value:.4g}" for name, value in values.items())))
         for sample in samples:
-            prompt, reply = (_shortened(str(text)) for text in sample["content"][-2:])
+            prompt, reply = (one_line(str(text), _SHOWN_CHARACTERS) for text in sample["content"][-2:])
             console.print(Text.assemble((f"  [{sample['rewards']:g}] ", "bold"), (prompt, "dim"), " → ", reply))
-
-
-def _shortened(text: str) -> str:
-    half, text = _SHOWN_CHARACTERS // 2, printable(text).replace("\n", "\\n")
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"

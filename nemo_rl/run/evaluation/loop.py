@@ -14,7 +14,7 @@ from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.data.examples import Prompt
-from nemo_rl.errors import RunError, UserError
+from nemo_rl.errors import RunError, UserError, printable
 from nemo_rl.generation.interface import Sampling
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
@@ -25,7 +25,7 @@ from nemo_rl.run.evaluation.preflight import eval_preflight, plan
 from nemo_rl.run.evaluation.results import ResultsFolder, Scores
 from nemo_rl.run.evaluation.statistics import CONFIDENCE
 from nemo_rl.run.reward_model import start_environments
-from nemo_rl.run.terminal import Display, console, printable
+from nemo_rl.run.terminal import Display, console
 
 logger = logging.getLogger(__name__)
 
