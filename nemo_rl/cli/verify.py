@@ -77,12 +77,9 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
         comparisons = _compare(ours, single, *_step(run, ours, single))
 
     for comparison in comparisons:
-        verdict = (
-            f"DIFFERS in {len(comparison.differing)} of {len(comparison.errors)}" if comparison.differing else "agrees"
-        )
-        console.print(
-            f"  {comparison.title:20} worst error {max(comparison.errors.values(), default=0):.1e}  {verdict}"
-        )
+        errors, differing = comparison.errors, comparison.differing
+        verdict = f"DIFFERS in {len(differing)} of {len(errors)}" if differing else "agrees"
+        console.print(f"  {comparison.title:20} worst error {max(errors.values(), default=0):.1e}  {verdict}")
     if failed := next((comparison for comparison in comparisons if comparison.differing), None):
         first = failed.differing[0]
         raise RunError(

@@ -137,12 +137,10 @@ def _new_folder(root: Path) -> Path:
     try:
         root.mkdir(parents=True, exist_ok=True)
         taken = [int(path.name[4:]) for path in root.glob("exp_*") if path.name[4:].isdecimal()]
-        for number in itertools.count(max(taken, default=0) + 1):
-            try:
-                (folder := root / f"exp_{number:03d}").mkdir()
+        numbers = itertools.count(max(taken, default=0) + 1)
+        while True:
+            with suppress(FileExistsError):  # another run took it just now
+                (folder := root / f"exp_{next(numbers):03d}").mkdir()
                 return folder
-            except FileExistsError:  # another run took it just now
-                continue
     except OSError as error:
         raise UserError(f"logger.log_dir={root} cannot be written ({error.strerror}); choose another folder") from error
-    raise AssertionError("unreachable")
