@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
+from nemo_rl.generation.engine import Job, Launch, Output, Staged
+from nemo_rl.generation.hosted.tasks import TaskEngine
 
 if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":  # before SGLang, here and in each process that it starts
     from nemo_rl.generation.backends.sglang import cpu
@@ -90,7 +91,7 @@ class _Offline(offline.Engine):
     run_detokenizer_process_func = staticmethod(_run_detokenizer)
 
 
-class SglangEngine(Engine):
+class SglangEngine(TaskEngine):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         size = launch.options["tp_size"] * launch.options["pp_size"]
@@ -109,17 +110,12 @@ class SglangEngine(Engine):
         if launch.device == "cpu":
             options |= cpu.options(launch)  # pyright: ignore[reportPossiblyUnboundVariable]
         self._engine = _Offline(**options | launch.options)
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._outputs: list[Output] = []
+        self.loop = self._engine.loop
         self._asleep = self._refitting = False
         if launch.sleeps and launch.rank == 0:
             self.sleep()
 
-    def add(self, job: Job) -> None:
-        self._began = self._began if self._tasks else time.time()
-        self._tasks[job.id] = self._engine.loop.create_task(self._generate(job))
-
-    async def _generate(self, job: Job) -> None:
+    async def generate(self, job: Job) -> None:
         parameters = {
             "temperature": job.sampling.temperature,
             "sampling_seed": job.seed,
@@ -137,36 +133,29 @@ class SglangEngine(Engine):
         )
         async for result in self._engine.tokenizer_manager.generate_request(request, None):
             drawn, ending = result["meta_info"].get("output_token_logprobs", []), result["meta_info"]["finish_reason"]
-            if ending and ending["type"] == "abort" and job.id in self._tasks:
+            if ending and ending["type"] == "abort" and job.id in self.tasks:
                 raise RuntimeError(f"SGLang aborted a sample: {ending.get('message')}")
             logprobs = [math.nan if entry[0] is None else entry[0] for entry in drawn]
-            self._outputs.append(Output(job.id, [entry[1] for entry in drawn], logprobs, ending is not None))
+            self.outputs.append(Output(job.id, [entry[1] for entry in drawn], logprobs, ending is not None))
 
     def abort(self, ids: list[int]) -> None:
         for number in ids:
-            if self._tasks.pop(number, None):
+            if self.tasks.pop(number, None):
                 self._engine.tokenizer_manager.abort_request(_name(number))
 
     def step(self) -> list[Output]:
-        self._run(asyncio.sleep(0.01))
-        for number in [number for number, task in self._tasks.items() if task.done()]:
-            self._tasks.pop(number).result()
         # The schedulers report every few tokens, streamed or not.
-        if time.time() - max(self._began, self._engine.tokenizer_manager.last_receive_tstamp) > self.launch.patience_s:
-            raise TimeoutError(
-                f"no word from SGLang's scheduler in {self.launch.patience_s:g} s (cluster.hang_timeout_s)"
-            )
-        outputs, self._outputs = self._outputs, []
-        return outputs
+        self.heard = max(self.heard, self._engine.tokenizer_manager.last_receive_tstamp)
+        return super().step()
 
     def begin_refit(self) -> None:
         if self._refitting:  # an earlier one was given up half way
             return
         if self._asleep:
             self._engine.resume_memory_occupation(["weights"])
-        self._paused = bool(self._tasks)
+        self._paused = bool(self.tasks)
         if self._paused:
-            self._run(
+            self.run(
                 self._engine.tokenizer_manager.pause_generation(io_struct.PauseGenerationReqInput(mode="in_place"))
             )
         _check(self._engine.begin_weight_update())
@@ -183,18 +172,18 @@ class SglangEngine(Engine):
     def end_refit(self) -> None:
         self._send("end")
         _check(self._engine.end_weight_update())
-        self._began = time.time()
+        self.heard = time.time()
         if self._asleep:
             self._engine.resume_memory_occupation(["kv_cache"])
         self._asleep = self._refitting = False
         if self._paused:  # the cache cannot be flushed while samples run, and the salt then protects us
-            self._run(self._engine.tokenizer_manager.continue_generation(io_struct.ContinueGenerationReqInput()))
+            self.run(self._engine.tokenizer_manager.continue_generation(io_struct.ContinueGenerationReqInput()))
         else:
             self._engine.flush_cache()
 
     def sleep(self) -> None:
         if not self._asleep:
-            self._run(self._drained())
+            self.run(self._drained())
             self._engine.release_memory_occupation(["weights", "kv_cache"])
         self._asleep = True
 
@@ -203,9 +192,6 @@ class SglangEngine(Engine):
         while self._engine.tokenizer_manager.rid_to_state:
             await asyncio.sleep(0.01)
         await self._engine.tokenizer_manager.flush_cache(timeout_s=60)
-
-    def _run(self, coroutine: Any) -> Any:
-        return self._engine.loop.run_until_complete(coroutine)
 
 
 def _name(number: int) -> str:

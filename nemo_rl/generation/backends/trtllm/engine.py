@@ -14,13 +14,14 @@ from tensorrt_llm.llmapi import KvCacheConfig
 from tensorrt_llm.llmapi.rlhf_utils import WorkerExtension
 
 from nemo_rl.cluster.session import connected
-from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
+from nemo_rl.generation.engine import Job, Launch, Output, Staged
+from nemo_rl.generation.hosted.tasks import TaskEngine
 
 _CACHE = [ExecutorMemoryType.KV_CACHE.value]
 _REST = [kind.value for kind in ExecutorMemoryType if kind.value not in _CACHE and not kind.value.startswith("_")]
 
 
-class TrtllmEngine(Engine):
+class TrtllmEngine(TaskEngine):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         # It updates weights and sleeps only under Ray. This node is private, and sees only the replica's GPUs.
@@ -35,18 +36,12 @@ class TrtllmEngine(Engine):
             ray_worker_extension_cls=f"{__name__}.Refit",
             **launch.options | {"kv_cache_config": KvCacheConfig(**launch.options["kv_cache_config"])},
         )
-        self._loop = asyncio.new_event_loop()
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._outputs: list[Output] = []
+        self.loop = asyncio.new_event_loop()
         self._asleep = False
         if launch.sleeps:
             self.sleep()
 
-    def add(self, job: Job) -> None:
-        self._heard = time.monotonic()
-        self._tasks[job.id] = self._loop.create_task(self._generate(job))
-
-    async def _generate(self, job: Job) -> None:
+    async def generate(self, job: Job) -> None:
         parameters = SamplingParams(
             temperature=job.sampling.temperature,
             seed=job.seed,
@@ -63,26 +58,16 @@ class TrtllmEngine(Engine):
                 (drawn,) = result.outputs
                 tokens, entries = list(drawn.token_ids[seen:]), drawn.logprobs[seen:]
                 logprobs = [entry[token].logprob for token, entry in zip(tokens, entries, strict=True)]
-                self._outputs.append(Output(job.id, tokens, logprobs, result.finished))
+                self.outputs.append(Output(job.id, tokens, logprobs, result.finished))
                 seen += len(tokens)
         except asyncio.CancelledError:
             result.abort()
             raise
 
     def abort(self, ids: list[int]) -> None:
-        for task in filter(None, (self._tasks.pop(number, None) for number in ids)):
+        for task in filter(None, (self.tasks.pop(number, None) for number in ids)):
             task.cancel()
-        self._loop.run_until_complete(asyncio.sleep(0))
-
-    def step(self) -> list[Output]:
-        self._loop.run_until_complete(asyncio.sleep(0.01))
-        for number in [number for number, task in self._tasks.items() if task.done()]:
-            self._tasks.pop(number).result()
-        outputs, self._outputs = self._outputs, []
-        self._heard = time.monotonic() if outputs else self._heard
-        if time.monotonic() - self._heard > self.launch.patience_s:
-            raise TimeoutError(f"no token in {self.launch.patience_s:g} s (cluster.hang_timeout_s)")
-        return outputs
+        self.run(asyncio.sleep(0))
 
     def begin_refit(self) -> None:
         if self._asleep:
@@ -94,7 +79,7 @@ class TrtllmEngine(Engine):
     def end_refit(self) -> None:
         if self._asleep:
             self._llm._collective_rpc("wakeup", args=(_CACHE,))
-        self._asleep, self._heard = False, time.monotonic()
+        self._asleep, self.heard = False, time.time()
         self._llm._collective_rpc("update_weights", args=(None,))  # finishes the layers, and resets the prefix cache
 
     def sleep(self) -> None:
