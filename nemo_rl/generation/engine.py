@@ -1,6 +1,7 @@
 """What a generation back end implements. An `Engine` lives in a process of its own, and deals in plain data."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +58,8 @@ class Job:
     """One sample to draw. Its randomness depends on `seed` (below 2**63) and the token's position alone.
 
     An engine may go on past a stop token if it reports as it goes, since the job is then aborted. With `stream` it
-    must report as it goes. Jobs of different `version` must not share cached keys and values.
+    must report as it goes. Jobs of different `version` must not share cached keys and values. `banned` has the token
+    sequences of bad words, and is empty for an engine whose `Plan` does not take them.
     """
 
     id: int
@@ -70,6 +72,7 @@ class Job:
     stream: bool
     version: int
     pictures: tuple[Picture, ...] = ()
+    banned: Sequence[list[int]] = ()
 
 
 @dataclass(frozen=True)

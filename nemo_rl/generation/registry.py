@@ -12,6 +12,7 @@ from nemo_rl.cluster.venvs.catalogue import venv
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.grpo import AsyncConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.tree import show
 from nemo_rl.data.tokenizer import text_only
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends.builtin.worker import Worker
@@ -65,6 +66,11 @@ def problems(setting: Setting, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterat
         yield (
             f"policy.is_vlm=true, but images are not passed to {hosted.title}; "
             "override with policy.generation.backend=vllm or builtin"
+        )
+    if generation.bad_words and not hosted.takes_bad_words:
+        yield (
+            f"policy.generation.bad_words={show(generation.bad_words)}, but they are not passed to {hosted.title}; "
+            "override with policy.generation.bad_words=null, or policy.generation.backend=vllm or builtin"
         )
     for key, off in {"top_k": None, "top_p": 1.0, "val_top_k": None, "val_top_p": 1.0}.items():
         if not hosted.filters and (value := getattr(generation, key)) not in (None, off):

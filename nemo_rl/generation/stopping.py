@@ -1,4 +1,4 @@
-"""What ends a sample before its length does."""
+"""What ends a sample before its length does, and what it may not say."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -10,9 +10,11 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.loading import model_folder
 
+_MOST_BANNED_TOKENS = 1024  # vLLM's limit
+
 
 class StopRule:
-    """The recipe's stop tokens and strings, and the model's own end tokens."""
+    """The recipe's stop tokens, stop strings and bad words, and the model's own end tokens."""
 
     def __init__(self, policy: PolicyConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         generation = policy.generation
@@ -25,6 +27,14 @@ class StopRule:
             )
         if not generation.ignore_eos:
             self.token_ids.update(_end_tokens(policy, config, tokenizer))
+        texts = [space + word for word in generation.bad_words or () for space in ("", " ")]
+        spellings = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        self.banned = [ids for ids in spellings if ids and max(ids) < vocabulary]  # the model cannot say the others
+        if (count := sum(map(len, self.banned))) > _MOST_BANNED_TOKENS:
+            raise UserError(
+                f"policy.generation.bad_words come to {count} tokens, each with and without a space before it; "
+                f"shorten them to {_MOST_BANNED_TOKENS}"
+            )
         self.strings = generation.stop_strings or []
         self._tokenizer = tokenizer
         self._known_ids = len(tokenizer)
@@ -39,6 +49,10 @@ class StopRule:
             return False
         text = self._recent_text(completion)
         return any(string in text for string in self.strings)
+
+    def barred(self, completion: list[int]) -> list[int]:
+        """The tokens that would complete a bad word."""
+        return [ids[-1] for ids in self.banned if len(ids) == 1 or completion[1 - len(ids) :] == ids[:-1]]
 
     def _recent_text(self, completion: Sequence[int]) -> str:
         # A model's vocabulary may be larger than its tokenizer's. The extra ids have no text.

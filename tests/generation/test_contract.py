@@ -6,6 +6,7 @@ import math
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -247,6 +248,26 @@ def test_a_stop_string_ends_a_sample_across_tokens_and_ids_that_the_tokenizer_la
 def test_a_stop_string_in_the_prompt_ends_nothing(generator, tiny_model):
     engine = generator(tiny_model(), with_logits(tiny_model(), {B: 0}), stop_strings=["ab"])
     assert tokens(engine.generate([Request([A, B, A], [0], 3)], Sampling())) == [[[B, B, B]]]
+
+
+def test_bad_words_are_never_drawn_and_the_other_tokens_share_their_probability(
+    generator, rounding, backend, tiny_model
+):
+    if backend not in ("builtin", "vllm"):
+        with pytest.raises(UserError, match=r"bad_words=null"):
+            generator(tiny_model(), bad_words=["ab"])
+        return
+    C, D = tiny.tokenizer().encode("cd")
+    weights = with_logits(tiny_model(), {A: math.log(0.3), B: math.log(0.2), C: math.log(0.1), D: math.log(0.4)})
+    engine = generator(tiny_model(), weights, bad_words=["ab", "d", "cca"])
+    # The prompt's last token starts no word.
+    (drawn,) = engine.generate([Request([A], range(400), 3)], Sampling())
+    texts = [tiny.tokenizer().decode(completion.token_ids) for completion in drawn]
+    assert set(texts) == {text for text in map("".join, product("abc", repeat=3)) if "ab" not in text} - {"cca"}
+    chances = {text: math.exp(sum(completion.logprobs)) for text, completion in zip(texts, drawn, strict=True)}
+    for text, chance in {"aac": 3 / 6 * 3 / 4 * 1 / 4, "bbb": (2 / 6) ** 3, "ccb": 1 / 6 * 1 / 6 * 2 / 3}.items():
+        assert chances[text] == pytest.approx(chance, rel=1e-4 + rounding)
+    assert samples(engine, 1, 2, temperature=0)[0].token_ids == [A, A]
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_p": 0.5}])

@@ -90,7 +90,7 @@ def test_an_engine_ends_with_a_worker_that_is_killed():
         ({"backend": "sglang", "sglang_cfg": {"ep_size": 2}}, "ep_size=2 must divide tp_size=1"),
         ({"backend": "vllm", "vllm_cfg": {"pipeline_parallel_size": 3}}, "takes 3 workers.*not divide the 4"),
         ({"backend": "vllm", "vllm_cfg": {"tensor_parallel_size": 8}}, "does not divide the model's 4 attention heads"),
-        ({"backend": "vllm", "vllm_cfg": {"expert_parallel_size": 2}}, "use 1 or 1"),
+        ({"backend": "sglang", "bad_words": ["<image>"]}, "bad_words=.*<image>.*not passed to SGLang"),
         ({"backend": "vllm", "vllm_kwargs": {"logprobs_mode": "raw_logprobs"}}, "vllm_kwargs.logprobs_mode is set"),
     ],
 )
@@ -100,6 +100,15 @@ def test_an_engine_that_cannot_run_is_refused_before_anything_is_built(tiny_mode
 
     with pytest.raises(UserError, match=message):
         registry.build_generator(setting(tiny_model(), **generation).policy, NoWorkers(), tiny.tokenizer())
+
+
+@pytest.mark.parametrize(("tp", "ep", "times"), [(2, 2, None), (2, 8, 4), (1, 4, 4)])
+def test_vllm_spreads_experts_over_one_engine_and_says_so_once_if_more_was_asked(tiny_model, caplog, tp, ep, times):
+    sizes = {"tensor_parallel_size": tp, "expert_parallel_size": ep}
+    for _ in range(2):
+        plan = registry.plan(setting(tiny_model("qwen3_moe"), "cuda", vllm_cfg=sizes))
+    assert (plan.size, plan.options["enable_expert_parallel"], plan.problems) == (tp, tp > 1, [])
+    assert [f"holds {times} times as many experts" in line for line in caplog.messages] == [True] * bool(times)
 
 
 def test_a_back_end_must_be_an_engine(tiny_model):

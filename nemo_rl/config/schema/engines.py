@@ -22,7 +22,7 @@ class VllmConfig(Section):
     pipeline_parallel_size: PositiveInt = 1
     """Workers that divide one engine's layers."""
     expert_parallel_size: PositiveInt = 1
-    """1, or `tensor_parallel_size` to give each of those workers whole experts."""
+    """Above 1, each of the `tensor_parallel_size` workers has whole experts. Any size but that one gets a warning."""
     distributed_executor_backend: Literal["mp", "external_launcher"] | None = None
     """`external_launcher` (SPMD) runs one vLLM process for each worker. It is the default if an engine spans nodes."""
     gpu_memory_utilization: float = Field(default=0.6, gt=0, le=1)

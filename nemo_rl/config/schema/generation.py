@@ -39,6 +39,8 @@ class EngineConfig(Section):
     """Ids that end a sample, besides the tokenizer's end token and all those of the model's configs."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
     """Texts that end a sample. The token that completes one is kept."""
+    bad_words: list[Annotated[str, Field(min_length=1)]] | None = Field(default=None, max_length=64)
+    """Up to 64 texts whose tokens are never sampled in a row. On vLLM and the built-in engine."""
     ignore_eos: bool = False
     """Go on past the model's own end tokens, as benchmarks do. `stop_token_ids` and `stop_strings` still apply."""
     builtin_cfg: BuiltinConfig = BuiltinConfig()

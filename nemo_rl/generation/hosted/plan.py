@@ -47,6 +47,7 @@ class Plan:
     filters: bool = True
     tempers: bool = True
     takes_images: bool = False
+    takes_bad_words: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)

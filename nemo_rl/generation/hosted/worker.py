@@ -218,6 +218,7 @@ class HostWorker:
             stream=bool(stop.strings or self._hosting.recompute or (ignore_eos and stop.token_ids)),
             version=self._version,
             pictures=sample.pictures,
+            banned=stop.banned,
         )
 
     def _hear(self, output: Output) -> dict[int, list[Completion]]:

@@ -58,6 +58,8 @@ def scene_of(groups: Sequence[Group], device: torch.device) -> Scene | None:
 
 def extend(samples: Sequence[Sample], logits: Tensor, sampling: Sampling, stop: StopRule) -> None:
     """Add a token to each sample, from [samples, vocabulary] logits or one row for all, and mark those that end."""
+    for row, sample in enumerate(samples[: len(logits)] if stop.banned else ()):
+        logits[row, stop.barred(sample.token_ids)] = -torch.inf
     drawn = draw(logits, sampling, [s.seed for s in samples], [len(s.token_ids) for s in samples])
     for sample, token, logprob in zip(samples, *drawn, strict=True):
         sample.token_ids.append(token)

@@ -51,6 +51,7 @@ class VllmEngine(Engine):
             max_tokens=job.max_new_tokens,
             stop_token_ids=job.stop_token_ids,
             ignore_eos=True,  # the end tokens are among the stop tokens
+            _bad_words_token_ids=list(job.banned),  # `bad_words` would need vLLM to load the tokenizer
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA if job.stream else RequestOutputKind.FINAL_ONLY,

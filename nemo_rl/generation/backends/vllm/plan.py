@@ -1,8 +1,21 @@
 """`vllm_cfg` and `vllm_kwargs` as vLLM's arguments."""
 
+import logging
+from functools import cache
+
 from nemo_rl.generation.hosted.plan import Plan, Setting, layout_problems, overridden
 
 _FIXED = ("model", "dtype", "max_model_len", "enable_sleep_mode", "worker_extension_cls", "data_parallel_size")
+
+
+@cache  # a run makes its plan several times
+def _announce_experts(asked: int, tp: int) -> None:
+    """More would take vLLM's data parallelism, whose replicas must all step and be refitted together."""
+    logging.getLogger(__name__).warning(
+        f"policy.generation.vllm_cfg.expert_parallel_size={asked} is taken as {tp}, the tensor_parallel_size. The "
+        f"model is the same, but each worker holds {asked / tp:g} times as many experts; "
+        "if they do not fit, raise tensor_parallel_size."
+    )
 
 
 def plan(setting: Setting) -> Plan:
@@ -14,7 +27,7 @@ def plan(setting: Setting) -> Plan:
     options = {
         "tensor_parallel_size": tp,
         "pipeline_parallel_size": cfg.pipeline_parallel_size,
-        "enable_expert_parallel": cfg.expert_parallel_size > 1,
+        "enable_expert_parallel": min(cfg.expert_parallel_size, tp) > 1,
         "distributed_executor_backend": executor,
         "gpu_memory_utilization": cfg.gpu_memory_utilization,
         "enforce_eager": cfg.enforce_eager or setting.device == "cpu",
@@ -38,10 +51,7 @@ def plan(setting: Setting) -> Plan:
         *overridden("vllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if cfg.expert_parallel_size not in (1, tp):
-        problems.append(
-            f"policy.generation.vllm_cfg.expert_parallel_size={cfg.expert_parallel_size} needs vLLM's own data "
-            f"parallelism, which is not built; use 1 or {tp}, the tensor_parallel_size"
-        )
+        _announce_experts(cfg.expert_parallel_size, tp)
     for key in ("temperature", "val_temperature"):
         if (value := getattr(setting.policy.generation, key) or 0) > 2:
             problems.append(f"policy.generation.{key}={value:g} is more than vLLM takes; use at most 2")
@@ -72,6 +82,7 @@ def plan(setting: Setting) -> Plan:
         precision=cfg.precision,
         max_length=cfg.max_model_len,
         takes_images=True,
+        takes_bad_words=True,
         options=(for_images if policy.is_vlm else {}) | options | kwargs,
         variables=variables | {name: str(value) for name, value in (cfg.env_vars or {}).items()},
         problems=problems,
