@@ -122,7 +122,6 @@ _TRAINING: _Table = {
     "grpo.async_grpo": {"max_generation_failures": Only(0)},
     "grpo.adv_estimator": {
         "normalize_rewards": Same("grpo.normalize_rewards"),
-        "use_leave_one_out_baseline": Same("grpo.use_leave_one_out_baseline"),
         "reward_weights": NOT_BUILT,
     },
     "distillation": {"val_batch_size": HINT},
@@ -221,7 +220,7 @@ _TRAINING: _Table = {
         "real_quant use_async_rollouts": Only(False),
         "real_quant_export_cpu_offload real_quant_ignore": Under("policy.generation.real_quant"),
         "refit_cfg": Under("policy.generation.refit_transport", off=None),
-        "bad_words quant_cfg refit_transport": NOT_BUILT,
+        "quant_cfg refit_transport": NOT_BUILT,
     },
     "policy.generation.vllm_cfg": _VLLM | {"enable_expert_parallel": HINT},
     "policy.generation.sglang_cfg": {

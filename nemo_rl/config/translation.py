@@ -15,6 +15,7 @@ def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
     for model in ("policy", "value"):
         _fused_adam(lookup(tree, f"{model}.optimizer"), f"{model}.optimizer", hints)
     _async_rl(tree, hints)
+    _leave_one_out(tree, hints)
     return tree
 
 
@@ -26,6 +27,14 @@ def _fused_adam(optimizer: Any, key: str, hints: list[str]) -> None:
         kwargs = {name: value for name, value in kwargs.items() if name not in dropped}
         optimizer["name"] = "torch.optim.AdamW" if kwargs.pop("adam_w_mode", True) else "torch.optim.Adam"
         optimizer["kwargs"] = {"weight_decay": 0.0, **kwargs, "fused": True}  # AdamW's own default would decay
+
+
+def _leave_one_out(tree: dict[str, Any], hints: list[str]) -> None:
+    """NeMo-RL's bases pass `grpo`'s key on to the estimator's by interpolation, and some recipes set only that."""
+    name, estimator = "use_leave_one_out_baseline", lookup(tree, "grpo.adv_estimator")
+    if isinstance(estimator, dict) and (own := estimator.pop(name, None)) is not None:
+        hints += [f"grpo.{name}"] * (tree["grpo"].get(name, own) != own)
+        tree["grpo"][name] = own
 
 
 def _async_rl(tree: dict[str, Any], hints: list[str]) -> None:

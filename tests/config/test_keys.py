@@ -238,6 +238,15 @@ def test_a_key_is_implemented_by_adding_it_to_the_schema(write):
     assert load_recipe(path, ["policy.model_name=tiny"], Extended).recipe.reward_penalties.penalize_unwanted_tokens
 
 
+def test_the_estimators_leave_one_out_decides(load, problems):
+    key, own = "grpo.use_leave_one_out_baseline", "++grpo.adv_estimator.use_leave_one_out_baseline"
+    loaded = load(f"{key}=true", f"{own}=false")
+    assert (loaded.recipe.grpo.use_leave_one_out_baseline, loaded.hints) == (False, [key])
+    loaded = load(f"{key}=false", f"{own}=${{{key}}}")
+    assert (loaded.recipe.grpo.use_leave_one_out_baseline, loaded.hints) == (False, [])
+    assert "use_leave_one_out_baseline=often" in problems(f"{own}=often")[0]
+
+
 def test_transformer_engines_fused_adam_is_fused_adamw(load):
     name = "policy.optimizer.name=transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"
     loaded = load(
