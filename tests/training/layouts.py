@@ -59,10 +59,11 @@ class Case:
     algorithm: str = "grpo"
     lora: bool = False
     share: bool = True
+    table = LAYOUTS
 
     @property
     def workers(self):
-        return LAYOUTS[self.layout][0]
+        return self.table[self.layout][0]
 
     @property
     def column(self):

@@ -2,7 +2,6 @@
 
 import functools
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,7 +10,8 @@ from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.metrics import values
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
-from tests.training import oracle
+from tests.training import layouts, oracle
+from tests.training.layouts import LR, STEPS
 
 TOLERANCE = 1e-4
 TP, PP, CP = {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}, {"context_parallel_size": 2}
@@ -36,26 +36,14 @@ LAYOUTS = {
 DENSE = [name for name in LAYOUTS if "EP" not in name]
 # One micro-batch for each rank, and several of uneven length.
 PACKINGS = [{"train_mb_tokens": 2048}, {"train_mb_tokens": 31}]
-STEPS, LR = 3, 1e-3
 
 
-@dataclass(frozen=True)
-class Case:
-    family: str
-    layout: str
-    algorithm: str = "grpo"
-    lora: bool = False
-
-    @property
-    def workers(self):
-        return LAYOUTS[self.layout][0]
+class Case(layouts.Case):
+    table = LAYOUTS
 
     @property
     def column(self):
         return f"{self.family} {self.algorithm}{'+lora' * self.lora}"
-
-    def __str__(self):
-        return f"{self.family}-{self.algorithm}{'-lora' * self.lora}-{self.layout}"
 
 
 def matrix():
