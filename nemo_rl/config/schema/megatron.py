@@ -97,12 +97,19 @@ class MegatronConfig(Section):
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
     """What routers compute in. By default, `policy.precision`."""
     moe_router_load_balancing_type: Literal["none", "aux_loss"] = "none"
-    """No balancing loss is built, so a mixture of experts takes `aux_loss` only with `moe_aux_loss_coeff=0`."""
+    """`aux_loss` adds each router's balancing loss, taken for each sample. A dense model has none."""
     moe_aux_loss_coeff: NonNegativeFloat | None = None
-    """See `moe_router_load_balancing_type`."""
+    """That loss's weight. By default, the model's `router_aux_loss_coef`."""
     optimizer: MegatronOptimizerConfig | None = None
     """Replaces `policy.optimizer`."""
     scheduler: MegatronSchedulerConfig | None = None
     """Replaces `policy.scheduler`, and like it steps once for each rollout."""
     peft: PeftConfig = PeftConfig()
     fp8_cfg: FP8Config = FP8Config()
+
+    def balancing_weight(self, model_config: object) -> float:
+        """That of the routers' loss, or 0 if there is none."""
+        own = getattr(model_config, "router_aux_loss_coef", None)
+        if own is None or not self.enabled or self.moe_router_load_balancing_type == "none":
+            return 0.0
+        return own if self.moe_aux_loss_coeff is None else self.moe_aux_loss_coeff

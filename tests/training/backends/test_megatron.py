@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from nemo_rl.cli.main import main
 from nemo_rl.cluster.local import LocalGroup
@@ -195,6 +196,40 @@ def test_router_replay_trains_with_the_experts_that_were_first_chosen(make, tiny
     assert_gradients(trainer, model, batch)
 
 
+@pytest.mark.parametrize(
+    ("layout", "cfg", "changes"),
+    [
+        ("CP 2", {}, {}),
+        pytest.param("EP 2", {}, {"share_prefixes": False}, marks=nightly),
+        ("TP 2+SP", {"moe_router_dtype": "fp64"}, {}),
+        pytest.param("DP 2", {}, {"sequence_packing": {"train_mb_tokens": 2048}}, marks=nightly),
+        ("PP 2, recomputed", {}, {}),
+        pytest.param(
+            "PP 2, recomputed", {"recompute_granularity": "selective", "recompute_modules": ["moe"]}, {}, marks=nightly
+        ),
+    ],
+    ids=str,
+)
+def test_the_balancing_loss_is_that_of_each_sample_alone(make, tiny_model, layout, cfg, changes):
+    cfg = cfg | {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.3}
+    trainer = make(tiny_model("qwen3_moe"), layout, cfg=cfg, **{"sequence_packing": {"train_mb_tokens": 31}} | changes)
+    model = tiny.plain(tiny_model("qwen3_moe"))
+    batch = oracle.grpo_batch(model)
+    batch.samples["advantages"][:3] = 0  # a group that would otherwise skip the backward pass
+    batch.rows("token_loss_mask")[-1].zero_()  # and a sample that does not count
+    layers = [model(ids[None], output_router_logits=True).router_logits for ids in batch.rows("token_ids")[:-1]]
+    # Transformers' function counts each of a token's two experts in full, and Megatron's as a half.
+    losses = torch.stack([torch.stack([load_balancing_loss_func((x,), 4, 2) / 2 for x in own]) for own in layers])
+    main = oracle.loss(model, batch, kl=0)
+
+    metrics = values(trainer.backward(batch, oracle.grpo_loss(kl=0)))
+    assert metrics["load_balancing_loss"] == pytest.approx(losses.mean().item(), rel=1e-5)
+    assert metrics["loss"] == pytest.approx(main.item(), rel=1e-5)
+    expected = oracle.gradients(model, main + 0.3 * losses.sum(1).mean())
+    error, name = oracle.worst_error(oracle.gathered(trainer, "gradients"), expected)
+    assert error < 1e-5, name
+
+
 def test_an_adapter_on_one_stage_alone_is_trained(make, tiny_model):
     peft = {"enabled": True, "target_modules": ["*.layers.1.self_attention.linear_qkv"], "exclude_modules": ["k_proj"]}
     trainer = make(tiny_model(), "PP 2", cfg={"peft": peft}, optimizer={"kwargs": {"lr": 1e-2}})
@@ -252,7 +287,15 @@ def on_two(clusters, monkeypatch):
     ("family", "overrides"),
     [
         ("gemma3", ["tensor_model_parallel_size=2", "sequence_parallel=true", "peft.enabled=true"]),
-        ("qwen3_moe", ["pipeline_model_parallel_size=2", "freeze_moe_router=true"]),
+        (
+            "qwen3_moe",
+            [
+                "pipeline_model_parallel_size=2",
+                "freeze_moe_router=true",
+                "moe_router_load_balancing_type=aux_loss",
+                "moe_aux_loss_coeff=1",
+            ],
+        ),
     ],
 )
 def test_verify_compares_megatron_with_automodel(on_two, tiny_model, tmp_path, capsys, family, overrides):

@@ -33,7 +33,6 @@ def policy_of(folder, cfg, **changes):
         ("llama", 2, PP, {"hf_config_overrides": {"num_hidden_layers": 3}}, "leaves 3 of the model's 3 layers for 2"),
         ("llama", 2, PP | {"num_layers_in_first_pipeline_stage": 2}, {}, "leaves 0 of the model's 2 layers for 1"),
         ("qwen3_moe", 2, TP, {}, f"needs {KEY}.sequence_parallel=true"),
-        ("qwen3_moe", 1, {"moe_router_load_balancing_type": "aux_loss"}, {}, "which is not built; set it to none"),
         ("llama", 2, {}, {"dtensor_cfg": {"tensor_parallel_size": 2}}, f"set {KEY}.tensor_model_parallel_size instead"),
         ("llama", 1, {}, {"dtensor_cfg": {"lora_cfg": {"enabled": True}}}, f"set {KEY}.peft instead"),
         ("llama", 1, {}, {"optimizer": {"name": "torch.optim.Adafactor"}}, "is not one of Megatron's"),
@@ -53,7 +52,7 @@ def test_what_megatron_cannot_do_is_refused_by_name(tiny_model, family, workers,
     ("family", "cfg", "changes"),
     [
         ("llama", {"moe_router_load_balancing_type": "aux_loss", "fp8_cfg": {"enabled": True}}, {"precision": "auto"}),
-        ("qwen3_moe", SP | {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0}, {}),
+        ("qwen3_moe", SP | {"moe_router_load_balancing_type": "aux_loss"}, {}),
         ("gemma3", {}, {"dtensor_cfg": {"enabled": False, "cpu_offload": True}}),
     ],
 )
@@ -61,6 +60,21 @@ def test_what_does_nothing_or_has_its_device_is_accepted_without_importing_megat
     policy = policy_of(tiny_model(family), cfg, **changes)
     assert layout.problems(policy, 2, load_config(policy), "cuda") == []
     assert training_extra(policy) == "mcore" and "megatron.core" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("family", "cfg", "weight"),
+    [
+        ("qwen3_moe", {}, 0.001),
+        ("qwen3_moe", {"moe_aux_loss_coeff": 0}, 0),
+        ("qwen3_moe", {"moe_aux_loss_coeff": 0.5, "moe_router_load_balancing_type": "none"}, 0),
+        ("qwen3_moe", {"enabled": False}, 0),
+        ("llama", {"moe_aux_loss_coeff": 0.5}, 0),
+    ],
+)
+def test_the_balancing_loss_has_the_models_own_weight_unless_the_recipe_gives_one(tiny_model, family, cfg, weight):
+    policy = policy_of(tiny_model(family), {"moe_router_load_balancing_type": "aux_loss"} | cfg)
+    assert policy.megatron_cfg.balancing_weight(load_config(policy)) == weight
 
 
 @pytest.mark.parametrize(

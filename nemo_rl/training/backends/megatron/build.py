@@ -59,6 +59,8 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Part:
     for layer in model.decoder.layers:
         if has_post_norms(twin):
             layers.add_post_norms(layer, provider)
+        if policy.megatron_cfg.balancing_weight(spec.config):
+            layers.add_balancing_loss(layer)
         if policy.router_replay.enabled:
             replay_routes(layer, layer.layer_number - 1, quirks.experts(spec.config), layers.CARRIER)
     model.to(device)
@@ -126,7 +128,7 @@ def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.de
         "moe_grouped_gemm": te,
         "moe_permute_fusion": te,
         **dict.fromkeys(("apply_rope_fusion", "gradient_accumulation_fusion", "cross_entropy_loss_fusion"), False),
-        "moe_router_load_balancing_type": "none",
+        "moe_router_load_balancing_type": "none",  # `Balance` takes its place
         "moe_aux_loss_coeff": 0.0,
         "moe_router_dtype": cfg.moe_router_dtype,
         "moe_token_dispatcher_type": "alltoall",  # `allgather` needs as many tokens on each rank as on the others

@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 
 from nemo_rl.models.hook import spec_of
+from nemo_rl.training.backends.megatron.balance import Balance
 from nemo_rl.training.backends.megatron.build import Part
 from nemo_rl.training.backends.megatron.layers import CARRIER, RowContext, as_column
+from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.forward import Forward, Pass
-from nemo_rl.training.mesh import Mesh
 from nemo_rl.training.spec import ModelSpec
 
 
 class MegatronForward(Forward):
-    def __init__(self, part: Part, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
+    def __init__(self, part: Part, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> None:
         super().__init__(spec, mesh, device)
-        self._model, self._spec = part.model, spec
+        self._model, self._spec, self._row_group = part.model, spec, mesh.groups.tp_cp
+        self.balancing = 0.0  # the weight of each sample's balancing loss, while a loss is being taken
+        self.imbalances: list[Tensor] = []  # that loss, for each layer and micro-batch since
         self._specs = [spec_of(layer.self_attn) for layer in part.twin.model.layers]
         self._padding: int | None = part.twin.get_input_embeddings().padding_idx
         self._rotary = part.twin.model.rotary_emb.to(device)
@@ -38,8 +41,12 @@ class MegatronForward(Forward):
             hidden = as_column(received)
             self._model.set_input_tensor(hidden)
         rotations = {kind: self._rotary(hidden, positions, *kind) for kind in set(self._kinds)}
-        context = RowContext(work.attender, self._specs, [rotations[kind] for kind in self._kinds])
+        balance = None
+        if self.balancing:
+            balance = Balance(work, self.offsets(work.attender), self._row_group, self.balancing)
+        context = RowContext(work.attender, self._specs, [rotations[kind] for kind in self._kinds], balance)
         hidden = self._model.decoder(hidden, attention_mask=None, **{CARRIER: context})
+        self.imbalances += balance.losses.values() if balance else ()
         self._model.set_input_tensor(None)
         return hidden.transpose(0, 1)
 

@@ -20,6 +20,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from nemo_rl.models.attention.row import RowAttender
 from nemo_rl.models.hook import AttentionSpec
+from nemo_rl.training.backends.megatron.balance import Balance
 
 CARRIER = "attention_bias"
 """The one argument that reaches each layer's attention untouched, also when the layer is computed again."""
@@ -32,6 +33,7 @@ class RowContext:
     attender: RowAttender
     specs: list[AttentionSpec]
     rotations: list[tuple[Tensor, Tensor]]
+    balance: Balance | None
 
     @property
     def routes(self) -> dict[int, Tensor]:
@@ -104,6 +106,18 @@ def block_spec(config: Any) -> Any:
     )
     layers = [ModuleSpec(TransformerLayer, submodules=layer)] * get_num_layers_to_build(config)
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)
+
+
+def add_balancing_loss(layer: Any) -> None:
+    """Before the experts' block, which selective recomputation runs again without the layer's arguments."""
+    balance: Balance | None = None
+
+    def enter(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal balance
+        balance = kwargs[CARRIER].balance
+
+    layer.register_forward_pre_hook(enter, with_kwargs=True)
+    layer.mlp.register_forward_pre_hook(lambda mlp, args: balance.attach(mlp.router, *args) if balance else None)
 
 
 def add_post_norms(layer: Any, config: Any) -> None:

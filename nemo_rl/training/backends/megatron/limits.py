@@ -116,15 +116,8 @@ def _model(cfg: MegatronConfig, config: PreTrainedConfig) -> Iterator[str]:
     for name, width in widths.items():
         if width % tp and not heads % tp:
             yield f"{_KEY}.tensor_model_parallel_size={tp} does not divide the model's {width} {name}; lower it"
-    if not quirks.experts(config):
-        return
-    if tp > 1 and not cfg.sequence_parallel:
+    if quirks.experts(config) and tp > 1 and not cfg.sequence_parallel:
         yield f"{_KEY}.tensor_model_parallel_size={tp} on a mixture of experts needs {_KEY}.sequence_parallel=true"
-    if cfg.moe_router_load_balancing_type != "none" and cfg.moe_aux_loss_coeff != 0:
-        yield (
-            f"{_KEY}.moe_router_load_balancing_type=aux_loss asks for a loss that depends on the micro-batches, "
-            "which is not built; set it to none"
-        )
 
 
 def _stages(cfg: MegatronConfig, layers: int) -> Iterator[str]:

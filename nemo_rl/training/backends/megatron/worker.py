@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from nemo_rl.cluster import progress
 from nemo_rl.cluster.interface import Rank
+from nemo_rl.objectives.interface import Denominator, Loss
 from nemo_rl.training import shards
 from nemo_rl.training.backends.megatron.build import build, has_post_norms
 from nemo_rl.training.backends.megatron.forward import MegatronForward
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.backends.megatron.optimizer import MegatronOptimizer, Scheduler, Shard
 from nemo_rl.training.initial import InitialWeights
+from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.saving import Snapshot, read_scalars, read_tensors
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.worker import Worker
@@ -43,6 +45,8 @@ def _state(key: str) -> _Field:
 
 
 class MegatronWorker(Worker):
+    forward: MegatronForward
+
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
         self._mesh = mesh = MegatronMesh(spec.policy.megatron_cfg)
         self._part = part = build(spec, mesh, rank.device)
@@ -66,6 +70,17 @@ class MegatronWorker(Worker):
             for name, ours in zip(names, _BLOCKS, strict=True):
                 blocks[f"model.layers.{layer.layer_number - 1}.{name}"] = getattr(layer, ours)
         return {name: module for name, module in blocks.items() if module is not None}
+
+    def sums(
+        self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
+    ) -> dict[tuple[str, Denominator], float]:
+        forward, config = self.forward, self.spec.config
+        forward.balancing = self.spec.policy.megatron_cfg.balancing_weight(config) / max(counts["samples"], 1)
+        totals = super().sums(forward_only, trained, loss, counts)
+        if forward.imbalances:  # every rank has a part of its own, and the driver adds them up
+            totals["load_balancing_loss", "samples"] = float(sum(forward.imbalances)) / config.num_hidden_layers
+        forward.balancing, forward.imbalances = 0.0, []
+        return totals
 
     # Updates.
 
