@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import notices
@@ -125,7 +126,7 @@ class Source:
         kind: Kind,
         *,
         default_env: str = "math",
-        own_rewards: Mapping[str, list[str]],
+        own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
         images: bool = False,
     ) -> None:
         self.key, self._takes_images = key, images
