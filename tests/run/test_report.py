@@ -197,3 +197,17 @@ def test_bad_input_is_named(tmp_path, monkeypatch, capsys, content, more, messag
         (tmp_path / "metrics.jsonl").write_text(content)
     assert main(["report", ".", *more]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["validation/loss", "validation-default/loss", "validation-math500/accuracy"])
+def test_every_validation_sets_result_heads_the_page(tmp_path, report, name):
+    page = report(write_run(tmp_path, [{"train/loss": 1, name: 0.25, "validation/avg_length": 7}]))
+    assert page.texts("th")[4:] == [name, "train/loss"]
+    assert page.texts("figcaption")[:2] == [name, "train/loss"]
+
+
+def test_a_tilde_in_the_reports_path_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert main(["report", str(write_run(tmp_path, [HEALTHY])), "--output=~/mine.html"]) == 0
+    assert (tmp_path / "home/mine.html").is_file()

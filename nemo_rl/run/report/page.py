@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -13,16 +14,15 @@ import jinja2
 
 from nemo_rl.config.files import leaves
 from nemo_rl.config.tree import show
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, printable
 from nemo_rl.run.report import chart
 from nemo_rl.run.report.findings import findings
 from nemo_rl.run.report.folder import RunFolder
-from nemo_rl.run.terminal import printable
 
 logger = logging.getLogger(__name__)
 
 MAX_RUNS, MAX_CHARACTERS, BINS = 10, 4000, 8
-_RESULTS = ("train/reward", "validation/accuracy", "validation/val_loss", "validation-default/accuracy", "train/loss")
+_VALIDATION = re.compile(r"validation(-.+)?/(accuracy|loss|val_loss)")
 _HEALTH = ("accuracy", "approx_entropy", "mean_gen_tokens_per_sample", "grad_norm")
 _TIMING, _TOTAL = "timing/train/", "timing/train/total_step_time"
 
@@ -34,7 +34,8 @@ def write_page(runs: Sequence[RunFolder], output: Path) -> None:
         raise UserError(f"the report would be written to {output}; name a file that ends in .html")
     views = [_view(run, name) for run, name in zip(runs, _names(runs), strict=True)]
     names = sorted({name for run in runs for name in run.metrics})
-    main = [name for name in (*_RESULTS, *(f"train/{name}" for name in _HEALTH)) if name in names]
+    results = [name for name in ("train/reward", *filter(_VALIDATION.fullmatch, names), "train/loss") if name in names]
+    main = results + [name for own in _HEALTH if (name := f"train/{own}") in names]
     last = max(run.last_step for run in runs)
     charts = {name: chart.chart(name, [run.metrics.get(name, {}) for run in runs], last) for name in names}
     settings = [leaves(run.config) for run in runs]
@@ -46,7 +47,7 @@ def write_page(runs: Sequence[RunFolder], output: Path) -> None:
     environment.filters |= {"text": _text, "show": lambda value: "" if value is ... else printable(show(value))}
     page = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).render(
         runs=views,
-        results=[name for name in _RESULTS if name in names],
+        results=results,
         main=[charts.pop(name) for name in main],
         others=list(charts.values()),
         phases=list(dict.fromkeys(phase for view in views for phase in view["phases"])),
