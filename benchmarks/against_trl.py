@@ -22,8 +22,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import sides
 
-# name: (steps, TRL's micro-batch sizes on a CPU)
-WORKLOADS = {"grpo": (3, [4]), "grpo-long": (2, [2]), "sft": (5, [1, 2, 4]), "dpo": (5, [1, 2, 4])}
+# name: (steps; and on a CPU, TRL's micro-batch sizes in samples and ours in tokens)
+WORKLOADS = {
+    "grpo": (3, [4], 1024),
+    "grpo-long": (2, [2], 1152),
+    "sft": (5, [1, 2, 4], 1152),
+    "dpo": (5, [1, 2, 4], 1152),
+}
 PHASES = ("generation", "reference", "training")
 
 
@@ -54,7 +59,7 @@ def read_rows(workload: str, args: argparse.Namespace) -> list[dict[str, Any]]:
 
 def measure(workload: str, args: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
     """Each side's steps."""
-    steps, sizes = WORKLOADS[workload]
+    steps, sizes, tokens = WORKLOADS[workload]
     steps, algorithm = args.steps or (2 if args.quick else steps), workload.partition("-")[0]
     per_step = (sides.PROMPTS if algorithm == "grpo" else sides.BATCH) // (4 if args.quick else 1)
     rows = read_rows(workload, args)[: per_step * (steps + 1)]
@@ -65,7 +70,7 @@ def measure(workload: str, args: argparse.Namespace) -> dict[str, list[dict[str,
     context, pipes, starts, results = multiprocessing.get_context("spawn"), {}, {}, {name: [] for name in runners}
     with tempfile.TemporaryDirectory() as folder:
         for name, size in runners.items():
-            job = sides.Job(algorithm, args.model, rows, per_step, steps, Path(folder, name), args.gpu, size)
+            job = sides.Job(algorithm, args.model, rows, per_step, steps, Path(folder, name), args.gpu, size or tokens)
             (pipes[name], far_end), variables, start = context.Pipe(), dict(os.environ), time.perf_counter()
             os.environ |= sides.TRL_ALLOCATOR if size else {}
             context.Process(target=sides.trl if size else sides.ours, args=(job, far_end), daemon=True).start()

@@ -29,7 +29,7 @@ class Job:
     steps: int
     folder: Path
     gpu: bool
-    micro_batch: int | None
+    micro_batch: int
 
 
 def random_rewards(completions: list[Any], **_: Any) -> list[float]:
@@ -58,7 +58,7 @@ def recipe_of(job: Job) -> dict[str, Any]:
         "precision": "bfloat16" if job.gpu else "float32",
         "max_total_sequence_length": 1280,
         "optimizer": {"kwargs": {"lr": LR[job.algorithm], "weight_decay": 0.0}},
-        "sequence_packing": {"train_mb_tokens": 16384 if job.gpu else 1152},
+        "sequence_packing": {"train_mb_tokens": 16384 if job.gpu else job.micro_batch},
     }
     data = {"train": {"data_path": str(job.folder / "rows.jsonl")}, "shuffle": False}
     recipe: dict[str, Any] = {"policy": policy, "data": data, "logger": {"log_dir": str(job.folder)}}
@@ -150,7 +150,7 @@ def trl(job: Job, pipe: Connection) -> None:
             self.start = _now(job)
 
     batch = job.per_step * (SAMPLES if job.algorithm == "grpo" else 1)
-    micro_batch = min(job.micro_batch or batch, batch)
+    micro_batch = min(job.micro_batch, batch)
     settings = {
         "output_dir": str(job.folder),
         "model_init_kwargs": {"dtype": torch.float32},

@@ -1,17 +1,23 @@
-"""Llama's norm and gated MLP with the same arithmetic, keeping half as much for the backward pass.
+"""Llama's norm, gated MLP and rotation with the same arithmetic, keeping half as much for the backward pass.
 
-transformers copies these two classes into most families, so a layer is recognised by its code and not by its name.
+transformers copies them into most families, so a layer is recognised by its code and not by its name.
 """
 
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from nemo_rl.models import fused
 from nemo_rl.models.linear import derivable, linear
+
+_ROTATION = "apply_rotary_pos_emb", "rotate_half"
 
 
 def use_lean_layers(model: nn.Module) -> None:
@@ -22,6 +28,11 @@ def use_lean_layers(model: nn.Module) -> None:
             module.forward = partial(_norm, module)
         elif _same_code(module, LlamaMLP) and not any(True for _ in module.get_submodule("act_fn").parameters()):
             module.forward = partial(_mlp, module)
+        elif _rotates_as_llama(own := type(module).forward):
+            # Its own code under other globals, so that other models of the class are left as they are.
+            names = own.__globals__ | {_ROTATION[0]: _rotated}
+            rebound = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+            rebound.__kwdefaults__, module.forward = own.__kwdefaults__, partial(rebound, module)
 
 
 def narrow_frozen_mlps(model: nn.Module) -> None:
@@ -33,8 +44,23 @@ def narrow_frozen_mlps(model: nn.Module) -> None:
 
 
 def _same_code(module: nn.Module, known: type[nn.Module]) -> bool:
-    own, theirs = getattr(type(module).forward, "__code__", None), known.forward.__code__
-    return all(getattr(own, part, None) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
+    return _same_function(type(module).forward, known.forward)
+
+
+def _same_function(function: object, known: object) -> bool:
+    own, theirs = (getattr(each, "__code__", None) for each in (function, known))
+    return all(getattr(own, part, 0) == getattr(theirs, part, 1) for part in ("co_code", "co_names", "co_consts"))
+
+
+def _rotates_as_llama(forward: Any) -> bool:
+    calls = isinstance(forward, FunctionType) and _ROTATION[0] in forward.__code__.co_names
+    return calls and all(_same_function(forward.__globals__.get(n), vars(modeling_llama)[n]) for n in _ROTATION)
+
+
+def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+    if unsqueeze_dim == 1 and fused.rotates(q, cos, sin) and fused.rotates(k, cos, sin):
+        return fused.rotate(q, cos, sin), fused.rotate(k, cos, sin)
+    return modeling_llama.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim)
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
@@ -46,6 +72,8 @@ def _widened(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 def _norm(layer: Any, hidden_states: Tensor) -> Tensor:
+    if layer.weight.shape == hidden_states.shape[-1:] and fused.fits(hidden_states, layer.weight):
+        return fused.norm(hidden_states, layer.weight, layer.variance_epsilon)
     if not torch.is_grad_enabled() or type(hidden_states) is not Tensor:
         return type(layer).forward(layer, hidden_states)
     with torch.no_grad():
@@ -77,6 +105,8 @@ class _Norm(torch.autograd.Function):
 
 def _mlp(layer: Any, x: Tensor) -> Tensor:
     gate, up = layer.gate_proj(x), layer.up_proj(x)
+    if type(layer.act_fn) in (SiLUActivation, nn.SiLU) and gate.shape == up.shape and fused.fits(gate, up):
+        return layer.down_proj(fused.gated(gate, up))
     gated = partial(_gated, layer.act_fn)
     if not torch.is_grad_enabled() or type(gate) is not Tensor:
         return layer.down_proj(gated(gate, up))

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from nemo_rl.models.native import few_rows_kernel
+from nemo_rl.models import native
 
-_VECTORS = torch.backends.cpu.get_cpu_capability()
 # torch 2.13 sends fp32 products to MKL, which takes twice as long as oneDNN on an AMD CPU with AVX-512.
-ONEDNN = _VECTORS == "AVX512" and torch.backends.mkldnn.is_available()
+ONEDNN = native.VECTORS == "AVX512" and torch.backends.mkldnn.is_available()
 # With a smaller weight, the set-up of a call costs more than it saves.
 SMALLEST_WEIGHT = 2**16
-FEW_ROWS = range(3, 65) if _VECTORS in ("AVX2", "AVX512") else range(0)
+FEW_ROWS = range(3, 65)
 
 
 def _has_choice(x: Tensor, weight: Tensor) -> bool:
@@ -30,9 +29,9 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, for use outside autograd."""
     if _has_choice(x, weight):
         (outputs, inputs), rows = weight.shape, x.numel() // x.shape[-1]
-        if rows in FEW_ROWS and outputs >= 6 and weight.is_contiguous() and (kernel := few_rows_kernel()):
+        if rows in FEW_ROWS and outputs >= 6 and weight.is_contiguous() and native.kernels():
             tensors = x.contiguous(), weight, x.new_empty(*x.shape[:-1], outputs), x.new_empty(rows + 31, inputs)
-            kernel(*(tensor.data_ptr() for tensor in tensors), rows, outputs, inputs, torch.get_num_threads())
+            native.call("few_rows", *tensors, rows, outputs, inputs)
             return tensors[2] if bias is None else tensors[2].add_(bias)
         if ONEDNN:
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # pyright: ignore[reportCallIssue]

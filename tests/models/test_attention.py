@@ -25,11 +25,13 @@ def dense(query, key, value, spec):
     return (scores.where(seen, -torch.inf).softmax(-1) @ value).transpose(1, 2)
 
 
-def assert_agrees(groups, spec, device="cpu", dtype=torch.float32, value_size=8, atol=1e-5, trunk=0):
+def assert_agrees(
+    groups, spec, device="cpu", dtype=torch.float32, value_size=None, atol=1e-5, trunk=0, size=8, heads=4
+):
     batch = oracle.sample_batch(groups).to(device)
     row = Row.of(batch, [Tree(len(lengths), prompt, trunk) for prompt, lengths in groups], multiple=4)
     draw, length = torch.Generator().manual_seed(0), len(row.token_ids)
-    shapes = [(1, 4, length, 8), (1, 2, length, 8), (1, 2, length, value_size)]
+    shapes = [(1, heads, length, size), (1, 2, length, size), (1, 2, length, value_size or size)]
     inputs = [torch.randn(shape, generator=draw).to(device, dtype).requires_grad_() for shape in shapes]
     ours = RowAttender(row, torch.arange(length, device=device)).attend(*inputs, spec)[:, row.offsets].double()
     expected = torch.cat([dense(*(x[:, :, at] for x in inputs), spec) for at in row.offsets.split(row.lengths)], 1)

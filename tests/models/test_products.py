@@ -5,12 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl.models import products
+from nemo_rl.models import native, products
 
-pytestmark = pytest.mark.skipif(not products.FEW_ROWS, reason="needs an x86 CPU with AVX2")
+pytestmark = pytest.mark.skipif(
+    native.VECTORS not in ("AVX2", "AVX512") or not shutil.which("cc"), reason="needs AVX2 and a C compiler"
+)
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 @given(rows=st.integers(3, 64), outputs=st.integers(6, 40), inputs=st.integers(1, 40), threads=st.integers(1, 3))
 def test_the_kernel_for_few_rows_equals_a_product_in_float64(rows, outputs, inputs, threads):
     draw = torch.Generator().manual_seed(0)
@@ -26,8 +27,8 @@ def test_the_kernel_for_few_rows_equals_a_product_in_float64(rows, outputs, inpu
 
 def test_a_missing_compiler_is_announced_once_and_torch_stands_in(monkeypatch, caplog, request):
     monkeypatch.setenv("CC", "no-such-compiler")
-    products.few_rows_kernel.cache_clear()
-    request.addfinalizer(products.few_rows_kernel.cache_clear)
+    native.kernels.cache_clear()
+    request.addfinalizer(native.kernels.cache_clear)
     for _ in range(2):
         assert products.product(torch.ones(8, 256), torch.ones(256, 256)).eq(256).all()
-    assert caplog.text.count("`no-such-compiler` could not build few_rows.c") == 1
+    assert caplog.text.count("`no-such-compiler` could not build the kernels") == 1

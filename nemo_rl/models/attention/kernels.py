@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nemo_rl.models.attention import compiled
 from nemo_rl.models.attention.blocks import Block
 from nemo_rl.models.hook import AttentionSpec
 
@@ -20,8 +21,8 @@ _aten: Any = torch.ops.aten
 # Finite, so that a query which sees nothing in a block gets a weight of zero there rather than NaN.
 _HIDDEN = -1e30
 
-type Kernel = Literal["varlen", "efficient", "cpu", "tiles"]
-"""Flash attention over many blocks at once; SDPA's memory-efficient kernel; its CPU kernel; or plain products."""
+type Kernel = Literal["varlen", "efficient", "compiled", "cpu", "tiles"]
+"""Flash attention over many blocks at once; SDPA's memory-efficient kernel; our CPU one or SDPA's; plain products."""
 
 
 def choose(query: Tensor, value: Tensor, spec: AttentionSpec) -> Kernel:
@@ -33,12 +34,12 @@ def choose(query: Tensor, value: Tensor, spec: AttentionSpec) -> Kernel:
         ampere = torch.cuda.get_device_capability(query.device) >= (8, 0)
         sized = dim <= 192 or 224 < dim <= 256  # some GPUs have no backward pass in between
         return "varlen" if ampere and sized and query.dtype == torch.bfloat16 else "efficient"
-    return "cpu" if query.is_cpu else "tiles"
+    return "compiled" if compiled.fits(query, value) else "cpu" if query.is_cpu else "tiles"
 
 
 @dataclass(frozen=True)
 class Call:
-    """Which queries and keys a kernel gets. `keep` is a [q, k] mask, and `bounds` tell `varlen` where blocks end."""
+    """Which queries and keys a kernel gets. `keep` is a [q, k] mask, and `bounds` say where its blocks lie."""
 
     queries: slice | Tensor
     keys: slice | Tensor

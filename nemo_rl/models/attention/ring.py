@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_rl.models.attention import kernels
+from nemo_rl.models.attention import compiled, kernels
 from nemo_rl.models.attention.blocks import Block, Reach, Shard, blocks, bundles, staircase
 from nemo_rl.models.hook import AttentionSpec
 from nemo_rl.models.parallel.collectives import start_transfers
@@ -43,6 +43,12 @@ class Ring:
                 unmasked = [part for block in unmasked for part in staircase(block, _CPU_CAUSAL)]
             if kernel == "varlen":
                 calls = [kernels.Call.of(bundle, self._positions[0].device) for bundle in bundles(unmasked)]
+            elif kernel == "compiled":
+                rows = [
+                    (b.queries.start, b.queries.stop, 0, b.keys.start, b.keys.stop, b.kind == "causal")
+                    for b in unmasked
+                ]
+                calls = [kernels.Call(slice(None), slice(None), kernel, bounds=(compiled.table(rows),))]
             else:
                 calls = [kernels.Call(block.queries, block.keys, kernel, block.kind == "causal") for block in unmasked]
             self._planned[name] = calls, [block for block in found if block.kind in ("masked", "ahead")]
@@ -83,6 +89,9 @@ class _RingAttention(torch.autograd.Function):
         for hop in range(ring.size):
             arrived = ring.pass_on([keys, values], needed=hop + 1 < ring.size)
             for call in ring.calls(hop, spec, kernel):
+                if call.kernel == "compiled":
+                    compiled.forward(query, keys, values, output, lse, call.bounds[0], spec.scale)
+                    continue
                 q, k = call.queries, call.keys
                 part, part_lse = kernels.forward(query[:, :, q], keys[:, :, k], values[:, :, k], call, spec)
                 output[:, :, q] = output[:, :, q].lerp_(part.float(), (part_lse - lse[:, :, q]).sigmoid().unsqueeze(-1))
@@ -101,6 +110,10 @@ class _RingAttention(torch.autograd.Function):
         for hop in range(ring.size):
             arrived = ring.pass_on([keys, values], needed=hop + 1 < ring.size)
             for call in ring.calls(hop, ctx.spec, ctx.kernel):
+                if call.kernel == "compiled":
+                    saved, totals = (query, keys, values, output, lse), (grad_query, grad_keys, grad_values)
+                    compiled.backward(saved, grads[0], totals, call.bounds[0], ctx.spec.scale)
+                    continue
                 q, k = call.queries, call.keys
                 inputs = query[:, :, q], keys[:, :, k], values[:, :, k]
                 parts = kernels.backward(grads[0][:, :, q], inputs, output[:, :, q], lse[:, :, q], call, ctx.spec)

@@ -1,4 +1,4 @@
-"""Two small pieces of compiled code that make a CPU faster. They are built on first use, and neither is required."""
+"""Kernels and an allocator that make a CPU faster. They are built on first use, and neither is required."""
 
 import ctypes
 import hashlib
@@ -8,25 +8,45 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from nemo_rl import env_vars
 
 logger = logging.getLogger(__name__)
 
+VECTORS = torch.backends.cpu.get_cpu_capability()
+WIDEST = 16
+"""Floats in the widest vector. The kernels for attention and layers take only sizes that it divides."""
+_PASSED: dict[type, Any] = {int: ctypes.c_long, float: ctypes.c_double, list: lambda v: (ctypes.c_long * len(v))(*v)}
+
 
 @cache
-def few_rows_kernel() -> Callable[..., None] | None:
-    wide = ["-mavx512f"] * (torch.backends.cpu.get_cpu_capability() == "AVX512")
-    flags = ["-mavx2", "-mfma", *wide, "-ffp-contract=fast", "-fopenmp"]
-    if library := _load("few_rows.c", "CC", "cc", flags, "generation is slower"):
-        library.few_rows.argtypes, library.few_rows.restype = [ctypes.c_void_p] * 4 + [ctypes.c_long] * 4, None
-        return library.few_rows
-    return None
+def kernels() -> ctypes.CDLL | None:
+    if VECTORS not in ("AVX2", "AVX512"):
+        return None
+    flags = ["-mavx2", "-mfma", *["-mavx512f"] * (VECTORS == "AVX512"), "-ffp-contract=fast", "-fopenmp", "-lm"]
+    return _load("kernels", "*.[ch]", "CC", "cc", flags, "generation and training are slower")
+
+
+def takes(*tensors: Tensor) -> bool:
+    """Whether the kernels exist, and can read these."""
+    plain = (type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32 and x.numel() for x in tensors)
+    return all(plain) and kernels() is not None
+
+
+def call(name: str, *arguments: Tensor | float | list[int]) -> None:
+    """Run a kernel on torch's threads. A tensor is passed as its address, and the rest as longs or a double."""
+    passed = [_PASSED.get(type(value), _address)(value) for value in (*arguments, torch.get_num_threads())]
+    getattr(kernels(), name)(*passed)
+
+
+def _address(tensor: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(tensor.data_ptr())
 
 
 @cache
@@ -36,26 +56,27 @@ def reuse_memory() -> None:
         return
     home = Path(torch.__file__).parent
     flags = ["-std=c++20", f"-I{home}/include", f"-L{home}/lib", "-lc10"]
-    if library := _load("allocator.cpp", "CXX", "c++", flags, "training takes more time and memory"):
+    if library := _load("allocator", "*.cpp", "CXX", "c++", flags, "training takes more time and memory"):
         library.install()
 
 
-def _load(name: str, variable: str, default: str, flags: list[str], cost: str) -> ctypes.CDLL | None:
-    source, compiler = Path(__file__).with_name(name), os.environ.get(variable) or default
-    key = repr((source.read_text(), compiler, flags, torch.__version__, platform.libc_ver()))
-    built = env_vars.cache_dir() / "native" / f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+def _load(name: str, files: str, variable: str, default: str, flags: list[str], cost: str) -> ctypes.CDLL | None:
+    sources, compiler = sorted(Path(__file__).parent.glob(files)), os.environ.get(variable) or default
+    key = repr(([file.read_bytes() for file in sources], compiler, flags, torch.__version__, platform.libc_ver()))
+    built = env_vars.cache_dir() / "native" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     try:
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=built.parent) as folder:  # other workers may be building it too
-                command = [*shlex.split(compiler), "-O2", "-shared", "-fPIC", source, *flags, "-o", "built.so"]
+                units = [file for file in sources if file.suffix != ".h"]
+                command = [*shlex.split(compiler), "-O2", "-shared", "-fPIC", *units, *flags, "-o", "built.so"]
                 subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=120)
                 Path(folder, "built.so").replace(built)
         return ctypes.CDLL(str(built))
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
         logger.warning(
-            "`%s` could not build %s in %s (%s), so %s on this CPU. Install GCC, or name a compiler in %s.",
+            "`%s` could not build the %s in %s (%s), so %s on this CPU. Install GCC, or name a compiler in %s.",
             *(compiler, name, built.parent, reason, cost, variable),
         )
         return None

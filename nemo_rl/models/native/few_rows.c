@@ -3,15 +3,10 @@
  * BLAS libraries repack the weight for each product, which at this shape costs as much as the arithmetic. Here x is
  * the operand that is packed, and the weight is read once, where it lies. n must be at least ROWS.
  */
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
+#include "vector.h"
+
 #define PANEL (2 * LANES)
 #define ROWS 6 /* 12 sums and 3 operands fill AVX2's registers */
-
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 /* `packed` has room for k × m floats, with m rounded up to a multiple of 32. */
 void few_rows(const float *x, const float *w, float *out, float *packed, long m, long n, long k, long threads) {
@@ -44,8 +39,8 @@ void few_rows(const float *x, const float *w, float *out, float *packed, long m,
         float tile[ROWS][PANEL];
 #pragma GCC unroll 6
         for (long r = 0; r < ROWS; r++) {
-          *(vector *)tile[r] = sums[r][0];
-          *(vector *)(tile[r] + LANES) = sums[r][1];
+          AT(tile[r]) = sums[r][0];
+          AT(tile[r] + LANES) = sums[r][1];
         }
         for (long i = 0; i < PANEL && p * PANEL + i < m; i++)
           for (long r = first - start; r < ROWS; r++) out[(p * PANEL + i) * n + start + r] = tile[r][i];

@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_rl.generation.backends.builtin.cache import Pool
 from nemo_rl.generation.backends.builtin.samples import Group, Sample
-from nemo_rl.models.attention import kernels
+from nemo_rl.models.attention import compiled, kernels
 from nemo_rl.models.attention.blocks import Reach, Shard
 from nemo_rl.models.attention.ring import Ring
 from nemo_rl.models.hook import AttentionSpec
@@ -55,6 +54,10 @@ class Decode:
         self._own_width = max(column for *_, column in table) + 1
         samples.reach(self._own_width)
 
+        self._table, self._groups = table, members
+        self._blocks: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self._by_group = torch.tensor([row for rows in members for row in rows], device=device)
+        self._by_row = self._by_group.argsort()
         self._layers = zip(prompts.layers, samples.layers, strict=True)
         self._rows = torch.arange(len(table), device=device)
         self._prompt_rows, self._places, lengths, self._columns = torch.tensor(table, device=device).unbind(1)
@@ -77,6 +80,13 @@ class Decode:
         keys[self._rows, :, self._columns] = key[:, :, 0].to(keys.dtype)
         values[self._rows, :, self._columns] = value[:, :, 0]
 
+        if kernels.choose(query, values, spec) == "compiled":
+            query = query.index_select(0, self._by_group).transpose(0, 2)
+            output, lse = query.new_zeros(count, heads, 1, size), query.new_full((1, heads, count), -torch.inf)
+            for cache, blocks in zip((prompt, own), self._blocks_for(spec.window), strict=True):
+                compiled.forward(query, *cache, output.transpose(0, 2), lse, blocks, spec.scale)
+            return output.index_select(0, self._by_row).transpose(1, 2)
+
         query = query.to(keys.dtype).reshape(count, keys.shape[1], -1, size)  # a KV head's queries become its rows
         masks = self._masks_for(spec.window, query.shape[2])
         grouped = _attend(
@@ -88,6 +98,20 @@ class Decode:
         on_own, own_lse = _attend(query, keys, values, masks[1], spec)
         output = on_own.lerp(on_prompt, (prompt_lse - own_lse).sigmoid()[..., None])
         return output.to(values.dtype).reshape(count, 1, heads, -1)
+
+    def _blocks_for(self, window: int | None) -> tuple[Tensor, Tensor]:
+        """Those on prompts and on completions, for queries in the order of their groups."""
+        if window not in self._blocks:
+            on_prompts, on_own = [], []
+            for at, row in enumerate(row for rows in self._groups for row in rows):
+                prompt_row, _, length, column = self._table[row]
+                first = max(0, length + column + 1 - window) if window else 0
+                keys = prompt_row, first, length, False
+                start = on_prompts.pop()[0] if on_prompts and on_prompts[-1][2:] == keys else at
+                on_prompts.append((start, at + 1, *keys))
+                on_own.append((at, at + 1, row, max(0, first - length), column + 1, False))
+            self._blocks[window] = compiled.table(on_prompts), compiled.table(on_own)
+        return self._blocks[window]
 
     def _masks_for(self, window: int | None, rows: int) -> list[Tensor]:
         """What is added to the scores on prompts and on completions, if each sample has `rows` rows of them."""
@@ -101,9 +125,6 @@ class Decode:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, in fp32, and the log-sum-exp by which it is merged with that over the rest."""
-    if query.dtype == torch.float32 and kernels.choose(query, value, spec) == "cpu":
-        flash: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return flash(query, key, value, attn_mask=mask, scale=spec.scale)
     scores = _product(query, key.mT).mul_(spec.scale)
     if spec.softcap:
         scores.div_(spec.softcap).tanh_().mul_(spec.softcap)

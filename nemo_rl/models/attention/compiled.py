@@ -1,0 +1,61 @@
+"""The CPU kernel that takes all of a layer's unmasked blocks in one call, and adds to its results in place.
+
+Tensors are [rows, heads, tokens, dim] in fp32. Keys and values may have many rows, and the others have one.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nemo_rl.models import native
+
+# Each part of a KV head's backward pass has its own copy of the keys' and values' gradients.
+_MOST_PARTS = 8
+
+
+def fits(query: Tensor, value: Tensor) -> bool:
+    dim = query.shape[-1]
+    return dim % (2 * native.WIDEST) == 0 and dim <= 512 and native.takes(query, value)
+
+
+def table(blocks: Sequence[tuple[int, int, int, int, int, bool]]) -> Tensor:
+    """From each block's first query and their end, its row of the keys, first key and end, and whether it is causal."""
+    return torch.tensor([block for block in blocks if block[0] < block[1] and block[3] < block[4]], dtype=torch.long)
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, blocks: Tensor, scale: float
+) -> None:
+    """Merge the blocks into `output` and its [1, heads, tokens] log-sum-exp, which begin as 0 and -inf."""
+    _attend([*map(_dense, (query, key, value)), output, lse], blocks, scale, _parts(key))
+
+
+def backward(saved: Sequence[Tensor], grad: Tensor, totals: Sequence[Tensor], blocks: Tensor, scale: float) -> None:
+    """`saved` is what `forward` took. Adds the gradients of the query, key and value to `totals`."""
+    query, key, value, output, lse = saved
+    parts = min(_parts(key), _MOST_PARTS)
+    copies = [x.new_zeros(parts, *x.shape[1:]) for x in (key, value)]
+    query, key, value, grad = map(_dense, (query, key, value, grad))
+    of_query = _dense(totals[0])
+    _attend([query, key, value, _dense(output), lse, grad, of_query, *copies], blocks, scale, parts)
+    totals[0].copy_(of_query)
+    for total, own in zip(totals[1:], copies, strict=True):
+        total += own.sum(0)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _parts(key: Tensor) -> int:
+    """Into how many tasks a KV head is cut, so that all threads get the same number."""
+    return torch.get_num_threads() // math.gcd(torch.get_num_threads(), key.shape[1])
+
+
+def _attend(tensors: list[Tensor], blocks: Tensor, scale: float, parts: int) -> None:
+    assert native.takes(*tensors)
+    views = [number for x in tensors for number in (x.data_ptr(), *x.stride()[:3])] + [0] * 4 * (9 - len(tensors))
+    (_, heads, _, dim), kv_heads = tensors[0].shape, tensors[1].shape[1]
+    native.call("attend", views, blocks, len(blocks), kv_heads, heads // kv_heads, dim, float(scale), parts)
