@@ -16,6 +16,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.run.suite.expectations import Case, read_metrics, steps_taken
 
 OUTPUT = "output.log"
+_SAVE_PERIOD = 50
+"""The most steps that a job loses if it is killed."""
 _GRACE_MINUTES = 10
 """How long a job may outlast its time limit, to start, finish a step and save, before it is ended."""
 
@@ -62,7 +64,7 @@ def _command(case: Case, folder: Path, minutes: float, slurm: Path | None) -> tu
     if own.rehearse:
         return [*command, "--rehearse"], {}
     saving = {"enabled": True, "checkpoint_dir": _quoted(folder / "checkpoints"), "metric_name": "null"}
-    saving |= {"save_period": own.steps, "checkpoint_must_save_by": f"'0:0:0:{round(60 * minutes)}'"}
+    saving |= {"save_period": min(own.steps, _SAVE_PERIOD), "checkpoint_must_save_by": f"'0:0:0:{round(60 * minutes)}'"}
     command += [f"checkpointing.{name}={value}" for name, value in saving.items()]
     if not slurm:
         return command, {}

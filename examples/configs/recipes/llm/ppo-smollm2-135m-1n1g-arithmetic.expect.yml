@@ -1,1 +1,1 @@
-defaults: ../../expectations/smollm2.yml
+defaults: [../../expectations/ppo.yml, ../../expectations/smollm2.yml]

@@ -1,0 +1,4 @@
+defaults: expectations/distillation.yml
+
+nightly: null
+release: null

@@ -1,0 +1,4 @@
+defaults: expectations/dpo.yml
+
+nightly: null
+release: null

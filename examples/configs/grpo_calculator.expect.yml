@@ -1,0 +1,4 @@
+defaults: expectations/grpo.yml
+
+nightly: null
+release: null

@@ -1,0 +1,4 @@
+defaults: expectations/async.yml
+
+nightly: null
+release: null

@@ -1,0 +1,4 @@
+defaults: expectations/rm.yml
+
+nightly: null
+release: null

@@ -1,0 +1,4 @@
+defaults: expectations/sft.yml
+
+nightly: null
+release: null
