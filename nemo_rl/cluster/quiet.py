@@ -1,5 +1,6 @@
 """Keeps libraries' chatter off the terminal. Imports nothing heavy, so it can run before they load."""
 
+import gc
 import logging
 import os
 import warnings
@@ -31,6 +32,7 @@ def debugging() -> bool:
 
 def silence_libraries() -> None:
     """Call before importing torch. Errors still show, the user's settings win, and NRL_LOG_LEVEL=DEBUG turns it off."""
+    gc.set_threshold(10_000)  # at Python's 700, the collector takes a third of the time of these imports
     if debugging():
         return
     for name, value in _VARIABLES.items():
