@@ -14,7 +14,7 @@ from nemo_rl.config.interpolation import escape
 from nemo_rl.config.loading import ConfigError, load_recipe
 from nemo_rl.config.schema.recipe import RECIPES, Recipe, RolloutRecipe
 from nemo_rl.config.tree import lookup, show
-from nemo_rl.errors import RunError
+from nemo_rl.errors import RunError, printable
 from nemo_rl.generation import registry as engines
 from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.models import shapes
@@ -23,7 +23,7 @@ from nemo_rl.run.loop import Run
 from nemo_rl.run.preflight import colocation, expected_device
 from nemo_rl.run.rehearsal.shrink import shrink
 from nemo_rl.run.rollout_checks import rollout_problems
-from nemo_rl.run.terminal import console, printable
+from nemo_rl.run.terminal import console
 from nemo_rl.training import layout, optimizer
 from nemo_rl.training.trainer import training_extra
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from nemo_rl.config import bundled
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, printable
 from nemo_rl.run.suite import expectations, jobs, summary
 from nemo_rl.run.suite.expectations import Case, Check, Series, compare, judge, read_metrics
-from nemo_rl.run.terminal import console, printable
+from nemo_rl.run.terminal import console
 
 type Baseline = dict[str, dict[str, Series]]
 

@@ -14,6 +14,7 @@ import yaml
 
 from nemo_rl.cli.main import main
 from nemo_rl.config import bundled
+from nemo_rl.run.suite.expectations import cases
 
 CHECKOUT = bundled.EXAMPLES.parent
 RUN = {
@@ -173,6 +174,13 @@ def test_a_real_run_goes_on_across_time_limits(tree, tiny_model):
     assert tree.run("--time-limit", "0.01") == 0
     assert json.loads((tree.out / "a.run" / "done.json").read_text())["jobs"] == 2
     assert not list(tree.out.rglob("*.safetensors"))
+
+
+def test_the_cpu_suite_rehearses_every_recipe_that_trains():
+    rehearsed = {
+        case.recipe for case in cases(root := bundled.EXAMPLES / "configs", "cpu") if case.expectation.rehearse
+    }
+    assert {file.stem for file in set(root.rglob("*.yaml")) - rehearsed} == {"eval", "quickstart_eval"}
 
 
 def test_a_slice_of_the_cpu_suite_passes(tmp_path):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
+from nemo_rl.errors import printable
 from nemo_rl.run.suite.expectations import Check
-from nemo_rl.run.terminal import printable
 
 _VERDICTS = {True: "passed", False: "failed", None: "skipped"}
 _STYLE = (
