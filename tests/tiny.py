@@ -25,6 +25,8 @@ COMMON = dict(
     bos_token_id=1,
     eos_token_id=2,
 )
+# As wide as the CPU's own kernels need.
+WIDE = dict(hidden_size=128, intermediate_size=288, head_dim=32, initializer_range=0.05)
 WINDOWED = dict(sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
 FAMILIES = {
     "llama": dict(model_type="llama", tie_word_embeddings=False),

@@ -44,7 +44,7 @@ class _Norm(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         rows, width = x.numel() // len(weight), len(weight)
         of_x, of_weight = torch.empty_like(x), x.new_zeros(-(-rows // _SUMMED_ROWS), width)
-        tensors = grads[0].contiguous(), x, weight, of_x, of_weight
+        tensors = native.dense(grads[0]), x, weight, of_x, of_weight
         native.call("norm_backward", *tensors, _SUMMED_ROWS, rows, width, ctx.epsilon)
         return None, of_x, of_weight.sum(0)
 
@@ -69,7 +69,7 @@ class _Gated(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         results = torch.empty_like(gate), torch.empty_like(gate)
-        native.call("gated_backward", grads[0].contiguous(), gate, up, *results, gate.numel())
+        native.call("gated_backward", native.dense(grads[0]), gate, up, *results, gate.numel())
         return results
 
 
@@ -99,4 +99,4 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _rotate(grads[0], cos, -sin.roll(sin.shape[-1] // 2, -1)), None, None
+        return _rotate(native.dense(grads[0]), cos, -sin.roll(sin.shape[-1] // 2, -1)), None, None

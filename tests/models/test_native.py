@@ -7,12 +7,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.models import fused, native
 from nemo_rl.models.attention import compiled
+from nemo_rl.models.attention.blocks import Reach, Shard
+from nemo_rl.models.attention.ring import Ring
 from nemo_rl.models.hook import AttentionSpec
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
@@ -89,13 +92,18 @@ def test_the_norm_the_gate_and_the_rotation_equal_their_definitions(rows, thread
         )
 
 
-def wide(tiny_model, family):
-    return tiny_model(family, hidden_size=128, intermediate_size=144, head_dim=32, initializer_range=0.05)
+def test_a_gradient_that_a_collective_delivers_is_waited_for():
+    x, angles = draw(1, 1, 5, 128).requires_grad_(), draw(1, 5, 128)
+    ring = Ring([Reach(range(5), range(5))], [Shard(range(5), range(5))], None, x.device)
+    outputs = fused.norm(x, draw(128), 0.1), fused.gated(x, x), fused.rotate(x, angles, angles)
+    for output in (*outputs, ring.attend(x, x, x, AttentionSpec(0, 0.1))):
+        grads = (grad := draw(1, 1, 5, 128).flip(2)), AsyncCollectiveTensor(grad)
+        assert torch.equal(*(torch.autograd.grad(output, x, own, retain_graph=True)[0] for own in grads))
 
 
 @pytest.mark.parametrize(("family", "checkpointing"), [("llama", False), ("qwen3", True)])
 def test_a_wide_model_has_the_gradients_of_transformers(tiny_model, called, family, checkpointing):
-    model = tiny.plain(folder := wide(tiny_model, family))
+    model = tiny.plain(folder := tiny_model(family, **tiny.WIDE))
     batch, loss, expected = oracle.task("grpo", model)
     config = oracle.policy_config(folder, dtensor_cfg={"activation_checkpointing": checkpointing})
     (trainer := build_trainer(config, LocalGroup("cpu"))).backward(batch, loss)
@@ -108,7 +116,7 @@ def test_a_wide_model_has_the_gradients_of_transformers(tiny_model, called, fami
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_a_wide_model_samples_with_the_logprobs_of_transformers(tiny_model, called, family):
     """Samples end and join at uneven steps, so that a group's rows are scattered. Gemma's window leaves the prompt."""
-    folder = wide(tiny_model, family)
+    folder = tiny_model(family, **tiny.WIDE)
     requests = [Request(prompt(length, length), range(length, length + 5), 14) for length in (70, 3, 9)]
     engine = generator(folder, stop_token_ids=list(range(3, 30)), builtin_cfg={"max_batch_size": 8})
     assert logprob_error(tiny.plain(folder), requests, engine.generate(requests, Sampling())) < 2e-5

@@ -83,6 +83,11 @@ def test_a_layout_gives_the_one_device_loss_and_gradients(clusters, tiny_model, 
     assert_case(case, tiny_model(case.family), clusters(case.workers).training)
 
 
+@pytest.mark.parametrize("layout", ["TP+SP×CP, recomputed", "CP 2 Ulysses"])
+def test_a_model_wide_enough_for_the_cpus_kernels_gives_them_too(clusters, tiny_model, layout):
+    assert_case(case := Case("qwen3", layout), tiny_model("qwen3", **tiny.WIDE), clusters(case.workers).training)
+
+
 def test_four_stages_tie_the_embeddings_and_scale_them_once(clusters, tiny_model):
     folder = tiny_model(
         "granite", num_hidden_layers=5, tie_word_embeddings=True, embedding_multiplier=3.0, attention_multiplier=0.3

@@ -46,7 +46,7 @@ def backward(saved: Sequence[Tensor], grad: Tensor, totals: Sequence[Tensor], bl
 
 
 def _dense(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return x if type(x) is Tensor and x.stride(-1) == 1 else native.dense(x)
 
 
 def _parts(key: Tensor) -> int:

@@ -39,6 +39,11 @@ def takes(*tensors: Tensor) -> bool:
     return all(plain) and kernels() is not None
 
 
+def dense(x: Tensor) -> Tensor:
+    """A gradient as a kernel can read it. One that a collective has yet to deliver has no memory of its own."""
+    return x.contiguous() if type(x) is Tensor else x.clone(memory_format=torch.contiguous_format)
+
+
 def call(name: str, *arguments: Tensor | float | list[int]) -> None:
     """Run a kernel on torch's threads. A tensor is passed as its address, and the rest as longs or a double."""
     passed = [_PASSED.get(type(value), _address)(value) for value in (*arguments, torch.get_num_threads())]
@@ -46,6 +51,7 @@ def call(name: str, *arguments: Tensor | float | list[int]) -> None:
 
 
 def _address(tensor: Tensor) -> ctypes.c_void_p:
+    assert type(tensor) in (Tensor, nn.Parameter), type(tensor)
     return ctypes.c_void_p(tensor.data_ptr())
 
 
