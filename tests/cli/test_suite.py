@@ -177,9 +177,8 @@ def test_a_real_run_goes_on_across_time_limits(tree, tiny_model):
 
 
 def test_the_cpu_suite_rehearses_every_recipe_that_trains():
-    rehearsed = {
-        case.recipe for case in cases(root := bundled.EXAMPLES / "configs", "cpu") if case.expectation.rehearse
-    }
+    root = bundled.EXAMPLES / "configs"
+    rehearsed = {case.recipe for case in cases(root, "cpu") if case.expectation.rehearse}
     assert {file.stem for file in set(root.rglob("*.yaml")) - rehearsed} == {"eval", "quickstart_eval"}
 
 
