@@ -39,7 +39,7 @@ def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> 
 
 @notices()
 def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
-    """Score a model or a checkpoint. Returns the results, such as `accuracy`."""
+    """Score a model or a checkpoint. Returns the results, as `results.json` has them."""
     loaded = load_recipe(config, overrides, EvalRecipe)
     from nemo_rl.run.evaluation import loop
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,18 @@ def test_a_script_trains_as_the_command_does_and_then_resumes_exports_scores_and
     assert nemo_rl.evaluate("quickstart_eval", f"generation.model_name={run.model}", *scored, *few)["samples"] == 24
     assert "Validation, step 2" in nemo_rl.report(run, "command").read_text()
     assert logging.getLogger("nemo_rl").handlers == []
+
+
+def test_the_manuals_example_runs(tiny_model):
+    page = Path(__file__).parents[1] / "docs/public-surface.md"
+    small = {  # a file of a bundled recipe's name comes first
+        "quickstart": {"policy": {"model_name": str(tiny_model())}, "grpo": {"max_val_samples": 1}},
+        "quickstart_eval": {"data": {"split_validation_size": 2}},
+    }
+    for name, changes in small.items():
+        Path(name).write_text(json.dumps({"defaults": str(nemo_rl.recipes()[name]), **changes}))
+    exec(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[0], names := {})
+    assert names["results"]["samples"] == 16 and Path("report.html").is_file()
 
 
 def test_a_mistake_is_an_exception():
