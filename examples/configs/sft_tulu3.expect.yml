@@ -1,4 +1,1 @@
-defaults: expectations/sft.yml
-
-nightly: null
-release: null
+defaults: sft.expect.yml

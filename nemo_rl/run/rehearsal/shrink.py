@@ -58,8 +58,10 @@ def shrink(recipe: Recipe, folder: Path) -> Tree:
     models = dict(_models({name: tree[name] for name in ("policy", *tree)}))
     if tree.get("value"):  # it may name no model, and then has the policy's
         models["value"] = tree["value"]
+    # At the full rate, samples that are a step old would be further from the policy than a run allows.
+    rate = RATE / 2 if isinstance(recipe, RolloutRecipe) and recipe.asynchrony.enabled else RATE
     for seed, (key, section) in enumerate(models.items()):
-        _model(section, folder / key, seed, trained=key in ("policy", "value"))
+        _model(section, folder / key, seed, rate, trained=key in ("policy", "value"))
     workers = _workers(recipe, tree, list(models.values()))
     on_gpus = devices.count(recipe.cluster.device) >= workers  # never with `auto`
     tree["cluster"] = tree.get("cluster", {}) | {"num_nodes": 1, "gpus_per_node": workers}
@@ -106,7 +108,7 @@ def _models(node: Any, key: str = "") -> Iterator[tuple[str, Tree]]:
             yield from _models(child, f"{key}.{name}".lstrip("."))
 
 
-def _model(section: Tree, folder: Path, seed: int, trained: bool) -> None:
+def _model(section: Tree, folder: Path, seed: int, rate: float, trained: bool) -> None:
     if section.get("model_name"):
         policy = PolicyConfig(**{key: section[key] for key in _THE_MODEL if key in section})
         merged = folder.name.startswith("teachers.")  # those have tokenizers of their own
@@ -118,9 +120,9 @@ def _model(section: Tree, folder: Path, seed: int, trained: bool) -> None:
     if trained and seed:
         _remove(section, "train_global_batch_size")  # so it is the policy's
     if trained and (not seed or "optimizer" in section):
-        section.setdefault("optimizer", {}).setdefault("kwargs", {})["lr"] = RATE
+        section.setdefault("optimizer", {}).setdefault("kwargs", {})["lr"] = rate
     if trained and lookup(section, "megatron_cfg.optimizer") is not None:
-        section["megatron_cfg"]["optimizer"]["lr"] = RATE
+        section["megatron_cfg"]["optimizer"]["lr"] = rate
 
 
 def _workers(recipe: Recipe, tree: Tree, models: list[Tree]) -> int:
