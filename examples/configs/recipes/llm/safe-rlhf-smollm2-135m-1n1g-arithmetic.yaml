@@ -3,7 +3,8 @@ defaults: ../../quickstart.yaml
 
 grpo:
   adv_estimator: {name: safe_rlhf}
-  safe_rlhf: {cost_limit: 0.1, lambda_lr: 0.5}
+  # Most right answers restate the sum at first. At a λ of 1 they earn nothing, and the model learns never to answer.
+  safe_rlhf: {cost_limit: 0.1, lambda_init: 0.25, lambda_lr: 2, lambda_max: 0.8}
 
 env:
   cost:
