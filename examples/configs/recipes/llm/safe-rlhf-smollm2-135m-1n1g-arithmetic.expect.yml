@@ -1,1 +1,5 @@
 defaults: ../../expectations/smollm2.yml
+
+real:
+  expect:
+    train/cost: {last: [0, 0.1]}
