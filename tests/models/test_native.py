@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.generation.interface import Request, Sampling
-from nemo_rl.models import fused, native
+from nemo_rl.models import fused, native, products
 from nemo_rl.models.attention import compiled
 from nemo_rl.models.attention.blocks import Reach, Shard
 from nemo_rl.models.attention.ring import Ring
@@ -102,12 +102,14 @@ def test_a_gradient_that_a_collective_delivers_is_waited_for():
 
 
 @pytest.mark.parametrize(("family", "checkpointing"), [("llama", False), ("qwen3", True)])
-def test_a_wide_model_has_the_gradients_of_transformers(tiny_model, called, family, checkpointing):
+def test_a_wide_model_has_the_gradients_of_transformers(tiny_model, called, monkeypatch, family, checkpointing):
+    monkeypatch.setattr(products, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(products, "ALL_SHAPES", True)
     model = tiny.plain(folder := tiny_model(family, **tiny.WIDE))
     batch, loss, expected = oracle.task("grpo", model)
     config = oracle.policy_config(folder, dtensor_cfg={"activation_checkpointing": checkpointing})
     (trainer := build_trainer(config, LocalGroup("cpu"))).backward(batch, loss)
-    assert {"attend", "rotate", "norm", "norm_backward", "gated", "gated_backward"} <= called.keys()
+    assert {"attend", "multiply", "rotate", "norm", "norm_backward", "gated", "gated_backward"} <= called.keys()
     before, expected = called.total(), oracle.gradients(model, expected(model, batch))
     assert called.total() == before, "transformers' own model is left as it was"
     assert oracle.worst_error(oracle.gathered(trainer, "gradients"), expected)[0] < 1e-5

@@ -1,8 +1,9 @@
 import shutil
+from contextlib import contextmanager
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_rl.models import native, products
@@ -12,17 +13,53 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@given(rows=st.integers(3, 64), outputs=st.integers(6, 40), inputs=st.integers(1, 40), threads=st.integers(1, 3))
-def test_the_kernel_for_few_rows_equals_a_product_in_float64(rows, outputs, inputs, threads):
-    draw = torch.Generator().manual_seed(0)
-    x, weight, bias = (torch.randn(shape, generator=draw) for shape in [(inputs, 1, rows), (outputs, inputs), outputs])
-    x, expected = x.permute(2, 1, 0), x.permute(2, 1, 0).double() @ weight.double().T + bias
+def sizes(least):
+    """Around a vector and a panel, and around one and two blocks."""
+    return st.integers(least, 70) | st.integers(280, 300) | st.integers(570, 600)
+
+
+def matrix(rows, columns, layout):
+    """Amid NaNs, which a read outside it would bring into the result. Small whole numbers, so that sums are exact."""
+    store = torch.full((2 * rows + 2, 2 * columns + 2), torch.nan)
+    store = store.T.contiguous().T if layout == "transposed" else store
+    step = 2 if layout == "scattered" else 1
+    view = store[1::step, 1::step][:rows, :columns]
+    view.copy_(torch.randint(-9, 10, view.shape, generator=torch.Generator().manual_seed(rows)))
+    return view.contiguous() if layout == "plain" else view
+
+
+@contextmanager
+def only_the_kernel(threads):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(products, "SMALLEST_WEIGHT", 1)
-        patch.setattr(products, "ONEDNN", False)
+        patch.setattr(products, "ALL_SHAPES", True)
         patch.setattr(torch, "get_num_threads", lambda: threads)
         patch.delattr(torch.nn.functional, "linear")
-        torch.testing.assert_close(products.product(x, weight, bias), expected.float())
+        patch.setattr(torch.Tensor, "addmm_", None)
+        yield
+
+
+LAYOUTS = st.sampled_from(["plain", "sliced", "transposed", "scattered"])
+
+
+@settings(max_examples=80)
+@given(m=sizes(6), n=sizes(6), k=sizes(1), layouts=st.tuples(*[LAYOUTS] * 3), threads=st.integers(1, 5))
+def test_the_kernel_equals_a_product_in_float64(m, n, k, layouts, threads):
+    x, weight, total = map(matrix, (m, n, m), (k, k, n), layouts)
+    exact, before, bias = x.double() @ weight.double().T, total.clone(), torch.arange(n).float()
+    with only_the_kernel(threads):
+        assert torch.equal(products.product(x[:, None], weight, bias)[:, 0].double(), exact + bias)
+        products.add_outer(total, x.T, weight.T)
+    assert torch.equal(total.double(), before + exact)
+    if total._base is not None:
+        assert total._base.isfinite().sum() == m * n, "nothing is written outside it"
+
+
+@pytest.mark.parametrize("rows", [3, 5, 32, 64])
+def test_few_rows_take_a_weight_deeper_than_a_block(rows):
+    x, weight = matrix(rows, 5300, "plain"), matrix(13, 5300, "plain")
+    with only_the_kernel(2):
+        assert torch.equal(products.product(x, weight).double(), x.double() @ weight.double().T)
 
 
 def test_a_missing_compiler_is_announced_once_and_torch_stands_in(monkeypatch, caplog, request):

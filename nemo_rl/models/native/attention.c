@@ -10,40 +10,20 @@
 
 #define PANEL (4 * LANES)
 #define KEYS 48 /* with their scores, this many stay in the first cache */
-#define ALIGNED __attribute__((aligned(64)))
 #define HIDDEN -1e30f
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 typedef struct { float *data; long row, head, token; } view; /* a [rows, heads, tokens, size] tensor and its strides */
 typedef struct { long query, query_end, row, key, key_end, causal; } block;
 typedef struct { view query, key, value, output, lse, grad, of_query, of_key, of_value; } views;
 typedef struct { long count, vectors, keys, head[PANEL], token[PANEL]; float last[PANEL]; } panel;
 
-INLINE void tile(int rows, int vectors, long inner, const float *a, long a_row, long a_step, const float *b,
-                 long b_step, float *c, long c_row, int add) {
-  vector sums[6][2] = {0};
-  for (long l = 0; l < inner; l++, a += a_step, b += b_step) {
-    vector low = AT(b), high = AT(b + (vectors - 1) * LANES);
-#pragma GCC unroll 6
-    for (int r = 0; r < rows; r++) sums[r][0] += low * a[r * a_row], sums[r][1] += high * a[r * a_row];
-  }
-#pragma GCC unroll 6
-  for (int r = 0; r < rows; r++)
-#pragma GCC unroll 2
-    for (int v = 0; v < vectors; v++) {
-      float *to = c + r * c_row + v * LANES;
-      if (add) sums[r][v] += AT(to);
-      AT(to) = sums[r][v];
-    }
-}
-
 /* c[rows, vectors] = a[rows, inner] · b[inner, vectors], or with `add`, c plus that. */
 INLINE void multiply(long rows, long vectors, long inner, const float *a, long a_row, long a_step, const float *b,
                      long b_step, float *c, long c_row, int add) {
 #define ROWS(R, V)              \
   for (; r + R <= rows; r += R) \
-    tile(R, V, inner, a + r * a_row, a_row, a_step, b + v * LANES, b_step, c + r * c_row + v * LANES, c_row, add);
-  for (long v = 0, r = 0; v < vectors; v += 2, r = 0) /* 12 sums and 3 operands fill AVX2's registers */
+    tile(R, V, inner, a + r * a_row, a_row, a_step, b + v * LANES, b_step, c + r * c_row + v * LANES, c_row, add, 0);
+  for (long v = 0, r = 0; v < vectors; v += 2, r = 0)
     if (v + 1 < vectors) {
       ROWS(6, 2) ROWS(4, 2) ROWS(3, 2) ROWS(2, 2) ROWS(1, 2)
     } else {

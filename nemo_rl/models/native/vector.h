@@ -12,6 +12,8 @@ typedef int integers __attribute__((vector_size(4 * LANES)));
 
 #define AT(pointer) (*(vector *)(pointer))
 #define ALL(number) ((number) - (vector){0})
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define ALIGNED __attribute__((aligned(64)))
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE vector where(integers mask, vector yes, vector no) {
@@ -32,4 +34,27 @@ INLINE vector exponential(vector x) {
   vector high = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
   vector series = (((high * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
   return where(x < -46, ALL(0.f), series * (vector)(((integers)shifted + 127) << 23));
+}
+
+typedef struct { const float *next; long pace; } stream; /* memory to fetch meanwhile, `pace` floats at each step */
+
+/* c[rows, vectors] = a[rows, inner] · b[inner, vectors], or with `add`, c plus that. At most 6 rows and 2 vectors:
+ * 12 sums and 3 operands fill AVX2's registers. */
+INLINE void tile(int rows, int vectors, long inner, const float *a, long a_row, long a_step, const float *b,
+                 long b_step, float *c, long c_row, int add, stream *ahead) {
+  vector sums[6][2] = {0};
+  for (long l = 0; l < inner; l++, a += a_step, b += b_step) {
+    if (ahead) __builtin_prefetch(ahead->next + l * ahead->pace, 0, 2);
+    vector low = AT(b), high = AT(b + (vectors - 1) * LANES);
+#pragma GCC unroll 6
+    for (int r = 0; r < rows; r++) sums[r][0] += low * a[r * a_row], sums[r][1] += high * a[r * a_row];
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < rows; r++)
+#pragma GCC unroll 2
+    for (int v = 0; v < vectors; v++) {
+      float *to = c + r * c_row + v * LANES;
+      if (add) sums[r][v] += AT(to);
+      AT(to) = sums[r][v];
+    }
 }
