@@ -15,6 +15,11 @@ reuse_memory()
 del earlier
 first = torch.empty(300_000).data_ptr()
 assert torch.empty(200_000).data_ptr() != first == torch.empty(300_000).data_ptr()
+large = torch.empty(12 << 20).fill_(7).data_ptr()
+assert (again := torch.empty(11 << 20)).data_ptr() == large and again[5 << 20] == 7, "not cleared by the system"
+assert torch.empty(11 << 20).data_ptr() != large
+del again
+assert torch.ones(13 << 20).sum() == 13 << 20
 
 def churn(seed):
     draw, live = random.Random(seed), {}

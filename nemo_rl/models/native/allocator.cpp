@@ -9,19 +9,23 @@
 
 #include <deque>
 #include <mutex>
+#include <utility>
 
 namespace {
 constexpr size_t SMALLEST = 64 << 10, LARGEST = 32 << 20, KEPT_BYTES = 48 << 20, SLACK = 128, PAGE = 4096;
+constexpr size_t LARGEST_SPARE = 129 << 20;  // a chunk of logits
 
 std::mutex lock;
 auto &kept = *new std::deque<void *>;  // oldest first; never destroyed, since tensors are freed during exit
 size_t kept_bytes = 0;
+void *spare = nullptr;  // the last block over LARGEST, whose pages the system would otherwise clear again
 
 void release(void *block) {
   c10::profiledCPUMemoryReporter().Delete(block);
   size_t bytes = malloc_usable_size(block);
-  if (bytes < SMALLEST || bytes > LARGEST) return c10::free_cpu(block);
+  if (bytes < SMALLEST || bytes > LARGEST_SPARE) return c10::free_cpu(block);
   std::lock_guard held(lock);
+  if (bytes > LARGEST) return c10::free_cpu(std::exchange(spare, block));
   kept.push_back(block);
   for (kept_bytes += bytes; kept_bytes > KEPT_BYTES; kept.pop_front()) {
     kept_bytes -= malloc_usable_size(kept.front());
@@ -32,6 +36,10 @@ void release(void *block) {
 void *obtain(size_t bytes) {
   if (bytes >= SMALLEST) {
     std::lock_guard held(lock);
+    if (void *block = bytes > LARGEST ? std::exchange(spare, nullptr) : nullptr) {
+      if (size_t size = malloc_usable_size(block); bytes <= size && size <= bytes + bytes / 4) return block;
+      c10::free_cpu(block);
+    }
     for (size_t at = kept.size(); at--;) {
       void *block = kept[at];
       if (size_t size = malloc_usable_size(block); bytes <= size && size <= bytes + SLACK) {

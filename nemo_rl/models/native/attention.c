@@ -23,12 +23,12 @@ INLINE void multiply(long rows, long vectors, long inner, const float *a, long a
 #define ROWS(R, V)              \
   for (; r + R <= rows; r += R) \
     tile(R, V, inner, a + r * a_row, a_row, a_step, b + v * LANES, b_step, c + r * c_row + v * LANES, c_row, add, 0);
-  for (long v = 0, r = 0; v < vectors; v += 2, r = 0)
-    if (v + 1 < vectors) {
-      ROWS(6, 2) ROWS(4, 2) ROWS(3, 2) ROWS(2, 2) ROWS(1, 2)
-    } else {
-      ROWS(6, 1) ROWS(4, 1) ROWS(1, 1)
-    }
+#define VECTORS(V) \
+  for (long r = 0; v + V <= vectors; v += V, r = 0) { ROWS(6, V) ROWS(4, V) ROWS(3, V) ROWS(2, V) ROWS(1, V) }
+  long v = 0;
+  VECTORS(WIDE)
+  if (WIDE > 2) VECTORS(2)
+  VECTORS(1)
 }
 
 INLINE float *column(const view *of, const panel *p, long c) {

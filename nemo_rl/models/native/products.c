@@ -9,14 +9,17 @@
 #include "vector.h"
 
 #define ROWS 6
-#define PANEL (2 * LANES)
-#define SIDE 288   /* of a square block. A narrower one is deeper. */
+#define PANEL (WIDE * LANES)
+#define HALF (PANEL / 2)
+#define WIDEST 192 /* block. A narrower one is deeper. */
+#define BLOCK (WIDEST * 576)
 #define GATHERED 8 /* tiles of a transposed a that are copied at once: three whole cache lines of each column */
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
 
 typedef struct { float *data; long row, column; } matrix; /* and its strides */
 
-static _Thread_local ALIGNED float block[SIDE * SIDE], gathered[GATHERED * ROWS * SIDE * SIDE / PANEL];
+typedef struct { ALIGNED float block[BLOCK], gathered[GATHERED * ROWS * BLOCK / PANEL]; } room;
+static _Thread_local room own;
 
 INLINE matrix from(matrix x, long row, long column) { return x.data += row * x.row + column * x.column, x; }
 
@@ -44,7 +47,7 @@ INLINE void transpose(vector x[LANES]) {
   }
 }
 
-/* b[depth, width] as [panels, depth, PANEL], filled up with zeros. */
+/* b[depth, width] as [panels, depth, PANEL], with zeros up to the end of a half panel. */
 static void pack(matrix b, long depth, long width, float *to) {
 #define PLACE(l, j) (to + ((j) & -PANEL) * depth + (l) * PANEL + ((j) & (PANEL - 1)))
   long columns = width / LANES * LANES, rows = b.column == 1 ? depth : b.row == 1 ? depth / LANES * LANES : 0;
@@ -67,26 +70,25 @@ static void pack(matrix b, long depth, long width, float *to) {
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) AT(PLACE(l + i, j)) = x[i];
       }
-  for (long j = 0; j < CEIL(width, PANEL) * PANEL; j++) /* what no whole vector covered */
+  for (long j = 0; j < CEIL(width, HALF) * HALF; j++) /* what no whole vector covered */
     for (long l = j < columns ? rows : 0; l < depth; l++) *PLACE(l, j) = j < width ? *from(b, l, j).data : 0;
 }
 
 /* One tile of c, from its row `first` on. */
-static void update(matrix c, long first, long width, int add, matrix a, const float *panel, long depth, stream ahead) {
-  for (long r = 0; r < ROWS; r++) {
-    __builtin_prefetch(from(c, r, 0).data, 1, 2);
-    __builtin_prefetch(from(c, r, width - 1).data, 1, 2);
-  }
+INLINE void update(matrix c, long first, long width, int add, matrix a, const float *panel, long depth, stream ahead) {
+  for (long r = 0; r < ROWS && c.column == 1; r++)
+    for (long j = 0; j < width; j += 16) __builtin_prefetch(from(c, r, j).data, 1, 2);
   ALIGNED float part[ROWS * PANEL];
   int whole = !first && width == PANEL && c.column == 1;
   matrix to = whole ? c : (matrix){part, PANEL, 1};
-  tile(ROWS, 2, depth, a.data, a.row, a.column, panel, PANEL, to.data, to.row, add && whole, &ahead);
+#define TILE(V) tile(ROWS, V, depth, a.data, a.row, a.column, panel, PANEL, to.data, to.row, add && whole, &ahead)
+  width > HALF ? TILE(WIDE) : TILE(WIDE / 2);
   for (long j = 0; j < width && !whole; j++)
     for (long r = first; r < ROWS; r++) *from(c, r, j).data = part[r * PANEL + j] + (add ? *from(c, r, j).data : 0);
 }
 
 /* Tiles `first` to `end` of a times the block. The last of a's tiles overlaps the one before. */
-static void pass(matrix c, int add, matrix a, long m, long first, long end, long depth, long width) {
+static void pass(matrix c, int add, matrix a, room *in, long m, long first, long end, long depth, long width) {
 #define TOP(at) MIN((at) * ROWS, m - ROWS)
   long pace = CEIL(ROWS, CEIL(width, PANEL)); /* each panel fetches some rows of the next tile */
   for (long at = first; at < end; at++) {
@@ -94,29 +96,30 @@ static void pass(matrix c, int add, matrix a, long m, long first, long end, long
     if (a.row == 1 && !place)
       for (long l = 0; l < depth; l++)
         for (long t = 0; t < MIN(GATHERED, end - at); t++)
-          memcpy(gathered + (t * depth + l) * ROWS, from(a, TOP(at + t), l).data, sizeof(float[ROWS]));
-    matrix rows = a.row == 1 ? (matrix){gathered + place * depth * ROWS, 1, ROWS} : from(a, top, 0);
+          memcpy(in->gathered + (t * depth + l) * ROWS, from(a, TOP(at + t), l).data, sizeof(float[ROWS]));
+    matrix rows = a.row == 1 ? (matrix){in->gathered + place * depth * ROWS, 1, ROWS} : from(a, top, 0);
     for (long j = 0; j < width; j += PANEL) {
       stream ahead = {from(a, top + ROWS + MIN(j / PANEL * pace, ROWS - 1), 0).data, pace};
       if (a.row == 1) ahead = (stream){from(a, top + GATHERED * ROWS, 0).data, j ? 0 : a.column};
-      update(from(c, top, j), at * ROWS - top, MIN(PANEL, width - j), add, rows, block + j * depth, depth, ahead);
+      update(from(c, top, j), at * ROWS - top, MIN(PANEL, width - j), add, rows, in->block + j * depth, depth, ahead);
     }
   }
 }
 
 /* `t` is a, b and c. The tiles are numbered down each strip of c in turn, and each thread takes an equal run of them. */
 void multiply(const matrix *t, long m, long n, long k, long add, long threads) {
-  long wide = CEIL(n, CEIL(n, SIDE) * PANEL) * PANEL, tiles = CEIL(m, ROWS), all = tiles * CEIL(n, wide);
-  long deep = CEIL(k, CEIL(k, SIDE * SIDE / wide / LANES * LANES) * LANES) * LANES;
+  long wide = CEIL(n, CEIL(n, WIDEST) * PANEL) * PANEL, tiles = CEIL(m, ROWS), all = tiles * CEIL(n, wide);
+  long deep = CEIL(k, CEIL(k, BLOCK / wide / LANES * LANES) * LANES) * LANES;
 #pragma omp parallel num_threads(threads)
   {
+    room *volatile in = &own; /* or GCC looks it up again for each copy */
     long share = CEIL(all, omp_get_num_threads()), begin = share * omp_get_thread_num(), end = MIN(begin + share, all);
     for (long at = begin; at < end; at += tiles - at % tiles) {
       long first = at % tiles, j = at / tiles * wide, width = MIN(wide, n - j);
       for (long l = 0; l < k; l += deep) {
         long depth = MIN(deep, k - l);
-        pack(from(t[1], l, j), depth, width, block);
-        pass(from(t[2], 0, j), add || l, from(t[0], 0, l), m, first, MIN(tiles, first + end - at), depth, width);
+        pack(from(t[1], l, j), depth, width, in->block);
+        pass(from(t[2], 0, j), add || l, from(t[0], 0, l), in, m, first, MIN(tiles, first + end - at), depth, width);
       }
     }
   }

@@ -36,22 +36,24 @@ INLINE vector exponential(vector x) {
   return where(x < -46, ALL(0.f), series * (vector)(((integers)shifted + 127) << 23));
 }
 
+#define WIDE (LANES / 4) /* six rows of this many sums, with their operands, fill the registers */
+
 typedef struct { const float *next; long pace; } stream; /* memory to fetch meanwhile, `pace` floats at each step */
 
-/* c[rows, vectors] = a[rows, inner] · b[inner, vectors], or with `add`, c plus that. At most 6 rows and 2 vectors:
- * 12 sums and 3 operands fill AVX2's registers. */
+/* c[rows, vectors] = a[rows, inner] · b[inner, vectors], or with `add`, c plus that. At most 6 rows and WIDE vectors. */
 INLINE void tile(int rows, int vectors, long inner, const float *a, long a_row, long a_step, const float *b,
                  long b_step, float *c, long c_row, int add, stream *ahead) {
-  vector sums[6][2] = {0};
+  vector sums[6][WIDE] = {0};
   for (long l = 0; l < inner; l++, a += a_step, b += b_step) {
     if (ahead) __builtin_prefetch(ahead->next + l * ahead->pace, 0, 2);
-    vector low = AT(b), high = AT(b + (vectors - 1) * LANES);
 #pragma GCC unroll 6
-    for (int r = 0; r < rows; r++) sums[r][0] += low * a[r * a_row], sums[r][1] += high * a[r * a_row];
+    for (int r = 0; r < rows; r++)
+#pragma GCC unroll 4
+      for (int v = 0; v < vectors; v++) sums[r][v] += AT(b + v * LANES) * a[r * a_row];
   }
 #pragma GCC unroll 6
   for (int r = 0; r < rows; r++)
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int v = 0; v < vectors; v++) {
       float *to = c + r * c_row + v * LANES;
       if (add) sums[r][v] += AT(to);

@@ -44,6 +44,9 @@ class AutomodelWorker(Worker):
             trained: list[Any] = [tensor for tensor in part.tensors.values() if tensor.requires_grad]
             self.optimizer = build_optimizer(spec.policy.optimizer, trained)
             self.scheduler = build_scheduler(spec.policy, self.optimizer)
+            for module in self.module.modules() if self._plain_cpu and not mesh.tp else ():
+                if isinstance(module, nn.Embedding):  # a micro-batch then adds only its rows to the kept gradient
+                    module.sparse = True
 
     def run(self, *args: Any, **kwargs: Any) -> None:
         super().run(*args, **kwargs)
