@@ -53,12 +53,13 @@ def _peak(job: Job) -> int:
 
 
 def recipe_of(job: Job) -> dict[str, Any]:
+    tokens = 16384 if job.gpu else job.micro_batch
     policy = {
         "model_name": job.model,
         "precision": "bfloat16" if job.gpu else "float32",
         "max_total_sequence_length": 1280,
         "optimizer": {"kwargs": {"lr": LR[job.algorithm], "weight_decay": 0.0}},
-        "sequence_packing": {"train_mb_tokens": 16384 if job.gpu else job.micro_batch},
+        "sequence_packing": {"train_mb_tokens": tokens, "logprob_mb_tokens": 4 * tokens},
     }
     data = {"train": {"data_path": str(job.folder / "rows.jsonl")}, "shuffle": False}
     recipe: dict[str, Any] = {"policy": policy, "data": data, "logger": {"log_dir": str(job.folder)}}
