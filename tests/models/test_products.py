@@ -14,8 +14,8 @@ pytestmark = pytest.mark.skipif(
 
 
 def sizes(least):
-    """Around a vector and a panel, and around one and two blocks."""
-    return st.integers(least, 70) | st.integers(280, 300) | st.integers(570, 600)
+    """Around a vector and a panel, and around a block's width and its depth."""
+    return st.integers(least, 70) | st.integers(185, 200) | st.integers(760, 790)
 
 
 def matrix(rows, columns, layout):
@@ -57,7 +57,7 @@ def test_the_kernel_equals_a_product_in_float64(m, n, k, layouts, threads):
 
 @pytest.mark.parametrize("rows", [3, 5, 32, 64])
 def test_few_rows_take_a_weight_deeper_than_a_block(rows):
-    x, weight = matrix(rows, 5300, "plain"), matrix(13, 5300, "plain")
+    x, weight = matrix(rows, 9300, "plain"), matrix(13, 9300, "plain")
     with only_the_kernel(2):
         assert torch.equal(products.product(x, weight).double(), x.double() @ weight.double().T)
 

@@ -12,7 +12,7 @@
 #define PANEL (WIDE * LANES)
 #define HALF (PANEL / 2)
 #define WIDEST 192 /* block. A narrower one is deeper. */
-#define BLOCK (WIDEST * 576)
+#define BLOCK (WIDEST * 768)
 #define GATHERED 8 /* tiles of a transposed a that are copied at once: three whole cache lines of each column */
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
 
