@@ -20,6 +20,8 @@ assert (again := torch.empty(11 << 20)).data_ptr() == large and again[5 << 20] =
 assert torch.empty(11 << 20).data_ptr() != large
 del again
 assert torch.ones(13 << 20).sum() == 13 << 20
+torch.empty(8 << 20).fill_(7)
+assert torch.empty(8 << 20)[5 << 20] == 7
 
 def churn(seed):
     draw, live = random.Random(seed), {}

@@ -36,7 +36,7 @@ void release(void *block) {
 void *obtain(size_t bytes) {
   if (bytes >= SMALLEST) {
     std::lock_guard held(lock);
-    if (void *block = bytes > LARGEST ? std::exchange(spare, nullptr) : nullptr) {
+    if (void *block = bytes + PAGE > LARGEST ? std::exchange(spare, nullptr) : nullptr) {
       if (size_t size = malloc_usable_size(block); bytes <= size && size <= bytes + bytes / 4) return block;
       c10::free_cpu(block);
     }
