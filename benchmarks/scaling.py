@@ -7,6 +7,7 @@ worker: SFT steps of 16 and 160 samples on a small random Llama, under one token
 head:   log-probs and their gradient for 8,192 tokens, with a vocabulary of 150,000 and a hidden size of 576.
 
 Each measurement has a process of its own. Memory is the rise of its peak resident set. Times are CPU seconds.
+Sizes that are compared take turns for three rounds, and the median counts.
 """
 
 import json
@@ -26,7 +27,7 @@ from benchmarks.memory import fresh, save_model
 from benchmarks.sides import random_rewards
 from nemo_rl.cluster.quiet import silence_libraries
 
-TOKENS, GROUP, WORKERS = 4096, 16, 64
+TOKENS, GROUP, WORKERS, ROUNDS = 4096, 16, 64, 3
 
 
 def resident(field: str) -> float:
@@ -164,7 +165,8 @@ def main() -> None:
     plans = {"driver": (driver, [512, 5120]), "worker": (worker, [16, 160]), "head": (head, [8192])}
     for name in sys.argv[1:] or plans:
         function, sizes = plans[name]
-        found = [fresh(function, size) for size in sizes]
+        rounds = [[fresh(function, size) for size in sizes] for _ in range(ROUNDS if len(sizes) > 1 else 1)]
+        found = [sorted(own)[len(own) // 2] for own in zip(*rounds, strict=True)]
         for size, (seconds, memory) in zip(sizes, found, strict=True):
             print(f"{name} at {size}: {seconds:.2f} s ({seconds / found[0][0]:.1f}×), {memory:.2f} GB", flush=True)
 
