@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from nemo_rl.models import native
 
-# torch 2.13 sends fp32 products to MKL, which uses no AVX-512 on an AMD CPU.
+# torch 2.13 sends fp32 products to MKL, which is slower than our kernel on an AMD CPU with AVX-512.
 ALL_SHAPES = native.VECTORS == "AVX512" and "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 # With a smaller weight, the set-up of a call costs more than it saves.
 SMALLEST_WEIGHT = 2**16
