@@ -19,6 +19,7 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -166,7 +167,7 @@ def main() -> None:
     for name in sys.argv[1:] or plans:
         function, sizes = plans[name]
         rounds = [[fresh(function, size) for size in sizes] for _ in range(ROUNDS if len(sizes) > 1 else 1)]
-        found = [sorted(own)[len(own) // 2] for own in zip(*rounds, strict=True)]
+        found = [median_low(own) for own in zip(*rounds, strict=True)]
         for size, (seconds, memory) in zip(sizes, found, strict=True):
             print(f"{name} at {size}: {seconds:.2f} s ({seconds / found[0][0]:.1f}×), {memory:.2f} GB", flush=True)
 
