@@ -10,6 +10,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import values
+from nemo_rl.models import native, products
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.training import optimizer
@@ -109,6 +110,21 @@ def test_a_pairs_two_samples_stay_apart_in_a_recurrent_model(tiny_model, family)
     batch, loss, expected = oracle.task("dpo", model)
     ours = values(trainer_of(tiny_model(family)).evaluate(batch, loss))["loss"]
     assert ours == pytest.approx(expected(model, batch).item(), rel=1e-5)
+
+
+def test_large_products_run_on_our_kernel_and_give_the_same_gradients(tiny_model, monkeypatch):
+    if not native.kernels():
+        pytest.skip("needs AVX2 and a C compiler")
+    for name, value in {"SMALLEST_WEIGHT": 1, "ALL_SHAPES": True, "FEW_ROWS": ()}.items():
+        monkeypatch.setattr(products, name, value)
+    shapes, kernel = set(), products._multiply
+    monkeypatch.setattr(products, "_multiply", lambda *a, **k: shapes.add(a[1].shape) or kernel(*a, **k))
+    model, batch = tiny.plain(tiny_model("qwen2")), oracle.sample_batch()
+    trainer = trainer_of(tiny_model("qwen2"), dtensor_cfg={"activation_checkpointing": True})
+    trainer.backward(batch, NLLLoss())
+    expected = oracle.gradients(model, oracle.sft_loss(model, batch))
+    assert oracle.worst_error(oracle.gathered(trainer, "gradients"), expected)[0] < 1e-5
+    assert {(48, 32), (32, 48), (tiny.VOCABULARY, 32), (32, tiny.VOCABULARY)} <= shapes
 
 
 def test_the_driver_allocates_an_output_once_however_many_micro_batches_fill_it(tiny_model, monkeypatch):
