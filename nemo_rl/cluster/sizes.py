@@ -1,0 +1,44 @@
+"""Sizes that a run takes from an accelerator's free memory, and keeps in its checkpoints.
+
+They decide how work is batched, and so how it is rounded. A resumed run therefore reuses them on the same kind of
+device, and sizes itself again on another.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+
+_FILE = "sizes.json"
+
+
+def device_kind(device: torch.device) -> str:
+    """The accelerator's model and its memory, such as `NVIDIA H100 80GB HBM3, 79 GiB`."""
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process can still allocate on an accelerator, the blocks that torch holds idle included."""
+    module = torch.get_device_module(device)
+    module.empty_cache()
+    return module.mem_get_info(device)[0]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """`values` were chosen on a device whose `device_kind` is `device`."""
+
+    device: str
+    values: dict[str, int]
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _FILE).write_text(json.dumps(asdict(self), indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None for a checkpoint that has none, as that of a run on a CPU."""
+        return cls(**json.loads((folder / _FILE).read_text())) if (folder / _FILE).exists() else None
