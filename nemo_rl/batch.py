@@ -9,6 +9,14 @@ import torch
 from torch import Tensor
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, but the host does not wait for a copy to an accelerator, nor for the work ahead of it."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor.to(device)
+    # CUDA may wait for the stream before it copies from memory that is not pinned.
+    return (tensor.contiguous().pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 @dataclass(frozen=True)
 class Image:
     """An image in a sample. It travels as its file, and becomes pixels on the worker that encodes it.
@@ -125,7 +133,7 @@ class Batch:
 
     def per_token(self, values: Tensor) -> Tensor:
         """[samples] -> [tokens], by repeating."""
-        return values.repeat_interleave(self.lengths, dim=0)
+        return values.repeat_interleave(self.lengths, dim=0, output_size=len(self.tokens["token_ids"]))
 
     def per_sample(self, values: Tensor) -> Tensor:
         """[tokens] -> [samples], by summing over the tokens that are trained on."""
@@ -162,8 +170,8 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(
-            self.lengths.to(device),
-            {name: values.to(device) for name, values in self.tokens.items()},
-            {name: values.to(device) for name, values in self.samples.items()},
+            to_device(self.lengths, device),
+            {name: to_device(values, device) for name, values in self.tokens.items()},
+            {name: to_device(values, device) for name, values in self.samples.items()},
             self.images,
         )

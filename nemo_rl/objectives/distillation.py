@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, to_device
 from nemo_rl.config.schema.distillation import CrossTokenizerLossConfig, DistillationLossConfig
 from nemo_rl.objectives.interface import Loss, LossOutput, Prediction, Reader, Sum
 from nemo_rl.objectives.policy_gradient import sampler_errors
@@ -41,10 +41,9 @@ class TopK(Reader):
         ids = prediction.likeliest(self.k, self.below)
         if self.classes is None:
             return {"ids": ids.int(), "logprobs": prediction.logprobs(ids, self.temperature)}
-        classes = self.classes.to(ids.device)
-        ids = classes[ids].sort().values
+        ids = to_device(self.classes, ids.device)[ids].sort().values
         ids[:, 1:].masked_fill_(ids[:, 1:] == ids[:, :-1], 0)
-        return {"ids": ids.int(), "logprobs": prediction.class_logprobs(classes, ids, self.temperature)}
+        return {"ids": ids.int(), "logprobs": prediction.class_logprobs(self.classes, ids, self.temperature)}
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,11 @@ class Lessons:
     classes: Tensor | None = None
 
     def at(self, batch: Batch, tokens: Tensor, teacher: int) -> tuple[Tensor, Tensor, Tensor]:
-        """For some of a batch's tokens: whether the teacher has anything there, its ids and its log-probs."""
-        samples = positions = tokens.cpu()
+        """For some of a batch's tokens, on the host: whether the teacher has anything there, its ids and log-probs."""
+        samples = positions = tokens
         if len(tokens):  # a filler has none, and nor has it these fields
-            samples = batch.per_token(batch.samples["lesson"])[tokens].cpu()
-            positions = batch.tokens["teacher_positions"][tokens, teacher].cpu()
+            samples = batch.per_token(batch.samples["lesson"])[tokens]
+            positions = batch.tokens["teacher_positions"][tokens, teacher]
         ids = torch.zeros(len(tokens), self.head.k, dtype=torch.int)
         logprobs = torch.zeros(len(tokens), self.head.k + (self.classes is not None))
         for sample in samples.unique().tolist():
@@ -68,7 +67,7 @@ class Lessons:
                 rows = ((samples == sample) & torch.isin(positions, part["positions"])).nonzero().squeeze(1)
                 theirs = torch.searchsorted(part["positions"], positions[rows])
                 ids[rows], logprobs[rows] = part["ids"][theirs], part["logprobs"][theirs]
-        return (positions > 0).to(tokens.device), ids.to(tokens.device), logprobs.to(tokens.device)
+        return positions > 0, ids, logprobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +76,7 @@ class _Student(Reader):
 
     lessons: Sequence[Lessons]
     _taught: Sequence[tuple[Tensor, Tensor, Tensor]] = ()
+    plans_on_host = True
 
     def at(self, batch: Batch, tokens: Tensor) -> Self:
         return replace(self, _taught=[own.at(batch, tokens, index) for index, own in enumerate(self.lessons)])
@@ -92,7 +92,7 @@ class _OneVocabulary(_Student):
     zero_outside_topk: bool
 
     def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
-        _, ids, teacher = (field[rows] for field in self._taught[0])
+        _, ids, teacher = (to_device(field[rows], targets.device) for field in self._taught[0])
         both = prediction.logprobs(torch.cat([targets[:, None], ids], 1), self.temperature)
         teacher, student = teacher.log_softmax(1), both[:, 1:]
         if self.zero_outside_topk:
@@ -129,8 +129,8 @@ class _SharedClasses(_Student):
         outputs, temperature = {"logprobs": prediction.logprobs(targets[:, None], 1.0)[:, 0]}, self.config.temperature
         for index, (own, taught) in enumerate(zip(self.lessons, self._taught, strict=True)):
             assert own.classes is not None
-            aligned, ids, teacher = (field[rows] for field in taught)
-            student = prediction.class_logprobs(own.classes.to(ids.device), ids.long(), temperature)
+            aligned, ids, teacher = (to_device(field[rows], targets.device) for field in taught)
+            student = prediction.class_logprobs(own.classes, ids.long(), temperature)
             kl = _kl(student, teacher) if self.config.reverse_kl else _kl(teacher, student)
             outputs[f"kl/{index}"] = kl.where(aligned, 0) * temperature**2  # Hinton et al., 2015
         return outputs

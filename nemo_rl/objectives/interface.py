@@ -43,7 +43,8 @@ class Prediction(Protocol):
     def class_logprobs(self, classes: Tensor, wanted: Tensor, temperature: float) -> Tensor:
         """[n, k + 1] for [n, k] distinct classes and, last, for all other tokens. `classes` has each token's.
 
-        Class 0, to which tokens past the end of `classes` belong too, is always among the others.
+        Class 0, to which tokens past the end of `classes` belong too, is always among the others. Keep `classes` in
+        host memory, so that the host does not wait for the device.
         """
         ...
 
@@ -57,6 +58,9 @@ class Reader(ABC):
 
     stays_sharded: ClassVar[bool] = False
     """If true, the outputs may have any shape but no gradient, and are for `Trainer.hold`."""
+
+    plans_on_host: ClassVar[bool] = False
+    """If true, `at` gets its arguments in host memory, where it can read them without waiting for the device."""
 
     def at(self, batch: Batch, tokens: Tensor) -> Self:
         """The head for those of a micro-batch's tokens that this rank predicts."""
@@ -101,6 +105,9 @@ class Loss(ABC):
     @abstractmethod
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
         """Sum over `batch`, which is any set of whole units. `outputs` holds the head's [tokens] fields."""
+
+    def check(self, batch: Batch) -> None:  # noqa: B027
+        """Raise if the loss cannot take this batch. It runs on the driver, where reading values costs no wait."""
 
     def needs_gradient(self, batch: Batch) -> Tensor:
         """[samples] false where the gradient is known to be zero, so that the backward pass can be left out."""

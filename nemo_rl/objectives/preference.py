@@ -9,7 +9,12 @@ from nemo_rl.objectives.interface import Loss, LossOutput, Sum, TokenLogprobs, V
 from nemo_rl.objectives.policy_gradient import sampler_errors
 
 
-class BradleyTerryLoss(Loss):
+class _PairLoss(Loss):
+    def check(self, batch: Batch) -> None:
+        _require_pairs(batch)
+
+
+class BradleyTerryLoss(_PairLoss):
     """Trains a reward model. A sample's reward is the value at its one trained token, the last."""
 
     head = Values()
@@ -19,7 +24,7 @@ class BradleyTerryLoss(Loss):
         return LossOutput([Sum(loss, "units")], metrics)
 
 
-class CostLoss(Loss):
+class CostLoss(_PairLoss):
     """Trains Safe-RLHF's cost model (Dai et al., 2023), whose score is above 0 for a harmful reply.
 
     The chosen sample is the safer. Bradley–Terry ranks the other above it, and a logistic term for each sample, which
@@ -42,7 +47,7 @@ class CostLoss(Loss):
         return LossOutput([Sum(ranking + signs, "units")], metrics)
 
 
-class DPOLoss(Loss):
+class DPOLoss(_PairLoss):
     """Bradley–Terry on log(policy / reference), plus a likelihood term on the chosen sample.
 
     Reads `reference_logprobs` for each token.
@@ -86,10 +91,15 @@ class OnlineDPOLoss(DPOLoss):
         return LossOutput(result.terms, result.metrics | sampler_errors(outputs["logprobs"], batch))
 
 
-def _compare(rewards: Tensor, batch: Batch, beta: float) -> tuple[Tensor, dict[str, Sum]]:
-    """The sum over pairs of -log sigmoid(beta * margin), and its metrics, from [samples] rewards."""
+def _require_pairs(batch: Batch) -> None:
     if (batch.samples["unit"].unique_consecutive(return_counts=True)[1] != 2).any():
         raise ValueError("a preference loss needs units of two adjacent samples, the chosen one first")
+
+
+def _compare(rewards: Tensor, batch: Batch, beta: float) -> tuple[Tensor, dict[str, Sum]]:
+    """The sum over pairs of -log sigmoid(beta * margin), and its metrics, from [samples] rewards."""
+    if batch.lengths.is_cpu:  # on an accelerator the host would wait, and the trainer has already called `check`
+        _require_pairs(batch)
     # A pair with no trained token is not in the denominator, so it must not add its ln 2.
     counted = batch.trained.view(-1, 2).any(dim=1)
     chosen, rejected = rewards.view(-1, 2).unbind(dim=1)

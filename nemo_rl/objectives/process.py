@@ -16,6 +16,6 @@ class ProcessLoss(Loss):
     head = Values()
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
-        logits, right = outputs["values"].float()[batch.mask], batch.tokens["step_labels"][batch.mask].bool()
-        loss = -logsigmoid(logits.where(right, -logits)).sum()
-        return LossOutput([Sum(loss, "tokens")], {"accuracy": Sum(((logits > 0) == right).sum(), "tokens")})
+        logits, right = outputs["values"].float().where(batch.mask, 0), batch.tokens["step_labels"].bool()
+        loss = Sum.over_tokens(-logsigmoid(logits.where(right, -logits)), batch)
+        return LossOutput([loss], {"accuracy": Sum.over_tokens((logits > 0) == right, batch)})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, to_device
 from nemo_rl.models import quirks
 from nemo_rl.models.attention.row import Row, RowAttender
 from nemo_rl.models.loading import compute_dtype
@@ -23,10 +23,15 @@ from nemo_rl.training.spec import ModelSpec, Route
 
 @dataclass(frozen=True)
 class Pass:
-    """A micro-batch on the device, whole, and the description of this rank's share of it."""
+    """A micro-batch on the device, whole, and the description of this rank's share of it.
+
+    `host_batch` is the same batch in host memory. Whatever decides a shape is read from there, and never from the
+    device, for which the host would have to wait.
+    """
 
     batch: Batch
     attender: RowAttender
+    host_batch: Batch
 
 
 class Forward(ABC):
@@ -52,25 +57,31 @@ class Forward(ABC):
         """The head's weight and bias as plain tensors, and whether they are this TP rank's rows of the vocabulary."""
 
     def prepare(self, micro: MicroBatch) -> Pass:
-        batch = micro.batch.to(self.device)
-        row = Row.of(batch, micro.trees, self.mesh.row_multiple)
-        attender = RowAttender(row, self.mesh.held(len(row.token_ids), self.device), self.mesh.cp, self._ulysses)
+        batch, attender = micro.batch.to(self.device), self.attender(micro)
         if (routes := batch.tokens.get("routed_experts")) is not None:
-            attender.routes.update(enumerate(routes[row.owners[self.offsets(attender)]].long().unbind(1)))
-        return Pass(batch, attender)
+            attender.routes.update(enumerate(routes[attender.row.owners[self.offsets(attender)]].long().unbind(1)))
+        return Pass(batch, attender, micro.batch)
+
+    def attender(self, micro: MicroBatch) -> RowAttender:
+        row = Row.of(micro.batch, micro.trees, self.mesh.row_multiple)
+        return RowAttender(row, self.mesh.shards(len(row.token_ids)), self.device, self.mesh.cp, self._ulysses)
 
     def offsets(self, attender: RowAttender) -> Tensor:
         """The row offsets of the hidden states that this rank has between blocks."""
+        return self._between_blocks(attender.held)
+
+    def _between_blocks(self, held: Tensor) -> Tensor:
         tp = self.mesh.tp
-        return attender.held.chunk(tp.size())[tp.rank()] if tp and self.mesh.sequence_parallel else attender.held
+        return held.chunk(tp.size())[tp.rank()] if tp and self.mesh.sequence_parallel else held
 
     def routes(self, work: Pass) -> list[Route]:
-        """The experts that this rank's routers chose in a pass that replayed nothing."""
-        row, offsets = work.attender.row, self.offsets(work.attender)
-        if not work.attender.routes or "routed_experts" in work.batch.tokens:
+        """The experts that this rank's routers chose in a pass that replayed nothing. They are still on the device."""
+        attender = work.attender
+        if not attender.routes or "routed_experts" in work.batch.tokens:
             return []
-        tokens, at = _lookup(offsets, row.offsets)
-        return [Route(layer, tokens.cpu(), chosen[at].short().cpu()) for layer, chosen in work.attender.routes.items()]
+        tokens, at = _lookup(self._between_blocks(attender.host_held), attender.host_row.offsets)
+        at = to_device(at, self.device)
+        return [Route(layer, tokens, chosen[at].short()) for layer, chosen in attender.routes.items()]
 
     def fingerprints(self, work: Pass, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
         """(module, tokens of the micro-batch, a number for each) for the outputs that are hidden states.
@@ -106,13 +117,13 @@ class Forward(ABC):
 
     def _read(self, work: Pass, head: Head, hidden: Tensor) -> dict[str, Tensor]:
         """Apply the head to the states that this rank holds. Only per-token scalars cross between ranks."""
-        row, held = work.attender.row, work.attender.held
-        tokens = work.batch.mask.nonzero().squeeze(1)
-        sources = row.offsets[tokens if isinstance(head, Values) else tokens - 1]
-        here, at = _lookup(held, sources)
-        tokens, targets = tokens[here], work.batch.tokens["token_ids"][tokens[here]]
+        row, batch = work.attender.host_row, work.host_batch
+        tokens = batch.mask.nonzero().squeeze(1)
+        here, at = _lookup(work.attender.host_held, row.offsets[tokens if isinstance(head, Values) else tokens - 1])
+        plan = torch.stack([tokens[here], batch.tokens["token_ids"][tokens[here]], at])
+        tokens, targets, at = to_device(plan, self.device)
         if isinstance(head, Reader):
-            head = head.at(work.batch, tokens)
+            head = head.at(batch, plan[0]) if head.plans_on_host else head.at(work.batch, tokens)
         outputs = self.apply_head(head, hidden.index_select(0, at), targets)
         if isinstance(head, Reader) and head.stays_sharded:
             return outputs | {"tokens": tokens}

@@ -42,10 +42,10 @@ class Mesh:
         """Whether this is the one rank that returns its data-parallel replica's results."""
         return self.last_stage and not any(axis.rank() for axis in (self.tp, self.cp) if axis)
 
-    def held(self, length: int, device: torch.device) -> Tensor:
-        """The offsets of a row that this rank computes: under CP, a chunk from each end, to even out causal work."""
-        offsets = torch.arange(length, device=device)
+    def shards(self, length: int) -> list[Tensor]:
+        """The offsets of a row that each CP rank computes: a chunk from each end, to even out causal work."""
+        offsets = torch.arange(length)
         if self.cp is None:
-            return offsets
+            return [offsets]
         chunks = offsets.chunk(2 * self.cp.size())
-        return torch.cat([chunks[self.cp.rank()], chunks[-1 - self.cp.rank()]])
+        return [torch.cat([chunks[rank], chunks[-1 - rank]]) for rank in range(self.cp.size())]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nemo_rl.batch import to_device
 from nemo_rl.models.parallel.collectives import fan_out, sum_parts
 from nemo_rl.objectives.interface import Reader
 from nemo_rl.training.heads import HeadGradients, Vocabulary, logits_of
@@ -54,7 +55,8 @@ class _Shard:
         rows, width = self._logits.shape
         own = classes[self._first : self._first + width]
         # With class 0 always first, it is where every class that this shard lacks is looked up.
-        present, slots = pad(own, (1, width - len(own))).unique(return_inverse=True)
+        found = pad(own, (1, width - len(own))).unique(return_inverse=True)
+        present, slots = (to_device(part, wanted.device) for part in found)
         probabilities = self._logprobs(temperature).exp()
         mass = probabilities.new_zeros(rows, len(present)).scatter_add(1, slots[1:].expand(rows, -1), probabilities)
         at = torch.searchsorted(present, wanted).clamp(max=len(present) - 1)

@@ -165,6 +165,7 @@ class MeshTrainer:
             logger.warning("The gradient is not finite, so this optimizer step is skipped and the weights are kept.")
 
     def _sums(self, batch: Batch, loss: Loss, without: list[list[int]], with_gradient: list[list[int]]) -> Metrics:
+        loss.check(batch)
         counts = denominators(batch)
         plans = self._plan(batch, without, gradient=False), self._plan(batch, with_gradient, gradient=True)
         totals: Counter[tuple[str, Any]] = Counter()

@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.batch import to_device
 from nemo_rl.cluster import progress, transfer
 from nemo_rl.cluster.held import Held
 from nemo_rl.durable import Fingerprint
@@ -81,29 +83,33 @@ class Worker(ABC):
 
         def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
             if self.mesh.reports:
-                results[index].outputs.update({name: values.cpu() for name, values in outputs.items()})
-            results[index].routes.extend(self.forward.routes(work))
+                results[index].outputs.update({name: _to_host(values) for name, values in outputs.items()})
+            results[index].routes.extend(replace(r, experts=_to_host(r.experts)) for r in self.forward.routes(work))
 
         with nullcontext() if adapter else lora.switched_off(self.module):
             self.run(micro_batches, head, keep, backward=False)
+        self._wait_for_copies()
         return results
 
     def hold(self, micro_batches: list[MicroBatch], head: Reader) -> list[tuple[int, Held[dict[str, Tensor]]]]:
         """(a sample's index, the `positions` in it that this rank computed and the outputs there)."""
-        parts = []
+        kept: list[tuple[MicroBatch, dict[str, Tensor]]] = []
 
         def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
-            if not self.mesh.last_stage or (self.mesh.tp and self.mesh.tp.rank()):
-                return
-            micro, outputs = micro_batches[index], {name: values.cpu() for name, values in outputs.items()}
+            if self.mesh.last_stage and not (self.mesh.tp and self.mesh.tp.rank()):
+                kept.append((micro_batches[index], {name: _to_host(values) for name, values in outputs.items()}))
+
+        self.run(micro_batches, head, keep, backward=False)
+        self._wait_for_copies()
+        parts = []
+        while kept:
+            micro, outputs = kept.pop(0)
             tokens, starts = outputs.pop("tokens"), micro.batch.starts
             bounds = [*torch.searchsorted(tokens, starts).tolist(), len(tokens)]
             for at, sample in enumerate(micro.indices):
                 if len(positions := tokens[(rows := slice(bounds[at], bounds[at + 1]))] - starts[at]):
                     own = {name: values[rows] for name, values in outputs.items()}
                     parts.append((sample, Held.of(own | {"positions": positions})))
-
-        self.run(micro_batches, head, keep, backward=False)
         return parts
 
     def trace(self, micro_batches: list[MicroBatch], head: Head) -> list[list[tuple[str, Tensor, Tensor]]]:
@@ -137,7 +143,14 @@ class Worker(ABC):
 
         self.run(forward_only, loss.head, lambda i, *rest: objective(forward_only[i], *rest), backward=False)
         self.run(trained, loss.head, lambda i, *rest: objective(trained[i], *rest), backward=True)
-        return {key: total.item() for key, total in totals.items()} if self.mesh.reports else {}
+        if not (totals and self.mesh.reports):
+            return {}
+        values = torch.stack([to_device(total, self.device).reshape(()) for total in totals.values()])
+        return dict(zip(totals, values.tolist(), strict=True))  # the one place where the host waits
+
+    def _wait_for_copies(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
     def run(
         self,
@@ -247,3 +260,8 @@ class Worker(ABC):
         if kind == "gradients":
             return {name: tensor for name, tensor in self.own.items() if tensor.requires_grad}
         return {name: tensor for name, tensor in self.own.items() if kind == "masters" or not lora.is_adapter(name)}
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    """Start a copy, which must not be read before `Worker._wait_for_copies`."""
+    return tensor.to("cpu", non_blocking=True)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nemo_rl.batch import to_device
 from nemo_rl.models.attention import compiled
 from nemo_rl.models.attention.blocks import Block
 from nemo_rl.models.hook import AttentionSpec
@@ -53,8 +54,8 @@ class Call:
         def joined(spans: list[slice]) -> tuple[slice | Tensor, Tensor, int]:
             sizes, whole = [span.stop - span.start for span in spans], slice(spans[0].start, spans[-1].stop)
             if sum(sizes) < whole.stop - whole.start:
-                whole = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(device)
-            return whole, torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device), max(sizes)
+                whole = to_device(torch.cat([torch.arange(span.start, span.stop) for span in spans]), device)
+            return whole, to_device(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), device), max(sizes)
 
         (queries, *q), (keys, *k) = joined([b.queries for b in bundle]), joined([b.keys for b in bundle])
         return cls(queries, keys, "varlen", bundle[0].kind == "causal", bounds=(q[0], k[0], q[1], k[1]))

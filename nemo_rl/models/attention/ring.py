@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from nemo_rl.batch import to_device
 from nemo_rl.models.attention import compiled, kernels
 from nemo_rl.models.attention.blocks import Block, Reach, Shard, blocks, bundles, staircase
 from nemo_rl.models.hook import AttentionSpec
@@ -23,7 +24,7 @@ class Ring:
     ) -> None:
         self.reaches, self._shards, self._group = list(reaches), shards, group
         self._rank = group.rank() if group else 0
-        self._positions = [torch.tensor(shard.positions, device=device) for shard in shards]
+        self._positions = [to_device(torch.tensor(shard.positions), device) for shard in shards]
         self._planned: dict[tuple[int, int | None, str], tuple[list[kernels.Call], list[Block]]] = {}
         self.size = len(shards)
 

@@ -2,15 +2,8 @@
 
 from functools import cache
 
-import torch
 from nemo_automodel.components.distributed import DistributedSetup, FSDP2Config, ParallelismSizes
-from nemo_automodel.components.distributed.context_parallel.sharder import (
-    ContextParallelSharder,
-    round_robin_local_indices,
-    shard_batch_aux_only,
-)
 from nemo_automodel.components.distributed.mesh import MeshContext
-from torch import Tensor
 from torch.distributed import group
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -40,14 +33,3 @@ class AutomodelMesh(Mesh):
         groups = {axis: self.devices[axis].get_group() for axis in ("tp", "cp", "pp") if self.devices[axis].size() > 1}
         super().__init__(**groups, sequence_parallel=config.sequence_parallel and not config.custom_parallel_plan)
         self.averaged = self.stage_size // sizes.tp_size  # by FSDP
-
-    def held(self, length: int, device: torch.device) -> Tensor:
-        offsets = torch.arange(length, device=device)
-        if self.cp is None:
-            return offsets
-        sharder = ContextParallelSharder(
-            device_mesh=self.devices,
-            shard_batch=shard_batch_aux_only,
-            local_token_global_indices=round_robin_local_indices,
-        )
-        return sharder.shard_token_tensor(offsets, seq_dim=0)

@@ -18,7 +18,7 @@ class Balance:
 
     def __init__(self, work: Pass, offsets: Tensor, group: dist.ProcessGroup, scale: float) -> None:
         batch, row = work.batch, work.attender.row
-        samples = torch.repeat_interleave(batch.lengths)
+        samples = torch.repeat_interleave(batch.lengths, output_size=len(batch.mask))
         means = torch.zeros(len(batch), len(row.token_ids), device=offsets.device)
         means[samples, row.offsets] = ((batch.trained > 0) / batch.lengths)[samples]
         self._means = means[:, offsets]  # [samples, tokens]; a shared token counts in each sample that has it
