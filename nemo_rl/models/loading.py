@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -22,7 +20,8 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.errors import UnavailableError, UserError
+from nemo_rl.errors import UserError
+from nemo_rl.models.download import download
 from nemo_rl.models.hook import ATTENTION
 from nemo_rl.models.lean import use_lean_layers
 from nemo_rl.models.quirks import VISION_FAMILIES, takes_flat_rows, takes_images
@@ -33,7 +32,7 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
     """The local folder of a model, downloaded if need be."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = _download(name, ["*.json", "*.safetensors"] if weights else ["config.json", "generation_config.json"])
+        folder = download(name, weights=weights)
     if not (folder / "config.json").is_file():
         raise UserError(f"policy.model_name={name} has no config.json; name a model saved by transformers")
     if weights and not any(folder.glob("*.safetensors")):
@@ -41,19 +40,6 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
             f"policy.model_name={name} has no .safetensors weights; load it in transformers and use `save_pretrained`"
         )
     return folder
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
-    except hub_errors.HFValidationError:
-        raise UserError(f"policy.model_name={name} is neither a folder nor a Hub name such as `org/model`") from None
-    except Exception as error:  # the Hub client raises several unrelated families, its HTTP library's among them
-        raise UnavailableError(
-            f"policy.model_name={name} is not a folder and could not be fetched from the Hugging Face Hub "
-            f"({type(error).__name__}); check the name and the network, run `hf auth login` if the model is gated, "
-            "or name a local folder"
-        ) from error
 
 
 def load_config(policy: PolicyConfig) -> PreTrainedConfig:

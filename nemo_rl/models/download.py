@@ -1,0 +1,78 @@
+"""Fetches a model's files from the Hugging Face Hub by name, as transformers does. A mirror may not list them."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+from nemo_rl.errors import UnavailableError, UserError, one_line
+
+_TIMEOUT_S = 10
+_INDEX = "model.safetensors.index.json"
+# An export copies some of these from the model's folder, and a hosted engine reads the others there.
+_COMPANIONS = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+
+
+def download(name: str, *, weights: bool) -> Path:
+    """The folder in the Hub's cache that holds the model's config, and with `weights` any safetensors that it has.
+
+    If the Hub does not answer, the cache alone is used.
+    """
+    unreachable = _why_unreachable(name)
+
+    def fetch(file: str, commit: str | None, *, required: bool = False) -> Path | None:
+        try:
+            return Path(hf_hub_download(name, file, revision=commit, local_files_only=bool(unreachable)))
+        except Exception as error:  # the Hub client raises several unrelated families, its HTTP library's among them
+            # The client reports most failures as a file that is not in the cache, with the true one as the cause.
+            cause = unreachable or error.__cause__ or error
+            if not required and (unreachable or _is_not_found(cause)):
+                return None
+            raise UnavailableError(
+                f"policy.model_name={name} is not a folder, and its {file} could not be fetched from the Hugging Face "
+                f"Hub ({type(cause).__name__}: {one_line(' '.join(str(cause).split()), 160)}); check the name and the "
+                "network, run `hf auth login` if the model is gated, or name a local folder"
+            ) from error
+
+    config = fetch("config.json", None, required=True)
+    assert config
+    folder, commit = config.parent, config.parent.name  # The other files come from the same commit.
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda file: fetch(file, commit), ("generation_config.json", *_COMPANIONS * weights)))
+        if weights and (index := fetch(_INDEX, commit)):
+            list(pool.map(lambda file: fetch(file, commit, required=True), _shards(index)))
+        elif weights:
+            fetch("model.safetensors", commit, required=bool(unreachable))
+    return folder
+
+
+def _why_unreachable(name: str) -> Exception | None:
+    """Ask once, with a deadline, since a download retries for long before it gives up."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_TIMEOUT_S)
+    except errors.HFValidationError:
+        raise UserError(f"policy.model_name={name} is neither a folder nor a Hub name such as `org/model`") from None
+    except errors.RemoteEntryNotFoundError:
+        raise UserError(f"policy.model_name={name} has no config.json; name a model saved by transformers") from None
+    except Exception as error:
+        return error
+    return None
+
+
+def _is_not_found(error: BaseException) -> bool:
+    """A mirror may answer 404 without the header by which the client recognises a file that does not exist."""
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+
+
+def _shards(index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError) as error:
+        raise UserError(f"{index} cannot be read ({error}); delete it, so that it is downloaded again") from error

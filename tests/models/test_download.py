@@ -1,0 +1,99 @@
+"""Against a stand-in for a mirror of the Hub on loopback, which serves files by name and lists none."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from nemo_rl.errors import UnavailableError, UserError
+from nemo_rl.models.loading import model_folder
+
+COMMIT = "a" * 40
+CONFIGS = {"config.json": b"{}", "generation_config.json": b'{"eos_token_id": 2}'}
+WHOLE = {"model.safetensors": b"whole"}
+SHARDED = {
+    "model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}).encode(),
+    "1.safetensors": b"first",
+    "2.safetensors": b"second",
+}
+
+
+@pytest.fixture
+def served(monkeypatch, tmp_path):
+    """Each file's bytes, or the status with which it is refused. Any other gets a bare 404."""
+    files = dict(CONFIGS)
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            answer = files.get(self.path.rpartition("/")[2], 404) if "/resolve/" in self.path else 404
+            status, body = (answer, b"") if isinstance(answer, int) else (200, answer)
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            if status == 200:
+                self.send_header("X-Repo-Commit", COMMIT)
+                self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_GET = do_HEAD
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    yield files
+    server.shutdown()
+    server.server_close()
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("weights", [WHOLE, SHARDED])
+def test_weights_are_fetched_only_when_asked_for_and_then_need_no_hub(served, weights):
+    served |= weights
+    assert contents(model_folder("owner/model", weights=False)) == CONFIGS
+    assert contents(model_folder("owner/model")) == CONFIGS | weights
+    served |= dict.fromkeys(served, 503)
+    assert contents(model_folder("owner/model")) == CONFIGS | weights
+
+
+@pytest.mark.parametrize(
+    ("weights", "file", "status"),
+    [
+        (WHOLE, "config.json", 503),
+        (WHOLE, "generation_config.json", 403),
+        (WHOLE, "model.safetensors", 403),
+        (SHARDED, "2.safetensors", 404),
+    ],
+)
+def test_a_file_that_cannot_be_fetched_is_named_with_the_cause(served, weights, file, status):
+    served |= weights | {file: status}
+    with pytest.raises(UnavailableError, match=f"its {file} could not be fetched .*{status}"):
+        model_folder("owner/model")
+
+
+def test_a_cached_config_with_the_hub_away_is_not_taken_for_a_model_without_weights(served):
+    model_folder("owner/model", weights=False)
+    served["config.json"] = 503
+    with pytest.raises(UnavailableError, match=r"its model\.safetensors could not be fetched .*503"):
+        model_folder("owner/model")
+
+
+def test_a_model_that_has_no_safetensors_is_the_users_mistake(served):
+    with pytest.raises(UserError, match=r"has no \.safetensors weights") as raised:
+        model_folder("owner/model")
+    assert not isinstance(raised.value, UnavailableError)
