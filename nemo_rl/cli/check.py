@@ -24,6 +24,7 @@ from nemo_rl.run.problems import Preflight
 from nemo_rl.run.terminal import console
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.packing import Budget
+from nemo_rl.training.sizing import MOST_TOKENS, is_automatic
 
 GIB = 2**30
 _UNREAD_ROWS = "the rows of the data, which need the files and the tokenizer"
@@ -117,7 +118,12 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
         yield "Compute the reference model's log-probs"
     budget = Budget.of(policy, gradient=True)
     micro = f"{budget.tokens} tokens" if math.isfinite(budget.tokens) else f"{budget.units} sample(s) or pair(s)"
-    yield f"Take {work}, in micro-batches of at most {micro}, on {Layout.of(policy, workers.training_workers)}"
+    layout = Layout.of(policy, workers.training_workers)
+    if automatic := expected_device(recipe.cluster) != "cpu" and is_automatic(policy, found.config, gradient=True):
+        micro = f"{MOST_TOKENS * layout.cp} tokens"
+    yield f"Take {work}, in micro-batches of at most {micro}, on {layout}"
+    if automatic:
+        yield "Size them from the GPU's free memory; the estimate below is for the least, which is one sample or pair"
     if found.sampler and (total := total_steps(recipe, found.sampler.total_batches)) is not None:
         yield f"The run takes at most {total:,} steps"
 

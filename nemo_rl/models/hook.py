@@ -67,9 +67,11 @@ class _PlainCausal:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    spec = AttentionSpec(module.layer_idx, scale, _window(module, kwargs), kwargs.get("softcap"))
     attender: Attender = kwargs.get("attender") or _PlainCausal()
+    # Compiled code brings the spec along, because reading `layer_idx` would give each layer a graph of its own.
+    if (spec := getattr(attender, "known_spec", None)) is None:
+        scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+        spec = AttentionSpec(module.layer_idx, scale, _window(module, kwargs), kwargs.get("softcap"))
     return attender.attend(query, key, value, spec).contiguous(), None
 
 

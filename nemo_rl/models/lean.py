@@ -1,15 +1,17 @@
 """Llama's norm, gated MLP and rotation with the same arithmetic, keeping half as much for the backward pass.
 
-transformers copies them into most families, so a layer is recognised by its code and not by its name.
+transformers copies them into most families, so a layer is recognised by its code and not by its name. Under
+`torch.compile` they step aside for transformers' own code, since the compiler fuses that and chooses what to keep.
 """
 
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
@@ -21,18 +23,16 @@ _ROTATION = "apply_rotary_pos_emb", "rotate_half"
 
 
 def use_lean_layers(model: nn.Module) -> None:
+    # Methods and not partials, which `torch.compile` tells apart by identity, and so would compile each layer anew.
     for module in model.modules():
         if type(module) is nn.Linear:
-            module.forward = partial(_linear, module)
+            module.forward = MethodType(_linear, module)
         elif _same_code(module, LlamaRMSNorm):
-            module.forward = partial(_norm, module)
+            module.forward = MethodType(_norm, module)
         elif _same_code(module, LlamaMLP) and not any(True for _ in module.get_submodule("act_fn").parameters()):
-            module.forward = partial(_mlp, module)
+            module.forward = MethodType(_mlp, module)
         elif _rotates_as_llama(own := type(module).forward):
-            # Its own code under other globals, so that other models of the class are left as they are.
-            names = own.__globals__ | {_ROTATION[0]: _rotated}
-            rebound = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
-            rebound.__kwdefaults__, module.forward = own.__kwdefaults__, partial(rebound, module)
+            module.forward = MethodType(_with_fused_rotation(own), module)
 
 
 def narrow_frozen_mlps(model: nn.Module) -> None:
@@ -40,7 +40,7 @@ def narrow_frozen_mlps(model: nn.Module) -> None:
     for mlp in (module for module in model.modules() if _same_code(module, LlamaMLP)):
         for layer in mlp.children():
             if type(layer) is nn.Linear and torch.equal((narrow := layer.weight.bfloat16()).float(), layer.weight):
-                layer.weight.data, layer.forward = narrow, partial(_widened, layer)
+                layer.weight.data, layer.forward = narrow, MethodType(_widened, layer)
 
 
 def _same_code(module: nn.Module, known: type[nn.Module]) -> bool:
@@ -55,6 +55,18 @@ def _same_function(function: object, known: object) -> bool:
 def _rotates_as_llama(forward: Any) -> bool:
     calls = isinstance(forward, FunctionType) and _ROTATION[0] in forward.__code__.co_names
     return calls and all(_same_function(forward.__globals__.get(n), vars(modeling_llama)[n]) for n in _ROTATION)
+
+
+def _with_fused_rotation(own: FunctionType) -> Callable[..., Any]:
+    # Its own code under other globals, so that other models of the class are left as they are.
+    names = own.__globals__ | {_ROTATION[0]: _rotated}
+    rebound = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+    rebound.__kwdefaults__ = own.__kwdefaults__
+
+    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return (own if is_compiling() else rebound)(layer, *args, **kwargs)
+
+    return forward
 
 
 def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
@@ -72,6 +84,8 @@ def _widened(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 def _norm(layer: Any, hidden_states: Tensor) -> Tensor:
+    if is_compiling():
+        return type(layer).forward(layer, hidden_states)
     if layer.weight.shape == hidden_states.shape[-1:] and fused.fits(hidden_states, layer.weight):
         return fused.norm(hidden_states, layer.weight, layer.variance_epsilon)
     if not torch.is_grad_enabled() or type(hidden_states) is not Tensor:
@@ -104,6 +118,8 @@ class _Norm(torch.autograd.Function):
 
 
 def _mlp(layer: Any, x: Tensor) -> Tensor:
+    if is_compiling():
+        return type(layer).forward(layer, x)
     gate, up = layer.gate_proj(x), layer.up_proj(x)
     if type(layer.act_fn) in (SiLUActivation, nn.SiLU) and gate.shape == up.shape and fused.fits(gate, up):
         return layer.down_proj(fused.gated(gate, up))

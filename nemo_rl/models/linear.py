@@ -49,6 +49,8 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same as `torch.nn.functional.linear`."""
+    if torch.compiler.is_compiling():
+        return nn.functional.linear(x, weight, bias)
     if not torch.is_grad_enabled():
         return product(x, weight, bias)
     if type(x) is not Tensor or type(weight) not in (Tensor, nn.Parameter):

@@ -6,7 +6,7 @@ The adapter leaves module names and classes alone, so every parallel plan, refit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ def add_adapters(model: nn.Module, config: LoRAConfig) -> None:
         layer.lora_A = nn.Parameter(layer.weight.new_empty(config.dim, layer.in_features))
         layer.lora_B = nn.Parameter(layer.weight.new_empty(layer.out_features, config.dim))
         vars(layer)["lora_scale"] = config.alpha / config.dim
-        layer.forward = partial(_adapted, layer)
+        layer.forward = MethodType(_adapted, layer)  # with a partial, each layer would need its own compiled graph
 
 
 def _adapted(layer: Any, input: Tensor) -> Tensor:

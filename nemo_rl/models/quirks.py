@@ -129,7 +129,7 @@ def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterato
     if factor != 1:
         yield "scaled logits: applied in the chunked head"
     if cap := setting(config, "attn_logit_softcapping"):
-        yield f"attention soft cap {cap}: attention runs in tiles, without a flash kernel"
+        yield f"attention soft cap {cap}: applied in flex attention on CUDA, and elsewhere in tiles"
     if window := _window(config):
         yield f"sliding window {window}: counted in positions, not row offsets"
     if has_qk_norms(config):

@@ -1,6 +1,7 @@
 """Adds up what a recipe puts on one training worker."""
 
 from contextlib import suppress
+from functools import partial
 
 import torch
 from transformers import PreTrainedConfig
@@ -16,7 +17,6 @@ from nemo_rl.models import quirks
 from nemo_rl.models.loading import compute_dtype, skeleton
 from nemo_rl.run.problems import Preflight
 from nemo_rl.training import memory
-from nemo_rl.training.heads import CHUNK_BYTES
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.packing import Budget
 
@@ -33,7 +33,10 @@ def expected_dtype(policy: PolicyConfig, on_gpus: bool) -> torch.dtype:
 
 
 def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, *, on_gpus: bool) -> dict[str, int]:
-    """Bytes by purpose at the peak of a step, on the worker's own device."""
+    """Bytes by purpose at the peak of a step, on the worker's own device.
+
+    Micro-batches that size themselves on a GPU are taken at their smallest, which is one longest sample.
+    """
     policy, count = recipe.policy, workers.training_workers
     dtype, units = expected_dtype(policy, on_gpus), recipe.examples_per_step
     if isinstance(recipe, RolloutRecipe):
@@ -43,11 +46,12 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     units = min(budget.units, -(-units // Layout.of(policy, count).dp))
     tokens = int(max(unit, min(budget.tokens, units * unit)))
 
-    parts = {"runtime": RUNTIME_BYTES} | memory.estimate(
+    estimate = partial(memory.estimate, on_gpus=on_gpus)
+    parts = {"runtime": RUNTIME_BYTES} | estimate(
         policy, config, count, dtype, tokens, reference=recipe.uses_reference, scalar_head=recipe.scalar_head
     )
     if isinstance(recipe, PPORecipe):  # taken to be of the policy's architecture
-        value = memory.estimate(recipe.value_model, config, count, dtype, tokens, reference=False, scalar_head=True)
+        value = estimate(recipe.value_model, config, count, dtype, tokens, reference=False, scalar_head=True)
         if not (on_gpus and recipe.value_model.parallelism.cpu_offload):
             parts["value model"] = sum(value.get(name, 0) for name in _OFFLOADED if name != "gradients" or not on_gpus)
     if on_gpus and policy.parallelism.cpu_offload:
@@ -60,7 +64,9 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     if recipe.teacher_models:
         layout = Layout.of(policy, count)
         logits = 4 * quirks.setting(config, "vocab_size") // layout.tp
-        chunk = min(tokens // layout.cp * logits, (policy.logprob_chunk_size or 0) * logits or CHUNK_BYTES)
+        chunk = min(
+            tokens // layout.cp * logits, (policy.logprob_chunk_size or 0) * logits or memory.chunk_bytes(on_gpus)
+        )
         parts["head"] += _MORE_CHUNKS * chunk
     setting = Setting(policy, config, "cuda" if on_gpus else "cpu", workers.generation)
     # An engine that has a plan is hosted, and sleeps in training.

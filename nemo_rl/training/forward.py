@@ -1,5 +1,6 @@
 """One micro-batch through this rank's part of the model, from token ids to a head's outputs."""
 
+import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,11 +15,13 @@ from nemo_rl.models.attention.row import Row, RowAttender
 from nemo_rl.models.loading import compute_dtype
 from nemo_rl.models.parallel import collectives
 from nemo_rl.objectives.interface import Head, Reader, TokenLogprobs, Values
-from nemo_rl.training import heads, reading
+from nemo_rl.training import fast_paths, fused_head, heads, reading
 from nemo_rl.training.layout import uses_ulysses
 from nemo_rl.training.mesh import Mesh
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec, Route
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,12 @@ class Forward(ABC):
             quirks.setting(spec.config, "vocab_size"),
             *quirks.logit_transform(spec.config),
             spec.policy.logprob_chunk_size,
+            chunk_bytes=heads.CHUNK_BYTES if device.type == "cpu" else heads.GPU_CHUNK_BYTES,
         )
+        self.fused_head = self._said_not_fused = False
+        if fast_paths.apply_on(device) and spec.policy.use_fused_linear_logprobs and not spec.scalar_head:
+            passed = fused_head.passes_trial(self._vocabulary, self.dtype, device)
+            self.fused_head = fast_paths.all_agree(passed, device)
 
     @abstractmethod
     def decode(self, work: Pass, received: Tensor | None) -> Tensor:
@@ -138,6 +146,12 @@ class Forward(ABC):
         """[tokens, hidden] states and the [tokens] ids that they predict -> the head's [tokens] outputs."""
         weight, bias, by_rows = self.head_weights()
         vocabulary = replace(self._vocabulary, group=self.mesh.tp if by_rows else None)
+        if self.fused_head and len(hidden):
+            if isinstance(head, TokenLogprobs) and head.top_k is None and head.top_p >= 1:
+                return fused_head.token_logprobs(hidden, weight, bias, targets, vocabulary, head)
+            if not self._said_not_fused:
+                logger.info("Top-k, top-p and distillation need whole rows of logits, so their head is not fused.")
+                self._said_not_fused = True
         if isinstance(head, Reader):
             return reading.read(hidden, weight, bias, targets, vocabulary, head)
         if isinstance(head, TokenLogprobs):

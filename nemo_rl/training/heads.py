@@ -20,6 +20,8 @@ from nemo_rl.models.products import add_outer
 from nemo_rl.objectives.interface import TokenLogprobs
 
 CHUNK_BYTES = 128 << 20
+# A GPU needs more tokens at a time, or adding each chunk's share to the weight's gradient outweighs the products.
+GPU_CHUNK_BYTES = 512 << 20
 # On a CPU, `logsumexp` takes this many rows at a time, so that its temporary stays in the cache.
 _ROWS = 16
 
@@ -33,13 +35,14 @@ class Vocabulary:
     softcap: float | None = None
     chunk_tokens: int | None = None
     group: ProcessGroup | None = None
+    chunk_bytes: int = CHUNK_BYTES
 
     @property
     def shard_size(self) -> int:
         return -(-self.size // (self.group.size() if self.group else 1))
 
     def chunks(self, tokens: int) -> Iterator[slice]:
-        size = self.chunk_tokens or max(1, CHUNK_BYTES // (4 * self.shard_size))
+        size = self.chunk_tokens or max(1, self.chunk_bytes // (4 * self.shard_size))
         return (slice(start, start + size) for start in range(0, tokens, size))
 
     def gather(self, values: Tensor) -> Tensor:

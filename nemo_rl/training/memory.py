@@ -8,13 +8,20 @@ from transformers import PreTrainedConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import lora, quirks
 from nemo_rl.models.loading import decoder_layers, skeleton
-from nemo_rl.training.heads import CHUNK_BYTES
-from nemo_rl.training.layout import Layout
+from nemo_rl.training.heads import CHUNK_BYTES, GPU_CHUNK_BYTES
+from nemo_rl.training.layout import Layout, uses_ulysses
 from nemo_rl.training.optimizer import state_bytes
-from nemo_rl.training.registry import backend_of
+from nemo_rl.training.registry import AUTOMODEL, backend_of
 
 # What the built-in tensor-parallel plan shards.
 _SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
+LASTING = ("weights", "master weights", "gradients", "optimizer state")
+"""The parts of an estimate that a trained model holds whatever the size of its micro-batches."""
+
+
+def chunk_bytes(on_gpus: bool) -> int:
+    """The fp32 logits that a head which is not fused has at one time."""
+    return GPU_CHUNK_BYTES if on_gpus else CHUNK_BYTES
 
 
 def estimate(
@@ -26,8 +33,10 @@ def estimate(
     *,
     reference: bool,
     scalar_head: bool = False,
+    on_gpus: bool = False,
+    gradient: bool = True,
 ) -> dict[str, int]:
-    """Bytes by purpose on the fullest worker, for a micro-batch of `tokens` tokens."""
+    """Bytes by purpose on the fullest worker, for a micro-batch of `tokens` tokens with or without a gradient."""
     cfg, layout, size = policy.parallelism, Layout.of(policy, workers), dtype.itemsize
     model = skeleton(config, scalar_head=scalar_head)
     if cfg.lora_cfg.enabled:
@@ -57,9 +66,11 @@ def estimate(
         copied_trained += copy * parameter.requires_grad
 
     vocabulary = 0 if scalar_head else quirks.setting(config, "vocab_size") / layout.tp
-    chunk = min(tokens / layout.cp, policy.logprob_chunk_size or CHUNK_BYTES / 4 / max(vocabulary, 1))
+    chunk = min(tokens / layout.cp, policy.logprob_chunk_size or chunk_bytes(on_gpus) / 4 / max(vocabulary, 1))
     head_gradient = 0 if cfg.lora_cfg.enabled else 4 * vocabulary * quirks.setting(config, "hidden_size")
     per_layer, between = _activations(policy, config, layout, size)
+    if on_gpus and cfg.enable_compile and cfg.use_flex_attention and backend_of(policy) is AUTOMODEL:
+        per_layer += _more_when_compiled(policy, config, layout, size)
     kept = stage_layers * (between if cfg.activation_checkpointing else per_layer) * layout.pp  # 1F1B's first stage
     wrapped = workers > 1 or size != 4
     resident = stage_layers if shards == 1 and not cfg.cpu_offload else 2
@@ -69,8 +80,8 @@ def estimate(
         "optimizer state": state_bytes(policy.optimizer) * trained,
         "reference model": size * held * (reference and not cfg.lora_cfg.enabled),
         "gathered weights": wrapped * (size * (root + resident * layer) + 4 * (root + layer) * trained / held),
-        "activations": (kept + per_layer) * tokens / layout.cp,
-        "head": 2 * 4 * chunk * vocabulary + head_gradient,
+        "activations": (kept * gradient + per_layer * (1 + on_gpus)) * tokens / layout.cp,
+        "head": 2 * 4 * chunk * vocabulary + head_gradient,  # a block of the fused head is no larger
     }
     if not backend_of(policy).shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
         del parts["gathered weights"]
@@ -102,3 +113,12 @@ def _activations(policy: PolicyConfig, config: PreTrainedConfig, layout: Layout,
     inputs = 2 * hidden * size * (not lean or layout.tp > 1)
     mlp = (4 if quirks.experts(config) else 2) * inner * size
     return norms * outside * (size if lean else 4 + size) + inputs + (attention + mlp) / layout.tp, outside * size
+
+
+def _more_when_compiled(policy: PolicyConfig, config: PreTrainedConfig, layout: Layout, size: int) -> float:
+    """The compiler also keeps each projection's input, and flex attention the whole ring's keys and values."""
+    hidden, (heads, kv_heads) = quirks.setting(config, "hidden_size"), quirks.heads(config)
+    head_size = quirks.setting(config, "head_dim") or hidden // heads
+    inner = 0 if quirks.experts(config) else quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden
+    others = 0 if uses_ulysses(policy, config) else layout.cp - 1
+    return size * (2 * hidden + inner / layout.tp + 2 * others * max(1, kv_heads / layout.tp) * head_size)

@@ -16,6 +16,11 @@ class Offload:
         self._device = device
         self._away: list[tuple[UntypedStorage, UntypedStorage]] = []
 
+    @property
+    def nbytes(self) -> int:
+        """What `come_back` will take of the device."""
+        return sum(kept.nbytes() for _, kept in self._away)
+
     def leave(self, tensors: Iterable[Tensor]) -> None:
         """The tensors must not be read until `come_back`."""
         for tensor in tensors:
@@ -27,6 +32,7 @@ class Offload:
 
     def come_back(self) -> None:
         while self._away:
-            storage, kept = self._away.pop()
-            storage.resize_(kept.nbytes())
+            storage, kept = self._away[-1]
+            storage.resize_(kept.nbytes())  # if this runs out of memory, the copy is still there for another try
             storage.copy_(kept)
+            self._away.pop()

@@ -25,8 +25,7 @@ class Budget:
         samples = policy.train_micro_batch_size
         if not gradient:
             samples = policy.logprob_batch_size or samples
-        cfg = next((cfg for cfg in (policy.dynamic_batching, policy.sequence_packing) if cfg.enabled), None)
-        if cfg is None:
+        if (cfg := policy.token_budget) is None:
             return cls(units=samples)
         tokens = cfg.train_mb_tokens
         if not gradient:
@@ -41,6 +40,12 @@ class MicroBatch:
     batch: Batch
     trees: list[Tree]
     indices: list[int]
+
+    @property
+    def tokens(self) -> int:
+        """What it takes of a `Budget`, in which a shared token counts once."""
+        shared = sum((tree.samples - 1) * tree.prefix + tree.trunk for tree in self.trees) - self.trees[0].trunk
+        return len(self.batch.mask) - shared
 
 
 @dataclass

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,17 @@ class Inference:
 
     outputs: dict[str, Tensor]
     routes: list[Route]
+
+
+class OutOfMemory(RunError):
+    """A worker ran out of memory in a micro-batch of so many tokens and units, with or without a gradient.
+
+    If it has `recovered`, it has dropped what the pass left and can be called again.
+    """
+
+    def __init__(self, tokens: int, units: int, gradient: bool, recovered: bool) -> None:
+        super().__init__(tokens, units, gradient, recovered)  # from which pickle builds it again
+        self.tokens, self.units, self.gradient, self.recovered = tokens, units, gradient, recovered
+
+    def __str__(self) -> str:
+        return f"a worker ran out of memory in a micro-batch of {self.tokens} tokens"

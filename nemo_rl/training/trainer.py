@@ -29,6 +29,7 @@ from nemo_rl.objectives.interface import Head, Loss, Reader, denominators
 from nemo_rl.training import layout, optimizer, shards
 from nemo_rl.training.packing import Budget, MicroBatch, plan
 from nemo_rl.training.registry import backend_of
+from nemo_rl.training.sizing import Chosen, Sizing
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.work import Cost, Work
 
@@ -45,6 +46,10 @@ def training_extra(policy: PolicyConfig) -> str:
 
 def build_trainer(policy: PolicyConfig, workers: WorkerGroup, **settings: Any) -> "MeshTrainer":
     """`settings` are those of `ModelSpec`."""
+    return MeshTrainer(_checked_spec(policy, workers, settings), workers)
+
+
+def _checked_spec(policy: PolicyConfig, workers: WorkerGroup, settings: dict[str, Any]) -> ModelSpec:
     config = load_config(policy)
     problems = layout.problems(policy, workers.size, config, workers.device_type)
     if problems := problems + ([] if settings.get("frozen") else optimizer.problems(policy)):
@@ -52,7 +57,7 @@ def build_trainer(policy: PolicyConfig, workers: WorkerGroup, **settings: Any) -
     model_folder(policy.model_name)  # fetched here first, where progress can be seen
     for line in quirks.describe(config, policy.parallelism.tensor_parallel_size):
         logger.info("Model quirk: %s", line)
-    return MeshTrainer(ModelSpec(policy, config, **settings), workers)
+    return ModelSpec(policy, config, **settings)
 
 
 @dataclass(frozen=True)
@@ -71,9 +76,19 @@ class _Weights:
 
 
 class MeshTrainer:
-    """Implements `Trainer`. Given another's `remote`, it is that model with its adapter switched off."""
+    """Implements `Trainer`. Given another's `remote`, it is that model with its adapter switched off.
 
-    def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote | None = None) -> None:
+    A model that another has made gets a `role` of its own, and the `chosen` sizes that the other's checkpoints keep.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        workers: WorkerGroup,
+        remote: Remote | None = None,
+        role: str = "model",
+        chosen: Chosen | None = None,
+    ) -> None:
         self._spec, self.workers, self._policy = spec, workers, spec.policy
         self._layout = layout.Layout.of(spec.policy, workers.size)
         self._adapter = remote is None
@@ -81,6 +96,7 @@ class MeshTrainer:
         self.work = Work()
         self.guests: weakref.WeakSet[MeshTrainer] = weakref.WeakSet()  # other models, which are offloaded with this one
         self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
+        self._sizing = Sizing(spec, workers, self.remote, role, chosen or Chosen())
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batch.mask)))
@@ -101,8 +117,7 @@ class MeshTrainer:
 
     def hold(self, batch: Batch, head: Reader) -> list[list[Held[dict[str, Tensor]]]]:
         parts: list[list[Held[dict[str, Tensor]]]] = [[] for _ in range(len(batch))]
-        work = self._plan(batch, batch.units(), gradient=False)
-        for own in self.remote.scatter("hold", [(own, head) for own in work]):
+        for own in self._without_gradient("hold", batch, head)[1]:
             for sample, part in own:
                 parts[sample].append(part)
         return parts
@@ -114,14 +129,22 @@ class MeshTrainer:
 
     def _by_micro_batch(self, method: str, batch: Batch, *args: Any) -> Iterator[tuple[Tensor, Any]]:
         """Each rank's result for each of its micro-batches but fillers, after where that one's tokens are."""
-        work = self._plan(batch, batch.units(), gradient=False)
-        results = self.remote.scatter(method, [(own, *args) for own in work])
+        work, results = self._without_gradient(method, batch, *args)
         for micro, result in zip(chain(*work), chain(*results), strict=True):
             if micro.indices:
                 yield batch.token_indices(micro.indices), result
 
+    def _without_gradient(self, method: str, batch: Batch, *args: Any) -> tuple[list[list[MicroBatch]], list[Any]]:
+        """Each rank's micro-batches, and what the workers' `method` made of them."""
+
+        def attempt() -> tuple[list[list[MicroBatch]], list[Any]]:
+            work = self._plan(batch, batch.units(), gradient=False)
+            return work, self.remote.scatter(method, [(own, *args) for own in work])
+
+        return self._sizing.retrying(attempt)
+
     def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
-        return self._sums(batch, loss, batch.units(), [])
+        return self._sizing.retrying(lambda: self._sums(batch, loss, batch.units(), []))
 
     def train(self, batch: Batch, loss: Loss) -> Metrics:
         steps = []
@@ -142,8 +165,12 @@ class MeshTrainer:
         units: dict[bool, list[list[int]]] = {False: [], True: []}
         for unit in batch.units():
             units[any(moved[index] for index in unit)].append(unit)
-        self.remote.call("clear_gradients")
-        metrics = self._sums(batch, loss, units[False], units[True])
+
+        def attempt() -> Metrics:
+            self.remote.call("clear_gradients")
+            return self._sums(batch, loss, units[False], units[True])
+
+        metrics = self._sizing.retrying(attempt)
         self.remote.call("finish_gradients")
         self.work.tokens += len(batch.mask)
         self.work.flops += self._cost.forward(batch, units[False])
@@ -189,19 +216,23 @@ class MeshTrainer:
                 "policy.tokenizer.name must be a tokenizer of policy.model_name"
             )
         flat = quirks.takes_flat_rows(self._spec.config)
-        budget = Budget.of(self._policy, gradient=gradient) if flat else Budget(units=1)
+        budget = self._sizing.budget(gradient) if units else Budget()
         replicas = plan(batch, units, self._layout.dp, budget, self._policy.share_prefixes and flat)
         return [replicas[self._layout.data_rank(rank)] for rank in range(self.workers.size)]
 
     def reference(self) -> "MeshTrainer":
         shared = self.remote if self._policy.parallelism.lora_cfg.enabled else None
-        reference = MeshTrainer(replace(self._spec, frozen=True), self.workers, shared)
+        reference = MeshTrainer(
+            replace(self._spec, frozen=True), self.workers, shared, "reference", self._sizing.chosen
+        )
         if not shared:
             self.guests.add(reference)
         return reference
 
     def guest(self, config: PolicyConfig, **settings: Any) -> "MeshTrainer":
-        self.guests.add(guest := build_trainer(config, self.workers, **settings))
+        spec = _checked_spec(config, self.workers, settings)
+        role = f"{'value' if spec.scalar_head else 'frozen' if spec.frozen else 'second'} model {config.model_name}"
+        self.guests.add(guest := MeshTrainer(spec, self.workers, None, role, self._sizing.chosen))
         return guest
 
     def weights(self) -> _Weights:
@@ -226,6 +257,7 @@ class MeshTrainer:
 
     def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
         self._spec.config.save_pretrained(folder / "weights")
+        self._sizing.chosen.save(folder)
         self.remote.call("begin_save", folder)
 
         def wait() -> dict[str, Fingerprint]:
@@ -243,3 +275,4 @@ class MeshTrainer:
 
     def load(self, folder: Path, steps: int) -> None:
         self.remote.call("load", folder, steps)
+        self._sizing.chosen.load(folder, self._sizing.device_kind)

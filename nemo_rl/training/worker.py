@@ -1,31 +1,39 @@
 """One rank of a Trainer: the verbs that `MeshTrainer` calls, and the few things that a back end fills in."""
 
+import gc
 import math
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.batch import to_device
-from nemo_rl.cluster import progress, transfer
+from nemo_rl.cluster import progress, sizes, transfer
+from nemo_rl.cluster.devices import release_cache
 from nemo_rl.cluster.held import Held
 from nemo_rl.durable import Fingerprint
 from nemo_rl.models import lora
+from nemo_rl.models.parallel.local import local
 from nemo_rl.objectives.interface import Denominator, Head, Loss, Reader
+from nemo_rl.training import memory
 from nemo_rl.training.forward import Forward, Pass
 from nemo_rl.training.offload import Offload
 from nemo_rl.training.optimizer import step_scheduler
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.saving import Snapshot, begin_writing
 from nemo_rl.training.schedule import run_schedule
-from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
+from nemo_rl.training.spec import Inference, ModelSpec, OutOfMemory, TensorKind
+
+_IN_THIS_PROCESS: "weakref.WeakSet[Worker]" = weakref.WeakSet()  # the models that share this rank's device
 
 
 class Worker(ABC):
@@ -45,6 +53,7 @@ class Worker(ABC):
         self.mesh, self.device = forward.mesh, forward.device
         self.lora = spec.policy.parallelism.lora_cfg
         self._weights_away, self._state_away = Offload(self.device), Offload(self.device)
+        _IN_THIS_PROCESS.add(self)
 
     # What a back end supplies.
 
@@ -75,6 +84,40 @@ class Worker(ABC):
     def optimizer_state(self) -> Iterable[Tensor]:
         """What can leave the device between optimizer steps."""
         return [value for own in self.optimizer.state.values() for value in own.values() if isinstance(value, Tensor)]
+
+    def abandon_pass(self) -> bool:
+        """Drop what an interrupted pass has left on the only worker. Returns whether another pass can now run."""
+        return True
+
+    # Memory.
+
+    def device_kind(self) -> str:
+        return sizes.device_kind(self.device)
+
+    def tokens_that_fit(self, gradient: bool, most: int) -> float:
+        """How large a micro-batch the device has room for, once all its models hold all that they will."""
+        parts = self._estimate(most, gradient)
+        room = sizes.free_bytes(self.device) - sum(worker._bytes_to_come() for worker in _IN_THIS_PROCESS)
+        return most * (room - parts.get("gathered weights", 0) - parts.get("head", 0)) / parts["activations"]
+
+    def _estimate(self, tokens: int, gradient: bool) -> dict[str, int]:
+        spec = self.spec
+        arguments = spec.policy, spec.config, dist.get_world_size(), self.forward.dtype, tokens
+        return memory.estimate(
+            *arguments, reference=False, scalar_head=spec.scalar_head, on_gpus=True, gradient=gradient
+        )
+
+    def _bytes_to_come(self) -> int:
+        """What is offloaded, and the gradients and optimizer state that only the first step allocates."""
+        away = self._weights_away.nbytes + self._state_away.nbytes
+        if self.optimizer is None or self.spec.policy.parallelism.cpu_offload:
+            return away
+        weights = list(self.module.parameters())
+        tensors = [*weights, *(weight.grad for weight in weights if weight.grad is not None), *self.optimizer_state()]
+        storages = [local(tensor.detach()).untyped_storage() for tensor in tensors if tensor.device == self.device]
+        held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        parts = self._estimate(1, gradient=True)
+        return max(away, sum(parts.get(name, 0) for name in memory.LASTING) - held)
 
     # Passes.
 
@@ -159,8 +202,14 @@ class Worker(ABC):
         finish: Callable[[int, Pass, dict[str, Tensor]], Tensor | None],
         backward: bool,
     ) -> None:
+        """Raises `OutOfMemory` if a micro-batch does not fit, after which the step's gradients are worthless."""
         self._weights_away.come_back()
-        prepare = cache(lambda index: self.forward.prepare(micro_batches[index]))
+        begun: list[MicroBatch] = []
+
+        @cache
+        def prepare(index: int) -> Pass:
+            begun.append(micro_batches[index])
+            return self.forward.prepare(micro_batches[index])
 
         def forward(index: int, received: Tensor | None) -> Any:
             work = prepare(index)
@@ -169,8 +218,16 @@ class Worker(ABC):
             objective = finish(index, work, outputs)
             return objective if self.mesh.last_stage else outputs["hidden"]
 
-        with torch.set_grad_enabled(backward):
+        with suppress(torch.OutOfMemoryError), torch.set_grad_enabled(backward):
             run_schedule(self.mesh, len(micro_batches), lambda i: self.forward.boundary(prepare(i)), forward, backward)
+            return
+        # Only now, with the error and its frames gone, can the pass's tensors be freed. Other ranks would be waiting
+        # in a collective that this one has left, and NCCL has no way back from that.
+        recovered = dist.get_world_size() == 1 and self.abandon_pass()
+        gc.collect()
+        release_cache(self.device)
+        micro = max(begun[-self.mesh.stages :], key=lambda micro: micro.tokens)  # a pipeline has several under way
+        raise OutOfMemory(micro.tokens, len(micro.batch.units()), backward, recovered)
 
     # Updates.
 

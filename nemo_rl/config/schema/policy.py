@@ -61,9 +61,11 @@ class TokenBudgetConfig(Section):
     enabled: bool = False
     """Fill micro-batches up to a number of tokens rather than a number of samples."""
     train_mb_tokens: PositiveInt | None = None
-    """Tokens in a training micro-batch. By default, `train_micro_batch_size` × `max_total_sequence_length`."""
+    """Tokens in a training micro-batch. By default, `train_micro_batch_size` × `max_total_sequence_length`; on a GPU,
+    if the recipe does not set that size either, as many as fit in free memory."""
     logprob_mb_tokens: PositiveInt | None = None
-    """Tokens in a micro-batch with no gradient. By default, `logprob_batch_size` × `max_total_sequence_length`."""
+    """Tokens in a micro-batch with no gradient. By default, `logprob_batch_size` × `max_total_sequence_length`; on a
+    GPU, if the recipe sets no size of any micro-batch, as many as fit in free memory."""
 
 
 class PackingConfig(TokenBudgetConfig):
@@ -135,6 +137,10 @@ class DTensorConfig(Section):
     """Train on Automodel, unless `megatron_cfg.enabled` or `trainer` names another back end."""
     activation_checkpointing: bool = False
     """Compute each layer's activations again in the backward pass instead of keeping them."""
+    enable_compile: bool = True
+    """On CUDA, run each decoder layer under `torch.compile`. It needs `use_flex_attention`."""
+    use_flex_attention: bool = True
+    """On CUDA, attend over a whole micro-batch, with its shared prefixes, in one call of flex attention."""
     tensor_parallel_size: PositiveInt = 1
     """Workers that divide each layer's heads and columns, and the vocabulary."""
     sequence_parallel: bool = False
@@ -176,7 +182,9 @@ class PolicyConfig(Section):
     logprob_batch_size: PositiveInt | None = None
     """The same for passes with no gradient. By default, they are cut like training passes."""
     logprob_chunk_size: PositiveInt | None = None
-    """Tokens whose logits exist at one time. By default, as many as make 128 MiB."""
+    """Tokens whose logits exist at one time. By default, as many as make 128 MiB, or on a GPU up to 1 GiB."""
+    use_fused_linear_logprobs: bool = True
+    """On CUDA, compute log-probs and their gradient from the head's logits in fused kernels."""
     sequence_packing: PackingConfig = PackingConfig()
     dynamic_batching: TokenBudgetConfig = TokenBudgetConfig()
     share_prefixes: bool = True
@@ -217,6 +225,11 @@ class PolicyConfig(Section):
             return self.dtensor_cfg
         values = {name: getattr(cfg, theirs) for name, theirs in MEGATRON_NAMES.items()}
         return DTensorConfig.model_validate(values | {"lora_cfg": LoRAConfig.of_peft(cfg.peft)})
+
+    @property
+    def token_budget(self) -> TokenBudgetConfig | None:
+        """The section that limits a micro-batch's tokens. With none, its samples are limited."""
+        return next((cfg for cfg in (self.dynamic_batching, self.sequence_packing) if cfg.enabled), None)
 
     def key(self, name: str) -> str:
         """The recipe's key for a field of `parallelism`, for messages."""

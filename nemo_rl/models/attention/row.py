@@ -15,6 +15,9 @@ from nemo_rl.models.attention.ring import Ring
 from nemo_rl.models.hook import AttentionSpec
 from nemo_rl.models.parallel.collectives import all_to_all, gather_for_parts
 
+# Padding is cut into samples no longer than this, so that it has no position that the model lacks.
+_LONGEST_PADDING = 128
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -64,8 +67,11 @@ class Row:
                 offsets.extend([*trunk, *prefix, *own])
             reaches.append(Reach(range(prefix.stop, len(positions)), prefix))
         reaches.append(Reach(range(trunk.stop, len(positions)), trunk))
-        padding = append(0, max(-len(positions) % multiple, shortest - len(positions)))
-        owners[padding.start :] = [0] * len(padding)
+        real = len(positions)
+        length = max(real + -real % multiple, shortest)
+        while len(positions) < length:
+            append(0, min(length - len(positions), _LONGEST_PADDING))
+        owners[real:] = [0] * (length - real)
 
         ids = batch.tokens["token_ids"]
         as_tensor = ids.new_tensor

@@ -1,7 +1,8 @@
 """Collectives that autograd can go through, each named with its adjoint.
 
 These are written out because the differentiable ones in torch 2.13 either fail on a gloo group that leaves out rank 0
-or have only one of the adjoints needed here.
+or have only one of the adjoints needed here. Under `torch.compile`, each is the functional collective that the compiler
+knows, with the same adjoint.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
+
+_functional: Any = torch.ops._c10d_functional
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class _Paired(torch.autograd.Function):
@@ -35,6 +42,8 @@ def _same(x: Tensor) -> Tensor:
 
 
 def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
+    if is_compiling():
+        return _functional.wait_tensor(_functional.all_reduce(x.contiguous(), "sum", group.group_name))
     x = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(x, group=group)
     return x
@@ -42,19 +51,27 @@ def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
 
 def _gather(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     x = x.movedim(dim, 0).contiguous()
+    if is_compiling():
+        whole = _functional.all_gather_into_tensor(x, group.size(), group.group_name)
+        return _functional.wait_tensor(whole).movedim(0, dim)
     whole = x.new_empty(len(x) * group.size(), *x.shape[1:])
-    dist.all_gather_single(whole, x, group=group)
+    _all_gather(whole, x, group=group)
     return whole.movedim(0, dim)
 
 
 def _scatter_sum(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     x = x.movedim(dim, 0).contiguous()
+    if is_compiling():
+        part = _functional.reduce_scatter_tensor(x, "sum", group.size(), group.group_name)
+        return _functional.wait_tensor(part).movedim(0, dim)
     part = x.new_empty(len(x) // group.size(), *x.shape[1:])
-    dist.reduce_scatter_single(part, x, group=group)
+    _reduce_scatter(part, x, group=group)
     return part.movedim(0, dim)
 
 
 def _exchange(x: Tensor, group: ProcessGroup, send: list[int], receive: list[int]) -> Tensor:
+    if is_compiling():
+        return _functional.wait_tensor(_functional.all_to_all_single(x.contiguous(), receive, send, group.group_name))
     result = x.new_empty(sum(receive), *x.shape[1:])
     dist.all_to_all_single(result, x.contiguous(), receive, send, group=group)
     return result

@@ -1,8 +1,10 @@
 """Lets a module's own code run on its shard of its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -29,15 +31,26 @@ def shard(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -> None:
 
 def run_locally(module: nn.Module, view: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor) -> None:
     """During `forward`, show the module `view(name, local part)` in place of each of its own parameters."""
-    forward = module.forward
+    forward, vars(module)["local_view"] = module.forward, view
 
     def forward_on_shards(*args: Any, **kwargs: Any) -> Any:
-        parameters: dict[str, Any] = module._parameters
-        whole = dict(parameters)
-        parameters.update({name: view(name, local(p)) for name, p in whole.items() if p is not None})
-        try:
+        if torch.compiler.is_compiling():  # the caller has swapped them, so that the graph takes plain tensors
             return forward(*args, **kwargs)
-        finally:
-            parameters.update(whole)
+        with local_parameters([module]):
+            return forward(*args, **kwargs)
 
     module.forward = forward_on_shards
+
+
+@contextmanager
+def local_parameters(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Swap in the views of their parameters that `run_locally` has given to any of these modules."""
+    whole: list[Any] = [(module, dict(module._parameters)) for module in modules if "local_view" in vars(module)]
+    try:
+        for module, parameters in whole:
+            view = module.local_view
+            module._parameters.update({name: view(name, local(p)) for name, p in parameters.items() if p is not None})
+        yield
+    finally:
+        for module, parameters in whole:
+            module._parameters.update(parameters)

@@ -34,7 +34,7 @@ def apply_tensor_parallel(model: Any, layers: list[nn.Module], mesh: DeviceMesh,
             _split_rows(mlp.down_proj, mesh)
             regions.append(mlp)
     for region in regions:
-        region.forward = partial(_region, region.forward, enter, leave)
+        region.forward = _region(region.forward, enter, leave)
 
     if (embedding := model.get_input_embeddings()) is not None:
         first = mesh.get_local_rank() * -(-embedding.num_embeddings // mesh.size())
@@ -91,9 +91,14 @@ def _split_rows(linear: nn.Module, mesh: DeviceMesh) -> None:
     run_locally(linear, lambda name, parameter: parameter / mesh.size() if name == "bias" else parameter)
 
 
-def _region(forward: Any, enter: Any, leave: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    output = forward(enter(hidden_states), *args, **kwargs)
-    return (leave(output[0]), *output[1:]) if isinstance(output, tuple) else leave(output)
+def _region(forward: Any, enter: Any, leave: Any) -> Any:
+    """A closure, since `torch.compile` tells partials apart by identity and would compile each layer anew."""
+
+    def run(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        output = forward(enter(hidden_states), *args, **kwargs)
+        return (leave(output[0]), *output[1:]) if isinstance(output, tuple) else leave(output)
+
+    return run
 
 
 def _embed(forward: Any, rows: range, leave: Any, ids: Tensor) -> Tensor:

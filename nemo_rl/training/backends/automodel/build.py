@@ -22,11 +22,13 @@ from nemo_rl import env_vars, plugins
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks, vision
+from nemo_rl.models.compiled_layers import hook_layer
 from nemo_rl.models.hook import hook_recurrent_layers
 from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers, skeleton
 from nemo_rl.models.parallel import experts
 from nemo_rl.models.parallel.local import fill
 from nemo_rl.models.parallel.tensor import apply_tensor_parallel
+from nemo_rl.training import fast_paths
 from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
 from nemo_rl.training.backends.automodel.part import Part
 from nemo_rl.training.initial import InitialWeights
@@ -64,6 +66,8 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> Part:
     for index, layer in layers.items():
         if policy.router_replay.enabled:
             experts.replay_routes(layer, index, quirks.experts(spec.config))
+        if fast_paths.apply_on(device):
+            hook_layer(layer)
         if cfg.activation_checkpointing:
             layer.forward = partial(_checkpointed, layer.forward)
 

@@ -1,5 +1,7 @@
 """The forward pass of a Hugging Face model under FSDP2."""
 
+import math
+from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
@@ -11,6 +13,10 @@ from torch.distributed.tensor import DTensor, Shard
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
+from nemo_rl.models.attention.flex import SHORTEST, FlexAttender
+from nemo_rl.models.attention.row import Row, RowAttender
+from nemo_rl.models.attention.tree_mask import BLOCK
+from nemo_rl.models.hook import AttentionSpec
 from nemo_rl.models.loading import decoder
 from nemo_rl.models.parallel.local import local
 from nemo_rl.models.vision import Scene
@@ -18,6 +24,7 @@ from nemo_rl.objectives.interface import Head
 from nemo_rl.training.backends.automodel.part import Part
 from nemo_rl.training.forward import Forward, Pass
 from nemo_rl.training.mesh import Mesh
+from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec
 
 
@@ -27,6 +34,10 @@ class AutomodelForward(Forward):
         self._part, self._decoder = part, decoder(part.model)
         self._config = spec.config
         self._flat = quirks.takes_flat_rows(spec.config)
+        self.flex = False
+        """Whether attention runs in flex attention."""
+        self.compiled: Mapping[nn.Module, AttentionSpec] = {}
+        """The layers that then run under `torch.compile`."""
         # FSDP gathers a module's weights only around the methods that it knows of.
         for module in filter(None, (part.model, part.head)):
             module.gathered = MethodType(lambda _, function, *inputs: function(*inputs), module)
@@ -35,6 +46,20 @@ class AutomodelForward(Forward):
     def __call__(self, work: Pass, head: Head, received: Tensor | None) -> dict[str, Tensor]:
         run = super().__call__
         return self._part.model.gathered(lambda received: run(work, head, received), received)
+
+    def attender(self, micro: MicroBatch) -> RowAttender:
+        if not self.flex:
+            return super().attender(micro)
+        attender = self.padded_attender(FlexAttender, micro)
+        attender.compiled = self.compiled
+        return attender
+
+    def padded_attender[T: FlexAttender](self, kind: type[T], micro: MicroBatch) -> T:
+        """An attender for the row as flex attention needs it. Under CP, no block lies across two of a rank's chunks."""
+        cp = self.mesh.cp
+        multiple = math.lcm(self.mesh.row_multiple, 2 * cp.size() * BLOCK if cp else BLOCK)
+        row = Row.of(micro.batch, micro.trees, multiple, -(-SHORTEST // multiple) * multiple)
+        return kind(row, self.mesh.shards(len(row.token_ids)), self.device, cp, self._ulysses)
 
     def decode(self, work: Pass, received: Tensor | None) -> Tensor:
         if work.batch.images and not quirks.takes_images(self._config):

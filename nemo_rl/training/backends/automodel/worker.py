@@ -12,12 +12,16 @@ from nemo_rl.models import quirks
 from nemo_rl.models.lean import narrow_frozen_mlps
 from nemo_rl.models.loading import decoder_blocks
 from nemo_rl.models.native import reuse_memory
+from nemo_rl.objectives.interface import Head
+from nemo_rl.training import fast_paths
 from nemo_rl.training.backends.automodel import gradients, state
 from nemo_rl.training.backends.automodel.build import build
 from nemo_rl.training.backends.automodel.forward import AutomodelForward
 from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
 from nemo_rl.training.backends.automodel.probe import probe
+from nemo_rl.training.backends.automodel.trials import choose_fast_paths
 from nemo_rl.training.optimizer import build_optimizer, build_scheduler
+from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.saving import Snapshot
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.worker import Worker
@@ -27,6 +31,8 @@ _WIDE = 256
 
 
 class AutomodelWorker(Worker):
+    forward: AutomodelForward
+
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
         if rank.device.type == "cpu" and quirks.setting(spec.config, "hidden_size") >= _WIDE:
             reuse_memory()
@@ -40,6 +46,9 @@ class AutomodelWorker(Worker):
         if not (spec.frozen or spec.scalar_head or mesh.tp or mesh.cp or mesh.pp):
             probe(part.model, self.forward)
             self._reshard()
+        if fast_paths.apply_on(self.device):
+            choose_fast_paths(self.forward, spec)
+            self._reshard()
         if not spec.frozen:
             trained: list[Any] = [tensor for tensor in part.tensors.values() if tensor.requires_grad]
             self.optimizer = build_optimizer(spec.policy.optimizer, trained)
@@ -51,6 +60,23 @@ class AutomodelWorker(Worker):
     def run(self, *args: Any, **kwargs: Any) -> None:
         super().run(*args, **kwargs)
         self._reshard()
+
+    def abandon_pass(self) -> bool:
+        root: Any = self.module
+        if isinstance(root, FSDPModule):
+            if not hasattr(root, "reset_iter_state"):  # older versions of torch lack it
+                return False
+            # The reset would leave the gradients of gathered weights, and the next pass would add to them.
+            root.zero_grad()  # pyright: ignore[reportAttributeAccessIssue]
+            root.reset_iter_state()
+        return True
+
+    def trace(self, micro_batches: list[MicroBatch], head: Head) -> list[list[tuple[str, Tensor, Tensor]]]:
+        compiled, self.forward.compiled = self.forward.compiled, {}  # compiled code would skip the hooks
+        try:
+            return super().trace(micro_batches, head)
+        finally:
+            self.forward.compiled = compiled
 
     def _reshard(self) -> None:
         """Drop gathered copies, which FSDP keeps after a forward pass and would go on using after an update."""

@@ -82,6 +82,11 @@ class MegatronWorker(Worker):
         forward.balancing, forward.imbalances = 0.0, []
         return totals
 
+    def abandon_pass(self) -> bool:
+        self.forward.balancing, self.forward.imbalances = 0.0, []
+        self.module.zero_grad()  # what had not yet been added to Megatron's buffers
+        return True
+
     # Updates.
 
     def finish_gradients(self) -> None:

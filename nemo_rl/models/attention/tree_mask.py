@@ -1,0 +1,87 @@
+"""A row's mask for flex attention, which is worked out on the host from a few numbers for each token.
+
+A row is a tree in depth-first order, so a key is seen by the queries from itself to the end of its subtree. That one
+range for each key describes packing and shared prefixes together.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from nemo_rl.batch import to_device
+from nemo_rl.models.attention.blocks import Reach
+
+BLOCK = 128
+"""The side of the squares that flex attention skips, or computes with no mask. It must divide a rank's tokens."""
+
+
+class TreeMask:
+    """Which of the row offsets `queries` see which of the offsets `keys`. All arguments are in host memory.
+
+    `positions` are those of the whole row, in which a sliding `window` is counted.
+    """
+
+    def __init__(
+        self,
+        reaches: Sequence[Reach],
+        positions: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        window: int | None,
+        device: torch.device,
+    ) -> None:
+        firsts, ends = _seen_by(reaches, len(positions), window)
+        by_token = [queries, firsts[keys], ends[keys], positions[queries], positions[keys]]
+        partial, full = _squares(by_token, window)
+        tables = [table for squares in (partial, full, partial.T, full.T) for table in _listed(squares)]
+        self._window = window
+        self._by_token = [_varying(x, device) for x in by_token]
+        self._tables = [_varying(x, device) for x in tables]
+
+    def block_mask(self, queries: int, keys: int) -> BlockMask:
+        """Call it in the compiled code, with that code's lengths, so that they do not become constants."""
+        offsets, firsts, ends, query_positions, key_positions = self._by_token
+        window = self._window
+
+        def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            seen = (firsts[k] <= offsets[q]) & (offsets[q] < ends[k])
+            return seen & (query_positions[q] - key_positions[k] < window) if window else seen
+
+        return BlockMask((queries, keys), *self._tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
+
+
+def _seen_by(reaches: Sequence[Reach], length: int, window: int | None) -> tuple[Tensor, Tensor]:
+    """For each offset, the first query that sees its key and the end of those that do."""
+    firsts, ends = torch.arange(length), torch.zeros(length, dtype=torch.long)
+    for reach in reaches:
+        keys = slice(reach.keys.start, reach.keys.stop)
+        if not reach.ahead:
+            ends[keys].clamp_(min=reach.queries.stop)
+        elif window or reach.ahead == "always":
+            firsts[keys] = reach.queries.start
+    return firsts, ends
+
+
+def _squares(by_token: Sequence[Tensor], window: int | None) -> tuple[Tensor, Tensor]:
+    """[query blocks, key blocks]: the squares that need the mask, and those in which every query sees every key."""
+    offsets, firsts, ends, query_positions, key_positions = (x.view(-1, BLOCK).aminmax(dim=1) for x in by_token)
+    some = (firsts.min <= offsets.max[:, None]) & (offsets.min[:, None] < ends.max)
+    full = (firsts.max <= offsets.min[:, None]) & (offsets.max[:, None] < ends.min)
+    if window:
+        some &= query_positions.min[:, None] - key_positions.max < window
+        full &= query_positions.max[:, None] - key_positions.min < window
+    return some & ~full, full
+
+
+def _listed(squares: Tensor) -> tuple[Tensor, Tensor]:
+    """As `BlockMask` wants them: how many squares each row has, and their columns in front of the others."""
+    return squares.sum(1)[None, None], (~squares).to(torch.uint8).argsort(dim=1, stable=True)[None, None]
+
+
+def _varying(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on the device, whose sizes other than its batch's and its heads' `torch.compile` will not fix."""
+    tensor = to_device(torch.empty(tensor.shape, dtype=torch.int32).copy_(tensor), device)
+    torch._dynamo.mark_dynamic(tensor, list(range(2, tensor.dim())) or [0])
+    return tensor

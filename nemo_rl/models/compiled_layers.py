@@ -1,0 +1,55 @@
+"""Runs a Hugging Face decoder layer under `torch.compile`, as one graph that all layers of its kind share.
+
+FSDP's hooks and activation checkpointing stay outside the graph. Attention and the collectives of tensor and context
+parallelism are inside it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from nemo_rl.models.compiling import of_any_length, run_compiled
+from nemo_rl.models.parallel.local import local_parameters
+
+
+def hook_layer(layer: nn.Module) -> None:
+    """Let an attender that has a `run_layer` decide how the layer runs. With any other, it runs as it did."""
+    layer.forward = partial(_dispatch, layer, layer.forward)
+
+
+def _dispatch(layer: nn.Module, eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    run = getattr(kwargs.get("attender"), "run_layer", None)
+    return run(layer, eager, args, kwargs) if run else eager(*args, **kwargs)
+
+
+def obstacle(layer: nn.Module) -> str | None:
+    """What keeps a layer from being one graph, if anything is known to."""
+    names = {name.rpartition(".")[2] for name, _ in layer.named_modules()}
+    if "experts" in names:
+        return "a mixture of experts has shapes that depend on the routing"
+    if "linear_attn" in names:
+        return "linear attention runs on each sample by itself"
+    return None
+
+
+def run_compiled_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The layer's output. `args` begin with the [1, tokens, hidden] states, and the attender must be traceable."""
+    hidden, *others = args
+    if torch.is_grad_enabled() and not hidden.requires_grad:  # or the first layer under LoRA would need its own graph
+        hidden = hidden.detach().requires_grad_()
+    inputs = tree_map_only(Tensor, _by_tokens, ((hidden, *others), kwargs))
+    with local_parameters(layer.modules()):
+        return run_compiled(_forward, layer, *inputs)
+
+
+def _by_tokens(tensor: Tensor) -> Tensor:
+    """States and rotations are [1, tokens, ...], and positions are [..., tokens]."""
+    return of_any_length(tensor, 1 if tensor.is_floating_point() else tensor.dim() - 1)
+
+
+def _forward(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)

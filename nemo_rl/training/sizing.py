@@ -1,0 +1,146 @@
+"""Chooses how many tokens a micro-batch holds on an accelerator, and lowers that after running out of memory."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+
+from nemo_rl.cluster.interface import Remote, WorkerGroup
+from nemo_rl.cluster.sizes import Sizes
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import RunError
+from nemo_rl.models import quirks
+from nemo_rl.training.layout import Layout
+from nemo_rl.training.packing import Budget
+from nemo_rl.training.spec import ModelSpec, OutOfMemory
+
+logger = logging.getLogger(__name__)
+
+MOST_TOKENS = 32768
+"""On each context-parallel rank. More would be no faster, and would need kernels with 64-bit indices."""
+_ROUNDING = 1024
+# The share of the free memory that a micro-batch is planned to take. The rest is for fragmentation and for errors of
+# the estimate, which several workers cannot recover from.
+_SHARE_ALONE, _SHARE_AMONG_OTHERS = 0.8, 0.65
+
+
+def is_automatic(policy: PolicyConfig, config: PreTrainedConfig | None, *, gradient: bool) -> bool:
+    """Whether an accelerator's free memory decides the size of these micro-batches.
+
+    It does not for a vision tower or recurrent state, whose memory the number of tokens in a row does not tell.
+    """
+    cfg = policy.token_budget
+    if cfg is None or cfg.train_mb_tokens or "train_micro_batch_size" in policy.model_fields_set:
+        return False
+    if policy.is_vlm or (config is not None and not quirks.only_attends(config)):
+        return False
+    return gradient or not (cfg.logprob_mb_tokens or policy.logprob_batch_size)
+
+
+@dataclass
+class Chosen:
+    """The automatic sizes of a trainer and of the other models that it has made, which its checkpoints keep."""
+
+    device: str = ""
+    tokens: dict[str, int] = field(default_factory=dict)
+
+    def save(self, folder: Path) -> None:
+        if self.tokens:
+            Sizes(self.device, dict(self.tokens)).write(folder)
+
+    def load(self, folder: Path, device: Callable[[], str]) -> None:
+        if (saved := Sizes.read(folder)) is None:
+            return
+        if saved.device != (here := device()):
+            logger.info("The checkpoint's micro-batches were sized for %s, so they are sized again.", saved.device)
+            return
+        self.device, self.tokens = here, saved.values | self.tokens
+
+
+class Sizing:
+    """One model's budgets. `role` names it in messages and in `chosen`."""
+
+    def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote, role: str, chosen: Chosen) -> None:
+        self._spec, self._workers, self._remote, self._role, self.chosen = spec, workers, remote, role, chosen
+        self._budgets: dict[bool, Budget] = {}
+
+    def budget(self, gradient: bool) -> Budget:
+        """It is chosen at its first use, when the run's other models are there and an engine has freed its cache."""
+        if gradient not in self._budgets:
+            if not quirks.takes_flat_rows(self._spec.config):
+                self._budgets[gradient] = Budget(units=1)
+            elif self._is_automatic(gradient):
+                self._budgets[gradient] = Budget(tokens=self._choose(gradient))
+            else:
+                self._budgets[gradient] = Budget.of(self._spec.policy, gradient=gradient)
+        return self._budgets[gradient]
+
+    def retrying[T](self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, which plans with `budget`, until its micro-batches fit in memory."""
+        while True:
+            try:
+                return attempt()
+            except OutOfMemory as error:
+                self._shrink(error)
+
+    def device_kind(self) -> str:
+        if self._workers.device_type == "cpu":
+            return "a CPU"
+        return " and ".join(sorted(set(self._remote.call("device_kind"))))
+
+    def _is_automatic(self, gradient: bool) -> bool:
+        spec = self._spec
+        return self._workers.device_type != "cpu" and is_automatic(spec.policy, spec.config, gradient=gradient)
+
+    def _choose(self, gradient: bool) -> int:
+        source, entry = "as in the checkpoint", self._entry(gradient)
+        if entry not in self.chosen.tokens:
+            most = MOST_TOKENS * self._spec.policy.parallelism.context_parallel_size
+            share = _SHARE_ALONE if self._workers.size == 1 else _SHARE_AMONG_OTHERS
+            fit = min(most, int(share * min(self._remote.call("tokens_that_fit", gradient, most))))
+            source, self.chosen.device = "from the free memory", self.device_kind()
+            self.chosen.tokens[entry] = max(1, fit // _ROUNDING) * _ROUNDING
+        tokens, kind = self.chosen.tokens[entry], "with" if gradient else "without"
+        logger.info(
+            "The %s's micro-batches %s a gradient hold up to %d tokens, %s. %s sets that.",
+            *(self._role, kind, tokens, source, self._key(gradient)),
+        )
+        return tokens
+
+    def _entry(self, gradient: bool) -> str:
+        """A size is kept under all that it depends on, so a resume that changes any of that sizes itself again."""
+        policy, layout = self._spec.policy, Layout.of(self._spec.policy, self._workers.size)
+        cfg = policy.parallelism
+        settings = [
+            name for name in ("activation_checkpointing", "sequence_parallel", "cpu_offload") if getattr(cfg, name)
+        ]
+        settings += ["megatron"] * policy.megatron_cfg.enabled
+        return ", ".join([self._role, self._key(gradient), str(layout), f"precision {policy.precision}", *settings])
+
+    def _key(self, gradient: bool) -> str:
+        policy = self._spec.policy
+        if policy.token_budget is None:
+            return "train_micro_batch_size" if gradient else "logprob_batch_size"
+        section = "dynamic_batching" if policy.dynamic_batching.enabled else "sequence_packing"
+        return f"{section}.{'train' if gradient else 'logprob'}_mb_tokens"
+
+    def _shrink(self, error: OutOfMemory) -> None:
+        policy, gradient, tokens = self._spec.policy, error.gradient, error.tokens // 2
+        what = f"{self._role} ran out of memory in a micro-batch of {error.tokens} tokens"
+        if error.units <= 1:
+            raise RunError(
+                f"the {what}, which cannot be cut because it holds one sample or pair; set "
+                f"{policy.key('activation_checkpointing')}=true, lower max_total_sequence_length or use more workers"
+            ) from error
+        if not error.recovered:
+            smaller = tokens if policy.token_budget else error.units // 2
+            raise RunError(
+                f"the {what}, and the step cannot be done again because other workers may be waiting in a collective "
+                f"or FSDP cannot be reset; resume with its {self._key(gradient)}={smaller}"
+            ) from error
+        logger.warning("The %s. The pass is done again from its start, with at most %d in each.", what, tokens)
+        self._budgets[gradient] = replace(self.budget(gradient), tokens=tokens)
+        if self._is_automatic(gradient):
+            self.chosen.tokens[self._entry(gradient)] = tokens
