@@ -17,9 +17,6 @@ policy:
     - name: torch.optim.lr_scheduler.ConstantLR
       kwargs: {factor: 1.0}
     - milestones: [50]
-  generation:
-    builtin_cfg:
-      kv_cache_gb: 8
 
 data:
   train:

@@ -1,4 +1,4 @@
-"""What a generation back end implements. An `Engine` lives in a process of its own, and deals in plain data."""
+"""What a generation back end implements. An `Engine` deals in plain data, so it can live in any process."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -2,11 +2,14 @@
 
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from nemo_rl.cluster.interface import Remote, WorkerGroup
+from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Completion, Request, Sampling, Ticket
 from nemo_rl.training.interface import Weights
@@ -21,6 +24,7 @@ class Traits:
         max_length: the most tokens in a sample, if the engine has a limit.
         takes_turns: whether it shares devices with a trainer that must make room for it.
         interruptible: whether workers come back every moment, for other threads' requests and weights.
+        reads_in_place: whether it generates from the trainer's own model, if the whole of that is in this process.
     """
 
     vocabulary: int
@@ -29,30 +33,45 @@ class Traits:
     takes_turns: bool = False
     interruptible: bool = False
     takes_images: bool = False
+    reads_in_place: bool = False
+
+
+@dataclass(frozen=True)
+class _Pending:
+    replica: int
+    request: Request
+    future: Future[list[Completion]]
 
 
 class WorkerGenerator:
-    """Implements `Generator`. It has no thread of its own: whichever caller is waiting drives the workers for all."""
+    """Implements `Generator`. One thread at a time drives the workers for all requests.
+
+    That is a caller who waits in `generate`, so Ctrl-C, debuggers and profilers see the engine's work. `submit` has no
+    such caller, and starts a thread that lasts while requests are open.
+    """
 
     def __init__(self, workers: WorkerGroup, remote: Remote, traits: Traits) -> None:
         self._group, self._remote, self._traits = workers, remote, traits
-        self._turn, self._next_in_line = threading.Lock(), threading.Lock()
-        self._news, self._driven = threading.Condition(), False
-        self._numbers = itertools.count()
+        self._turn, self._next_in_line = threading.Lock(), threading.Lock()  # for calls to the workers
+        self._news = threading.Condition()  # guards the next five
+        self._driven = self._has_thread = False
+        self._interruptible = traits.interruptible
         self._unsent: list[list[Ticket]] = [[] for _ in range(workers.size // traits.replica_size)]
-        self._open: dict[int, tuple[int, Request]] = {}  # with its replica
-        self._done: dict[int, list[Completion] | BaseException] = {}
+        self._open: dict[int, _Pending] = {}
+        self._numbers = itertools.count()
         self._loaded = False
+        self._sizes: Sizes | None = None
 
     def load_weights(self, weights: Weights) -> None:
         with self._taking_turns():
             self._loaded = False
-            local = self._remote.local
-            if weights.model is not None and hasattr(local, "read_in_place"):
+            if weights.model is not None and self._traits.reads_in_place and self._remote.local is not None:
                 self._remote.call("read_in_place", weights.model)
             else:
                 self._refit(weights)
             self._loaded = True
+            if self._group.device_type != "cpu":  # asked now, so that a checkpoint never depends on the engine
+                self._sizes = self._remote.call("sizes")[0]
 
     def _refit(self, weights: Weights) -> None:
         """On shared devices, the engine's cache and the trainer's weights are never there together."""
@@ -65,25 +84,30 @@ class WorkerGenerator:
             weights.offload(keep_weights=False)
         self._remote.call("end_refit")
 
+    def submit(self, request: Request, sampling: Sampling) -> Future[list[Completion]]:
+        with self._news:
+            self._interruptible = True
+            (future,) = self._enter([request], sampling)
+            if not self._has_thread:
+                self._has_thread = True
+                threading.Thread(target=self._drive_while_open, name="nemo_rl generator", daemon=True).start()
+        return future
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        requests = [self._checked(request) for request in requests]
-        with self._taking_turns():
-            if not self._loaded:
-                raise RunError("the engine has no weights; `load_weights` must succeed before `generate`")
-            numbers = self._enter(requests, sampling)
-        self._wait_for(numbers)
-        results = [self._done.pop(number) for number in numbers]
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return results  # pyright: ignore[reportReturnType]
+        futures = self._enter(requests, sampling)
+        self._drive_until(lambda: all(future.done() for future in futures))
+        return [future.result() for future in futures]
 
-    def _wait_for(self, numbers: list[int]) -> None:
+    def _drive_while_open(self) -> None:
+        while True:
+            self._drive_until(lambda: not self._open)
+            with self._news:
+                if not self._open:
+                    self._has_thread = False
+                    return
+
+    def _drive_until(self, answered: Callable[[], bool]) -> None:
         """One caller drives. If all took turns at it, each would wait a lap of the others to enter and to leave."""
-
-        def answered() -> bool:
-            return all(number in self._done for number in numbers)
-
         with self._news:
             self._news.wait_for(lambda: answered() or not self._driven)
             if answered():
@@ -91,11 +115,7 @@ class WorkerGenerator:
             self._driven = True
         try:
             while not answered():
-                with self._taking_turns():
-                    self._advance()
-                if self._done:
-                    with self._news:
-                        self._news.notify_all()
+                self._advance()
         finally:
             with self._news:
                 self._driven = False
@@ -107,7 +127,16 @@ class WorkerGenerator:
             self._loaded = not any(self._remote.call("sleep")) and loaded
             return not self._loaded
 
+    def save(self, folder: Path) -> None:
+        if self._sizes:
+            self._sizes.write(folder)
+
+    def load(self, folder: Path) -> None:
+        if sizes := Sizes.read(folder):
+            self._remote.call("reuse_sizes", sizes)
+
     def close(self) -> None:
+        self._loaded = False
         if self._remote.local is not None:  # other workers' engines end with their group
             self._remote.call("close")
 
@@ -121,29 +150,50 @@ class WorkerGenerator:
         finally:
             self._turn.release()
 
-    def _enter(self, requests: Sequence[Request], sampling: Sampling) -> list[int]:
-        numbers, loads = [next(self._numbers) for _ in requests], [0] * len(self._unsent)
-        for replica, request in self._open.values():
-            loads[replica] += _tokens(request)
-        for replica, share in enumerate(spread(requests, loads)):
-            for index in share:
-                if requests[index].seeds:
-                    self._unsent[replica].append(Ticket(numbers[index], requests[index], sampling))
-                    self._open[numbers[index]] = replica, requests[index]
-                else:
-                    self._done[numbers[index]] = []
-        return numbers
+    def _enter(self, requests: Sequence[Request], sampling: Sampling) -> list[Future[list[Completion]]]:
+        requests = [self._checked(request) for request in requests]
+        futures: list[Future[list[Completion]]] = [Future() for _ in requests]
+        with self._news:
+            loads = [0] * len(self._unsent)
+            for pending in self._open.values():
+                loads[pending.replica] += _tokens(pending.request)
+            for replica, share in enumerate(spread(requests, loads)):
+                for request, future in ((requests[index], futures[index]) for index in share):
+                    future.set_running_or_notify_cancel()  # from here on it cannot be cancelled
+                    if request.seeds:
+                        self._unsent[replica].append(Ticket(number := next(self._numbers), request, sampling))
+                        self._open[number] = _Pending(replica, request, future)
+                    else:
+                        future.set_result([])
+        return futures
 
     def _advance(self) -> None:
-        size, unsent = self._traits.replica_size, self._unsent
-        self._unsent = [[] for _ in unsent]
+        """Send the new requests, let the workers work, and settle the futures of those that are complete."""
+        size, results, lost = self._traits.replica_size, {}, {}
         try:
-            shares = [(unsent[rank // size], not self._traits.interruptible) for rank in range(self._group.size)]
-            for finished in self._remote.scatter("advance", shares)[::size]:
-                self._done |= {number: group for number, group in finished.items() if self._open.pop(number, None)}
-        except Exception as error:  # every caller's requests are lost with it
-            self._done |= dict.fromkeys(self._open, error)
-            self._open.clear()
+            with self._taking_turns():
+                with self._news:
+                    unsent, self._unsent = self._unsent, [[] for _ in self._unsent]
+                if not self._loaded:
+                    raise RunError("the engine has no weights; `load_weights` must succeed before `generate`")
+                shares = [(unsent[rank // size], not self._interruptible) for rank in range(self._group.size)]
+                for finished in self._remote.scatter("advance", shares)[::size]:
+                    results |= finished
+        except BaseException as error:  # every caller's requests are lost with it
+            with self._news:
+                lost, self._open, self._unsent = self._open, {}, [[] for _ in self._unsent]
+            for pending in lost.values():
+                pending.future.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+        for number, completions in results.items():
+            with self._news:
+                pending = self._open.pop(number, None)
+            if pending:
+                pending.future.set_result(completions)
+        if results or lost:
+            with self._news:
+                self._news.notify_all()
 
     def _checked(self, request: Request) -> Request:
         vocabulary, limit, room = self._traits.vocabulary, self._traits.max_length, request.max_new_tokens

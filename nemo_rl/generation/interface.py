@@ -1,7 +1,9 @@
 """The Generator as rollouts see it."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:  # engines' environments import this module, and need not be able to import a trainer
@@ -54,6 +56,10 @@ class Ticket:
 class Generator(Protocol):
     """An engine. Stop tokens and strings come from the recipe that it was built with. Any thread may call it."""
 
+    def submit(self, request: Request, sampling: Sampling) -> Future[list[Completion]]:
+        """Return at once, with a future of one completion for each seed. The request joins those under way."""
+        ...
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """For each request, one completion for each seed. Calls that overlap share the engine."""
         ...
@@ -63,7 +69,16 @@ class Generator(Protocol):
         ...
 
     def sleep(self) -> bool:
-        """Give the devices back to a trainer that shares them. True if that drops the weights, until `load_weights`."""
+        """Give the devices back to a trainer that shares them. No request may be under way. Returns whether that has
+        dropped the weights, until `load_weights`."""
+        ...
+
+    def save(self, folder: Path) -> None:
+        """Write what a resumed run's engine needs to behave like this one: the sizes that it chose for itself."""
+        ...
+
+    def load(self, folder: Path) -> None:
+        """Read that, before the first `load_weights`."""
         ...
 
     def close(self) -> None: ...

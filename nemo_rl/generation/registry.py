@@ -7,6 +7,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.cluster.interface import WorkerGroup
+from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.placement import Pool
 from nemo_rl.cluster.venvs.catalogue import venv
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -15,17 +16,19 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.tree import show
 from nemo_rl.data.tokenizer import text_only
 from nemo_rl.errors import UserError
-from nemo_rl.generation.backends.builtin.worker import Worker
+from nemo_rl.generation.backends.builtin.worker import BuiltinWorker
 from nemo_rl.generation.backends.sglang import plan as sglang
 from nemo_rl.generation.backends.trtllm import plan as trtllm
 from nemo_rl.generation.backends.vllm import plan as vllm
 from nemo_rl.generation.engine import Engine
 from nemo_rl.generation.generator import Traits, WorkerGenerator
 from nemo_rl.generation.hosted.plan import Plan, Setting
+from nemo_rl.generation.hosted.serve import SLICE_S
 from nemo_rl.generation.hosted.worker import Hosting, HostWorker
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models.loading import load_config
+from nemo_rl.models.quirks import only_attends
 from nemo_rl.plugins import load
 from nemo_rl.training.interface import Weights
 
@@ -39,7 +42,7 @@ def plan(setting: Setting) -> Plan | None:
     """How to host the recipe's engine, or None for the built-in one, which runs inside the workers."""
     name = setting.policy.generation.backend
     if name == "auto":
-        name = "vllm" if setting.device == "cuda" else "builtin"
+        name = "vllm" if setting.device == "cuda" and not _suits_builtin(setting) else "builtin"
     if name == "builtin":
         return None
     if name in HOSTED:
@@ -51,13 +54,21 @@ def plan(setting: Setting) -> Plan | None:
     return Plan(found.__name__, f"{Path(file).absolute()}:{attribute}" if file.endswith(".py") else name)
 
 
+def _suits_builtin(setting: Setting) -> bool:
+    """Whether a run has one GPU in all, sets no key of vLLM's, and has a model that the paged cache serves."""
+    generation = setting.policy.generation
+    one_gpu = setting.pool.size == 1 and generation.colocated.enabled
+    asks_for_vllm = generation.vllm_cfg.model_fields_set or generation.vllm_kwargs
+    return one_gpu and not asks_for_vllm and (setting.config is None or only_attends(setting.config))
+
+
 def problems(setting: Setting, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterator[str]:
     """Why the recipe's engine cannot run on these workers."""
     generation = setting.policy.generation
     if (hosted := plan(setting)) is None:
-        if _recomputes(asynchrony):
+        if _recomputes(asynchrony) and setting.config and not only_attends(setting.config):
             yield (
-                "the built-in engine keeps its cache through a refit in flight; "
+                f"for `{setting.config.model_type}`, the built-in engine keeps its cache through a refit in flight; "
                 "set grpo.async_grpo.recompute_kv_cache_after_weight_updates=false"
             )
         return
@@ -109,8 +120,11 @@ def build_generator(
     interruptible |= asynchrony.enabled
     stop, vocabulary = StopRule(policy, config, text_only(tokenizer)), config.get_text_config().vocab_size
     if (hosted := plan(setting)) is None:
-        traits = Traits(vocabulary, interruptible=interruptible, takes_images=policy.is_vlm)
-        return WorkerGenerator(workers, workers.create(Worker, policy, config, stop), traits)
+        in_place = not needs_own_weights(setting)
+        traits = Traits(vocabulary, interruptible=interruptible, takes_images=policy.is_vlm, reads_in_place=in_place)
+        slice_s = 0.0 if isinstance(workers, LocalGroup) else SLICE_S  # a call to other processes takes milliseconds
+        remote = workers.create(BuiltinWorker, policy, config, stop, _recomputes(asynchrony), slice_s)
+        return WorkerGenerator(workers, remote, traits)
 
     logger.info("Starting %s", hosted.title)
     if hosted.extra and workers.device_type == "cpu":
@@ -127,6 +141,13 @@ def build_generator(
     hosting = Hosting(hosted, environment, policy, config, cluster, length, beside_trainer, _recomputes(asynchrony))
     traits = Traits(vocabulary, hosted.size, length, beside_trainer, interruptible, policy.is_vlm)
     return WorkerGenerator(workers, workers.create(HostWorker, hosting, stop), traits)
+
+
+def needs_own_weights(setting: Setting) -> bool:
+    """Whether the built-in engine keeps a copy of the weights even beside a trainer in its own process. FSDP moves the
+    trainer's at every step, while CUDA graphs and merged weights need them to stay where they are."""
+    cfg, paged = setting.policy.generation.builtin_cfg, setting.config is None or only_attends(setting.config)
+    return setting.device == "cuda" and paged and cfg.use_kernels and (cfg.fuse_layers or not cfg.enforce_eager)
 
 
 def _recomputes(config: AsyncConfig) -> bool:

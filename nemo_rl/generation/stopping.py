@@ -50,10 +50,6 @@ class StopRule:
         text = self._recent_text(completion)
         return any(string in text for string in self.strings)
 
-    def barred(self, completion: list[int]) -> list[int]:
-        """The tokens that would complete a bad word."""
-        return [ids[-1] for ids in self.banned if len(ids) == 1 or completion[1 - len(ids) :] == ids[:-1]]
-
     def _recent_text(self, completion: Sequence[int]) -> str:
         # A model's vocabulary may be larger than its tokenizer's. The extra ids have no text.
         known = (token for token in reversed(completion) if token < self._known_ids)

@@ -6,7 +6,7 @@ Some models are stored in another form than they run in (experts one by one, say
 import copy
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,22 +36,33 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
 
 def read_weights(folder: Path, model: Any, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
     """The tensors with these `state_dict` names that the folder holds. `model` may be on the meta device."""
+    return _converted(model, {key: partial(_read, file, key) for key, file in _stored(folder).items()}, names)
+
+
+def as_loaded(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `as_stored`."""
+    return dict(_converted(model, {key: tensor.detach for key, tensor in tensors.items()}, model.state_dict().keys()))
+
+
+def _converted(
+    model: Any, readers: Mapping[str, Callable[[], Tensor]], names: Collection[str]
+) -> Iterator[tuple[str, Tensor]]:
     conversions = get_model_conversion_mapping(model)
     renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     known = dict.fromkeys([*model.state_dict(), *names], True)
     pending: dict[str, WeightConverter] = {}
-    for key, file in sorted(_stored(folder).items(), key=lambda item: dot_natural_key(item[0])):
+    for key, read in sorted(readers.items(), key=lambda item: dot_natural_key(item[0])):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
         if name not in known and key in known:
             name, pattern = key, None
         if pattern is not None and name in known:
             if name not in pending:
                 pending[name] = copy.deepcopy(by_pattern[pattern])
-            pending[name].add_tensor(name, key, pattern, partial(_read, file, key))  # pyright: ignore[reportArgumentType]
+            pending[name].add_tensor(name, key, pattern, read)  # pyright: ignore[reportArgumentType]
         elif name in names:
-            yield name, _read(file, key)
+            yield name, read()
     for first, converter in pending.items():
         if first in names:
             for name, value in converter.convert(first, model=model, config=model.config).items():

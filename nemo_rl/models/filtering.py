@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# Top-p looks at this many tokens first, since sorting the whole vocabulary would double a decoding step.
+# On a CPU, top-p looks at this many tokens first, since sorting the whole vocabulary would double a decoding step.
 _USUALLY_ENOUGH = 1024
 
 
@@ -13,13 +13,14 @@ def cutoff(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
     Top-k comes first; top-p then keeps the fewest of the rest whose probability reaches `top_p`. Ties are all kept.
     """
     size = logits.shape[-1]
-    best = logits.topk(min(top_k or _USUALLY_ENOUGH, size), dim=-1).values
+    looks = logits.is_cpu and not top_k  # elsewhere, finding out whether those were enough would make the host wait
+    best = logits.topk(min(top_k or (_USUALLY_ENOUGH if looks or top_p >= 1 else size), size), dim=-1).values
     if top_p >= 1:
         return best[:, -1:] if top_k else logits.amin(-1, keepdim=True)
     lse = (best if top_k else logits).logsumexp(-1, keepdim=True)
     probs = (best - lse).exp()
-    if not top_k and (probs.sum(-1, dtype=torch.float64) < top_p).any():
+    if looks and (probs.sum(-1, dtype=torch.float64) < top_p).any():
         best = logits.sort(dim=-1, descending=True).values
         probs = (best - lse).exp()
     kept = (probs.cumsum(-1, dtype=torch.float64) - probs < top_p).sum(-1, keepdim=True)
-    return best.gather(-1, kept - 1)
+    return best.gather(-1, (kept - 1).clamp(min=0))  # a row with a NaN keeps none

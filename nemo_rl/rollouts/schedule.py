@@ -111,12 +111,14 @@ class Rollouts:
 
     def save(self, folder: Path, hurry: bool) -> None:
         """Keep the rollouts of later steps, whose weights no checkpoint has. In a `hurry`, only those that are done."""
+        self._generator.save(folder)
         for number, pending in self._pending.items():
             # One that failed must not cost us this checkpoint. It raises when its step comes.
             if (pending.scored.done() or not hurry) and pending.scored.exception() is None:
                 stored.write(folder, number, pending.version, self._settings(), pending.scored.result())
 
     def load(self, folder: Path) -> None:
+        self._generator.load(folder)
         for number, version, rollout in stored.read(folder, self._settings()):
             if number - 1 - version <= self._recipe.steps_ahead:  # the recipe may have lowered it
                 self._pending[number] = _Pending(version, _finished(None), _finished(rollout))
@@ -156,7 +158,8 @@ class Rollouts:
     ) -> Callable[[], Rollout]:
         seeds = [sample_seeds(self._recipe.loop.seed, (*key, index), samples) for index in range(len(prompts))]
         score = self._turn.sample(prompts, seeds, sampling)
-        if self._recipe.policy.generation.colocated.enabled and self._generator.sleep():
+        # It also empties the prefix cache, so that a resumed run, which starts with none, rounds as this one does.
+        if not self._recipe.steps_ahead and self._generator.sleep():
             self._loaded = False
         return score
 

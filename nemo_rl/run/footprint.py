@@ -71,7 +71,7 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     setting = Setting(policy, config, "cuda" if on_gpus else "cpu", workers.generation)
     # An engine that has a plan is hosted, and sleeps in training.
     if isinstance(recipe, RolloutRecipe) and workers.colocated and engines.plan(setting) is None:
-        if not workers.in_process:
+        if not workers.in_process or engines.needs_own_weights(setting):
             parts["the engine's weights"] = skeleton(config).num_parameters() * dtype.itemsize
         prompts = -(-recipe.examples_per_step // count)
         cache = cache_bytes(policy, config, dtype, prompts * recipe.loop.num_generations_per_prompt, prompts)

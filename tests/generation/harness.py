@@ -45,14 +45,23 @@ class BucketWeights:
 
 
 def generator(
-    folder, weights=None, *, workers=None, tokenizer=None, precision="float32", asynchrony=None, **generation
+    folder,
+    weights=None,
+    *,
+    workers=None,
+    tokenizer=None,
+    precision="float32",
+    asynchrony=None,
+    loaded=True,
+    **generation,
 ):
     policy = PolicyConfig.model_validate(
         dict(model_name=folder, precision=precision, max_total_sequence_length=512, generation=generation)
     )
     workers, asynchrony = workers or LocalGroup("cpu"), AsyncConfig(**asynchrony or {})
     built = build_generator(policy, workers, tokenizer or tiny.tokenizer(), asynchrony=asynchrony)
-    built.load_weights(weights or LiveWeights(folder))
+    if loaded:
+        built.load_weights(weights or LiveWeights(folder))
     return built
 
 

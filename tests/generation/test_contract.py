@@ -307,12 +307,7 @@ def test_a_refit_in_flight_reaches_the_samples_under_way(
         pytest.skip("TensorRT-LLM lets its samples finish first")
     mode = {"enabled": True, "in_flight_weight_updates": True, "recompute_kv_cache_after_weight_updates": recompute}
     old, new = tiny.plain(tiny_model()), tiny.plain(tiny_model(seed=1))
-    if backend == "builtin" and recompute:
-        with pytest.raises(UserError, match="keeps its cache"):
-            generator(tiny_model(), asynchrony=mode)
-        return
     engine = generator(tiny_model(), BucketWeights(old), asynchrony=mode, ignore_eos=True)
-    monkeypatch.setattr("nemo_rl.generation.backends.builtin.worker._SLICE_S", 0)
     advance, weights = engine._advance, [BucketWeights(new)]
 
     def advance_then_refit():  # as another thread would, but at a known moment

@@ -14,6 +14,7 @@ from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.placement import Pool
 from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation import registry
@@ -126,6 +127,29 @@ def test_auto_is_vllm_on_cuda_and_spmd_across_nodes(tiny_model):
             [],
         )
         assert not [name for name in plan.variables if "CPU" in name or "TARGET" in name]
+
+
+@pytest.mark.parametrize(
+    ("family", "generation", "title"),
+    [
+        ("llama", {}, None),
+        ("llama", {"vllm_cfg": {}, "top_k": 5, "builtin_cfg": {"max_batch_size": 4}}, None),
+        ("llama", {"vllm_cfg": {"tensor_parallel_size": 1}}, "vLLM"),
+        ("llama", {"vllm_kwargs": {"max_num_seqs": 4}}, "vLLM"),
+        ("llama", {"colocated": {"enabled": False}}, "vLLM"),
+        ("qwen3_5", {}, "vLLM"),
+    ],
+)
+def test_auto_is_built_in_on_one_gpu_unless_the_recipe_or_the_model_wants_vllm(tiny_model, family, generation, title):
+    plan = registry.plan(setting(tiny_model(family), "cuda", (1, 1), **generation))
+    assert (plan and plan.title) == title
+
+
+@pytest.mark.parametrize(("vllm_cfg", "title"), [({}, None), ({"enforce_eager": True}, "vLLM")])
+def test_an_evaluation_chooses_its_engine_in_the_same_way(tiny_model, vllm_cfg, title):
+    policy = EvalRecipe.model_validate({"generation": {"model_name": tiny_model(), "vllm_cfg": vllm_cfg}}).as_policy()
+    plan = registry.plan(Setting(policy, load_config(policy), "cuda", Pool(1, 1)))
+    assert (plan and plan.title) == title
 
 
 @pytest.mark.parametrize("backend", ["vllm", "sglang"])

@@ -49,8 +49,8 @@ def banning(folder, words):
 
 def test_a_bad_word_is_barred_after_a_space_too_if_the_model_has_that_token(tiny_model):
     a, b = tiny.tokenizer().encode("ab")
-    assert banning(tiny_model(vocab_size=300), ["ab"]).barred([a]) == [b, tiny.VOCABULARY]
-    assert banning(tiny_model(), ["ab"]).barred([a]) == [b]
+    assert banning(tiny_model(vocab_size=300), ["ab"]).banned == [[a, b], [tiny.VOCABULARY]]
+    assert banning(tiny_model(), ["ab"]).banned == [[a, b]]
 
 
 @pytest.mark.parametrize("words", [[""], ["a"] * 65, ["a" * 512]], ids=["empty", "many", "long"])

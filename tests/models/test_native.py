@@ -122,4 +122,4 @@ def test_a_wide_model_samples_with_the_logprobs_of_transformers(tiny_model, call
     requests = [Request(prompt(length, length), range(length, length + 5), 14) for length in (70, 3, 9)]
     engine = generator(folder, stop_token_ids=list(range(3, 30)), builtin_cfg={"max_batch_size": 8})
     assert logprob_error(tiny.plain(folder), requests, engine.generate(requests, Sampling())) < 2e-5
-    assert called["attend"] > 2 * len(requests), "more than the prompts need, in two layers"
+    assert called["attend_pages"] > 4 * 14, "more than the trial and the prompts need"

@@ -11,9 +11,18 @@ type Precision = Literal["auto", "float32", "bfloat16"]
 
 class BuiltinConfig(Section):
     kv_cache_gb: PositiveFloat = 2.0
-    """The most memory that a worker's KV cache takes, in GiB. Samples that do not fit wait for others to finish."""
+    """The most memory that a worker's KV cache takes, in GiB. Samples that do not fit wait for others to finish. On a
+    GPU, it comes from free memory unless the recipe sets it."""
     max_batch_size: PositiveInt = 256
-    """The most samples that a worker decodes at once."""
+    """The most samples that a worker decodes at once. On a GPU, it comes from free memory unless the recipe sets it."""
+    enable_prefix_caching: bool = True
+    """Reuse the keys and values of tokens that the same weights have read, such as an episode's earlier turns."""
+    use_kernels: bool = True
+    """Attend and sample with our own kernels, not with plain torch. Fused layers and CUDA graphs need them."""
+    fuse_layers: bool = True
+    """On a GPU, run the layers of Llama, Mistral, Qwen2 and Qwen3 on fused kernels, not on transformers' modules."""
+    enforce_eager: bool = False
+    """Use no CUDA graphs."""
 
 
 class VllmConfig(Section):

@@ -108,6 +108,7 @@ class EvalRecipe(Section):
         """The model in a training recipe's shape, which the tokenizer, the data and the engines read."""
         generation = self.generation
         vllm = _shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": None}
+        vllm = {name: value for name, value in vllm.items() if name in generation.vllm_cfg.model_fields_set}
         return PolicyConfig(
             model_name=generation.model_name,
             is_vlm=generation.is_vlm,

@@ -1,14 +1,11 @@
-"""A generation worker that hosts an engine: it stages weights for it, and decides where each sample ends."""
+"""A generation worker whose engine is in another process, for which it stages the weights."""
 
-import contextlib
 import hashlib
-import itertools
-import math
 import os
 import socket
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,24 +14,22 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from nemo_rl.batch import Image
-from nemo_rl.cluster import devices, progress, transfer
+from nemo_rl.cluster import devices
 from nemo_rl.cluster.interface import Rank, WorkerError
 from nemo_rl.cluster.venvs.build import ensure
 from nemo_rl.cluster.venvs.catalogue import Venv
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.errors import RunError, UserError
+from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Job, Launch, Output, Picture
 from nemo_rl.generation.hosted.plan import Plan
 from nemo_rl.generation.hosted.process import EngineProcess
 from nemo_rl.generation.hosted.staging import Stage, Staged
-from nemo_rl.generation.interface import NOT_FINITE, Completion, Ticket
-from nemo_rl.generation.ledger import Ledger
+from nemo_rl.generation.interface import Completion, Ticket
 from nemo_rl.generation.stopping import StopRule
+from nemo_rl.generation.worker import GenerationWorker, PartialCompletion
 from nemo_rl.models import files
-from nemo_rl.models.loading import compute_dtype, load_config, model_folder, skeleton
-
-_job_ids = itertools.count()
+from nemo_rl.models.loading import compute_dtype, load_config, model_folder
 
 
 @dataclass(frozen=True)
@@ -51,29 +46,15 @@ class Hosting:
     recompute: bool
 
 
-@dataclass
-class _Sample:
-    ticket: Ticket
-    index: int
-    pictures: tuple[Picture, ...]
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-
-
-class HostWorker:
+class HostWorker(GenerationWorker):
     def __init__(self, rank: Rank, hosting: Hosting, stop: StopRule) -> None:
-        self._rank, self._hosting, self._stop = rank, hosting, stop
+        super().__init__(rank, hosting.policy, hosting.config, stop)
+        self._hosting, self.title = hosting, hosting.plan.title
         self._place = rank.index % hosting.plan.size
-        self._model = skeleton(hosting.config)
         self._limit = ("cluster.hang_timeout_s", hosting.cluster.hang_timeout_s)
         self._process = self._start()
         self._commands = self._place == 0 or hosting.plan.processes == "worker"
         self._stage: Stage | None = None
-        self._version = 0
-        self._running: dict[int, _Sample] = {}
-        self._waiting: list[_Sample] = []
-        self._aborted: list[int] = []
-        self._groups: dict[int, dict[int, Completion]] = {}
 
     def _start(self) -> EngineProcess | None:
         hosting, plan, rank = self._hosting, self._hosting.plan, self._rank
@@ -122,27 +103,21 @@ class HostWorker:
         if self._process and self._commands:
             return self._process.call(method, *args, limit=self._limit)
 
-    def begin_refit(self) -> None:
-        self._ledger = Ledger(files.stored_tensors(self._model))
+    def _begin_refit(self) -> None:
         if self._hosting.recompute:
             self._waiting += self._running.values()
             self._abort_all()
         self._call("begin_refit")
 
-    def load_bucket(self, bucket: transfer.Bucket | Mapping[str, Tensor]) -> None:
-        tensors = transfer.receive(bucket, self._rank)
-        self._ledger.enter(tensors)
+    def _load(self, tensors: Mapping[str, Tensor]) -> None:
         self._clear_stage()
-        self._stage = Stage(files.as_stored(self._model, dict(tensors)), self._rank.device)
+        self._stage = Stage(files.as_stored(self._skeleton, dict(tensors)), self._rank.device)
         self._call("load", Staged(self._from_replica(self._stage.slot)))
-        progress.tick()
 
-    def end_refit(self) -> None:
+    def _end_refit(self) -> None:
         self._clear_stage()
-        self._ledger.close()
         devices.release_cache(self._rank.device)
         self._call("end_refit")
-        self._version += 1
 
     def _clear_stage(self) -> None:
         """An engine may answer before its later pipeline stages have read the bucket."""
@@ -165,93 +140,23 @@ class HostWorker:
             self._process.close()
 
     def advance(self, tickets: Sequence[Ticket], to_the_end: bool) -> dict[int, list[Completion]]:
-        """Take new requests, work for a moment or until none is left, and return those that are complete."""
-        finished: dict[int, list[Completion]] = {}
-        if not self._commands:
-            return finished
-        for ticket in tickets:
-            pictures = tuple(map(_picture, ticket.request.images))
-            self._waiting += [_Sample(ticket, index, pictures) for index in range(len(ticket.request.seeds))]
-        try:
-            while self._waiting or self._running:
-                jobs, self._waiting = [self._job(sample) for sample in self._waiting], []
-                for output in self._call("advance", jobs, self._take_aborted()):
-                    finished |= self._hear(output)
-                progress.tick()
-                if not to_the_end:
-                    break
-        except Exception:
-            self._waiting, self._groups = [], {}
-            with contextlib.suppress(WorkerError):
-                self._abort_all()
-            raise
-        if self._aborted and not self._running:  # no later call may come to carry them
-            self._abort_all()
-        return finished
+        return super().advance(tickets, to_the_end) if self._commands else {}
 
-    def _abort_all(self) -> None:
-        aborted, self._running = [*self._take_aborted(), *self._running], {}
-        self._call("advance", [], aborted)
+    def _exchange(self, jobs: list[Job], aborted: list[int], step: bool) -> list[Output]:
+        return self._call("advance", jobs, aborted)
 
-    def _take_aborted(self) -> list[int]:
-        aborted, self._aborted = self._aborted, []
-        return aborted
+    def _job(self, sample: PartialCompletion) -> Job:
+        job, plan = super()._job(sample), self._hosting.plan
+        if (job.sampling.top_k or job.sampling.top_p < 1) and not plan.filters:
+            raise UserError(f"{plan.title} reports log-probs before top-k and top-p; use neither")
+        if job.sampling.temperature not in (0, 1) and not plan.tempers:
+            raise UserError(f"{plan.title} reports log-probs before temperature; use 0 or 1")
+        seed = job.seed % 2**64 * 0x9E3779B97F4A7C15 % (2**63 - 25)  # a prime
+        return replace(job, seed=seed, stream=job.stream or self._hosting.recompute)
 
-    def _job(self, sample: _Sample) -> Job:
-        request, sampling, stop = sample.ticket.request, sample.ticket.sampling, self._stop
-        if not sampling.temperature:
-            sampling = replace(sampling, top_k=None, top_p=1.0)
-        if (sampling.top_k or sampling.top_p < 1) and not self._hosting.plan.filters:
-            raise UserError(f"{self._hosting.plan.title} reports log-probs before top-k and top-p; use neither")
-        if sampling.temperature not in (0, 1) and not self._hosting.plan.tempers:
-            raise UserError(f"{self._hosting.plan.title} reports log-probs before temperature; use 0 or 1")
-        self._running[number := next(_job_ids)] = sample
-        ignore_eos = self._hosting.policy.generation.ignore_eos
-        return Job(
-            id=number,
-            prompt=[*request.prompt, *sample.token_ids],
-            seed=int(request.seeds[sample.index]) % 2**64 * 0x9E3779B97F4A7C15 % (2**63 - 25),  # a prime
-            max_new_tokens=request.max_new_tokens - len(sample.token_ids),
-            sampling=sampling,
-            stop_token_ids=sorted(stop.token_ids),
-            ignore_eos=ignore_eos,
-            stream=bool(stop.strings or self._hosting.recompute or (ignore_eos and stop.token_ids)),
-            version=self._version,
-            pictures=sample.pictures,
-            banned=stop.banned,
-        )
-
-    def _hear(self, output: Output) -> dict[int, list[Completion]]:
-        if (sample := self._running.get(output.id)) is None:
-            return {}
-        request = sample.ticket.request
-        for token, logprob in zip(output.token_ids, output.logprobs, strict=True):
-            if not math.isfinite(logprob):
-                raise RunError(NOT_FINITE)
-            sample.token_ids.append(token)
-            sample.logprobs.append(logprob)
-            if (stops := self._stop.ends(sample.token_ids)) or len(sample.token_ids) == request.max_new_tokens:
-                break
-        else:
-            if output.done:
-                raise RunError(
-                    f"{self._hosting.plan.title} gave up on a sample after {len(sample.token_ids)} of "
-                    f"{request.max_new_tokens} tokens; give it more memory, or lower policy.max_total_sequence_length"
-                )
-            return {}
-        del self._running[output.id]
-        self._aborted += [] if output.done else [output.id]
-        number = sample.ticket.number
-        group = self._groups.setdefault(number, {})
-        group[sample.index] = Completion(sample.token_ids, sample.logprobs, "stop" if stops else "length")
-        if len(group) < len(request.seeds):
-            return {}
-        return {number: [completion for _, completion in sorted(self._groups.pop(number).items())]}
-
-
-def _picture(image: Image) -> Picture:
-    pixels = {name: values.numpy() for name, values in image.pixels().items()}
-    return Picture(hashlib.sha256(image.file).hexdigest(), image.places, pixels)
+    def _picture(self, image: Image) -> Picture:
+        pixels = {name: values.numpy() for name, values in image.pixels().items()}
+        return Picture(hashlib.sha256(image.file).hexdigest(), image.places, pixels)
 
 
 def start_engine(hosting: Hosting, launch: Launch, variables: dict[str, str]) -> EngineProcess:

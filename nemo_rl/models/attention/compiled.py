@@ -29,13 +29,13 @@ def forward(
     query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, blocks: Tensor, scale: float
 ) -> None:
     """Merge the blocks into `output` and its [1, heads, tokens] log-sum-exp, which begin as 0 and -inf."""
-    _attend([*map(_dense, (query, key, value)), output, lse], blocks, scale, _parts(key))
+    _attend([*map(_dense, (query, key, value)), output, lse], blocks, scale, parts_of(key))
 
 
 def backward(saved: Sequence[Tensor], grad: Tensor, totals: Sequence[Tensor], blocks: Tensor, scale: float) -> None:
     """`saved` is what `forward` took. Adds the gradients of the query, key and value to `totals`."""
     query, key, value, output, lse = saved
-    parts = min(_parts(key), _MOST_PARTS)
+    parts = min(parts_of(key), _MOST_PARTS)
     copies = [x.new_zeros(parts, *x.shape[1:]) for x in (key, value)]
     query, key, value, grad = map(_dense, (query, key, value, grad))
     of_query = _dense(totals[0])
@@ -49,13 +49,17 @@ def _dense(x: Tensor) -> Tensor:
     return x if type(x) is Tensor and x.stride(-1) == 1 else native.dense(x)
 
 
-def _parts(key: Tensor) -> int:
+def parts_of(key: Tensor) -> int:
     """Into how many tasks a KV head is cut, so that all threads get the same number."""
     return torch.get_num_threads() // math.gcd(torch.get_num_threads(), key.shape[1])
 
 
-def _attend(tensors: list[Tensor], blocks: Tensor, scale: float, parts: int) -> None:
+def views(tensors: list[Tensor]) -> list[int]:
+    """The kernel's `views`: each tensor's address and strides, and zeros for those that only a backward pass has."""
     assert native.takes(*tensors)
-    views = [number for x in tensors for number in (x.data_ptr(), *x.stride()[:3])] + [0] * 4 * (9 - len(tensors))
+    return [number for x in tensors for number in (x.data_ptr(), *x.stride()[:3])] + [0] * 4 * (9 - len(tensors))
+
+
+def _attend(tensors: list[Tensor], blocks: Tensor, scale: float, parts: int) -> None:
     (_, heads, _, dim), kv_heads = tensors[0].shape, tensors[1].shape[1]
-    native.call("attend", views, blocks, len(blocks), kv_heads, heads // kv_heads, dim, float(scale), parts)
+    native.call("attend", views(tensors), blocks, len(blocks), kv_heads, heads // kv_heads, dim, float(scale), parts)

@@ -1,4 +1,4 @@
-/* Flash attention in fp32 over a list of blocks.
+/* Flash attention in fp32, over a list of blocks of a row or over a list of tiles of a paged cache.
  *
  * A column is one query head of one token. The columns of a KV head are taken a panel at a time, and vectors run
  * across them. So keys and values are read where they lie, and a softmax needs no sum within a vector. A panel belongs
@@ -15,7 +15,14 @@
 typedef struct { float *data; long row, head, token; } view; /* a [rows, heads, tokens, size] tensor and its strides */
 typedef struct { long query, query_end, row, key, key_end, causal; } block;
 typedef struct { view query, key, value, output, lse, grad, of_query, of_key, of_value; } views;
-typedef struct { long count, vectors, keys, head[PANEL], token[PANEL]; float last[PANEL]; } panel;
+typedef struct { int query, count, row, key, key_end, part; } paged_tile;
+/* Its columns see the keys from `first` to `last` of `keys`. With `pages`, a row of the keys' view is a page of `page`
+ * keys, and the panel's first key is the one at `start` in those pages. */
+typedef struct {
+  long count, vectors, keys, head[PANEL], token[PANEL], page, start;
+  float first[PANEL], last[PANEL], latest_first, earliest_last;
+  const int *pages;
+} panel;
 
 /* c[rows, vectors] = a[rows, inner] · b[inner, vectors], or with `add`, c plus that. */
 INLINE void multiply(long rows, long vectors, long inner, const float *a, long a_row, long a_step, const float *b,
@@ -49,13 +56,27 @@ static void pack(const view *of, const panel *p, long size, float factor, float 
   }
 }
 
-/* The [count, PANEL] scores of the block's keys from `first` on. */
+/* How many of up to `count` keys, from the panel's key `at` on, lie evenly spaced from `*offset` on. */
+INLINE long run(const view *of, const panel *p, long at, long count, long *offset) {
+  if (!p->pages) return *offset = at * of->token, count;
+  long place = (p->start + at) % p->page;
+  *offset = p->pages[(p->start + at) / p->page] * of->row + place * of->token;
+  return MIN(count, p->page - place);
+}
+
+/* The [count, PANEL] scores of the panel's keys from `first` on. */
 static void score(const view *key, const float *keys, const panel *p, long first, long count, long size,
                   const float *queries, float *scores) {
-  multiply(count, p->vectors, size, keys + first * key->token, key->token, 1, queries, PANEL, scores, PANEL, 0);
-  for (long j = count - 1; j >= 0 && first + j > p->last[0]; j--)
-    for (long c = 0; c < p->vectors * LANES; c += LANES)
-      AT(scores + j * PANEL + c) = where(AT(p->last + c) < (float)(first + j), ALL(HIDDEN), AT(scores + j * PANEL + c));
+  for (long j = 0, n, offset; j < count; j += n) {
+    n = run(key, p, first + j, count - j, &offset);
+    multiply(n, p->vectors, size, keys + offset, key->token, 1, queries, PANEL, scores + j * PANEL, PANEL, 0);
+  }
+  for (long j = 0; j < count; j++) {
+    float at = first + j, *s = scores + j * PANEL;
+    if (at < p->latest_first || at > p->earliest_last)
+      for (long c = 0; c < p->vectors * LANES; c += LANES)
+        AT(s + c) = where((AT(p->last + c) < at) | (AT(p->first + c) > at), ALL(HIDDEN), AT(s + c));
+  }
 }
 
 /* Merges the attention to these keys into the output and its log-sum-exp. */
@@ -78,7 +99,10 @@ static void forward(const views *t, const panel *p, const float *keys, const flo
       for (long lane = 0; lane < LANES && c + lane < p->count; lane++)
         for (long i = 0; i < size; i += LANES) AT(output + (c + lane) * size + i) *= shrink[lane];
     }
-    multiply(p->count, size / LANES, count, scores, 1, PANEL, values + first * step, step, output, size, 1);
+    for (long j = 0, n, offset; j < count; j += n) {
+      n = run(&t->value, p, first + j, count - j, &offset);
+      multiply(p->count, size / LANES, n, scores + j * PANEL, 1, PANEL, values + offset, step, output, size, 1);
+    }
   }
   for (long c = 0; c < p->count; c++) {
     float *to = column(&t->output, p, c), share = 1 / sum[c];
@@ -123,6 +147,18 @@ static void backward(const views *t, const panel *p, const float *keys, const fl
   }
 }
 
+/* The columns of the panel `number` that belong to the queries from `query` to `query_end`. */
+static panel columns(long number, long query, long query_end, long head, long group) {
+  long first = number * PANEL > query * group ? number * PANEL : query * group;
+  panel p = {.count = MIN((number + 1) * PANEL, query_end * group) - first};
+  p.vectors = (p.count + LANES - 1) / LANES;
+  for (long c = 0; c < p.vectors * LANES; c++) { /* the last column fills up its vector */
+    long at = first + MIN(c, p.count - 1);
+    p.head[c] = head * group + at % group, p.token[c] = at / group;
+  }
+  return p;
+}
+
 /* The forward pass, or with `t->grad` the backward one, in which each of `parts` adds to its own row of the keys' and
  * values' gradients. No block is empty. */
 void attend(const views *t, const block *blocks, long count, long kv_heads, long group, long size, double scale,
@@ -133,18 +169,39 @@ void attend(const views *t, const block *blocks, long count, long kv_heads, long
       for (long number = b->query * group / PANEL; number * PANEL < b->query_end * group; number++) {
         long head = task / parts, part = task % parts;
         if (number % parts != part) continue;
-        long first = number * PANEL > b->query * group ? number * PANEL : b->query * group;
-        panel p = {.count = MIN((number + 1) * PANEL, b->query_end * group) - first};
-        p.vectors = (p.count + LANES - 1) / LANES;
-        for (long c = 0; c < p.vectors * LANES; c++) { /* the last column fills up its vector */
-          long at = first + MIN(c, p.count - 1);
-          p.head[c] = head * group + at % group, p.token[c] = at / group;
+        panel p = columns(number, b->query, b->query_end, head, group);
+        for (long c = 0; c < p.vectors * LANES; c++) {
           p.keys = b->causal ? p.token[c] - b->query + 1 : b->key_end - b->key;
           p.last[c] = p.keys - 1;
         }
+        p.earliest_last = p.last[0];
 #define FIRST(x, ROW) (t->x.data + ROW * t->x.row + head * t->x.head + b->key * t->x.token)
         const float *keys = FIRST(key, b->row), *values = FIRST(value, b->row);
         if (t->grad.data) backward(t, &p, keys, values, FIRST(of_key, part), FIRST(of_value, part), size, scale);
         else forward(t, &p, keys, values, size, scale);
+      }
+}
+
+/* The forward pass over tiles of a paged cache. Each token sees its keys from `first_key` to before `end_key`. */
+void attend_pages(const views *t, const paged_tile *tiles, const int *count, const int *page_table, long width,
+                  long page, const int *first_key, const int *end_key, long kv_heads, long group, long size,
+                  double scale, long parts, long threads) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (long task = 0; task < kv_heads * parts; task++)
+    for (const paged_tile *b = tiles; b < tiles + *count; b++)
+      for (long number = b->query * group / PANEL; number * PANEL < (b->query + b->count) * group; number++) {
+        long head = task / parts, start = b->key_end, end = b->key;
+        if (number % parts != task % parts) continue;
+        panel p = columns(number, b->query, b->query + b->count, head, group);
+        for (long c = 0; c < p.count; c++)
+          start = MIN(start, first_key[p.token[c]]), end = end > end_key[p.token[c]] ? end : end_key[p.token[c]];
+        p.start = start > b->key ? start : b->key, p.keys = MIN(end, b->key_end) - p.start;
+        if (p.keys <= 0) continue;
+        p.pages = page_table + b->row * width, p.page = page, p.earliest_last = p.keys;
+        for (long c = 0; c < p.vectors * LANES; c++) {
+          p.first[c] = first_key[p.token[c]] - p.start, p.last[c] = end_key[p.token[c]] - 1 - p.start;
+          p.latest_first = fmaxf(p.latest_first, p.first[c]), p.earliest_last = fminf(p.earliest_last, p.last[c]);
+        }
+        forward(t, &p, t->key.data + head * t->key.head, t->value.data + head * t->value.head, size, scale);
       }
 }

@@ -15,7 +15,7 @@ from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.data.examples import Prompt
 from nemo_rl.errors import RunError, UserError, printable
-from nemo_rl.generation.interface import Sampling
+from nemo_rl.generation.interface import Generator, Sampling
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
 from nemo_rl.rollouts.single_turn import EVALUATION, Rollout, SingleTurn, sample_seeds
@@ -53,10 +53,11 @@ def _evaluate(recipe: EvalRecipe) -> dict[str, Any]:
 
     size = recipe.prompts_per_step(workers)
     with (
-        _single_turn(recipe, found.model, found.tokenizer, {prompt.env_name for prompt in prompts}) as turn,
+        _single_turn(recipe, found.model, found.tokenizer, {prompt.env_name for prompt in prompts}) as (turn, engine),
         Display(0, math.ceil(len(prompts) / size)) as display,
     ):
         for step, rollout in enumerate(_rollouts(recipe, turn, prompts, size), 1):
+            engine.sleep()  # or the prefixes of all steps would pile up in a CPU's memory
             records = scores.add(rollout)
             if folder:
                 folder.add(records)
@@ -75,14 +76,14 @@ def _evaluate(recipe: EvalRecipe) -> dict[str, Any]:
 @contextmanager
 def _single_turn(
     recipe: EvalRecipe, model: StoredModel, tokenizer: PreTrainedTokenizerBase, env_names: set[str]
-) -> Iterator[SingleTurn]:
+) -> Iterator[tuple[SingleTurn, Generator]]:
     with (
         start_cluster(recipe.cluster) as cluster,
         start_environments(recipe.env, env_names, cluster.generation) as environments,
         closing(build_generator(model.policy, cluster.generation, tokenizer, recipe.cluster)) as generator,
     ):
         generator.load_weights(model)
-        yield SingleTurn(model.policy, generator, environments, tokenizer)
+        yield SingleTurn(model.policy, generator, environments, tokenizer), generator
 
 
 def _rollouts(recipe: EvalRecipe, turn: SingleTurn, prompts: list[Prompt], size: int) -> Iterator[Rollout]:

@@ -1,46 +1,44 @@
-"""The KV cache: one pool of rows for prompts and one for completions.
+"""The KV cache's memory: one tensor of pages, and each layer's place in a page."""
 
-Rows in use are always the first ones, so attention reads the cache through views and never gathers it.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nemo_rl.errors import UserError
+from nemo_rl.kernels.paged_attention import PAGE_SIZE, LayerCache
 from nemo_rl.models.hook import AttentionSpec
-
-_ZEROED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class Layer:
-    """What one call of attention stores. `source` is the earlier call whose keys and values it reuses, if any."""
+    """One call of attention. `source` is the earlier call whose keys and values it reuses, if any."""
 
+    spec: AttentionSpec
+    heads: int
     kv_heads: int
     key_size: int
     value_size: int
     dtype: torch.dtype
-    source: int | None
+    source: int | None = None
 
     @property
-    def token_bytes(self) -> int:
-        own = self.kv_heads * (self.key_size + self.value_size) * self.dtype.itemsize
-        return own if self.source is None else 0
+    def numbers(self) -> int:
+        """In a token's keys and values."""
+        return self.kv_heads * (self.key_size + self.value_size)
 
 
 class _Probe:
     def __init__(self) -> None:
         self.layers: list[Layer] = []
-        self._seen: list[tuple[Tensor, Tensor]] = []
+        self._seen: list[tuple[Tensor, Tensor, int | None]] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        source = next((i for i, (k, v) in enumerate(self._seen) if k is key and v is value), None)
-        self._seen.append((key, value))
-        self.layers.append(Layer(key.shape[1], key.shape[-1], value.shape[-1], value.dtype, source))
+        alike = (i for i, (k, v, window) in enumerate(self._seen) if k is key and v is value and window == spec.window)
+        shape = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]
+        self.layers.append(Layer(spec, *shape, value.dtype, next(alike, None)))
+        self._seen.append((key, value, spec.window))
         return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
 
@@ -54,47 +52,61 @@ def probe(model: nn.Module, device: torch.device) -> list[Layer]:
     return attender.layers
 
 
-class Pool[Owner]:
-    """For each layer, [rows, kv_heads, length, size] keys and values. `owners[i]` holds row i."""
+class KVCache:
+    """A page holds `PAGE_SIZE` tokens of one group of layers. A group's layers have the same window, and all groups
+    take about the same room, so that one pool serves them all and a page that a window frees can go to any layer.
 
-    def __init__(self, layers: Sequence[Layer], rows: int, length: int, device: torch.device) -> None:
-        self.owners: list[Owner] = []
-        self.layers: list[tuple[Tensor, Tensor]] = []
-        self.tensors: list[Tensor] = []
-        self._rows = rows
-        self._zeroed = 0
-        for layer in layers:
-            if layer.source is not None:
-                self.layers.append(self.layers[layer.source])
-                continue
-            like: dict[str, Any] = {"dtype": layer.dtype, "device": device}
-            keys = torch.empty(rows, layer.kv_heads, length, layer.key_size, **like)
-            values = torch.empty(rows, layer.kv_heads, length, layer.value_size, **like)
-            self.layers.append((keys, values))
-            self.tensors += [keys, values]
+    Attributes:
+        windows: each group's.
+        group_of: each layer's group.
+        views: each layer's keys and values, while the cache has memory.
+    """
+
+    def __init__(self, layers: Sequence[Layer], device: torch.device) -> None:
+        self.layers, self.dtype, self.device = layers, layers[0].dtype, device
+        self.views: list[LayerCache] = []
+        self._memory: Tensor | None = None
+        self._address = torch.zeros(1, dtype=torch.long, device=device)
+
+        stored = {index: layer for index, layer in enumerate(layers) if layer.source is None}
+        kinds = sorted({layer.spec.window for layer in layers}, key=lambda window: window or 0)
+        totals = [sum(own.numbers for own in stored.values() if own.spec.window == window) for window in kinds]
+        self._width = max(min(totals), *(layer.numbers for layer in layers))  # a token's numbers in a page
+        self.token_bytes = sum(totals) * self.dtype.itemsize
+        windows, places = [], {}
+        for window in kinds:
+            used = self._width
+            for index, layer in stored.items():
+                if layer.spec.window == window:
+                    if used + layer.numbers > self._width:
+                        windows, used = [*windows, window], 0
+                    places[index], used = (len(windows) - 1, used), used + layer.numbers
+        self.windows = tuple(windows)
+        self.group_of, self._offsets = zip(
+            *(places[index if layer.source is None else layer.source] for index, layer in enumerate(layers)),
+            strict=True,
+        )
 
     @property
-    def free(self) -> int:
-        return self._rows - len(self.owners)
+    def page_bytes(self) -> int:
+        return PAGE_SIZE * self._width * self.dtype.itemsize
 
-    def reach(self, length: int) -> None:
-        """Make the first `length` columns usable. A masked NaN would still spoil a product, so they are zeroed; but
-        only now, so that a CPU never commits memory for lengths that no sample gets to."""
-        if length > self._zeroed:
-            start, self._zeroed = self._zeroed, length + _ZEROED_AT_ONCE
-            for tensor in self.tensors:
-                tensor[:, :, start : self._zeroed] = 0
+    def allocate(self, pages: int) -> None:
+        """Take memory for the pages 0 to `pages`. Nothing is written, so a CPU commits only those that get used."""
+        self.free()
+        self._memory = memory = torch.empty(1 + pages, PAGE_SIZE * self._width, dtype=self.dtype, device=self.device)
+        self._address.fill_(memory.data_ptr())
+        for layer, offset in zip(self.layers, self._offsets, strict=True):
+            own = memory[:, PAGE_SIZE * offset : PAGE_SIZE * (offset + layer.numbers)]
+            halves = own.split([PAGE_SIZE * layer.kv_heads * size for size in (layer.key_size, layer.value_size)], 1)
+            keys, values = (half.unflatten(1, (layer.kv_heads, PAGE_SIZE, -1)) for half in halves)
+            self.views.append(LayerCache(keys, values, self._address))
 
-    def retain(self, keep: Callable[[Owner], object]) -> None:
-        """Free the other rows, and move the last rows into the gaps."""
-        kept = [bool(keep(owner)) for owner in self.owners]
-        count = sum(kept)
-        gaps = [row for row in range(count) if not kept[row]]
-        last = [row for row in range(count, len(kept)) if kept[row]]
-        if gaps:
-            to, source = torch.tensor([gaps, last], device=self.tensors[0].device)
-            for tensor in self.tensors:
-                tensor[to, :, : self._zeroed] = tensor[source, :, : self._zeroed]
-            for gap, row in zip(gaps, last, strict=True):
-                self.owners[gap] = self.owners[row]
-        del self.owners[count:]
+    def free(self) -> None:
+        self.views, self._memory = [], None
+
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each pair's first page to its second."""
+        assert self._memory is not None
+        sources, targets = torch.tensor(pairs, device=self.device).unbind(1)
+        self._memory[targets] = self._memory[sources]

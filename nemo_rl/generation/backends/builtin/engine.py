@@ -1,96 +1,121 @@
-"""Continuous batching: prompts are read once, samples decode together, and each that ends makes room for another."""
+"""The built-in engine, behind the same `Engine` contract as vLLM and SGLang."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+import logging
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import AutoConfig, PreTrainedConfig
 
-from nemo_rl.config.schema.generation import BuiltinConfig
-from nemo_rl.generation.backends.builtin.attention import Decode, Prefill
-from nemo_rl.generation.backends.builtin.cache import Pool, probe
-from nemo_rl.generation.backends.builtin.memory import Plan, plans
-from nemo_rl.generation.backends.builtin.samples import Group, Sample, extend, scene_of
-from nemo_rl.generation.interface import Sampling
-from nemo_rl.generation.stopping import StopRule
+from nemo_rl.cluster import devices
+from nemo_rl.cluster.sizes import Sizes
+from nemo_rl.config.schema.engines import BuiltinConfig
+from nemo_rl.generation.backends.builtin.fallback import FallbackDecoder
+from nemo_rl.generation.backends.builtin.memory import CacheBudget
+from nemo_rl.generation.backends.builtin.paged import PagedDecoder
+from nemo_rl.generation.backends.builtin.replica import Replica
+from nemo_rl.generation.backends.builtin.sample import Sample
+from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
+from nemo_rl.models import files
+from nemo_rl.models.quirks import only_attends
 
-_PREFILL_TOKENS = 2048
-"""Prompts share a forward pass up to this many tokens, which bounds activations. A longer prompt goes alone."""
+logger = logging.getLogger(__name__)
 
-
-class Engine:
-    """Runs a model that was built with our attention hook. It keeps no keys or values between calls."""
-
-    def __init__(self, model: Any, device: torch.device, limits: BuiltinConfig, stop: StopRule) -> None:
-        self._model = model
-        self._device = device
-        self._limits = limits
-        self._stop = stop
-        self._layers = probe(model, device)
-
-    def complete(self, groups: Sequence[Group], sampling: Sampling) -> Iterator[None]:
-        """Extend every sample until it ends, with a pause after each forward pass."""
-        token_bytes = sum(layer.token_bytes for layer in self._layers)
-        # A list, so that a request that cannot fit is refused before any work is done.
-        for wave, plan in list(plans(groups, token_bytes, self._limits)):
-            yield from self._run(deque(wave), plan, sampling)
-
-    def _run(self, waiting: deque[Group], plan: Plan, sampling: Sampling) -> Iterator[None]:
-        prompts = Pool[Group](self._layers, plan.prompts, plan.prompt_length, self._device)
-        running = Pool[Sample](self._layers, plan.samples, plan.sample_length, self._device)
-        ready: deque[Sample] = deque()  # these have their prompt in the cache and their first token, but no row
-        while waiting or prompts.owners:
-            if admitted := _admit(waiting, prompts.free, running.free - len(ready)):
-                self._prefill(admitted, prompts, sampling)
-                ready.extend(sample for group in admitted for sample in group.unfinished())
-            else:
-                while ready and running.free:
-                    running.owners.append(ready.popleft())
-                self._decode(prompts, running, sampling)
-                running.retain(lambda sample: not sample.finish_reason)
-            prompts.retain(Group.unfinished)
-            yield
-
-    def _prefill(self, groups: list[Group], prompts: Pool[Group], sampling: Sampling) -> None:
-        prompts.owners += groups
-        lengths = [len(group.prompt) for group in groups]
-        ends = self._tensor(lengths).cumsum(0) - 1
-        scene = scene_of(groups, self._device)
-        logits = self._model(
-            input_ids=self._tensor([token for group in groups for token in group.prompt])[None],
-            position_ids=self._tensor([position for length in lengths for position in range(length)])[None],
-            use_cache=False,
-            logits_to_keep=ends,
-            attender=Prefill(prompts, lengths, scene.ahead(self._model.config) if scene else ()),
-            **({"scene": scene} if scene else {}),
-        ).logits[0]
-        if len(logits) > len(ends):  # a model that ignores `logits_to_keep`
-            logits = logits[ends]
-        for group, row in zip(groups, logits, strict=True):
-            extend(group.samples, row[None], sampling, self._stop)
-
-    def _decode(self, prompts: Pool[Group], running: Pool[Sample], sampling: Sampling) -> None:
-        logits = self._model(
-            input_ids=self._tensor([sample.token_ids[-1] for sample in running.owners])[:, None],
-            position_ids=self._tensor([sample.position for sample in running.owners])[:, None],
-            use_cache=False,
-            logits_to_keep=1,
-            attender=Decode(prompts, running, self._device),
-        ).logits
-        extend(running.owners, logits[:, -1], sampling, self._stop)
-
-    def _tensor(self, values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self._device)
+_optimizer_steps: Counter[str] = Counter()
+register_optimizer_step_post_hook(lambda *_: _optimizer_steps.update(["all"]))
 
 
-def _admit(waiting: deque[Group], prompt_rows: int, sample_rows: int) -> list[Group]:
-    """Take the groups for one prefill: as many as will fill the free sample rows, the last perhaps with a part."""
-    admitted: list[Group] = []
-    tokens = 0
-    while waiting and len(admitted) < prompt_rows and sample_rows > 0:
-        tokens += len(waiting[0].prompt)
-        if admitted and tokens > _PREFILL_TOKENS:
-            break
-        admitted.append(waiting.popleft())
-        sample_rows -= len(admitted[-1].samples)
-    return admitted
+class BuiltinEngine(Engine):
+    """Generates from a replica that is refitted, or from a trainer's live model. `launch.options` is `builtin_cfg`.
+
+    A generation worker runs it in its own process, and passes the `config` and `device` that it has already.
+
+    Attributes:
+        recomputes: whether samples under way are read again after a refit.
+        saved_sizes: those of the run that this one resumes. They must be set before the first weights.
+    """
+
+    def __init__(
+        self, launch: Launch, config: PreTrainedConfig | None = None, device: torch.device | None = None
+    ) -> None:
+        super().__init__(launch)
+        self.recomputes = False
+        self.saved_sizes: Sizes | None = None
+        self._config = config or AutoConfig.from_pretrained(launch.folder, **launch.overrides)
+        self._device, self._dtype = device or torch.empty(0, device=launch.device).device, getattr(torch, launch.dtype)
+        self._replica: Replica | None = None
+        self._model: Any = None
+        self._budget: CacheBudget | None = None
+        self._decoder: PagedDecoder | FallbackDecoder | None = None
+        self._updates_seen = 0
+        if not only_attends(self._config):
+            logger.warning(
+                "`%s` has layers that the engine's KV cache cannot serve, so generation uses transformers' own "
+                "cache, one prompt's samples at a time, which is slower",
+                self._config.model_type,
+            )
+
+    @property
+    def sizes(self) -> Sizes | None:
+        """Those that the engine has taken from free memory."""
+        return self._budget.chosen if self._budget else None
+
+    def read_in_place(self, model: nn.Module) -> None:
+        """In place of a refit, generate from a model that lives in this process."""
+        self._replica = None
+        self._use(model)
+
+    def begin_refit(self) -> None:
+        self._replica = self._replica or Replica(self._config, self._dtype, self._device)
+
+    def load(self, bucket: Staged) -> None:
+        assert self._replica
+        self.load_tensors(files.as_loaded(self._replica.model, bucket.open(0)))
+
+    def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """`load` for tensors in this process, which have their `state_dict` names."""
+        assert self._replica
+        self._replica.load(tensors)
+
+    def end_refit(self) -> None:
+        assert self._replica
+        self._use(self._replica.model)
+
+    @torch.no_grad()
+    def _use(self, model: nn.Module) -> None:
+        if self._decoder and model is self._model:
+            self._decoder.weights_changed(self.recomputes)
+        else:
+            limits, max_length = BuiltinConfig(**self.launch.options), self.launch.max_length
+            self._budget = CacheBudget(limits, self._config, self._dtype, self._device, max_length, self.saved_sizes)
+            kind = PagedDecoder if only_attends(self._config) else FallbackDecoder
+            self._model, self._decoder = model, kind(model, self._device, self._budget)
+        self._updates_seen = self._updates()
+
+    def _updates(self) -> int:
+        """A number that grows when a live model changes. Fused optimizers do not count in a tensor's version."""
+        return 0 if self._replica else _optimizer_steps["all"] + sum(own._version for own in self._model.parameters())
+
+    def add(self, job: Job) -> None:
+        assert self._decoder
+        if self._decoder.idle and self._updates_seen != self._updates():  # its cached prefixes are stale
+            self._use(self._model)
+        self._decoder.add(Sample(job))
+
+    def abort(self, ids: list[int]) -> None:
+        if self._decoder:
+            self._decoder.abort(ids)
+
+    @torch.no_grad()  # not inference_mode: FSDP would keep tensors made here, and training could not use them
+    def step(self) -> list[Output]:
+        assert self._decoder
+        return [sample.output() for sample in self._decoder.step() if sample.done or sample.job.stream]
+
+    def sleep(self) -> None:
+        """Free the KV cache. The weights stay, because CUDA graphs hold their addresses."""
+        if self._decoder:
+            self._decoder.sleep()
+        devices.release_cache(self._device)

@@ -1,65 +1,103 @@
-"""How the KV cache's budget is spent."""
+"""How much memory the KV cache gets, and how many samples decode at once."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import logging
 
 import torch
 from transformers import PreTrainedConfig
 
-from nemo_rl.config.schema.generation import BuiltinConfig
+from nemo_rl.cluster import sizes
+from nemo_rl.config.schema.engines import BuiltinConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.generation.backends.builtin.samples import Group
+from nemo_rl.generation.engine import Job
+from nemo_rl.kernels.paged_attention import PAGE_SIZE
+
+logger = logging.getLogger(__name__)
 
 GIB = 2**30
+# The shares of a GPU's free memory that the cache takes, and past which it is sized again. The rest is for activations,
+# and for the optimizer's state, which a trainer on the same GPU allocates only after the first rollout.
+_CACHE_SHARE, _MOST_CACHE_SHARE = 0.6, 0.85
+_LOGITS_SHARE = 0.1
+_BYTES_FOR_EACH_LOGIT = 40  # with top-p, which sorts them
+_SHORTEST_SAMPLE = 256
+_BATCH_SIZES = range(8, 1025, 8)
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A cache's shape: rows for prompts and rows for completions, and how many tokens a row of each holds."""
+class CacheBudget:
+    """The recipe's limits. On a GPU, those that it leaves unset come from free memory, or from a resumed run's `saved`.
 
-    prompts: int
-    prompt_length: int
-    samples: int
-    sample_length: int
+    Attributes:
+        size: the cache's bytes.
+        max_batch_size: the most samples that decode at once.
+        token_bytes: one token's keys and values.
+    """
+
+    def __init__(
+        self,
+        config: BuiltinConfig,
+        model: PreTrainedConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+        max_length: int,
+        saved: sizes.Sizes | None = None,
+    ) -> None:
+        self.config, self.max_length, self.token_bytes = config, max_length, token_bytes(model, dtype)
+        self.size, self.max_batch_size = int(config.kv_cache_gb * GIB), config.max_batch_size
+        self._device = device
+        self._automatic = set() if device.type == "cpu" else {"kv_cache_gb", "max_batch_size"} - config.model_fields_set
+        if not self._automatic:
+            return
+        free, vocabulary = sizes.free_bytes(device), model.get_text_config().vocab_size
+        kept = saved.values if saved and saved.device == sizes.device_kind(device) else {}
+        if "kv_cache_gb" in self._automatic:
+            self.size = _rounded(_CACHE_SHARE * free)
+        if "max_batch_size" in self._automatic:
+            by_cache = self.size // max(1, self.token_bytes * min(max_length, _SHORTEST_SAMPLE))
+            by_logits = _LOGITS_SHARE * free / (_BYTES_FOR_EACH_LOGIT * vocabulary)
+            fitting = max((size for size in _BATCH_SIZES if size <= min(by_cache, by_logits)), default=_BATCH_SIZES[0])
+            self.max_batch_size = kept.get("max_batch_size", fitting)
+        if "kv_cache_gb" in self._automatic:
+            usable = self.max_batch_size * (max_length + 2 * PAGE_SIZE) * self.token_bytes
+            self.size = kept.get("cache_bytes", min(self.size, usable or self.size))
+        self._announce("as before the resume" if kept else f"from {free / GIB:.1f} GiB of free memory")
 
     @property
-    def tokens(self) -> int:
-        return self.prompts * self.prompt_length + self.samples * self.sample_length
+    def chosen(self) -> sizes.Sizes | None:
+        """What a checkpoint keeps."""
+        values = {"cache_bytes": self.size} if "kv_cache_gb" in self._automatic else {}
+        values |= {"max_batch_size": self.max_batch_size} if "max_batch_size" in self._automatic else {}
+        return sizes.Sizes(sizes.device_kind(self._device), values) if values else None
+
+    def cache_bytes(self) -> int:
+        """`size` for a cache that is about to be allocated. An automatic one shrinks if it has ceased to fit."""
+        if "kv_cache_gb" in self._automatic and self.size > _MOST_CACHE_SHARE * (
+            free := sizes.free_bytes(self._device)
+        ):
+            self.size = _rounded(_CACHE_SHARE * free)
+            self._announce(f"since only {free / GIB:.1f} GiB is free now")
+        return self.size
+
+    def _announce(self, why: str) -> None:
+        logger.info(
+            "The engine takes a KV cache of %.3g GiB and up to %d samples at once, %s. "
+            "policy.generation.builtin_cfg.kv_cache_gb and max_batch_size set them.",
+            *(self.size / GIB, self.max_batch_size, why),
+        )
+
+    def never_fits(self, job: Job, token_bytes: int) -> UserError:
+        needed = (len(job.prompt) + job.max_new_tokens) * token_bytes / GIB
+        return UserError(
+            f"policy.generation.builtin_cfg.kv_cache_gb={self.size / GIB:g} cannot hold one sample of "
+            f"{len(job.prompt)} prompt tokens and {job.max_new_tokens} new ones; raise it to {needed * 1.01:.3g} "
+            "or more, or lower policy.generation.max_new_tokens"
+        )
 
 
-def plans(groups: Sequence[Group], token_bytes: int, limits: BuiltinConfig) -> Iterator[tuple[Sequence[Group], Plan]]:
-    """The widest batch that the budget allows, in a cache no larger than the groups can use.
-
-    There is one plan for all groups, unless the longest prompt and the longest completion do not fit together.
-    """
-    budget = int(limits.kv_cache_gb * GIB) // token_bytes
-    prompt_length = max(len(group.prompt) for group in groups)
-    sample_length = max(group.max_new_tokens for group in groups) - 1  # the last token is never read
-    total = sum(len(group.samples) for group in groups)
-    # A group's last straggler keeps its prompt's row. Without spare rows, no new group could join meanwhile.
-    spare = budget // 4 // prompt_length
-    for samples in range(min(total, limits.max_batch_size), 0, -1):
-        prompts = min(len(groups), samples, math.ceil(samples * len(groups) / total) + spare)
-        plan = Plan(prompts, prompt_length, samples, sample_length)
-        if plan.tokens <= budget:
-            yield groups, plan
-            return
-    if len(groups) == 1:
-        raise never_fits(groups[0], token_bytes, limits)
-    ordered = sorted(groups, key=lambda group: len(group.prompt))
-    yield from plans(ordered[: len(groups) // 2], token_bytes, limits)
-    yield from plans(ordered[len(groups) // 2 :], token_bytes, limits)
-
-
-def never_fits(group: Group, token_bytes: int, limits: BuiltinConfig) -> UserError:
-    needed = (len(group.prompt) + group.max_new_tokens) * token_bytes / GIB
-    return UserError(
-        f"policy.generation.builtin_cfg.kv_cache_gb={limits.kv_cache_gb:g} cannot hold one sample of "
-        f"{len(group.prompt)} prompt tokens and {group.max_new_tokens} new ones; raise it to {needed * 1.01:.3g} "
-        "or more, or lower policy.generation.max_new_tokens"
-    )
+def _rounded(size: float) -> int:
+    """Down to four leading bits, so that workers and runs with nearly the same free memory choose the same."""
+    shift = max(0, int(size).bit_length() - 4)
+    return int(size) >> shift << shift
 
 
 def token_bytes(config: PreTrainedConfig, dtype: torch.dtype) -> int:
@@ -86,10 +124,11 @@ def cache_bytes(
     prompts: int,
     prompt_length: int | None = None,
 ) -> int:
-    """The most that a worker's KV cache takes for `samples` completions of `prompts` prompts, whose longest has
-    `prompt_length` tokens or, by default, as many as the recipe allows."""
-    limits, longest = policy.generation.builtin_cfg, policy.max_total_sequence_length - 1
-    rows = min(samples, limits.max_batch_size)
+    """The most of `kv_cache_gb` that `samples` completions of `prompts` prompts fill, if the longest prompt has
+    `prompt_length` tokens or, by default, as many as the recipe allows. A GPU that sizes its own cache takes more, but
+    only of what is free."""
+    longest = policy.max_total_sequence_length - 1
     new_tokens = min(policy.generation.max_new_tokens or longest, longest)
-    plan = Plan(min(prompts, rows), prompt_length or longest, rows, new_tokens - 1)
-    return min(plan.tokens * token_bytes(config, dtype), int(limits.kv_cache_gb * GIB))
+    shared, rest = divmod(prompt_length or longest, PAGE_SIZE)
+    pages = prompts * shared + samples * -(-(rest + new_tokens - 1) // PAGE_SIZE)
+    return min(pages * PAGE_SIZE * token_bytes(config, dtype), int(policy.generation.builtin_cfg.kv_cache_gb * GIB))

@@ -7,7 +7,6 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.initialization import no_init_weights
 
-from nemo_rl.generation.ledger import Ledger
 from nemo_rl.models.files import stored_tensors
 from nemo_rl.models.loading import instantiate
 from nemo_rl.models.quirks import attention_implementation
@@ -27,13 +26,6 @@ class Replica:
         self.model = model.to(device).eval()
         self._tensors = stored_tensors(model)
 
-    def begin_refit(self) -> None:
-        self._ledger = Ledger(self._tensors)
-
     def load(self, bucket: Mapping[str, Tensor]) -> None:
-        self._ledger.enter(bucket)
         for name, tensor in bucket.items():
             self._tensors[name].copy_(tensor.detach())
-
-    def end_refit(self) -> None:
-        self._ledger.close()

@@ -1,59 +1,79 @@
-"""Draws tokens from logits. A draw's randomness is a hash of the sample's seed and the token's index."""
+"""From logits to the next tokens: bad words, top-k and top-p, the draw, and stop tokens, all on the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from nemo_rl.errors import RunError
-from nemo_rl.generation.interface import NOT_FINITE, Sampling
+from nemo_rl.generation.backends.builtin.sample import Rules, Sample
+from nemo_rl.kernels.sampling import as_int64
 from nemo_rl.models.filtering import cutoff
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+type Draw = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_ANY = -1
+"""In a bad word's prefix it matches every token, and among a sample's recent tokens it stands for none."""
 
 
-def draw(
-    logits: Tensor, sampling: Sampling, seeds: Sequence[int], indices: Sequence[int]
-) -> tuple[list[int], list[float]]:
-    """One token and its log-prob for each seed, from [seeds, vocabulary] logits or from one row that all share."""
-    logits = logits.float() / (sampling.temperature or 1.0)
-    if not logits.amax(-1).isfinite().all():  # a lone -inf is only a token that cannot be drawn
-        raise RunError(NOT_FINITE)
-    if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
-        logits.masked_fill_(logits < cutoff(logits, sampling.top_k, sampling.top_p), -math.inf)
-    logprobs = logits.log_softmax(-1)
-    tokens = _race(logprobs.exp(), seeds, indices) if sampling.temperature else logits.argmax(-1).expand(len(seeds))
-    return tokens.tolist(), logprobs.expand(len(seeds), -1).gather(-1, tokens[:, None])[:, 0].tolist()
+class Sampler:
+    """Draws for up to `rows` samples, each of which follows one of `rules`. Its tensors stay where they are."""
+
+    def __init__(self, rules: Sequence[Rules], rows: int, draw: Draw, device: torch.device) -> None:
+        def integers(values: object) -> Tensor:
+            return torch.tensor(values, dtype=torch.long, device=device)
+
+        self._rules, self._draw = rules, draw
+        self._stops = [integers(own.stop_token_ids) for own in rules]
+        longest = max((len(word) for own in rules for word in own.banned), default=0)
+        self._banned = [integers([[_ANY] * (longest - len(word)) + [*word] for word in own.banned]) for own in rules]
+        self._state = torch.zeros(4, rows, dtype=torch.long, device=device)
+        self._temperatures = torch.ones(rows, device=device)
+        self._recent = torch.zeros(rows, max(0, longest - 1), dtype=torch.long, device=device)
+
+    def seat(self, samples: Sequence[Sample]) -> None:
+        """Give the first rows to these samples."""
+        count, width = len(samples), self._recent.shape[1]
+        state = [(as_int64(s.job.seed), s.drawn, s.job.max_new_tokens, self._rules.index(s.rules)) for s in samples]
+        self._state[:, :count] = torch.tensor(state).T
+        self._temperatures[:count] = torch.tensor([sample.job.sampling.temperature for sample in samples])
+        if width:  # a word does not begin in the prompt
+            tails = (sample.tokens[max(len(sample.job.prompt), len(sample.tokens) - width) :] for sample in samples)
+            self._recent[:count] = torch.tensor([[_ANY] * (width - len(tail)) + tail for tail in tails])
+
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For [rows, vocabulary] logits, each row's token, its log-prob, and whether it ends the sample."""
+        rows = len(logits)
+        (seeds, drawn, most, follows), temperatures = self._state[:, :rows], self._temperatures[:rows]
+        recent = self._recent[:rows]
+        for number, (rules, banned) in enumerate(zip(self._rules, self._banned, strict=True)):
+            if rules.banned:
+                begun = ((recent[:, None] == banned[:, :-1]) | (banned[:, :-1] == _ANY)).all(-1)
+                ceilings = torch.where(begun & (follows == number)[:, None], -math.inf, math.inf).to(logits.dtype)
+                logits = logits.scatter_reduce(1, banned[:, -1].expand(rows, -1), ceilings, "amin")
+            if rules.top_k or rules.top_p < 1:
+                tempered = logits.float() / temperatures.masked_fill(temperatures == 0, 1)[:, None]
+                floor = cutoff(tempered, rules.top_k, rules.top_p).where((follows == number)[:, None], -math.inf)
+                logits = logits.masked_fill(tempered < floor, -math.inf)
+        tokens, logprobs = self._draw(logits, temperatures, seeds, drawn)
+
+        drawn += 1
+        if recent.shape[1]:
+            recent.copy_(torch.cat([recent[:, 1:], tokens[:, None]], 1))
+        ends = (drawn >= most) | ~logprobs.isfinite()
+        for number, stops in enumerate(self._stops):
+            if len(stops):
+                ends |= (tokens[:, None] == stops).any(1) & (follows == number)
+        return tokens, logprobs, ends
+
+    def extend(self, samples: Sequence[Sample], logits: Tensor) -> None:
+        """Add one token to each sample, from its row of the logits."""
+        self.seat(samples)
+        tokens, logprobs, _ = self(logits)
+        for sample, token, logprob in zip(samples, tokens.tolist(), logprobs.tolist(), strict=True):
+            sample.extend([token], [logprob])
 
 
-def _race(probs: Tensor, seeds: Sequence[int], indices: Sequence[int]) -> Tensor:
-    """The argmax of probability / Exp(1) noise is an exact sample. One race picks a block of the vocabulary and a
-    second a token in it, which takes 2 sqrt(vocabulary) random numbers instead of one for each token.
-
-    Inverting the CDF would take only one, but the rounding that differs between batch shapes shifts the CDF by more
-    than a rare token is wide. A race changes only on a near tie.
-    """
-    rows, side = len(seeds), math.isqrt(probs.shape[-1] - 1) + 1
-    blocks = pad(probs, (0, side * side - probs.shape[-1])).view(-1, side, side)
-    noise = torch.from_numpy(_exponentials(seeds, indices, 2 * side)).to(probs.device)
-    block = (blocks.sum(-1) / noise[:, :side]).argmax(-1)
-    within = blocks.expand(rows, -1, -1)[torch.arange(rows, device=probs.device), block]
-    return block * side + (within / noise[:, side:]).argmax(-1)
-
-
-def _exponentials(seeds: Sequence[int], indices: Sequence[int], count: int) -> np.ndarray:
-    """[seeds, count] positive, finite Exp(1) variates, the same on every device."""
-    keys = _mix(np.array([int(seed) % 2**64 for seed in seeds], dtype=np.uint64) + _GOLDEN)
-    keys = _mix(keys + np.array(indices, dtype=np.uint64) * _GOLDEN)
-    bits = _mix(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
-    return -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
-
-
-def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+def rules_of(samples: Sequence[Sample]) -> tuple[Rules, ...]:
+    """The different rules that the samples follow, in an order that does not depend on the samples'."""
+    return tuple(sorted({sample.rules for sample in samples}, key=id))

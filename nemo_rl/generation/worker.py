@@ -1,0 +1,184 @@
+"""What a generation worker does around any `Engine`: it makes jobs, checks refits, and decides where samples end."""
+
+import contextlib
+import itertools
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from nemo_rl.batch import Image
+from nemo_rl.cluster import progress, transfer
+from nemo_rl.cluster.interface import Rank, WorkerError
+from nemo_rl.cluster.sizes import Sizes
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import RunError
+from nemo_rl.generation.engine import Job, Output, Picture
+from nemo_rl.generation.interface import NOT_FINITE, Completion, Ticket
+from nemo_rl.generation.ledger import Ledger
+from nemo_rl.generation.stopping import StopRule
+from nemo_rl.models import files
+from nemo_rl.models.loading import skeleton
+
+_job_ids = itertools.count()
+
+
+@dataclass
+class PartialCompletion:
+    """What the engine has reported so far for the seed at `index` of a ticket's request."""
+
+    ticket: Ticket
+    index: int
+    pictures: tuple[Picture, ...]
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class GenerationWorker(ABC):
+    """A subclass says how its engine is reached. An interruptible `advance` works for at least `slice_s`."""
+
+    title: str
+    """What messages call the engine."""
+
+    def __init__(
+        self, rank: Rank, policy: PolicyConfig, config: PreTrainedConfig, stop: StopRule, slice_s: float = 0.0
+    ) -> None:
+        self._rank, self._config, self._stop, self._slice_s = rank, config, stop, slice_s
+        self._ignore_eos, self._stop_token_ids = policy.generation.ignore_eos, sorted(stop.token_ids)
+        self._version = 0
+        self._running: dict[int, PartialCompletion] = {}
+        self._waiting: list[PartialCompletion] = []
+        self._aborted: list[int] = []
+        self._groups: dict[int, dict[int, Completion]] = {}
+
+    @abstractmethod
+    def _exchange(self, jobs: list[Job], aborted: list[int], step: bool) -> list[Output]:
+        """Drop and add jobs. With `step`, there are jobs left, and the engine works on them for a moment."""
+
+    @abstractmethod
+    def _picture(self, image: Image) -> Picture: ...
+
+    @abstractmethod
+    def _begin_refit(self) -> None: ...
+
+    @abstractmethod
+    def _load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Hand the engine some of the new weights, which have their `state_dict` names."""
+
+    @abstractmethod
+    def _end_refit(self) -> None: ...
+
+    @abstractmethod
+    def sleep(self) -> bool:
+        """Make room for a trainer. Returns whether the engine has dropped its weights."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def sizes(self) -> Sizes | None:
+        """The sizes that the engine has chosen for itself, if a resumed run can give them back to it."""
+        return None
+
+    def reuse_sizes(self, sizes: Sizes) -> None:  # noqa: B027
+        """Take those of the run that this one resumes."""
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        return skeleton(self._config)
+
+    def begin_refit(self) -> None:
+        self._ledger = Ledger(files.stored_tensors(self._skeleton))
+        self._begin_refit()
+
+    def load_bucket(self, bucket: transfer.Bucket | Mapping[str, Tensor]) -> None:
+        self._ledger.enter(tensors := transfer.receive(bucket, self._rank))
+        self._load(tensors)
+        progress.tick()
+
+    def end_refit(self) -> None:
+        self._ledger.close()
+        self._end_refit()
+        self._version += 1
+
+    def advance(self, tickets: Sequence[Ticket], to_the_end: bool) -> dict[int, list[Completion]]:
+        """Take new requests, work for a moment or until none is left, and return those that are complete."""
+        finished: dict[int, list[Completion]] = {}
+        deadline = math.inf if to_the_end else time.monotonic() + self._slice_s
+        try:
+            for ticket in tickets:
+                pictures = tuple(map(self._picture, ticket.request.images))
+                self._waiting += [PartialCompletion(ticket, at, pictures) for at in range(len(ticket.request.seeds))]
+            while self._waiting or self._running:
+                jobs, self._waiting = [self._job(sample) for sample in self._waiting], []
+                for output in self._exchange(jobs, self._take_aborted(), step=True):
+                    finished |= self._hear(output)
+                progress.tick()
+                if time.monotonic() >= deadline:
+                    break
+        except BaseException:
+            self._waiting, self._groups = [], {}
+            with contextlib.suppress(WorkerError):
+                self._abort_all()
+            raise
+        if self._aborted and not self._running:  # no later call may come to carry them
+            self._abort_all()
+        return finished
+
+    def _abort_all(self) -> None:
+        aborted, self._running = [*self._take_aborted(), *self._running], {}
+        self._exchange([], aborted, step=False)
+
+    def _take_aborted(self) -> list[int]:
+        aborted, self._aborted = self._aborted, []
+        return aborted
+
+    def _job(self, sample: PartialCompletion) -> Job:
+        """Start a job that draws the rest of the sample."""
+        request, sampling, stop = sample.ticket.request, sample.ticket.sampling, self._stop
+        self._running[number := next(_job_ids)] = sample
+        return Job(
+            id=number,
+            prompt=[*request.prompt, *sample.token_ids],
+            seed=int(request.seeds[sample.index]),
+            max_new_tokens=request.max_new_tokens - len(sample.token_ids),
+            sampling=sampling if sampling.temperature else replace(sampling, top_k=None, top_p=1.0),
+            stop_token_ids=self._stop_token_ids,
+            ignore_eos=self._ignore_eos,
+            stream=bool(stop.strings or (self._ignore_eos and stop.token_ids)),
+            version=self._version,
+            pictures=sample.pictures,
+            banned=stop.banned,
+        )
+
+    def _hear(self, output: Output) -> dict[int, list[Completion]]:
+        if (sample := self._running.get(output.id)) is None:
+            return {}
+        request = sample.ticket.request
+        for token, logprob in zip(output.token_ids, output.logprobs, strict=True):
+            if not math.isfinite(logprob):
+                raise RunError(NOT_FINITE)
+            sample.token_ids.append(token)
+            sample.logprobs.append(logprob)
+            if (stops := self._stop.ends(sample.token_ids)) or len(sample.token_ids) == request.max_new_tokens:
+                break
+        else:
+            if output.done:
+                raise RunError(
+                    f"{self.title} gave up on a sample after {len(sample.token_ids)} of "
+                    f"{request.max_new_tokens} tokens; give it more memory, or lower policy.max_total_sequence_length"
+                )
+            return {}
+        del self._running[output.id]
+        self._aborted += [] if output.done else [output.id]
+        number = sample.ticket.number
+        group = self._groups.setdefault(number, {})
+        group[sample.index] = Completion(sample.token_ids, sample.logprobs, "stop" if stops else "length")
+        if len(group) < len(request.seeds):
+            return {}
+        return {number: [completion for _, completion in sorted(self._groups.pop(number).items())]}
