@@ -10,6 +10,7 @@ from nemo_rl.errors import UserError
 DECLARED = {
     "NRL_LOG_LEVEL": "`DEBUG`, `INFO` (the default), `WARNING`, `ERROR` or `CRITICAL`.",
     "NRL_SKIP_TIED_WEIGHT_CHECK": "`1` skips the check that tied embeddings are still one tensor.",
+    "NRL_DISABLE_AMX": "`1` keeps fp32 matrix products off the AMX units of an Intel CPU.",
     "NEMO_RL_VENV_DIR": "Where each node keeps worker environments. By default `~/.cache/nemo_rl/venvs`.",
     "NRL_FORCE_REBUILD_VENVS": "`1` builds the run's worker environments again, once on each node.",
     "NRL_SOURCE_CHECKOUTS": "Back ends to run from source: `automodel`, `mcore` or `name=folder`, with commas between.",
@@ -27,6 +28,10 @@ def log_level() -> int:
 
 def skip_tied_weight_check() -> bool:
     return _flag("NRL_SKIP_TIED_WEIGHT_CHECK")
+
+
+def disable_amx() -> bool:
+    return _flag("NRL_DISABLE_AMX")
 
 
 def cache_dir() -> Path:

@@ -8,6 +8,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from nemo_rl import env_vars
 logger = logging.getLogger(__name__)
 
 VECTORS = torch.backends.cpu.get_cpu_capability()
+CAPABILITIES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 WIDEST = 16
 """Floats in the widest vector. The kernels for attention and layers take only sizes that it divides."""
 _PASSED: dict[type, Any] = {int: ctypes.c_long, float: ctypes.c_double, list: lambda v: (ctypes.c_long * len(v))(*v)}
@@ -30,7 +32,19 @@ def kernels() -> ctypes.CDLL | None:
     if VECTORS not in ("AVX2", "AVX512"):
         return None
     flags = ["-mavx2", "-mfma", *["-mavx512f"] * (VECTORS == "AVX512"), "-ffp-contract=fast", "-fopenmp", "-lm"]
-    return _load("kernels", "*.[ch]", "CC", "cc", flags, "generation and training are slower")
+    return _load("kernels", "*.c", "CC", "cc", flags, "generation and training are slower")
+
+
+@cache
+def amx_kernel() -> ctypes.CDLL | None:
+    """The product on Intel's AMX. It is built apart from the others, which an assembler without AMX can still build."""
+    if VECTORS != "AVX512" or not CAPABILITIES.get("amx_bf16") or platform.system() != "Linux":
+        return None
+    library = _load("AMX kernel", "amx/*.c", "CC", "cc", ["-mavx512f", "-fopenmp"], "training is slower")
+    if library and library.start():
+        logger.warning("Linux does not let this process use the CPU's AMX units, so training is slower.")
+        return None
+    return library
 
 
 def takes(*tensors: Tensor) -> bool:
@@ -46,8 +60,13 @@ def dense(x: Tensor) -> Tensor:
 
 def call(name: str, *arguments: Tensor | float | list[int]) -> None:
     """Run a kernel on torch's threads. A tensor is passed as its address, and the rest as longs or a double."""
+    call_in(kernels(), name, *arguments)
+
+
+def call_in(library: ctypes.CDLL | None, name: str, *arguments: Tensor | float | list[int]) -> int:
+    """The same for a kernel of any library. The result has a meaning only if the kernel returns an int."""
     passed = [_PASSED.get(type(value), _address)(value) for value in (*arguments, torch.get_num_threads())]
-    getattr(kernels(), name)(*passed)
+    return getattr(library, name)(*passed)
 
 
 def _address(tensor: Tensor) -> ctypes.c_void_p:
@@ -67,14 +86,15 @@ def reuse_memory() -> None:
 
 
 def _load(name: str, files: str, variable: str, default: str, flags: list[str], cost: str) -> ctypes.CDLL | None:
-    sources, compiler = sorted(Path(__file__).parent.glob(files)), os.environ.get(variable) or default
-    key = repr(([file.read_bytes() for file in sources], compiler, flags, torch.__version__, platform.libc_ver()))
-    built = env_vars.cache_dir() / "native" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    here, compiler = Path(__file__).parent, os.environ.get(variable) or default
+    units = sorted(here.glob(files))
+    sources = [file.read_bytes() for file in (*units, *sorted(here.glob("*.h")))]
+    key = hashlib.sha256(repr((sources, compiler, flags, torch.__version__, platform.libc_ver())).encode()).hexdigest()
+    built = env_vars.cache_dir() / "native" / f"{name.replace(' ', '-')}-{key[:16]}.so"
     try:
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=built.parent) as folder:  # other workers may be building it too
-                units = [file for file in sources if file.suffix != ".h"]
                 command = [*shlex.split(compiler), "-O2", "-shared", "-fPIC", *units, *flags, "-o", "built.so"]
                 subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=120)
                 Path(folder, "built.so").replace(built)

@@ -6,7 +6,7 @@
 #include <omp.h>
 #include <string.h>
 
-#include "vector.h"
+#include "matrix.h"
 
 #define ROWS 6
 #define PANEL (WIDE * LANES)
@@ -14,38 +14,9 @@
 #define WIDEST 192 /* block. A narrower one is deeper. */
 #define BLOCK (WIDEST * 768)
 #define GATHERED 8 /* tiles of a transposed a that are copied at once: three whole cache lines of each column */
-#define CEIL(a, b) (((a) + (b) - 1) / (b))
-
-typedef struct { float *data; long row, column; } matrix; /* and its strides */
 
 typedef struct { ALIGNED float block[BLOCK], gathered[GATHERED * ROWS * BLOCK / PANEL]; } room;
 static _Thread_local room own;
-
-INLINE matrix from(matrix x, long row, long column) { return x.data += row * x.row + column * x.column, x; }
-
-#ifdef __clang__ /* which lacks this built-in */
-INLINE vector shuffle(vector x, vector y, integers picks) {
-  vector mixed;
-  for (int i = 0; i < LANES; i++) mixed[i] = picks[i] < LANES ? x[picks[i]] : y[picks[i] - LANES];
-  return mixed;
-}
-#else
-#define shuffle __builtin_shuffle
-#endif
-
-INLINE void transpose(vector x[LANES]) {
-  integers low, high;
-#pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++) low[i] = i / 2 + i % 2 * LANES, high[i] = low[i] + LANES / 2;
-#pragma GCC unroll 4
-  for (int round = 1; round < LANES; round *= 2) {
-    vector y[LANES];
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) y[i] = shuffle(x[i / 2], x[i / 2 + LANES / 2], i % 2 ? high : low);
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) x[i] = y[i];
-  }
-}
 
 /* b[depth, width] as [panels, depth, PANEL], with zeros up to the end of a half panel. */
 static void pack(matrix b, long depth, long width, float *to) {
