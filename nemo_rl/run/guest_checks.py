@@ -31,7 +31,7 @@ def check_teacher(
         if found.workers:
             found.problems += _guest_problems(key, teacher, config, policy, found.workers.training_workers, device)
         with under_key(key):
-            found.problems += [in_keys_of(key, text) for text in position_problems(teacher, config, skeleton(config))]
+            found.problems += position_problems(teacher, config, skeleton(config), key)
             if isinstance(recipe, DistillationRecipe):  # it reads the student's tokens, so it needs no template
                 sizes = policy.tokenizer.processor_kwargs if teacher.is_vlm else {}
                 if teacher.tokenizer.processor_kwargs not in ({}, sizes):

@@ -72,11 +72,11 @@ def trainable_skeleton(policy: PolicyConfig, config: PreTrainedConfig, *, scalar
     return model
 
 
-def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module) -> Iterator[str]:
+def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module, key: str) -> Iterator[str]:
     """Rotary positions only get worse past their limit; a table of learnt ones ends."""
     limit, length = quirks.setting(config, "max_position_embeddings"), policy.max_total_sequence_length
     tables = (".wpe", ".embed_positions", ".position_embeddings")
     if limit and limit < length and any(name.endswith(tables) for name, _ in model.named_modules()):
         yield (
-            f"policy.max_total_sequence_length={length} is more than the model's {limit} positions; use at most {limit}"
+            f"{key}.max_total_sequence_length={length} is more than the model's {limit} positions; use at most {limit}"
         )
