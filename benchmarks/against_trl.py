@@ -9,11 +9,9 @@ sizes, its fastest counts. With a GPU, both sides use it, in bf16 over fp32 mast
 
 import argparse
 import json
-import multiprocessing
-import os
 import sys
 import tempfile
-import time
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,6 +19,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import sides
+from benchmarks.sides import turn
 
 # name: (steps; and on a CPU, TRL's micro-batch sizes in samples and ours in tokens)
 WORKLOADS = {
@@ -29,11 +28,6 @@ WORKLOADS = {
     "sft": (5, [1, 2, 4], 1152),
     "dpo": (5, [1, 2, 4], 1152),
 }
-PHASES = ("generation", "reference", "training")
-
-
-def turn(role: str, content: str) -> list[dict[str, str]]:
-    return [{"role": role, "content": content}]
 
 
 def read_rows(workload: str, args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -43,7 +37,7 @@ def read_rows(workload: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             | {side: turn("assistant", row[side]) for side in ("chosen", "rejected")}
             for row in json.loads(args.pairs.read_text(encoding="utf-8"))
         ]
-    rows = [json.loads(line) for line in args.gsm8k.read_text(encoding="utf-8").splitlines()]
+    rows = sides.read_jsonl(args.gsm8k)
     asked = [turn("user", row["question"]) for row in rows]
     if workload == "sft":
         return [
@@ -67,29 +61,16 @@ def measure(workload: str, args: argparse.Namespace) -> dict[str, list[dict[str,
         ([8, 16, 32] if algorithm == "grpo" else [4, 8]) if args.gpu else sizes[:1] if args.quick else sizes
     )
     runners = {"ours": None} | {f"TRL at {size}": size for size in sizes if not args.alone}
-    context, pipes, starts, results = multiprocessing.get_context("spawn"), {}, {}, {name: [] for name in runners}
-    with tempfile.TemporaryDirectory() as folder:
+    tokens = 16384 if args.gpu else tokens  # The sides share the device, so ours may not size itself to fill it.
+    started, results = {}, {name: [] for name in runners}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         for name, size in runners.items():
             job = sides.Job(algorithm, args.model, rows, per_step, steps, Path(folder, name), args.gpu, size or tokens)
-            (pipes[name], far_end), variables, start = context.Pipe(), dict(os.environ), time.perf_counter()
-            os.environ |= sides.TRL_ALLOCATOR if size else {}
-            context.Process(target=sides.trl if size else sides.ours, args=(job, far_end), daemon=True).start()
-            os.environ.clear()
-            os.environ |= variables
-            far_end.close()
-            pipes[name].recv()
-            starts[name] = time.perf_counter() - start
+            side = running.enter_context(sides.Side(sides.trl if size else sides.ours, job))
+            started[name] = side, side.wait_until_ready()
         for step in range(1, steps + 1):
-            for name, pipe in pipes.items():
-                pipe.send("step")
-                results[name].append(result := pipe.recv() | {"start": starts[name]})
-                print(workload, step, name, {key: round(value, 6) for key, value in result.items()}, file=sys.stderr)
-                if algorithm == "grpo" and result["new_tokens"] != sides.NEW_TOKENS:
-                    raise SystemExit(f"{name} generated {result['new_tokens']} tokens a sample, not {sides.NEW_TOKENS}")
-        for pipe in pipes.values():
-            pipe.send("end")
-        for process in context.active_children():
-            process.join(30)
+            for name, (side, start) in started.items():
+                results[name].append(side.step(f"{workload} {step} {name}") | {"start": start})
     return results
 
 
@@ -107,7 +88,10 @@ def report(workload: str, results: dict[str, list[dict[str, float]]]) -> None:
     print("| --- " * 7 + "|")
     for name, steps in results.items():
         seconds = [step["seconds"] for step in steps]
-        cells = [f"{median(seconds):.1f} ({min(seconds):.1f}–{max(seconds):.1f})", *(phase(name, p) for p in PHASES)]
+        cells = [
+            f"{median(seconds):.1f} ({min(seconds):.1f}–{max(seconds):.1f})",
+            *(phase(name, p) for p in sides.PHASES),
+        ]
         print(f"| {name}", *cells, f"{steps[-1]['peak'] / 1e9:.2f}", f"{steps[0]['start']:.0f} |", sep=" | ")
     print(f"\nIn brackets: necessary work as a share of {middle('ours', 'rate') / 1e9:.0f} GFLOP/s.")
     if best := min(results.keys() - {"ours"}, key=lambda name: middle(name, "seconds"), default=None):
@@ -134,8 +118,6 @@ def main() -> None:
     for option in {"pairs" if workload == "dpo" else "gsm8k" for workload in workloads}:
         if not (getattr(args, option) and getattr(args, option).is_file()):
             parser.error(f"--{option} must name a file for these workloads")
-    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
-    os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}  # TRL imports both
     import torch
 
     args.gpu = torch.accelerator.is_available()

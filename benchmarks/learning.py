@@ -10,16 +10,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from tools.plot_curves import HEIGHT, WIDTH, curve, draw
+from nemo_rl.run.report.chart import chart
+from nemo_rl.run.report.folder import RunFolder
+from nemo_rl.run.report.page import figure
 
 RECIPES = Path(__file__).parents[1] / "examples/configs/recipes/llm"
 TITLES = {"dapo": "DAPO", "gspo": "GSPO", "ppo": "PPO", "remax": "ReMax", "online-dpo": "Online DPO"}
 METRIC, GAIN = "validation/accuracy", 0.25
 
 
-def accuracies(name: str, seed: int, steps: int, root: Path) -> list[tuple[int, float]]:
+def accuracies(name: str, seed: int, steps: int, root: Path) -> dict[int, float]:
     folder, command = root / f"{name}-{steps}-{seed}", "ppo" if name == "ppo" else "grpo"
     if not any(folder.glob("exp_*/model")):
         keys = [f"{command}.{key}" for key in (f"seed={seed}", f"max_num_steps={steps}", f"val_period={steps // 2}")]
@@ -28,7 +28,7 @@ def accuracies(name: str, seed: int, steps: int, root: Path) -> list[tuple[int, 
         subprocess.run(
             [sys.executable, "-m", "nemo_rl.cli.main", *arguments], check=True, stdout=sys.stderr, timeout=7200
         )
-    return curve(max(folder.glob("exp_*/model")).parent, METRIC)
+    return RunFolder(max(folder.glob("exp_*/model")).parent).metrics[METRIC]
 
 
 def main() -> int:
@@ -39,14 +39,12 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path("logs/learning"))
     options = parser.parse_args()
     panels, gains = [], []
-    for index, name in enumerate(options.algorithms):
+    for name in options.algorithms:
         curves = {f"seed {seed}": accuracies(name, seed, options.steps, options.folder) for seed in options.seeds}
         print(f"{TITLES[name]}: {curves}", file=sys.stderr)
-        gains += [points[-1][1] - points[0][1] for points in curves.values()]
-        place = f"translate({index % 2 * WIDTH} {index // 2 * HEIGHT})"
-        panels.append(f'<g transform="{place}">{draw(f"{TITLES[name]}: held-out accuracy", curves)}</g>')
-    size = f"{2 * WIDTH} {(len(panels) + 1) // 2 * HEIGHT}"
-    print(f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}">', *panels, "</svg>", sep="\n")
+        gains += [curve[max(curve)] - curve[min(curve)] for curve in curves.values()]
+        panels.append(chart(f"{TITLES[name]}: held-out accuracy", list(curves.values()), options.steps))
+    print(figure(panels, [f"seed {seed}" for seed in options.seeds]))
     return int(min(gains) < GAIN)
 
 
