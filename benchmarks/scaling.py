@@ -92,21 +92,24 @@ def driver(samples: int) -> tuple[float, float]:
     from nemo_rl.cluster.interface import Cluster
     from nemo_rl.config.loading import load_recipe
     from nemo_rl.config.schema.recipe import GRPORecipe
-    from nemo_rl.run.loop import Run, Step, Validation
+    from nemo_rl.metrics import Step
+    from nemo_rl.run.launch import Run
+    from nemo_rl.run.loop import Steps
     from nemo_rl.run.terminal import console
 
     class StandInRun(Run):
         cluster = cached_property(lambda _: Cluster(group := StandIn(), group))
         generator = StandIn()
 
-        def steps(self, validation: Validation) -> Iterator[Step]:
-            steps = super().steps(validation)
+    class WatchedSteps(Steps):
+        def __iter__(self) -> Iterator[Step]:
+            steps = super().__iter__()
             step, watch = next(steps), Watch()
             yield step
             next(steps)  # the logs are written
-            self.found = watch.read()
+            found.append(watch.read())
 
-    console.quiet = True
+    console.quiet, found = True, []
     with tempfile.TemporaryDirectory() as folder:
         prompts = (" ".join(random.choices(["one", "two", "red", "cat"], k=480)) for _ in range(2 * samples // GROUP))
         Path(folder, "rows.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
@@ -123,8 +126,9 @@ def driver(samples: int) -> tuple[float, float]:
         }
         Path(folder, "recipe.yaml").write_text(json.dumps(recipe))
         with StandInRun(load_recipe(Path(folder, "recipe.yaml"), [], GRPORecipe)) as run:
-            train(run)
-    return run.found
+            run.steps = WatchedSteps(**vars(run.steps))
+            run.train(train)
+    return found[0]
 
 
 def worker(samples: int) -> tuple[float, float]:

@@ -191,8 +191,9 @@ def ours(job: Job, pipe: Connection) -> None:
 
     from nemo_rl.config.loading import load_recipe
     from nemo_rl.config.schema.recipe import RECIPES
-    from nemo_rl.metrics import values
-    from nemo_rl.run.loop import Run, Step, Validation
+    from nemo_rl.metrics import Step, values
+    from nemo_rl.run.launch import Run
+    from nemo_rl.run.loop import Steps
     from nemo_rl.run.terminal import console
     from nemo_rl.training.meter import matmul_rate
 
@@ -201,14 +202,14 @@ def ours(job: Job, pipe: Connection) -> None:
     def rate() -> float:
         return matmul_rate(device, torch.bfloat16 if job.gpu else torch.float32, tries=41)
 
-    class PacedRun(Run):
-        def steps(self, validation: Validation) -> Iterator[Step]:
-            steps = super().steps(validation)
+    class PacedSteps(Steps):
+        def __iter__(self) -> Iterator[Step]:
+            steps = super().__iter__()
             step = next(steps)
             pipe.send("ready")
             while (order := pipe.recv()) != "end":
                 if order == "decode":
-                    pipe.send(_time_decoding(job, self))
+                    pipe.send(_time_decoding(job, run))
                     continue
                 before, start = rate(), _now(job)
                 yield step
@@ -227,8 +228,9 @@ def ours(job: Job, pipe: Connection) -> None:
     job.folder.mkdir()
     (job.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in job.rows))
     (job.folder / "recipe.yaml").write_text(json.dumps(recipe_of(job)))
-    with PacedRun(load_recipe(job.folder / "recipe.yaml", [], RECIPES[job.algorithm])) as run:
-        importlib.import_module(f"nemo_rl.algorithms.{job.algorithm}").train(run)
+    with Run(load_recipe(job.folder / "recipe.yaml", [], RECIPES[job.algorithm])) as run:
+        run.steps = PacedSteps(**vars(run.steps))
+        run.train(importlib.import_module(f"nemo_rl.algorithms.{job.algorithm}").train)
 
 
 def trl(job: Job, pipe: Connection) -> None:

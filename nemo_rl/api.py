@@ -1,4 +1,8 @@
-"""The commands of `nemo-rl`, as functions. `config` is a YAML file or a bundled recipe's name."""
+"""The Python API: the commands of `nemo-rl` as functions.
+
+`config` is a YAML file or a bundled recipe's name, and each override is a `key=value` string as on the command line.
+The functions import torch only when they are called, so that importing the package stays quick.
+"""
 
 import importlib
 from pathlib import Path
@@ -17,29 +21,24 @@ __all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", 
 
 @notices()
 def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> RunFolder | None:
-    """Train, or resume, by the recipe's own section unless `algorithm` names one.
+    """Train a model, or resume from the recipe's newest checkpoint, and return the run's folder.
 
-    Returns None only if a signal stopped a run with checkpoints before its first step.
+    The recipe's sections tell which algorithm to run, unless `algorithm` names one. The result is None only if a signal
+    stopped a run with checkpoints before its first step.
     """
     name = algorithm or algorithm_of(config, overrides)
     if name not in RECIPES:
         raise UserError(f"algorithm={algorithm} is not known; use one of {', '.join(RECIPES)}")
-    loaded, folders = load_recipe(config, overrides, RECIPES[name]), []
-    from nemo_rl.run.loop import Run, launch
+    loaded = load_recipe(config, overrides, RECIPES[name])
+    from nemo_rl.run.launch import launch
 
-    method = importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train
-
-    def job(run: Run[Any]) -> None:
-        method(run)
-        folders.append(run.log.folder)
-
-    launch(loaded, job)
-    return RunFolder(folders[-1]) if folders else None
+    folder = launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train)
+    return RunFolder(folder) if folder else None
 
 
 @notices()
 def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
-    """Score a model or a checkpoint. Returns the results, as `results.json` has them."""
+    """Score a model or a checkpoint, and return the results in the form of `results.json`."""
     loaded = load_recipe(config, overrides, EvalRecipe)
     from nemo_rl.run.evaluation import loop
 
@@ -48,7 +47,7 @@ def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
 
 @notices()
 def check(config: str | Path, *overrides: str) -> None:
-    """Test a recipe without loading weights. Raises `UserError` with all that is wrong."""
+    """Check a recipe without loading weights, and raise one `UserError` that lists all of its problems."""
     from nemo_rl.cli import check as command
 
     command.check(str(config), overrides)
@@ -67,7 +66,7 @@ def export(checkpoint: str | Path, folder: str | Path, *, merge: bool = False) -
 
 @notices()
 def report(*runs: str | Path | RunFolder, output: str | Path = "report.html") -> Path:
-    """Write one HTML page about the runs."""
+    """Write one HTML page with the runs' curves, samples and warnings, and return its path."""
     from nemo_rl.run.report.page import write_page
 
     output = Path(output).expanduser()

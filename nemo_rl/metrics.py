@@ -1,7 +1,10 @@
-"""Metrics as sums and counts, so that they reduce exactly however the work was split."""
+"""Metrics, kept as sums and counts so that they reduce exactly however the work was split, and `Step`."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,44 @@ def merge(parts: Iterable[Mapping[str, Mean | Count]]) -> Metrics:
 
 
 def values(metrics: Mapping[str, Mean | Count]) -> dict[str, float]:
-    """Divide each mean. A mean over nothing has no value and is left out."""
+    """Return each metric as a number. A mean over nothing has no value, and is left out."""
     return {
         name: metric.total if isinstance(metric, Count) else metric.total / metric.count
         for name, metric in metrics.items()
         if isinstance(metric, Count) or metric.count
     }
+
+
+@dataclass
+class Step:
+    """One training step: its examples, and the metrics, timings and samples that are logged when it ends.
+
+    Attributes:
+        number: counts from 1.
+        examples: the step's prompts, conversations or pairs.
+        upcoming: the examples of the next `recipe.steps_ahead` steps, or of fewer near the end of the run.
+        draw: takes a further batch of examples from the data, or returns None if there are none left.
+        seconds: the time spent in each phase.
+        samples: the records for `train_data_step<N>.jsonl`.
+        check: is called with `metrics` when the step ends, and may raise to end the run before the step is saved.
+    """
+
+    number: int
+    examples: list[Any]
+    upcoming: list[list[Any]] = field(default_factory=list)
+    draw: Callable[[], list[Any] | None] = lambda: None
+    metrics: Metrics = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    samples: Iterable[Mapping[str, Any]] = ()
+    check: Callable[[Metrics], None] = lambda metrics: None
+
+    def log(self, metrics: Mapping[str, Mean | Count]) -> None:
+        """Add metrics, which are logged as `train/<name>`. A name that is logged twice is merged."""
+        self.metrics = merge([self.metrics, metrics])
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Add the time that the block takes to `timing/train/<phase>`."""
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""DPO (Rafailov et al., 2023, "Direct Preference Optimization")."""
+"""DPO (Rafailov et al., 2023, "Direct Preference Optimization"), on a fixed dataset of preference pairs."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,16 @@ from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import DPORecipe
 from nemo_rl.data.examples import Pair
 from nemo_rl.objectives.preference import DPOLoss
-from nemo_rl.run.loop import Run
+from nemo_rl.run.loop import Steps
+from nemo_rl.training.interface import Trainer
 
 
-def train(run: Run[DPORecipe]) -> None:
-    loss, reference = DPOLoss(run.recipe.dpo), run.policy.reference()
+def train(recipe: DPORecipe, steps: Steps, policy: Trainer, reference: Trainer) -> None:
+    loss = DPOLoss(recipe.dpo)
 
     def prepare(pairs: Sequence[Pair]) -> Batch:
         batch = batch_of(pairs)
         batch.tokens["reference_logprobs"] = reference.infer(batch, loss.head)["logprobs"]
         return batch
 
-    fit(run, run.recipe.dpo, loss, prepare)
+    fit(steps, policy, loss, prepare)

@@ -1,23 +1,36 @@
-"""GRPO (Shao et al., 2024, "DeepSeekMath"): each sample is judged against the others for its prompt.
+"""GRPO (Shao et al., 2024, "DeepSeekMath"): a sample's advantage is its reward relative to its prompt's other samples.
 
-DAPO, GSPO, Dr. GRPO, RLOO and CISPO are this loop under other keys.
+DAPO, GSPO, Dr. GRPO, RLOO and CISPO are this loop with other recipe keys.
 """
 
-from nemo_rl.algorithms.online import Online
+from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.objectives.advantages import group_advantages
-from nemo_rl.run.loop import Run
+from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
+from nemo_rl.rollouts.schedule import Rollouts
+from nemo_rl.run.loop import Steps
+from nemo_rl.training.interface import Trainer
 
 
-def train(run: Run[GRPORecipe]) -> None:
-    cfg, online = run.recipe.grpo, Online(run)
-    for step, rollout in online.steps():  # sampling, scoring, refits, validation, logs and checkpoints
-        batch = rollout.batch
-        batch.samples["advantages"] = group_advantages(
-            batch.samples["rewards"],
-            batch.samples["group"],
-            leave_one_out=cfg.use_leave_one_out_baseline,
-            normalize=cfg.normalize_rewards,
+def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer | None, rollouts: Rollouts) -> None:
+    cfg, loss = recipe.grpo, PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
+    for step in steps:  # `steps` resumes, validates, logs and saves checkpoints
+        # Sample a group of completions for each prompt, and score them.
+        batch = rollouts.collect(step).batch
+
+        # Compare each reward with the others of its group.
+        rewards, groups = batch.samples["rewards"], batch.samples["group"]
+        advantages = group_advantages(
+            rewards, groups, leave_one_out=cfg.use_leave_one_out_baseline, normalize=cfg.normalize_rewards
         )
-        online.add_logprobs(step, batch)
-        online.train(step, batch)
+        batch.samples["advantages"] = clip_advantages(advantages, recipe)
+
+        # The KL penalty needs the reference's log-probs, and the clipped ratio needs the policy's before its update.
+        if reference:
+            batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
+        add_prev_logprobs(step, batch, policy, recipe)
+
+        # Train, then refit the engine so that the next samples come from the new weights.
+        with step.timed("policy_training"):
+            step.log(policy.train(batch, loss))
+        rollouts.refit(policy.weights())

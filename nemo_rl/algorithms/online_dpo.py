@@ -1,18 +1,27 @@
-"""Online DPO (Guo et al., 2024, "Direct Language Model Alignment from Online AI Feedback"): DPO on fresh pairs."""
+"""Online DPO (Guo et al., 2024, "Direct Language Model Alignment from Online AI Feedback").
 
-from nemo_rl.algorithms.online import Online
+It is DPO on pairs of the policy's own samples, in which the sample with the higher reward is the chosen one.
+"""
+
+from nemo_rl.algorithms.online import add_prev_logprobs, policy_head, reference_logprobs
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.metrics import Count
 from nemo_rl.objectives.advantages import ranked_pairs
 from nemo_rl.objectives.preference import OnlineDPOLoss
-from nemo_rl.run.loop import Run
+from nemo_rl.rollouts.schedule import Rollouts
+from nemo_rl.run.loop import Steps
+from nemo_rl.training.interface import Trainer
 
 
-def train(run: Run[GRPORecipe]) -> None:
-    online = Online(run)
-    loss = OnlineDPOLoss(run.recipe.loss_fn.reference_policy_kl_penalty, online.loss.head)
-    for step, rollout in online.steps():
-        pairs = ranked_pairs(rollout.batch)
+def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer, rollouts: Rollouts) -> None:
+    loss = OnlineDPOLoss(recipe.loss_fn.reference_policy_kl_penalty, policy_head(recipe))
+    for step in steps:
+        pairs = ranked_pairs(rollouts.collect(step).batch)
         step.log({"pairs": Count(int(pairs.trained.count_nonzero()) // 2)})
-        online.add_logprobs(step, pairs)
-        online.train(step, pairs, loss)
+
+        pairs.tokens["reference_logprobs"] = reference_logprobs(step, pairs, reference, recipe)
+        add_prev_logprobs(step, pairs, policy, recipe)
+
+        with step.timed("policy_training"):
+            step.log(policy.train(pairs, loss))
+        rollouts.refit(policy.weights())

@@ -1,26 +1,39 @@
 """PPO (Schulman et al., 2017, "Proximal Policy Optimization Algorithms"), with a value model and GAE."""
 
-from nemo_rl.algorithms.online import Online
+from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import PPORecipe
 from nemo_rl.objectives.advantages import gae_targets, token_rewards
+from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.value import ValueLoss, drawn_in, states
-from nemo_rl.run.loop import Run
+from nemo_rl.rollouts.schedule import Rollouts
+from nemo_rl.run.loop import Steps
+from nemo_rl.training.interface import Trainer
 
 
-def train(run: Run[PPORecipe]) -> None:
-    recipe, cfg = run.recipe, run.recipe.ppo
-    critic, value_loss = run.trainer("value", recipe.value_model, scalar_head=True), ValueLoss(recipe.value_loss_fn)
-    online = Online(run)
-    for step, rollout in online.steps():
-        batch = rollout.batch
-        batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))
-        online.add_logprobs(step, batch)
+def train(
+    recipe: PPORecipe, steps: Steps, policy: Trainer, critic: Trainer, reference: Trainer | None, rollouts: Rollouts
+) -> None:
+    loss, value_loss = PolicyGradientLoss(recipe.loss_fn, policy_head(recipe)), ValueLoss(recipe.value_loss_fn)
+    for step in steps:
+        batch = rollouts.collect(step).batch
+        batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))  # a failed score trains nothing
+        if reference:
+            batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
+        add_prev_logprobs(step, batch, policy, recipe)
+
+        # Estimate each token's advantage from the critic's values and the rewards, less any KL penalty.
         with step.timed("value_inference"):
             values = drawn_in(critic.infer(states(batch), value_loss.head)["values"])
-        rewards = token_rewards(batch, batch.samples["rewards"]) - online.loss.reward_penalty(batch)
-        batch.tokens["advantages"], returns = gae_targets(batch, rewards, values, cfg.adv_estimator)
+        rewards = token_rewards(batch, batch.samples["rewards"]) - loss.reward_penalty(batch)
+        advantages, returns = gae_targets(batch, rewards, values, recipe.ppo.adv_estimator)
+        batch.tokens["advantages"] = clip_advantages(advantages, recipe)
+
+        # Each model gets all of its epochs as one batch, so that its learning-rate scheduler steps once.
         with step.timed("value_training"):
-            targets = Batch.concatenate([states(batch, returns=returns, prev_values=values)] * cfg.ppo_epochs)
+            targets = Batch.concatenate([states(batch, returns=returns, prev_values=values)] * recipe.ppo.ppo_epochs)
             step.log({f"critic/{name}": metric for name, metric in critic.train(targets, value_loss).items()})
-        online.train(step, Batch.concatenate([batch] * cfg.ppo_epochs))
+        batch = Batch.concatenate([batch] * recipe.ppo.ppo_epochs)
+        with step.timed("policy_training"):
+            step.log(policy.train(batch, loss))
+        rollouts.refit(policy.weights())

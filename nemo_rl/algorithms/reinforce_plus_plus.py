@@ -1,18 +1,28 @@
-"""REINFORCE++ (Hu et al., 2025): returns that carry the KL penalty, whitened over the whole rollout."""
+"""REINFORCE++ (Hu et al., 2025): a token's advantage is its return, with the KL penalty, whitened over the rollout."""
 
-from nemo_rl.algorithms.online import Online
+from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.objectives.advantages import whitened_returns
-from nemo_rl.run.loop import Run
+from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
+from nemo_rl.rollouts.schedule import Rollouts
+from nemo_rl.run.loop import Steps
+from nemo_rl.training.interface import Trainer
 
 
-def train(run: Run[GRPORecipe]) -> None:
-    cfg, online = run.recipe.grpo, Online(run)
-    for step, rollout in online.steps():
-        batch = rollout.batch
-        batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))
-        online.add_logprobs(step, batch)
-        batch.tokens["advantages"] = whitened_returns(
-            batch, online.loss.reward_penalty(batch), minus_baseline=cfg.adv_estimator.minus_baseline
-        )
-        online.train(step, batch)
+def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer | None, rollouts: Rollouts) -> None:
+    cfg, loss = recipe.grpo.adv_estimator, PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
+    for step in steps:
+        batch = rollouts.collect(step).batch
+        batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))  # a failed score trains nothing
+
+        # The log-probs come before the advantages, because the KL penalty may be part of each token's reward.
+        if reference:
+            batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
+        add_prev_logprobs(step, batch, policy, recipe)
+
+        advantages = whitened_returns(batch, loss.reward_penalty(batch), minus_baseline=cfg.minus_baseline)
+        batch.tokens["advantages"] = clip_advantages(advantages, recipe)
+
+        with step.timed("policy_training"):
+            step.log(policy.train(batch, loss))
+        rollouts.refit(policy.weights())

@@ -1,20 +1,29 @@
-"""ReMax (Li et al., 2024): REINFORCE, with the reward of the prompt's greedy reply as its baseline."""
+"""ReMax (Li et al., 2024): REINFORCE, with the reward of the prompt's greedy reply as the baseline."""
 
-from nemo_rl.algorithms.online import Online
+from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.objectives.advantages import baseline_advantages
-from nemo_rl.run.loop import Run
+from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
+from nemo_rl.rollouts.schedule import Rollouts
+from nemo_rl.rollouts.shaping import shaped_rewards
+from nemo_rl.run.loop import Steps
+from nemo_rl.training.interface import Trainer
 
 
-def train(run: Run[GRPORecipe]) -> None:
-    online = Online(run)
-    for step, rollout in online.steps():
-        with step.timed("generation"):
-            greedy = online.rollouts.greedy(step.examples, step.number)
+def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer | None, rollouts: Rollouts) -> None:
+    loss = PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
+    for step in steps:
+        batch, greedy = rollouts.collect(step).batch, rollouts.greedy(step)
         step.log({f"greedy_{name}": greedy.metrics()[name] for name in ("reward", "reward_failures")})
-        batch = rollout.batch
-        batch.samples["advantages"] = baseline_advantages(
-            batch.samples["rewards"], batch.samples["group"], baselines=online.shaped(greedy)
-        )
-        online.add_logprobs(step, batch)
-        online.train(step, batch)
+
+        baselines = shaped_rewards(greedy, recipe.grpo)  # [prompts], shaped as the samples' rewards have been
+        advantages = baseline_advantages(batch.samples["rewards"], batch.samples["group"], baselines)
+        batch.samples["advantages"] = clip_advantages(advantages, recipe)
+
+        if reference:
+            batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
+        add_prev_logprobs(step, batch, policy, recipe)
+
+        with step.timed("policy_training"):
+            step.log(policy.train(batch, loss))
+        rollouts.refit(policy.weights())

@@ -1,13 +1,16 @@
-"""Reward models: of preferences (Bradley and Terry, 1952), of steps (Wang et al., 2023), of harm (Dai et al., 2023)."""
+"""Trains a model with a scalar head, as one of three kinds that `rm.objective` chooses.
 
-from collections.abc import Callable, Sequence
+A reward model learns preferences (Bradley and Terry, 1952), a process reward model learns whether each step of a
+solution is right (Wang et al., 2023), and a cost model learns how harmful a reply is (Dai et al., 2023).
+"""
+
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
-from nemo_rl.algorithms.supervised import batch_of, fit
+from nemo_rl.algorithms.supervised import Prepare, batch_of, fit
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import RMRecipe
 from nemo_rl.data.examples import Conversation, Pair
@@ -16,12 +19,13 @@ from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.interface import Loss
 from nemo_rl.objectives.preference import BradleyTerryLoss, CostLoss
 from nemo_rl.objectives.process import ProcessLoss
-from nemo_rl.run.loop import Run
+from nemo_rl.run.loop import Steps
 from nemo_rl.run.reward_model import head_label, reward_token
+from nemo_rl.training.interface import Trainer
 
 
 def prepare(pairs: Sequence[Pair], config: PreTrainedConfig | None = None) -> Batch:
-    """Only the token at which a sample's score is read is trained on."""
+    """Build a batch of pairs whose mask marks only the token at which each sample's score is read."""
     batch = batch_of(pairs)
     ends = [reward_token(ids.tolist(), config) if config else len(ids) - 1 for ids in batch.rows("token_ids")]
     batch.mask.zero_()[batch.starts + torch.tensor(ends)] = True
@@ -31,14 +35,15 @@ def prepare(pairs: Sequence[Pair], config: PreTrainedConfig | None = None) -> Ba
 
 
 def prepare_steps(solutions: Sequence[Conversation]) -> Batch:
+    """Build a batch of solutions with each step's label on its last token, which is where their masks are true."""
     batch = batch_of(solutions)
     labels = torch.tensor([label for solution in solutions for label in solution.labels])
     batch.tokens["step_labels"] = torch.zeros_like(batch.mask).masked_scatter(batch.mask, labels)
     return batch
 
 
-def objective(recipe: RMRecipe) -> tuple[Loss, Callable[[Sequence[Any]], Batch]]:
-    """The recipe's loss, and what makes a batch for it from examples."""
+def objective(recipe: RMRecipe) -> tuple[Loss, Prepare]:
+    """Return the recipe's loss, and the function that builds its batch from examples."""
     if recipe.rm.objective == "process":
         return ProcessLoss(), prepare_steps
     if head_label(config := load_config(recipe.policy)) == "process":  # the result would inherit that label
@@ -50,5 +55,5 @@ def objective(recipe: RMRecipe) -> tuple[Loss, Callable[[Sequence[Any]], Batch]]
     return loss, partial(prepare, config=config)
 
 
-def train(run: Run[RMRecipe]) -> None:
-    fit(run, run.recipe.rm, *objective(run.recipe))
+def train(recipe: RMRecipe, steps: Steps, policy: Trainer) -> None:
+    fit(steps, policy, *objective(recipe))

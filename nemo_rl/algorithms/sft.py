@@ -1,10 +1,10 @@
-"""Supervised fine-tuning: the likelihood of the assistant's turns."""
+"""Supervised fine-tuning: maximise the likelihood of the assistant's turns."""
 
 from nemo_rl.algorithms.supervised import batch_of, fit
-from nemo_rl.config.schema.recipe import SFTRecipe
 from nemo_rl.objectives.supervised import NLLLoss
-from nemo_rl.run.loop import Run
+from nemo_rl.run.loop import Steps
+from nemo_rl.training.interface import Trainer
 
 
-def train(run: Run[SFTRecipe]) -> None:
-    fit(run, run.recipe.sft, NLLLoss(), batch_of, prefix="validation", loss_name="val_loss")
+def train(steps: Steps, policy: Trainer) -> None:
+    fit(steps, policy, NLLLoss(), batch_of, val_name="validation/val_loss")

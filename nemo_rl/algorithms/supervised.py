@@ -1,4 +1,4 @@
-"""The loop of the algorithms that learn from a fixed dataset."""
+"""The loop that SFT, DPO and reward modelling share: train on a fixed dataset, and validate on the loss."""
 
 from collections.abc import Callable, Sequence
 from itertools import batched
@@ -9,11 +9,19 @@ from nemo_rl.config.schema.supervised import SupervisedConfig
 from nemo_rl.data.examples import Conversation, Pair
 from nemo_rl.metrics import Metrics, merge
 from nemo_rl.objectives.interface import Loss
-from nemo_rl.run.loop import Run, Validation
+from nemo_rl.run.loop import Steps
+from nemo_rl.training.interface import Trainer
+
+type Prepare = Callable[[Sequence[Any]], Batch]
+"""Builds a loss's batch from a step's examples."""
 
 
 def batch_of(examples: Sequence[Conversation] | Sequence[Pair]) -> Batch:
-    """A pair is one unit and one group, chosen first, so that its prompt is computed once."""
+    """Build a batch of conversations or preference pairs.
+
+    A pair becomes two adjacent samples, the chosen one first. They are one unit, so that no micro-batch parts them, and
+    one group, so that their prompt is computed once.
+    """
     units = [(e.chosen, e.rejected) if isinstance(e, Pair) else (e,) for e in examples]
     samples = [sample for unit in units for sample in unit]
     owners = [index for index, unit in enumerate(units) for _ in unit]
@@ -21,24 +29,20 @@ def batch_of(examples: Sequence[Conversation] | Sequence[Pair]) -> Batch:
     return Batch.from_lists(ids, masks, group=owners, unit=owners, images=images)
 
 
-def fit(
-    run: Run[Any],
-    cfg: SupervisedConfig,
-    loss: Loss,
-    prepare: Callable[[Sequence[Any]], Batch],
-    *,
-    prefix: str = "validation-default",
-    loss_name: str = "loss",
-) -> None:
-    """Train on `prepare(examples)`, and validate on the same loss."""
-    policy = run.policy
-    size = cfg.val_global_batch_size or run.recipe.examples_per_step
+def fit(steps: Steps, policy: Trainer, loss: Loss, prepare: Prepare, val_name: str = "validation-default/loss") -> None:
+    """Train on the batch that `prepare` makes of each step's examples, and validate with the same loss.
+
+    `val_name` is the metric for the loss on the unnamed validation set, which NeMo-RL names differently for SFT.
+    """
+    cfg, (prefix, loss_name) = steps.recipe.loop, val_name.split("/")
+    assert isinstance(cfg, SupervisedConfig)
+    size = cfg.val_global_batch_size or steps.recipe.examples_per_step
 
     def validate(examples: list[Any], step: int) -> tuple[Metrics, list[Any]]:
         metrics = merge(policy.evaluate(prepare(part), loss) for part in batched(examples, size))
         return {loss_name if name == "loss" else name: value for name, value in metrics.items()}, []
 
-    for step in run.steps(Validation(validate, cfg.val_batches * size if cfg.val_batches > 0 else None, prefix)):
+    for step in steps.with_validation(validate, cfg.val_batches * size if cfg.val_batches > 0 else None, prefix):
         batch = prepare(step.examples)
         with step.timed("policy_training"):
             step.log(policy.train(batch, loss))

@@ -19,7 +19,7 @@ from nemo_rl.generation import registry as engines
 from nemo_rl.generation.hosted.plan import Setting
 from nemo_rl.models import shapes
 from nemo_rl.models.loading import load_config
-from nemo_rl.run.loop import Run
+from nemo_rl.run.launch import Run
 from nemo_rl.run.preflight import colocation, expected_device
 from nemo_rl.run.rehearsal.shrink import shrink
 from nemo_rl.run.rollout_checks import rollout_problems
@@ -50,8 +50,7 @@ def rehearse(command: str, config_path: str | Path, overrides: Sequence[str]) ->
         for last in (steps // 2, steps):
             with Run(load_recipe(file, [f"{small.section}.max_num_steps={last}"], type(small))) as run:
                 run.cluster = cluster
-                train(run)
-                logs.append(run.log.folder)
+                logs.append(run.train(train))
     if logs[0] != logs[1]:
         raise RunError(f"the rehearsal started again, in {logs[1]}, instead of resuming from its checkpoint")
     console.print(f"The rehearsal passed: {steps} steps, with validation, a save and a resume.", style="bold green")

@@ -28,8 +28,8 @@ from nemo_rl.objectives.interface import Loss, TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.preference import DPOLoss
 from nemo_rl.objectives.supervised import NLLLoss
-from nemo_rl.rollouts.single_turn import batch_of_groups
-from nemo_rl.run.loop import Run
+from nemo_rl.rollouts.rollout import batch_of_groups
+from nemo_rl.run.launch import Run
 from nemo_rl.run.terminal import console
 from nemo_rl.training.layout import Layout
 from nemo_rl.training.registry import backend_of

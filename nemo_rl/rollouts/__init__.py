@@ -1,1 +1,1 @@
-"""From prompts to scored samples."""
+"""Turns prompts into scored samples: the episode runner, the schedule of rollouts and refits, and reward shaping."""

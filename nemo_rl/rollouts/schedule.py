@@ -1,32 +1,44 @@
-"""When each step's rollout is sampled, and with which weights. Nothing else knows synchronous from asynchronous."""
+"""`Rollouts`, which decides when each step's samples are drawn and with which weights.
+
+This is the only module that tells a synchronous run from an asynchronous one.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
+from nemo_rl.config.schema.grpo import RolloutConfig
 from nemo_rl.config.schema.recipe import RolloutRecipe
 from nemo_rl.data.examples import Prompt
+from nemo_rl.environments.interface import Episode, Reward
 from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import RunError
-from nemo_rl.generation.interface import Generator, Sampling
-from nemo_rl.metrics import Metrics, values
-from nemo_rl.rollouts import stored
-from nemo_rl.rollouts.multi_turn import MultiTurn
-from nemo_rl.rollouts.single_turn import EXTRA, TRAINING, VALIDATION, Rollout, SingleTurn, sample_seeds
+from nemo_rl.generation.interface import Sampling
+from nemo_rl.metrics import Count, Metrics, Step, values
+from nemo_rl.rollouts import shaping, stored
+from nemo_rl.rollouts.episodes import EXTRA, TRAINING, VALIDATION, EpisodeRunner, sample_seeds
+from nemo_rl.rollouts.rollout import Rollout
 from nemo_rl.training.interface import Weights
 
 logger = logging.getLogger(__name__)
 
 
+class NoEnvironments(Environments):
+    """Scores nothing. Distillation uses it when its prompts have no answers, since its loss needs no reward."""
+
+    def score_parts(self, episodes: list[Episode]) -> list[Reward]:
+        return [Reward(None, {})] * len(episodes)
+
+
 @dataclass(frozen=True)
 class _Pending:
-    """`version` counts the training steps behind the weights that it began with."""
+    """A rollout that has been started. `version` is the number of steps that its first weights were trained for."""
 
     version: int
     sampled: futures.Future[object]
@@ -34,131 +46,183 @@ class _Pending:
 
 
 class Rollouts:
-    """The rollouts of a training run.
+    """The source of an algorithm's samples: `collect` draws and scores them, and `refit` changes the weights.
 
-    Step n's begins when step n − `steps_ahead` does, so its age never depends on how fast anything runs.
+    Sampling starts from the `weights` given here. In an asynchronous run, step n's rollout starts when step
+    n − `recipe.steps_ahead` does, so the age of a sample never depends on how fast anything runs.
     """
 
-    def __init__(
-        self,
-        recipe: RolloutRecipe,
-        generator: Generator,
-        environments: Environments,
-        tokenizer: PreTrainedTokenizerBase,
-    ) -> None:
-        self._recipe, self._generator = recipe, generator
-        parts, turns = (recipe.policy, generator, environments, tokenizer), recipe.loop.max_rollout_turns
-        self._turn = MultiTurn(*parts, turns) if turns > 1 else SingleTurn(*parts)
+    def __init__(self, recipe: RolloutRecipe, runner: EpisodeRunner, weights: Weights) -> None:
+        self._recipe, self._runner, self._generator = recipe, runner, runner.generator
+        self.environments, self.tokenizer = runner.environments, runner.tokenizer
         cfg, self._group_size = recipe.policy.generation, recipe.loop.num_generations_per_prompt
         self._sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
         self._threads = futures.ThreadPoolExecutor(2 * (recipe.steps_ahead + 1), "nemo_rl rollout")
         self._pending: dict[int, _Pending] = {}
-        self._weights: Weights | None = None
-        self._loaded = False
+        self.refit(weights)
 
-    def update(self, weights: Weights) -> None:
-        """Sample from these weights from now on. They travel when they are first needed."""
+    def refit(self, weights: Weights) -> None:
+        """Sample from these weights from now on. They are copied to the engine when it next has work."""
         self._weights, self._loaded = weights, False
 
-    def collect(self, prompts: Sequence[Prompt], step: int, upcoming: Sequence[Sequence[Prompt]] = ()) -> Rollout:
-        """`upcoming` has the prompts of the next `steps_ahead` steps, as far as the run goes."""
-        kept = self._pending.get(step)
-        if kept and kept.scored.done() and not kept.scored.result().answers(prompts):
-            logger.warning("The checkpoint's rollouts answer other prompts, so they are sampled again.")
-            self._pending.clear()
-        for number, own in enumerate([prompts, *upcoming], step):
-            if number not in self._pending:
-                self._refit()
-                self._pending[number] = self._begin(own, number, version=step - 1)
-        pending = self._pending.pop(step)
-        rollout = pending.scored.result()
-        if any(prompt.images for prompt in prompts):  # a checkpoint does not keep them
-            rollout.batch.images = [prompts[group].images for group in rollout.batch.samples["group"].tolist()]
-        rollout.batch.samples["age"] = torch.full((len(rollout.batch),), step - 1 - pending.version)
+    def collect(self, step: Step) -> Rollout:
+        """Sample a group of episodes for each of the step's prompts, and score them.
+
+        The recipe's reward shaping, dynamic sampling and overlong filtering are applied. The step gets the rollout's
+        metrics, its samples for the run's folder, and a check of the engine's log-probs that runs after training.
+        """
+        cfg = self._recipe.loop
+        with step.timed("generation"):
+            rollout = self._scheduled(step)
+            if isinstance(cfg, RolloutConfig) and cfg.use_dynamic_sampling:
+                rollout = self._sample_dynamically(step, rollout, cfg)
+            else:
+                self._shape_and_log(step, rollout)
+        if isinstance(cfg, RolloutConfig) and cfg.overlong_filtering:
+            rollout.batch.mask.logical_and_(~rollout.batch.per_token(shaping.truncated(rollout)))
+        step.samples = rollout.each_record()
+        step.check = partial(self._check_drift, int(rollout.batch.samples["age"].max()))
         return rollout
 
-    def extra(self, prompts: Sequence[Prompt], step: int, number: int) -> Rollout:
-        """A step's `number`th further rollout, with the newest weights."""
-        self._refit()
-        rollout = self._sample(prompts, self._group_size, self._sampling, (EXTRA, step, number))()
-        rollout.batch.samples["age"] = torch.zeros(len(rollout.batch), dtype=torch.long)
-        return rollout
+    def greedy(self, step: Step) -> Rollout:
+        """Decode and score one greedy episode for each of the step's prompts. Its rewards are not shaped."""
+        with step.timed("generation"):
+            return self._sample_now(step.examples, 1, Sampling(temperature=0), (EXTRA, step.number, 0))
 
-    def greedy(self, prompts: Sequence[Prompt], step: int) -> Rollout:
-        self._refit()
-        return self._sample(prompts, 1, Sampling(temperature=0), (EXTRA, step, 0))()
-
-    def validate(self, prompts: Sequence[Prompt], step: int) -> Rollout:
+    def sample_validation(self, prompts: Sequence[Prompt], step: int) -> Rollout:
+        """Sample with the newest weights and the recipe's validation settings. The rewards are not shaped."""
         cfg = self._recipe.policy.generation
         sampling = Sampling(
             cfg.temperature if cfg.val_temperature is None else cfg.val_temperature,
             cfg.val_top_k if "val_top_k" in cfg.model_fields_set else cfg.top_k,
             cfg.val_top_p or cfg.top_p,
         )
-        self._refit()
-        samples = self._recipe.loop.val_num_generations_per_prompt
-        return self._sample(prompts, samples, sampling, (VALIDATION, step))()
+        return self._sample_now(prompts, self._recipe.loop.val_num_generations_per_prompt, sampling, (VALIDATION, step))
 
-    def check_drift(self, rollout: Rollout, trained: Metrics) -> None:
-        """Raise if the sampler did not sample from the policy that was trained."""
-        limit, drift = self._recipe.policy.generation.max_logprob_drift, values(trained).get("logprob_drift", 0.0)
-        if limit and drift > limit * (1 + int(rollout.batch.samples["age"].max())):
-            raise RunError(
-                f"the sampler's log-probs differ from the trainer's by {drift:.3g} nats a token, which is more than "
-                f"policy.generation.max_logprob_drift={limit:g} allows. Run `nemo-rl verify`, give the engine the "
-                "trainer's precision, or raise the limit if the difference is expected"
-            )
+    def validation_results(self, rollout: Rollout) -> tuple[Metrics, list[dict[str, Any]]]:
+        """Return a validation rollout's metrics, under NeMo-RL's names, and its samples."""
+        names = {"reward": "accuracy", "mean_gen_tokens_per_sample": "avg_length"}
+        return {names.get(name, name): value for name, value in self._metrics(rollout).items()}, rollout.records()
 
     def save(self, folder: Path, hurry: bool) -> None:
-        """Keep the rollouts of later steps, whose weights no checkpoint has. In a `hurry`, only those that are done."""
+        """Store the rollouts of later steps, which cannot be sampled again because no checkpoint has their weights.
+
+        In a `hurry`, only those that are finished are stored.
+        """
         self._generator.save(folder)
         for number, pending in self._pending.items():
-            # One that failed must not cost us this checkpoint. It raises when its step comes.
+            # A rollout that failed must not cost us this checkpoint. It raises when its step comes.
             if (pending.scored.done() or not hurry) and pending.scored.exception() is None:
                 stored.write(folder, number, pending.version, self._settings(), pending.scored.result())
 
     def load(self, folder: Path) -> None:
         self._generator.load(folder)
         for number, version, rollout in stored.read(folder, self._settings()):
-            if number - 1 - version <= self._recipe.steps_ahead:  # the recipe may have lowered it
+            if number - 1 - version <= self._recipe.steps_ahead:  # the recipe may have lowered the bound since
                 self._pending[number] = _Pending(version, _finished(None), _finished(rollout))
-
-    def _settings(self) -> dict[str, Any]:
-        """What decides a rollout, besides its prompts and weights."""
-        wanted = {"temperature", "top_k", "top_p", "max_new_tokens", "stop_token_ids", "stop_strings", "ignore_eos"}
-        parts = {
-            self._recipe.algorithm: {"max_rollout_turns", "num_generations_per_prompt", "seed"},
-            "policy": {"generation": wanted},
-            "env": True,
-        }
-        return self._recipe.model_dump(mode="json", include=parts)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _refit(self) -> None:
+    def _scheduled(self, step: Step) -> Rollout:
+        """Start the rollouts of this step and of the upcoming ones, unless they have started, and wait for this one."""
+        restored = self._pending.get(step.number)
+        if restored and restored.scored.done() and not restored.scored.result().answers(step.examples):
+            logger.warning("The checkpoint's rollouts answer other prompts, so they are sampled again.")
+            self._pending.clear()
+        for number, prompts in enumerate([step.examples, *step.upcoming], step.number):
+            if number not in self._pending:
+                self._load_weights()
+                self._pending[number] = self._start(prompts, number, version=step.number - 1)
+        pending = self._pending.pop(step.number)
+        rollout = pending.scored.result()
+        if any(prompt.images for prompt in step.examples):  # a checkpoint does not store images
+            rollout.batch.images = [step.examples[group].images for group in rollout.batch.samples["group"].tolist()]
+        rollout.batch.samples["age"] = torch.full((len(rollout.batch),), step.number - 1 - pending.version)
+        return rollout
+
+    def _sample_dynamically(self, step: Step, rollout: Rollout, cfg: RolloutConfig) -> Rollout:
+        """Keep the groups whose rewards differ, and sample more prompts until there are enough (DAPO, Yu et al.)."""
+        parts, missing = [], cfg.num_prompts_per_step
+        for rounds in range(1, cfg.dynamic_sampling_max_gen_batches + 1):
+            groups = shaping.mixed_groups(rollout)[:missing]
+            self._shape_and_log(step, rollout)
+            parts += [(rollout, groups)] if groups else []
+            step.log({"dynamic_sampling_num_gen_batches": Count(1)})
+            missing -= len(groups)
+            if not missing or rounds == cfg.dynamic_sampling_max_gen_batches or not (prompts := step.draw()):
+                break
+            rollout = self._sample_now(prompts, self._group_size, self._sampling, (EXTRA, step.number, rounds))
+            rollout.batch.samples["age"] = torch.zeros(len(rollout.batch), dtype=torch.long)
+        if missing:
+            logger.warning(
+                "Step %d trains on %d groups too few: in the others, all rewards were equal. Raise %s.%s for more.",
+                *(step.number, missing, self._recipe.algorithm, "dynamic_sampling_max_gen_batches"),
+            )
+        kept = shaping.join(parts or [(rollout, [0])])
+        if parts:
+            step.log({"filtered_reward": kept.metrics()["reward"]})
+        else:  # one fully masked group lets the step run as usual, with no gradient
+            kept.batch.mask.zero_()
+        return kept
+
+    def _shape_and_log(self, step: Step, rollout: Rollout) -> None:
+        if isinstance(cfg := self._recipe.loop, RolloutConfig):  # distillation has no keys for shaping
+            rollout.batch.samples["rewards"] = shaping.shaped_rewards(rollout, cfg)
+        step.log(self._metrics(rollout))
+
+    def _metrics(self, rollout: Rollout) -> Metrics:
+        """Return the rollout's metrics. A score that was never asked for is not counted as a failure."""
+        scored = not isinstance(self.environments, NoEnvironments)
+        return {name: value for name, value in rollout.metrics().items() if scored or name != "reward_failures"}
+
+    def _check_drift(self, age: int, metrics: Metrics) -> None:
+        """Raise if the engine did not sample from the policy that was trained. Older samples may differ by more."""
+        limit, drift = self._recipe.policy.generation.max_logprob_drift, values(metrics).get("logprob_drift", 0.0)
+        if limit and drift > limit * (1 + age):
+            raise RunError(
+                f"the sampler's log-probs differ from the trainer's by {drift:.3g} nats a token, which is more than "
+                f"policy.generation.max_logprob_drift={limit:g} allows. Run `nemo-rl verify`, give the engine the "
+                "trainer's precision, or raise the limit if the difference is expected"
+            )
+
+    def _settings(self) -> dict[str, Any]:
+        """Return the recipe keys that determine a rollout, given its prompts and weights."""
+        wanted = {"temperature", "top_k", "top_p", "max_new_tokens", "stop_token_ids", "stop_strings", "ignore_eos"}
+        loop = {"max_rollout_turns", "num_generations_per_prompt", "seed"}
+        parts = {self._recipe.algorithm: loop, "policy": {"generation": wanted}, "env": True}
+        return self._recipe.model_dump(mode="json", include=parts)
+
+    def _load_weights(self) -> None:
+        """Copy the newest weights to the engine, unless it has them."""
         if self._loaded:
             return
         if not self._recipe.asynchrony.in_flight_weight_updates:
             for pending in self._pending.values():
                 pending.sampled.result()
-        assert self._weights, "`update` comes first"
         self._generator.load_weights(self._weights)
         self._loaded = True
 
-    def _begin(self, prompts: Sequence[Prompt], step: int, version: int) -> _Pending:
+    def _start(self, prompts: Sequence[Prompt], step: int, version: int) -> _Pending:
+        """Start a step's rollout on background threads. A synchronous run finishes it here."""
         work = prompts, self._group_size, self._sampling, (TRAINING, step)
         if not self._recipe.steps_ahead:
             return _Pending(version, _finished(None), _finished(self._sample(*work)()))
         sampled = self._threads.submit(self._sample, *work)
         return _Pending(version, sampled, self._threads.submit(lambda: sampled.result()()))  # pyright: ignore[reportArgumentType]
 
+    def _sample_now(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, ...]) -> Rollout:
+        """Sample and score on this thread, with the newest weights."""
+        self._load_weights()
+        return self._sample(prompts, samples, sampling, key)()
+
     def _sample(
         self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, ...]
     ) -> Callable[[], Rollout]:
+        """Play `samples` episodes for each prompt, seeded by `key`, and return the function that scores them."""
         seeds = [sample_seeds(self._recipe.loop.seed, (*key, index), samples) for index in range(len(prompts))]
-        score = self._turn.sample(prompts, seeds, sampling)
-        # It also empties the prefix cache, so that a resumed run, which starts with none, rounds as this one does.
+        score = self._runner.sample(prompts, seeds, sampling)
+        # Sleeping also empties the prefix cache, so a resumed run, which starts with none, rounds as this one does.
         if not self._recipe.steps_ahead and self._generator.sleep():
             self._loaded = False
         return score

@@ -1,4 +1,4 @@
-"""What is done to scored samples before they are learnt from: scaled rewards, length penalties and filters."""
+"""Reward scaling, length penalties and the filtering of groups, which come between scoring and advantages."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,20 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.grpo import RolloutConfig
-from nemo_rl.rollouts.single_turn import Rollout
+from nemo_rl.rollouts.rollout import Rollout
 
 
 def truncated(rollout: Rollout) -> Tensor:
-    """[samples] true where the length limit ended the sample."""
+    """Return a [samples] mask that is true where a limit on length ended the sample."""
     return torch.tensor([episode.finish_reason == "length" for episode in rollout.episodes])
 
 
 def shaped_rewards(rollout: Rollout, cfg: RolloutConfig) -> Tensor:
-    """[samples] after scaling, then the soft overlong punishment of DAPO (Yu et al., 2025, equation 13)."""
+    """Return the [samples] rewards after the recipe's scaling and then its length penalty.
+
+    The penalty is DAPO's soft overlong punishment (Yu et al., 2025, equation 13), or a factor on the rewards of
+    truncated samples if `stop_properly_penalty_coef` is set.
+    """
     batch, scaling, shaping = rollout.batch, cfg.reward_scaling, cfg.reward_shaping
     rewards = batch.samples["rewards"]
     if scaling.enabled:
@@ -33,19 +37,22 @@ def shaped_rewards(rollout: Rollout, cfg: RolloutConfig) -> Tensor:
 
 
 def mixed_groups(rollout: Rollout) -> list[int]:
-    """The groups whose scored rewards differ. Ask before shaping, or length alone would keep an all-wrong group."""
+    """Return the groups whose rewards are not all equal, leaving failed scores aside.
+
+    Call it before shaping, or a length penalty would make a group of wrong answers look mixed.
+    """
     rewards, groups = rollout.batch.samples["rewards"], rollout.batch.samples["group"]
     return [g for g in groups.unique().tolist() if len(rewards[(groups == g) & ~rewards.isnan()].unique()) > 1]
 
 
 def join(parts: Sequence[tuple[Rollout, list[int]]]) -> Rollout:
-    """The named groups of each rollout."""
+    """Concatenate the listed groups of each rollout into one rollout."""
     batches, episodes = [], []
     names = {name for rollout, _ in parts for name in rollout.batch.samples}
     for rollout, groups in parts:
         kept = torch.isin(rollout.batch.samples["group"], torch.tensor(groups)).nonzero()[:, 0].tolist()
         batches.append(batch := rollout.batch.select(kept))
-        for name in names - batch.samples.keys():  # the parts of another environment's reward
+        for name in names - batch.samples.keys():  # reward parts that only another rollout's environments have
             batch.samples[name] = torch.full((len(batch),), torch.nan, dtype=torch.float64)
         episodes += [rollout.episodes[index] for index in kept]
     return Rollout(Batch.concatenate(batches), episodes)

@@ -1,4 +1,8 @@
-"""Scored rollouts in a checkpoint: `step_N.safetensors` has the batch, and `step_N.json` the rest."""
+"""Stores an asynchronous run's scored rollouts in a checkpoint.
+
+`step_N.safetensors` holds the batch that step N will train on, and `step_N.json` its episodes, the version of the
+weights that sampled it and the recipe's settings at that time.
+"""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from nemo_rl.batch import Batch
 from nemo_rl.environments.interface import Episode
-from nemo_rl.rollouts.single_turn import Rollout
+from nemo_rl.rollouts.rollout import Rollout
 
 
 def write(folder: Path, step: int, version: int, settings: dict[str, Any], rollout: Rollout) -> None:
@@ -18,13 +22,13 @@ def write(folder: Path, step: int, version: int, settings: dict[str, Any], rollo
     batch = rollout.batch
     tensors = {f"{kind}.{name}": t for kind in ("tokens", "samples") for name, t in getattr(batch, kind).items()}
     save_file({"lengths": batch.lengths, **tensors}, folder / f"step_{step}.safetensors")
-    episodes = [vars(replace(episode, columns={})) for episode in rollout.episodes]  # only scoring reads those
+    episodes = [vars(replace(episode, columns={})) for episode in rollout.episodes]  # only scoring reads columns
     described = {"step": step, "weight_version": version, "settings": settings, "episodes": episodes}
     (folder / f"step_{step}.json").write_text(json.dumps(described, default=str))
 
 
 def read(folder: Path, settings: dict[str, Any]) -> Iterator[tuple[int, int, Rollout]]:
-    """(step, weight version, rollout) for each that was made under these settings."""
+    """Yield (step, weight version, rollout) for each stored rollout that was sampled and scored under `settings`."""
     for file in sorted(folder.glob("step_*.json")):
         described, tensors = json.loads(file.read_bytes()), load_file(file.with_suffix(".safetensors"))
         if described["settings"] != settings:

@@ -1,1 +1,1 @@
-"""What every algorithm shares: set-up, the step loop, validation, logs and the saved model."""
+"""Everything around an algorithm: wiring a run together, the step loop, validation, logs and stopping."""

@@ -1,4 +1,4 @@
-"""Adds up what a recipe puts on one training worker."""
+"""Estimates the peak memory of one training worker, over all the models and the engine that a recipe puts on it."""
 
 from contextlib import suppress
 from functools import partial
@@ -23,17 +23,18 @@ from nemo_rl.training.packing import Budget
 # Python with torch, transformers and Automodel imported; a CUDA context with its libraries is of the same order.
 RUNTIME_BYTES = 900 << 20
 _OFFLOADED = ("master weights", "gradients", "optimizer state", "reference model")
-_MORE_CHUNKS = 4
-"""Copies of a chunk of logits that distillation's backward pass has, beyond those of plain log-probs."""
+_DISTILLATION_CHUNKS = 4
+"""How many more copies of a chunk of logits distillation's backward pass holds than that of plain log-probs."""
 
 
 def expected_dtype(policy: PolicyConfig, on_gpus: bool) -> torch.dtype:
+    """Return the compute dtype without asking a device. `auto` is taken to be bf16 on any GPU."""
     auto = on_gpus and policy.precision == "auto"
     return torch.bfloat16 if auto else compute_dtype(policy.precision, torch.device("cpu"))
 
 
 def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, *, on_gpus: bool) -> dict[str, int]:
-    """Bytes by purpose at the peak of a step, on the worker's own device.
+    """Return the bytes on the worker's own device at the peak of a step, by what they hold.
 
     Micro-batches that size themselves on a GPU are taken at their smallest, which is one longest sample.
     """
@@ -59,17 +60,17 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     for key, teacher in recipe.teacher_models.items():
         with suppress(UserError):  # `preflight` has reported it
             shape, offloaded = Preflight().config_of(teacher), on_gpus and teacher.parallelism.cpu_offload
-            held = memory.estimate(teacher, shape, count, expected_dtype(teacher, on_gpus), tokens, reference=True)
-            parts |= {} if offloaded else {f"the weights of `{key}`": held["reference model"]}
+            sizes = memory.estimate(teacher, shape, count, expected_dtype(teacher, on_gpus), tokens, reference=True)
+            parts |= {} if offloaded else {f"the weights of `{key}`": sizes["reference model"]}
     if recipe.teacher_models:
         layout = Layout.of(policy, count)
         logits = 4 * quirks.setting(config, "vocab_size") // layout.tp
         chunk = min(
             tokens // layout.cp * logits, (policy.logprob_chunk_size or 0) * logits or memory.chunk_bytes(on_gpus)
         )
-        parts["head"] += _MORE_CHUNKS * chunk
+        parts["head"] += _DISTILLATION_CHUNKS * chunk
     setting = Setting(policy, config, "cuda" if on_gpus else "cpu", workers.generation)
-    # An engine that has a plan is hosted, and sleeps in training.
+    # Only the built-in engine counts. The others, which have a plan, free their memory while the policy trains.
     if isinstance(recipe, RolloutRecipe) and workers.colocated and engines.plan(setting) is None:
         if not workers.in_process or engines.needs_own_weights(setting):
             parts["the engine's weights"] = skeleton(config).num_parameters() * dtype.itemsize

@@ -1,16 +1,11 @@
-"""Whether a teacher or a value model goes with the policy, whose workers it shares."""
+"""Checks that a colocated model, such as a teacher or PPO's value model, can share the policy's workers and tokens."""
 
 from collections.abc import Iterator
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.config.schema.policy import PolicyConfig, TokenizerConfig
-from nemo_rl.config.schema.recipe import (
-    CrossTokenizerRecipe,
-    DistillationRecipe,
-    PPORecipe,
-    Recipe,
-)
+from nemo_rl.config.schema.recipe import CrossTokenizerRecipe, DistillationRecipe, PPORecipe, Recipe
 from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.tokenizer import load_tokenizer, processor_of
 from nemo_rl.models import quirks
@@ -24,12 +19,12 @@ from nemo_rl.training.trainer import training_extra
 def check_teacher(
     found: Preflight, recipe: Recipe, key: str, teacher: PolicyConfig, device: str
 ) -> PreTrainedTokenizerBase | None:
-    """Notes a teacher's problems, and returns its tokenizer."""
-    away, tokenizer, policy = len(found.unreachable), None, recipe.policy
+    """Add a teacher's problems to `found`, and return its tokenizer, or None if that could not be loaded."""
+    unreachable, tokenizer, policy = len(found.unreachable), None, recipe.policy
     with found.attempt():
         config = found.config_of(teacher, key)
         if found.workers:
-            found.problems += _guest_problems(key, teacher, config, policy, found.workers.training_workers, device)
+            found.problems += _colocation_problems(key, teacher, config, policy, found.workers.training_workers, device)
         with under_key(key):
             found.problems += position_problems(teacher, config, skeleton(config), key)
             if isinstance(recipe, DistillationRecipe):  # it reads the student's tokens, so it needs no template
@@ -38,24 +33,26 @@ def check_teacher(
                     found.problems.append(
                         f"the teacher sees the student's pixels; remove {key}.tokenizer.processor_kwargs"
                     )
-                reading = TokenizerConfig(name=teacher.tokenizer.name, chat_template=None, processor_kwargs=sizes)
-                teacher = teacher.model_copy(update={"tokenizer": reading})
-            tokenizer = load_tokenizer(teacher) if len(found.unreachable) == away else None
+                bare = TokenizerConfig(name=teacher.tokenizer.name, chat_template=None, processor_kwargs=sizes)
+                teacher = teacher.model_copy(update={"tokenizer": bare})
+            tokenizer = load_tokenizer(teacher) if len(found.unreachable) == unreachable else None
     if isinstance(recipe, DistillationRecipe):
         found.problems += _on_policy_problems(key, teacher, policy)
         if tokenizer is not None and found.tokenizer is not None:
-            found.problems += _reading_problems(f"{key}.model_name={teacher.model_name}", tokenizer, found.tokenizer)
+            found.problems += _tokenizer_problems(f"{key}.model_name={teacher.model_name}", tokenizer, found.tokenizer)
     return tokenizer
 
 
 def _on_policy_problems(key: str, teacher: PolicyConfig, policy: PolicyConfig) -> Iterator[str]:
+    """Yield the reasons why the teacher could not read the student's samples."""
     if policy.is_vlm and not teacher.is_vlm:
         yield f"the teacher has to see the student's images; override with {key}.is_vlm=true"
     if (length := teacher.max_total_sequence_length) < (needed := policy.max_total_sequence_length):
         yield f"{key}.max_total_sequence_length={length} is less than the policy's; use {needed}"
 
 
-def _reading_problems(name: str, teacher: PreTrainedTokenizerBase, student: PreTrainedTokenizerBase) -> Iterator[str]:
+def _tokenizer_problems(name: str, teacher: PreTrainedTokenizerBase, student: PreTrainedTokenizerBase) -> Iterator[str]:
+    """Yield the differences that would make the student's ids or pixels mean something else to the teacher."""
     theirs, ours = processor_of(teacher), processor_of(student)
     if theirs and ours and theirs.form() != ours.form():
         yield (
@@ -71,6 +68,7 @@ def _reading_problems(name: str, teacher: PreTrainedTokenizerBase, student: PreT
 
 
 def cross_tokenizer_problems(recipe: CrossTokenizerRecipe) -> Iterator[str]:
+    """Yield the problems with the keys of cross-tokenizer distillation."""
     loss, size, examples = recipe.loss_fn, recipe.policy.train_global_batch_size, recipe.examples_per_step
     if size and examples % size:
         yield (
@@ -86,6 +84,7 @@ def cross_tokenizer_problems(recipe: CrossTokenizerRecipe) -> Iterator[str]:
 
 
 def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator[str]:
+    """Yield the problems with PPO's value model, which reads the policy's tokens."""
     if not (found.workers and found.config):
         return
     value, policy = recipe.value_model, recipe.policy
@@ -98,7 +97,7 @@ def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator
         yield "the value model generates nothing; override with ~value.generation"
     if (size := value.train_global_batch_size) and recipe.samples_per_step % size:
         yield f"value.train_global_batch_size={size} does not divide a rollout's {recipe.samples_per_step} samples"
-    yield from _guest_problems("value", value, config, policy, found.workers.training_workers, device)
+    yield from _colocation_problems("value", value, config, policy, found.workers.training_workers, device)
     if quirks.setting(config, "vocab_size") < quirks.setting(found.config, "vocab_size"):
         yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"
     yield from (in_keys_of("value", problem) for problem in optimizer.problems(value))
@@ -109,12 +108,12 @@ def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator
             yield f"value.model_name={value.model_name} has another vocabulary; use one with the policy's"
 
 
-def _guest_problems(
-    key: str, guest: PolicyConfig, config: PreTrainedConfig, policy: PolicyConfig, workers: int, device: str
+def _colocation_problems(
+    key: str, model: PolicyConfig, config: PreTrainedConfig, policy: PolicyConfig, workers: int, device: str
 ) -> Iterator[str]:
-    """Of a second model on the policy's workers."""
-    if training_extra(guest) != training_extra(policy):
+    """Yield the problems with the back end and the parallel sizes of a model on the policy's workers."""
+    if training_extra(model) != training_extra(policy):
         yield f"`{key}` shares the policy's workers, so it needs the same back end; remove {key}.megatron_cfg"
-    elif guest.megatron_cfg.enabled and layout.Layout.of(guest, workers) != layout.Layout.of(policy, workers):
+    elif model.megatron_cfg.enabled and layout.Layout.of(model, workers) != layout.Layout.of(policy, workers):
         yield f"a Megatron worker holds one layout; give {key}.megatron_cfg the policy's parallel sizes"
-    yield from (in_keys_of(key, problem) for problem in layout.problems(guest, workers, config, device))
+    yield from (in_keys_of(key, problem) for problem in layout.problems(model, workers, config, device))

@@ -1,4 +1,4 @@
-"""The folder that a run leaves."""
+"""Writes a run's folder: its metrics, samples, resolved recipe and TensorBoard events. docs/runs.md has the format."""
 
 import itertools
 import json
@@ -24,9 +24,11 @@ _JSON: TypeAdapter[Any] = TypeAdapter(Any, config={"ser_json_inf_nan": "null"})
 
 
 class RunLog:
-    """A new `exp_NNN` under `logger.log_dir`, or the one that the resumed run `run_id` wrote up to `step`.
+    """Logs a run to its folder and to any experiment trackers.
 
-    A checkpoint that was copied to another `checkpoints` folder starts a run of its own, with a copy of the history.
+    A new run gets a new `exp_NNN` under `logger.log_dir`. The resumed run `run_id` goes on in its earlier folder, whose
+    metrics are rewound to `step`. If its checkpoint has been copied to another `checkpoints` folder, it becomes a run
+    of its own, with a copy of the metrics so far.
     """
 
     def __init__(
@@ -39,8 +41,8 @@ class RunLog:
     ) -> None:
         root = Path(config.log_dir).expanduser()
         place = checkpoints and os.path.relpath(checkpoints.resolve(), root.resolve())
-        earlier, its_place = _find(root, run_id) if run_id else (None, None)
-        if run_id and earlier and its_place == place:
+        earlier, earlier_place = _find(root, run_id) if run_id else (None, None)
+        if run_id and earlier and earlier_place == place:
             self.folder, self.run_id = earlier, run_id
         else:
             self.folder, self.run_id = _new_folder(root), uuid.uuid4().hex
@@ -55,7 +57,7 @@ class RunLog:
 
                 purged = step + 1 if step else None
                 self._tensorboard = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purged)
-        self._remotes = start_remotes(config, recipe_yaml, self.run_id, self.folder)
+        self._trackers = start_remotes(config, recipe_yaml, self.run_id, self.folder)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -68,11 +70,12 @@ class RunLog:
             ) from error
 
     def _replace(self, name: str, text: str) -> None:
+        """Write a file atomically."""
         (partial := self.folder / f".tmp_{name}").write_text(text, encoding="utf-8")
         durable.publish(partial, self.folder / name)
 
     def _rewind(self, path: Path, step: int) -> None:
-        """Steps after the checkpoint will be taken again. Their earlier lines move to a file of their own."""
+        """Keep the metrics up to `step`. Later steps will be taken again, so their lines move to a separate file."""
         kept, later = [], []
         for line in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []:
             with suppress(ValueError, KeyError, TypeError):  # a crash may have torn it
@@ -83,7 +86,7 @@ class RunLog:
         self._replace(METRICS, "".join(kept))
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no step up to it can be lost from the log."""
+        """Flush the metrics to disk. Call it before a checkpoint, so that a crash cannot lose a step that was saved."""
         with self._writing():
             durable.sync(self.folder / METRICS)
 
@@ -95,23 +98,23 @@ class RunLog:
                 for name, value in values.items():
                     self._tensorboard.add_scalar(name, value, step)
                 self._tensorboard.flush()
-        for remote in self._remotes:
-            remote.log(step, values)
+        for tracker in self._trackers:
+            tracker.log(step, values)
 
     def samples(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         with self._writing(), (self.folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
             file.writelines(map(_sample_line, records))
 
     def close(self) -> None:
-        for remote in self._remotes:
-            remote.close(failed=sys.exception() is not None)  # set while a `with` block unwinds
+        for tracker in self._trackers:
+            tracker.close(failed=sys.exception() is not None)  # set while a `with` block unwinds
         if self._tensorboard:
             with suppress(OSError):  # each step has been flushed, so this could only repeat that error
                 self._tensorboard.close()
 
 
 def _find(root: Path, run_id: str) -> tuple[Path | None, str | None]:
-    """A run's folder, and where its checkpoints were, relative to `root`."""
+    """Return the folder of the run `run_id`, and the path of its checkpoints relative to `root`, or two Nones."""
     for file in root.glob("exp_*/run.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):  # another run's may be unreadable
             if (marker := json.loads(file.read_bytes()))["run_id"] == run_id:
@@ -120,13 +123,13 @@ def _find(root: Path, run_id: str) -> tuple[Path | None, str | None]:
 
 
 def _line(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN, so a number that is not finite is null."""
+    """Encode one line of JSON. A number that is not finite becomes null, because JSON has no NaN."""
     plain = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()}
     return json.dumps(plain) + "\n"
 
 
 def _sample_line(record: Mapping[str, Any]) -> str:
-    """The json module takes seconds over a step's millions of numbers."""
+    """Encode a sample with pydantic, because the json module takes seconds over a step's millions of numbers."""
     try:
         return _JSON.dump_json(record, ensure_ascii=True).decode() + "\n"
     except ValueError:  # a lone surrogate
@@ -134,6 +137,7 @@ def _sample_line(record: Mapping[str, Any]) -> str:
 
 
 def _new_folder(root: Path) -> Path:
+    """Create the next `exp_NNN` under `root`. Runs that start together get different ones."""
     try:
         root.mkdir(parents=True, exist_ok=True)
         taken = [int(path.name[4:]) for path in root.glob("exp_*") if path.name[4:].isdecimal()]

@@ -1,4 +1,6 @@
-"""What can be known about a recipe before any weights are loaded. A run and `nemo-rl check` both start here."""
+"""Checks a recipe, and loads its tokenizer and data, before any weights load. Runs and `nemo-rl check` start here."""
+
+from functools import partial
 
 from nemo_rl.cluster import devices, placement
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -23,28 +25,29 @@ from nemo_rl.generation.stopping import StopRule
 from nemo_rl.run.guest_checks import check_teacher, cross_tokenizer_problems, value_problems
 from nemo_rl.run.problems import Preflight, position_problems, trainable_skeleton
 from nemo_rl.run.rollout_checks import rollout_problems
-from nemo_rl.run.teachers import unscored
+from nemo_rl.run.teachers import first_unanswered_row
 from nemo_rl.training import layout, optimizer
 
 
 def colocation(recipe: Recipe) -> ColocatedConfig | None:
+    """Return the keys that place the generation workers, or None if the algorithm does not sample."""
     return recipe.policy.generation.colocated if isinstance(recipe, RolloutRecipe) else None
 
 
 def expected_device(cluster: ClusterConfig) -> str:
-    """The workers' device, without asking a cluster: workers that are not on this machine are taken to have GPUs."""
+    """Guess the workers' device type without starting a cluster. Workers on other machines are taken to have GPUs."""
     elsewhere = cluster.num_nodes > 1 or placement.ray_address() is not None
     return cluster.device if cluster.device != "auto" else devices.accelerator() or ("cuda" if elsewhere else "cpu")
 
 
 def total_steps(recipe: Recipe, batches: int | None) -> int | None:
-    """At most how many steps a run takes, given how many batches its epochs hold."""
+    """Return the most steps that a run can take, given the batches in all of its epochs, or None if it has no end."""
     limits = (recipe.loop.max_num_steps, batches)
     return min((limit for limit in limits if limit is not None and limit >= 0), default=None)
 
 
 def preflight(recipe: Recipe) -> Preflight:
-    """Go as far as possible past each problem, so that all are reported at once."""
+    """Run every check that earlier failures leave possible, so that all problems are reported at once."""
     found, policy, loop = Preflight(), recipe.policy, recipe.loop
     device = expected_device(recipe.cluster)
     with found.attempt():
@@ -67,24 +70,12 @@ def preflight(recipe: Recipe) -> Preflight:
     if found.tokenizer is not None and not missing:
         with found.attempt():
             last_turn = isinstance(recipe, SFTRecipe) and recipe.sft.only_unmask_final
-            found.data = load_data(
-                recipe.data,
-                policy,
-                found.tokenizer,
-                recipe.example_kind,
-                seed=loop.seed,
-                only_last_turn=last_turn,
-                own_rewards=_need_no_answer(recipe),
-            )
+            load = partial(load_data, seed=loop.seed, only_last_turn=last_turn, own_rewards=_need_no_answer(recipe))
+            found.data = load(recipe.data, policy, found.tokenizer, recipe.example_kind)
             if isinstance(recipe, CrossTokenizerRecipe) and None not in teachers:
                 found.data = with_teachers(found.data, recipe, found.tokenizer, teachers)
-            found.sampler = Sampler(
-                found.data.train,
-                recipe.examples_per_step,
-                shuffle=recipe.data.shuffle,
-                seed=loop.seed,
-                max_epochs=loop.max_num_epochs,
-            )
+            size, shuffle, epochs = recipe.examples_per_step, recipe.data.shuffle, loop.max_num_epochs
+            found.sampler = Sampler(found.data.train, size, shuffle=shuffle, seed=loop.seed, max_epochs=epochs)
     steps = total_steps(recipe, found.sampler.total_batches) if found.sampler else 1
     found.problems += optimizer.problems(policy, steps)
     if isinstance(recipe, PPORecipe):
@@ -98,6 +89,7 @@ def preflight(recipe: Recipe) -> Preflight:
 
 
 def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> None:
+    """Record the problems with the stop conditions, the sampling keys, the engine and the environments."""
     policy = recipe.policy
     if found.config and found.tokenizer is not None:
         with found.attempt():
@@ -110,13 +102,17 @@ def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> Non
     named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
     names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
     single_turn = isinstance(recipe, DistillationRecipe) and recipe.loop.max_rollout_turns == 1
-    if single_turn and found.data and unscored(recipe, found.data):  # further turns would need the environments
+    # Distillation can do without rewards, but further turns would need the environments.
+    if single_turn and found.data and first_unanswered_row(recipe, found.data):
         names, unanswered = set(), []
     names = names | recipe.other_environments
     found.check_environments(recipe.env, names, unanswered, device, on_megatron=policy.megatron_cfg.enabled)
 
 
 def _need_no_answer(recipe: Recipe) -> dict[str, list[str]]:
-    """Distillation learns from prompts alone, so there the default environment is among them."""
+    """Return the environments whose rows need no answer, each with its built-in parts.
+
+    Distillation learns from prompts alone, so there the default environment is among them.
+    """
     own = registry.own_rewards(recipe.env) if isinstance(recipe, RolloutRecipe) else {}
     return {"math": [], **own} if isinstance(recipe, DistillationRecipe) else own

@@ -1,4 +1,4 @@
-"""Collects all that is wrong with a recipe, going on past each problem."""
+"""`Preflight`, which collects a recipe's problems so that all are reported at once, and the checks of one model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,12 @@ from nemo_rl.run.teachers import under_key
 
 @dataclass
 class Preflight:
-    """What was found. Whatever could not be had is None, with its reason in one of the two lists."""
+    """The results of checking a recipe. A field that could not be loaded is None, and one of the two lists says why.
+
+    Attributes:
+        problems: the mistakes in the recipe, its data or its models.
+        unreachable: what could not be fetched, as when the Hub is down. The recipe may still be right.
+    """
 
     problems: list[str] = field(default_factory=list)
     unreachable: list[str] = field(default_factory=list)
@@ -34,6 +39,7 @@ class Preflight:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
+        """Record a `UserError` that the block raises, and go on after the block."""
         try:
             yield
         except UserError as raised:
@@ -43,7 +49,10 @@ class Preflight:
                     known.append(str(error))
 
     def config_of(self, policy: PolicyConfig, key: str = "policy") -> PreTrainedConfig:
-        """A bundled model's shape stands in for a config that cannot be fetched. A run still stops at `unreachable`."""
+        """Load a model's config. If it cannot be fetched, return the bundled copy of its shape, where there is one.
+
+        The checks can then go on, but the failure is recorded in `unreachable`, so no run starts.
+        """
         try:
             with under_key(key):
                 return load_config(policy)
@@ -56,6 +65,7 @@ class Preflight:
     def check_environments(
         self, configs: dict[str, EnvConfig], names: set[str], unanswered: Unanswered, device: str, *, on_megatron: bool
     ) -> None:
+        """Record the problems of the environments in `names` and of their reward models, without starting any."""
         self.problems += registry.problems(configs, names, unanswered)
         for key, settings in registry.reward_models(configs, names).items():
             with self.attempt():
@@ -65,7 +75,7 @@ class Preflight:
 
 
 def trainable_skeleton(policy: PolicyConfig, config: PreTrainedConfig, *, scalar_head: bool) -> nn.Module:
-    """Raises if the model can have no such head, or none of the adapters that are asked for."""
+    """Build the model on the meta device, and raise if it cannot have the head or the LoRA adapters asked for."""
     model = skeleton(config, scalar_head=scalar_head)
     if policy.parallelism.lora_cfg.enabled:
         lora.targets(model, policy.parallelism.lora_cfg, policy.key("lora_cfg"))
@@ -73,7 +83,10 @@ def trainable_skeleton(policy: PolicyConfig, config: PreTrainedConfig, *, scalar
 
 
 def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module, key: str) -> Iterator[str]:
-    """Rotary positions only get worse past their limit; a table of learnt ones ends."""
+    """Yield a problem if sequences may be longer than the model's table of learnt position embeddings.
+
+    Rotary positions have no table, so past their limit they only get worse, and that is allowed.
+    """
     limit, length = quirks.setting(config, "max_position_embeddings"), policy.max_total_sequence_length
     tables = (".wpe", ".embed_positions", ".position_embeddings")
     if limit and limit < length and any(name.endswith(tables) for name, _ in model.named_modules()):

@@ -1,4 +1,7 @@
-"""Weights & Biases and MLflow. Each has a thread of its own, so a service that fails or hangs cannot hold a run."""
+"""Sends a run's metrics to the experiment trackers Weights & Biases and MLflow.
+
+Each has a thread of its own, so a service that fails or hangs cannot hold up the run.
+"""
 
 import importlib
 import logging
@@ -25,12 +28,16 @@ _NO_USAGE_REPORTS = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY
 
 
 class Service(Protocol):
+    """An open run in an experiment tracker. Its methods may block or raise."""
+
     def log(self, step: int, values: Mapping[str, float]) -> None: ...
 
     def finish(self, failed: bool) -> None: ...
 
 
 class Wandb:
+    """A Weights & Biases run whose id is the run's own, so that a resumed run continues it."""
+
     def __init__(self, config: LoggerConfig, recipe: dict[str, Any], run_id: str, folder: Path) -> None:
         import wandb
 
@@ -60,6 +67,8 @@ class Wandb:
 
 
 class MLflow:
+    """An MLflow run, which a resumed run finds again by its tag `nemo_rl_run_id`."""
+
     def __init__(self, config: LoggerConfig, recipe: dict[str, Any], run_id: str, folder: Path) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -78,7 +87,10 @@ class MLflow:
 
     @staticmethod
     def _key(name: str) -> str:
-        """Rewards and validation sets are named by the user, and one character that MLflow refuses fails a batch."""
+        """Replace the characters that MLflow refuses in a name, since one of them fails a whole batch of metrics.
+
+        They can occur because users name their rewards and validation sets.
+        """
         return re.sub(r"[^\w/.\- ]", "_", name)[:250]
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
@@ -92,7 +104,10 @@ class MLflow:
 
 
 class Remote:
-    """Feeds the service that `connect` gives. Its first failure is a warning, and later steps are still tried."""
+    """Queues metrics for the service that `connect` opens, and sends them from a background thread.
+
+    The first failure is a warning. If it was a write that failed, later steps are still tried.
+    """
 
     def __init__(self, name: str, connect: Callable[[], Service]) -> None:
         self._name, self._warned = name, False
@@ -129,7 +144,8 @@ class Remote:
 
 
 def start_remotes(config: LoggerConfig, recipe_yaml: str, run_id: str, folder: Path) -> list[Remote]:
-    remotes = []
+    """Start each tracker that the recipe enables. One whose library cannot be imported is skipped with a warning."""
+    trackers = []
     for name, kind, enabled in [("wandb", Wandb, config.wandb_enabled), ("mlflow", MLflow, config.mlflow_enabled)]:
         if not enabled:
             continue
@@ -142,5 +158,5 @@ def start_remotes(config: LoggerConfig, recipe_yaml: str, run_id: str, folder: P
             continue
         recipe = yaml.safe_load(recipe_yaml)
         recipe.pop("logger", None)  # an address in it may hold a password
-        remotes.append(Remote(name, partial(kind, config, recipe, run_id, folder)))
-    return remotes
+        trackers.append(Remote(name, partial(kind, config, recipe, run_id, folder)))
+    return trackers

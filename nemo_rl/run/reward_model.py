@@ -1,4 +1,4 @@
-"""The environment whose reward is a frozen model's scalar head."""
+"""Scores episodes with a reward model: a frozen model with a scalar head, which runs on a trainer's workers."""
 
 import logging
 import math
@@ -33,29 +33,33 @@ from nemo_rl.training.trainer import build_trainer
 
 logger = logging.getLogger(__name__)
 
-_AS_IN_POLICY = {"model_name", "hf_config_overrides", "tokenizer", "precision", "sequence_packing", "dynamic_batching"}
-_AS_IN_POLICY |= {"dtensor_cfg", "megatron_cfg"}
+_POLICY_KEYS = {"model_name", "hf_config_overrides", "tokenizer", "precision", "sequence_packing", "dynamic_batching"}
+_POLICY_KEYS |= {"dtensor_cfg", "megatron_cfg"}
+"""The keys of a reward model that mean what they mean under `policy`."""
 _AGGREGATIONS = {"min": torch.min, "mean": torch.mean, "product": torch.prod}
 
 
 def reward_token(token_ids: Sequence[int], config: PreTrainedConfig) -> int:
-    """Where transformers reads a sample's reward: its last token, but before a closing EOS that doubles as padding."""
+    """Return the position at which transformers reads a sample's reward: that of its last token that is not padding.
+
+    So if a model's EOS is also its padding token, the reward is read before the closing EOS.
+    """
     padding = getattr(quirks.text_config(config), "pad_token_id", None)
     return next((at for at in range(len(token_ids) - 1, 0, -1) if token_ids[at] != padding), len(token_ids) - 1)
 
 
 def head_label(config: PreTrainedConfig) -> str:
-    """`process` or `cost` in a model that `nemo-rl rm` trained as one."""
+    """Return the name of the model's first output, which is `process` or `cost` if `nemo-rl rm` trained it as one."""
     return str(next(iter((config.id2label or {}).values()), ""))
 
 
 def start_environments(configs: dict[str, EnvConfig], names: set[str], workers: WorkerGroup) -> Environments:
-    """Reward models are loaded on `workers`, beside whatever else is there."""
+    """Start the environments in `names`. Their reward models load on `workers`, beside the models already there."""
     return Environments(configs, names, lambda key, config: RewardModel(key, config).start(workers))
 
 
 class RewardModel:
-    """A model that is fit to score with, and how it reads a sample. No weights are loaded."""
+    """A reward model's checked settings, and how it encodes a sample. No weights load until `start`."""
 
     def __init__(self, key: str, settings: RewardModelKeys) -> None:
         self.key, self.settings = key, settings
@@ -81,7 +85,7 @@ class RewardModel:
                 raise UserError(f"{key}.{name} is for a process reward model, which this is not; remove it")
 
     def check(self, workers: int, device_type: str, *, on_megatron: bool = False) -> None:
-        """Refuse a layout or a back end that these workers cannot give."""
+        """Raise if the model's back end or parallel sizes do not fit the workers that it will share."""
         with _under_key(self.key):
             if self.policy.megatron_cfg.enabled != on_megatron:
                 raise UserError(
@@ -92,13 +96,17 @@ class RewardModel:
                 raise UserError("\n".join(problems))
 
     def start(self, workers: WorkerGroup) -> Scorer:
+        """Load the weights on `workers`."""
         with _under_key(self.key):
             _require_head(self.policy, self._config)
             logger.info("Scoring %s with %s%s", self.key, self.policy.model_name, ", step by step" * self.by_steps)
             return _ModelScorer(self, build_trainer(self.policy, workers, scalar_head=True, frozen=True))
 
     def encode(self, episode: Episode) -> tuple[list[int], list[bool]]:
-        """The ids as in training, and where values are read. Raises `Unusable` for a sample that has no score."""
+        """Return the episode's ids as the model saw them in training, and a mask of where its head is read.
+
+        Raises `Unusable` if the sample cannot be scored.
+        """
         tools = episode.read(lambda row: as_tools(row.get("tools") or row.get("functions"), "tools"))
         pieces = episode.reply.split(self.settings.step_separator) if self.by_steps else []
         ids, ends = self._chat.scored(episode.messages, tools, self._limit, [*filter(None, map(str.strip, pieces))])
@@ -111,21 +119,26 @@ class RewardModel:
         return ids, [at > 0 and at in read for at in range(len(ids))]
 
     def reward(self, values: torch.Tensor) -> float:
-        """From the values that were read of one sample. A reply with no steps has no chance of being right."""
+        """Turn the head's outputs for one sample into its reward.
+
+        A process reward model's are logits, one for each step, and a reply with no steps gets 0.
+        """
         if not self.by_steps:
             return float(values)
         return float(_AGGREGATIONS[self.settings.step_aggregation](values.double().sigmoid())) if len(values) else 0.0
 
 
 class _ModelScorer(Scorer):
+    """A loaded reward model. A sample that it cannot score is a failure, with one warning for each reason."""
+
     def __init__(self, model: RewardModel, trainer: Trainer) -> None:
         self._model = model
         self._trainer: Trainer | None = trainer
-        self._turn = threading.Lock()  # neither a tokenizer nor a model in this process can serve two threads
-        self._announced: set[str] = set()
+        self._lock = threading.Lock()  # neither a tokenizer nor a model in this process can serve two threads
+        self._warned: set[str] = set()
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        with self._turn, _under_key(self._model.key):
+        with self._lock, _under_key(self._model.key):
             if (trainer := self._trainer) is None:
                 raise RunError(f"{self._model.key} has been closed")
             samples = {}
@@ -133,7 +146,7 @@ class _ModelScorer(Scorer):
                 try:
                     samples[index] = self._model.encode(episode)
                 except Unusable as error:
-                    self._announce(episode, *error.args)
+                    self._warn_once(episode, *error.args)
             rewards: list[float | None] = [None] * len(episodes)
             if not samples:
                 return rewards
@@ -145,15 +158,15 @@ class _ModelScorer(Scorer):
                 if math.isfinite(reward := self._model.reward(values[read])):
                     rewards[index] = reward
                 else:
-                    self._announce(episodes[index], "the model's score is not finite")
+                    self._warn_once(episodes[index], "the model's score is not finite")
             return rewards
 
     def close(self) -> None:
         self._trainer = None  # which frees the model on the workers
 
-    def _announce(self, episode: Episode, reason: str, detail: str = "") -> None:
-        if reason not in self._announced:
-            self._announced.add(reason)
+    def _warn_once(self, episode: Episode, reason: str, detail: str = "") -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
             logger.warning(
                 "%s cannot score a reply to %s: %s; it and more like it are counted as failures",
                 *(self._model.key, episode.source, f"{reason} ({detail})" if detail else reason),
@@ -161,10 +174,11 @@ class _ModelScorer(Scorer):
 
 
 def _as_policy(settings: RewardModelKeys) -> PolicyConfig:
+    """Translate a reward model's keys into the config that a trainer takes."""
     if not (settings.dtensor_cfg.enabled or settings.megatron_cfg.enabled):
         raise UserError("policy.dtensor_cfg.enabled=false leaves no back end; set it to true")
     policy = PolicyConfig(
-        **{name: getattr(settings, name) for name in _AS_IN_POLICY}, train_micro_batch_size=settings.batch_size
+        **{name: getattr(settings, name) for name in _POLICY_KEYS}, train_micro_batch_size=settings.batch_size
     )
     if policy.parallelism.lora_cfg.enabled:
         raise UserError(f"{policy.key('lora_cfg')}.enabled=true, but a reward model is not trained here; remove it")
@@ -172,6 +186,7 @@ def _as_policy(settings: RewardModelKeys) -> PolicyConfig:
 
 
 def _trained_config(policy: PolicyConfig) -> PreTrainedConfig:
+    """Load the model's config, and raise unless it is a whole model with one trained scalar output."""
     name, folder = policy.model_name, Path(policy.model_name).expanduser()
     if (folder / MANIFEST).exists() or (folder / "adapter_config.json").exists():
         raise UserError(
@@ -180,7 +195,7 @@ def _trained_config(policy: PolicyConfig) -> PreTrainedConfig:
         )
     config = load_config(policy)
     if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
-        raise _headless(policy)
+        raise _no_head_error(policy)
     if config.num_labels != 1:
         raise UserError(f"policy.model_name={name} has {config.num_labels} labels; name a model that gives one score")
     if folder.is_dir():  # the files of a model on the Hub are not fetched before a run starts
@@ -189,13 +204,13 @@ def _trained_config(policy: PolicyConfig) -> PreTrainedConfig:
 
 
 def _require_head(policy: PolicyConfig, config: PreTrainedConfig) -> None:
-    """A trainer would make up a head that the files lack."""
+    """Raise if the model's files have no scalar head, which a trainer would otherwise initialise at random."""
     model = skeleton(config, scalar_head=True)
     if not list(files.read_weights(model_folder(policy.model_name), model, ["score.weight"])):
-        raise _headless(policy)
+        raise _no_head_error(policy)
 
 
-def _headless(policy: PolicyConfig) -> UserError:
+def _no_head_error(policy: PolicyConfig) -> UserError:
     return UserError(
         f"policy.model_name={policy.model_name} has no trained reward head, so its scores would be random; name a "
         "model for AutoModelForSequenceClassification, or train one with `nemo-rl rm`"
@@ -204,7 +219,7 @@ def _headless(policy: PolicyConfig) -> UserError:
 
 @contextmanager
 def _under_key(key: str) -> Iterator[None]:
-    """The trainer and the tokenizer's loader name the keys of `policy`."""
+    """Make the block's errors name the reward model's keys. The trainer and the tokenizer name those of `policy`."""
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Keys of a sampling algorithm that do not go together."""
+"""Finds recipe keys that contradict each other, in the algorithms that sample."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from nemo_rl.training.layout import divisors
 
 
 def rollout_problems(recipe: RolloutRecipe) -> Iterator[str]:
+    """Yield a message, with its fix, for each conflict among the keys of the batch, the method and the loss."""
     yield from _batch_problems(recipe)
     if isinstance(recipe, RewardRecipe):
         yield from _method_problems(recipe)
@@ -33,8 +34,10 @@ def _batch_problems(recipe: RolloutRecipe) -> Iterator[str]:
 
 
 def _method_problems(recipe: RewardRecipe) -> Iterator[str]:
+    """Yield the keys of the algorithm's section that its method cannot honour."""
     cfg, name, method = recipe.loop, recipe.algorithm, recipe.method
-    lone = method == "reinforce_plus_plus" and isinstance(cfg, GRPOConfig) and not cfg.adv_estimator.minus_baseline
+    plain = method == "reinforce_plus_plus" and isinstance(cfg, GRPOConfig) and not cfg.adv_estimator.minus_baseline
+    needs_group = not plain and method not in ("ppo", "remax")  # whether the baseline comes from a prompt's samples
     if recipe.steps_ahead and method not in ("grpo", "reinforce_plus_plus"):
         yield f"`{method}` does not run asynchronously; override with grpo.async_grpo.enabled=false"
     if cfg.use_dynamic_sampling and (recipe.steps_ahead or method in ("remax", "safe_rlhf")):
@@ -58,7 +61,7 @@ def _method_problems(recipe: RewardRecipe) -> Iterator[str]:
             yield f"{name}.reward_shaping.max_response_length is missing; set it to policy.generation.max_new_tokens"
         elif shaping.overlong_buffer_length > shaping.max_response_length:
             yield f"{name}.reward_shaping.overlong_buffer_length is more than max_response_length; lower it"
-    if cfg.num_generations_per_prompt == 1 and (cfg.use_dynamic_sampling or not (lone or method in ("ppo", "remax"))):
+    if cfg.num_generations_per_prompt == 1 and (cfg.use_dynamic_sampling or needs_group):
         yield (
             f"{name}.num_generations_per_prompt=1 gives a sample nothing to be compared with, so every advantage "
             "would be 0; use 2 or more"
@@ -66,6 +69,7 @@ def _method_problems(recipe: RewardRecipe) -> Iterator[str]:
 
 
 def _loss_problems(recipe: RewardRecipe) -> Iterator[str]:
+    """Yield the keys of `loss_fn` that conflict with each other or with the method."""
     loss, per_token = recipe.loss_fn, recipe.method in ("ppo", "reinforce_plus_plus")
     if recipe.steps_ahead and not recipe.loss_fn.use_importance_sampling_correction:
         yield (

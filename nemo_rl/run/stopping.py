@@ -1,4 +1,4 @@
-"""When a run that keeps checkpoints should save and exit early."""
+"""Decides when a run with checkpoints saves and exits early: on a signal, or ahead of a time limit."""
 
 import os
 import signal
@@ -17,27 +17,29 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class NothingToSave(KeyboardInterrupt):
-    """A signal came while the run was starting."""
+    """Raised when a signal arrives while the run is still starting, so there is no step to save."""
 
 
 class EarlyStop:
-    """`time_limit` counts seconds from the start of this process, as a job's does.
+    """Watches for SIGINT, SIGTERM and the time limit, so that the loop can stop between steps.
+
+    `time_limit` is in seconds from the start of this process, as a cluster job's limit is.
 
     Attributes:
-        signal: the name of the first one that came.
+        signal: the name of the first signal that arrived, if any.
     """
 
     def __init__(self, time_limit: float) -> None:
         self._deadline = psutil.Process().create_time() + time_limit
         self.signal: str | None = None
         self._training = False
-        self._noted = self._last = self._longest = 0.0
+        self._signal_time = self._step_start = self._longest_step = 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Inside, a first SIGINT or SIGTERM raises `NothingToSave`. A later SIGINT interrupts as usual."""
+        """Handle signals in this block: the first raises `NothingToSave`, and a later SIGINT interrupts as usual."""
         main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._note) for number in _SIGNALS if main}
+        previous = {number: signal.signal(number, self._on_signal) for number in _SIGNALS if main}
         try:
             yield
         finally:
@@ -46,31 +48,34 @@ class EarlyStop:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Inside, that first signal only leaves a note for `reason`."""
-        self._training, self._last = True, time.time()
+        """In this block the first signal raises nothing. It is recorded, and `reason` reports it after the step."""
+        self._training, self._step_start = True, time.time()
         try:
             yield
         finally:
             self._training = False
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
         if self.signal is None:
-            self.signal, self._noted = signal.Signals(number).name, now
+            self.signal, self._signal_time = signal.Signals(number).name, now
             # In `… | tee log` the same signal ends the reader, and rich would then exit before the save.
             console.on_broken_pipe = _discard_output
             if not self._training:
                 raise NothingToSave
             with suppress(OSError):
                 os.write(2, b"Saving after this step, then exiting. Press Ctrl-C again to quit at once.\n")
-        elif number == signal.SIGINT and now - self._noted > 0.5:  # a launcher may pass on the same one
+        elif number == signal.SIGINT and now - self._signal_time > 0.5:  # a launcher may repeat the first
             raise KeyboardInterrupt
 
     def reason(self, save_seconds: float) -> str | None:
-        """Call once after each step, with how long a save may take."""
+        """Return why the run should stop now, or None. Call it once after each step.
+
+        The time limit counts as reached if the longest step so far and a save of `save_seconds` would pass it.
+        """
         now = time.time()
-        self._last, self._longest = now, max(self._longest, now - self._last)
-        late = now + self._longest + save_seconds >= self._deadline
+        self._step_start, self._longest_step = now, max(self._longest_step, now - self._step_start)
+        late = now + self._longest_step + save_seconds >= self._deadline
         return self.signal or ("checkpoint_must_save_by" if late else None)
 
 

@@ -1,4 +1,4 @@
-"""Starts a run's teachers, and notices when a resumed run has others."""
+"""Loads distillation's teachers, and warns if a resumed run's teachers differ from its checkpoint's."""
 
 import json
 import logging
@@ -22,20 +22,20 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def under_key(key: str) -> Iterator[None]:
-    """Errors from inside name the keys of the model under `key`, in place of the policy's."""
+    """Make the block's errors name `<key>.*` where they would name `policy.*`, since they are about another model."""
     try:
         yield
     except UserError as error:
         raise type(error)(in_keys_of(key, str(error))) from error
 
 
-def unscored(recipe: RolloutRecipe, data: Splits) -> str | None:
-    """The first row whose environment needs an answer that it lacks."""
+def first_unanswered_row(recipe: RolloutRecipe, data: Splits) -> str | None:
+    """Return the place of the first row that lacks an answer which its environment needs, or None."""
     return next((row[2] for row in data.unanswered if registry.problems(recipe.env, set(), [row])), None)
 
 
 def start_teachers(recipe: Recipe, policy: Trainer, keep: Callable[[str, Any], object]) -> list[Trainer]:
-    """On the policy's workers. `keep` is the run's."""
+    """Load each teacher, frozen, on the policy's workers. `keep` is `Checkpointer.keep`, and gets their digests."""
     teachers, digests = [], {}
     for key, config in recipe.teacher_models.items():
         logger.info("Loading %s, %s", key, config.model_name)
@@ -48,7 +48,7 @@ def start_teachers(recipe: Recipe, policy: Trainer, keep: Callable[[str, Any], o
 
 @dataclass(frozen=True)
 class _Digests:
-    """All that a checkpoint needs of the teachers, which never change."""
+    """A digest of each teacher's weights, by its recipe key. Teachers never change, so a checkpoint needs no more."""
 
     by_key: dict[str, str]
 

@@ -1,4 +1,4 @@
-"""What a run shows while it works: a progress bar, a line for each step and a few samples."""
+"""A run's output on the terminal: notices, a progress bar, a line for each step and a few validation samples."""
 
 import logging
 import time
@@ -32,18 +32,17 @@ _SHOWN_CHARACTERS = 240
 
 
 class NoticeHandler(logging.Handler):
-    """Shows the package's notices above the progress bar."""
+    """Prints the package's log records above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        console.print(
-            Text("Warning: " * warning + printable(record.getMessage()), style="yellow" if warning else "dim")
-        )
+        message = "Warning: " * warning + printable(record.getMessage())
+        console.print(Text(message, style="yellow" if warning else "dim"))
 
 
 @contextmanager
 def notices() -> Iterator[None]:
-    """Inside, the package's notices are shown, once however deeply this is nested."""
+    """Print the package's log records while the block runs. Nested uses print each record only once."""
     logger, handler = logging.getLogger("nemo_rl"), NoticeHandler()
     level, outermost = logger.level, not any(isinstance(other, NoticeHandler) for other in logger.handlers)
     try:
@@ -58,7 +57,7 @@ def notices() -> Iterator[None]:
 
 
 class Display:
-    """A context manager. `total` is None for a run with no end."""
+    """Shows a progress bar while its `with` block runs, and prints each step. `total` is None if there is no end."""
 
     def __init__(self, done: int, total: int | None) -> None:
         self._total = total
@@ -75,9 +74,11 @@ class Display:
         self._bar.live.stop()
 
     def restart_clock(self) -> None:
+        """Leave the time since the last step out of the ETA."""
         self._times[-1] = time.monotonic()
 
     def step(self, number: int, values: Mapping[str, float]) -> None:
+        """Print a step's main metrics, with an ETA from the last 20 steps."""
         self._times.append(time.monotonic())
         eta = ""
         if self._total:
@@ -91,6 +92,7 @@ class Display:
         console.print(Text.assemble((title, "bold"), "  ", "  ".join(shown), "  ", (eta, "dim")))
 
     def validation(self, title: str, values: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
+        """Print a validation set's metrics, then each sample's reward and last two messages."""
         console.print(Text.assemble((title, "bold cyan"), *(f"  {name} {value:.4g}" for name, value in values.items())))
         for sample in samples:
             prompt, reply = (one_line(str(text), _SHOWN_CHARACTERS) for text in sample["content"][-2:])

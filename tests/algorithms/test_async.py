@@ -10,8 +10,8 @@ import torch
 from nemo_rl.cluster.interface import Cluster
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import RunError
+from nemo_rl.rollouts.episodes import TRAINING
 from nemo_rl.rollouts.schedule import Rollouts
-from nemo_rl.rollouts.single_turn import TRAINING
 from nemo_rl.training.trainer import MeshTrainer
 from tests import tiny
 from tests.algorithms import rewards
@@ -54,7 +54,7 @@ def versions(monkeypatch, tiny_model):
         return BucketWeights(model)
 
     pools = Cluster(LocalGroup("cpu"), LocalGroup("cpu"))
-    monkeypatch.setattr("nemo_rl.run.loop.start_cluster", lambda *_: nullcontext(pools))
+    monkeypatch.setattr("nemo_rl.run.launch.start_cluster", lambda *_: nullcontext(pools))
     monkeypatch.setattr(MeshTrainer, "weights", weights)
     return models
 

@@ -10,13 +10,12 @@ from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.registry import Environments
-from nemo_rl.environments.user import MAX_LOST_STEPS
+from nemo_rl.environments.user import MAX_FAILED_STEPS
 from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Completion, Sampling
 from nemo_rl.metrics import values
-from nemo_rl.rollouts import multi_turn, stored
-from nemo_rl.rollouts.multi_turn import MultiTurn
-from nemo_rl.rollouts.single_turn import SingleTurn
+from nemo_rl.rollouts import episodes, stored
+from nemo_rl.rollouts.episodes import EpisodeRunner
 from tests import tiny
 from tests.rollouts import scripted
 
@@ -72,7 +71,7 @@ def shared():
 @pytest.fixture
 def play(shared):
     def play(*prompts, generator=None, seeds=(0,), turns=5, environments=shared, **limits):
-        player = MultiTurn(policy(**limits), generator or Says(), environments, TOKENIZER, turns)
+        player = EpisodeRunner(policy(**limits), generator or Says(), environments, TOKENIZER, turns)
         return player.sample(prompts, [seeds] * len(prompts), Sampling())()
 
     return play
@@ -131,14 +130,26 @@ def test_other_environments_end_after_the_reply_of_a_single_turn(play, shared):
     rollout = play(plain, prompt({}, {"reward": 5}), plain, generator=generator, seeds=(7, 8))
     assert rollout.batch.samples["rewards"].tolist() == [1, 0, 5, 5, 1, 0]
     assert rollout.batch.samples["turns"].tolist() == [1, 1, 2, 2, 1, 1]
-    single = SingleTurn(policy(), generator, shared, TOKENIZER).sample([plain], [(7, 8)], Sampling())()
+    single = EpisodeRunner(policy(), generator, shared, TOKENIZER).sample([plain], [(7, 8)], Sampling())()
     assert [record | {"turns": 1} for record in single.records()] == rollout.records()[:2]
+
+
+def test_one_turn_is_one_call_on_this_thread_and_is_scored_later(shared, monkeypatch):
+    calls, prompts = [], [prompt(env="arithmetic"), prompt(env="arithmetic"), prompt({"reward": 5}, {})]
+    generator = Says(by_seed, before=calls.append)
+    with monkeypatch.context() as patch:
+        patch.delattr(Environments, "score_parts")
+        score = EpisodeRunner(policy(), generator, shared, TOKENIZER).sample(prompts, [(7, 8)] * 3, Sampling())
+    assert [[list(request.seeds) for request in call] for call in calls] == [[[7, 8]] * 3]
+    assert generator.threads == {threading.get_ident()}
+    samples = score().batch.samples
+    assert samples["rewards"].tolist() == [1, 0, 1, 0, 5, 5] and "turns" not in samples
 
 
 def test_each_turn_has_its_own_seed_however_episodes_share_threads(play, monkeypatch):
     prompts, results = [prompt({}, {}, {}), prompt({}, {})], []
     for threads in (1, 4, 256):
-        monkeypatch.setattr(multi_turn, "MAX_THREADS", threads)
+        monkeypatch.setattr(episodes, "MAX_THREADS", threads)
         results.append(play(*prompts, generator=Says(by_seed), seeds=(1, 2, 2**64 - 1)).records())
     assert results[0] == results[1] == results[2]
     assert len({reply for record in results[0][:3] for reply in record["content"][1::2]}) == 9
@@ -202,7 +213,7 @@ def test_three_rollouts_with_no_reward_end_the_run(play):
 @pytest.mark.nightly
 def test_an_environment_that_always_dies_ends_the_run_within_a_rollout(play):
     with Environments(CONFIGS, {"mine"}) as own, pytest.raises(UserError, match="steps in a row: the scorer exited"):
-        play(prompt({"exit": 3}), seeds=range(MAX_LOST_STEPS), environments=own)
+        play(prompt({"exit": 3}), seeds=range(MAX_FAILED_STEPS), environments=own)
 
 
 @pytest.mark.parametrize(

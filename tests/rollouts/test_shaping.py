@@ -7,7 +7,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.config.schema.grpo import RolloutConfig
 from nemo_rl.environments.interface import Episode
 from nemo_rl.rollouts import shaping
-from nemo_rl.rollouts.single_turn import Rollout
+from nemo_rl.rollouts.rollout import Rollout
 
 OVERLONG = {"enabled": True, "max_response_length": 8, "overlong_buffer_length": 4}
 

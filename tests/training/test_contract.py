@@ -19,7 +19,7 @@ from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
 from nemo_rl.objectives.interface import TokenLogprobs, Values
 from nemo_rl.objectives.supervised import NLLLoss
-from nemo_rl.rollouts.single_turn import batch_of_groups
+from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.training.trainer import MAX_SKIPPED_IN_A_ROW, build_trainer, training_extra
 from tests import tiny
 from tests.training import oracle

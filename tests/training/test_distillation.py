@@ -9,7 +9,7 @@ import ray
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_rl.algorithms.xtoken_off_policy_distillation import taught
+from nemo_rl.algorithms.xtoken_off_policy_distillation import run_teachers
 from nemo_rl.cluster import wire
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -112,7 +112,7 @@ def check_cross_tokenizer(folder, teachers, workers, layouts, tmp_path, samples=
     ):
         cfg = recipe.loss_fn = type(recipe.loss_fn)(vocab_topk=40, **settings)
         data = preflight(recipe).data
-        batch, loss = taught(recipe, list(zip(frozen, data.projections, strict=True)), data.train.usable())
+        batch, loss = run_teachers(recipe, list(zip(frozen, data.projections, strict=True)), data.train.usable())
         assert 0.3 < (batch.tokens["teacher_positions"][batch.mask] > 0).float().mean() < 1
         kl, nll = teaching.dense_cross_tokenizer(
             folder, model, list(zip(teachers, weights, data.projections, strict=True)), rows, cfg

@@ -18,7 +18,7 @@ from nemo_rl.metrics import values
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.supervised import NLLLoss
-from nemo_rl.rollouts.single_turn import batch_of_groups
+from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.training import layouts, oracle, plans
@@ -235,7 +235,7 @@ def test_a_plan_that_unties_the_embeddings_is_refused_unless_the_check_is_skippe
 @pytest.fixture
 def command(clusters, tiny_model, tmp_path, monkeypatch, capsys):
     """Runs a command on the module's two workers. Gives its status and all that it printed."""
-    monkeypatch.setattr("nemo_rl.run.loop.start_cluster", lambda *_: nullcontext(clusters(2)))
+    monkeypatch.setattr("nemo_rl.run.launch.start_cluster", lambda *_: nullcontext(clusters(2)))
     (tmp_path / "recipe.yaml").write_text(
         f"policy: {{model_name: {tiny_model('qwen3')}}}\nlogger: {{log_dir: {tmp_path}}}\n"
         "cluster: {gpus_per_node: 2}\ndata: {train: {dataset_name: arithmetic}}"

@@ -20,7 +20,7 @@ from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
-from nemo_rl.rollouts.single_turn import batch_of_groups
+from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.training.layout import Layout, problems
 from nemo_rl.training.packing import Budget, plan
 from nemo_rl.training.trainer import build_trainer

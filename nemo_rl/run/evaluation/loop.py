@@ -18,7 +18,8 @@ from nemo_rl.errors import RunError, UserError, printable
 from nemo_rl.generation.interface import Generator, Sampling
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
-from nemo_rl.rollouts.single_turn import EVALUATION, Rollout, SingleTurn, sample_seeds
+from nemo_rl.rollouts.episodes import EVALUATION, EpisodeRunner, sample_seeds
+from nemo_rl.rollouts.rollout import Rollout
 from nemo_rl.run.evaluation.messages import notices_in_own_keys, own_keys
 from nemo_rl.run.evaluation.model import StoredModel
 from nemo_rl.run.evaluation.preflight import eval_preflight, plan
@@ -76,17 +77,17 @@ def _evaluate(recipe: EvalRecipe) -> dict[str, Any]:
 @contextmanager
 def _single_turn(
     recipe: EvalRecipe, model: StoredModel, tokenizer: PreTrainedTokenizerBase, env_names: set[str]
-) -> Iterator[tuple[SingleTurn, Generator]]:
+) -> Iterator[tuple[EpisodeRunner, Generator]]:
     with (
         start_cluster(recipe.cluster) as cluster,
         start_environments(recipe.env, env_names, cluster.generation) as environments,
         closing(build_generator(model.policy, cluster.generation, tokenizer, recipe.cluster)) as generator,
     ):
         generator.load_weights(model)
-        yield SingleTurn(model.policy, generator, environments, tokenizer), generator
+        yield EpisodeRunner(model.policy, generator, environments, tokenizer), generator
 
 
-def _rollouts(recipe: EvalRecipe, turn: SingleTurn, prompts: list[Prompt], size: int) -> Iterator[Rollout]:
+def _rollouts(recipe: EvalRecipe, turn: EpisodeRunner, prompts: list[Prompt], size: int) -> Iterator[Rollout]:
     """A prompt's seeds follow its position among all prompts, so neither `size` nor the workers change a sample."""
     sampling = Sampling(recipe.generation.temperature, recipe.generation.top_k, recipe.generation.top_p)
     for indices in itertools.batched(range(len(prompts)), size):

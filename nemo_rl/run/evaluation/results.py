@@ -11,7 +11,7 @@ from nemo_rl import durable
 from nemo_rl.config.schema.evaluation import EvalConfig
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, merge, values
-from nemo_rl.rollouts.single_turn import Rollout
+from nemo_rl.rollouts.rollout import Rollout
 from nemo_rl.run.evaluation.statistics import CONFIDENCE, Estimate, Tally, pass_at_k
 
 FORMAT_VERSION = 1

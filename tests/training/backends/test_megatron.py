@@ -279,7 +279,7 @@ def test_each_layout_or_back_end_goes_on_from_the_one_before(make, tiny_model, t
 @pytest.fixture
 def on_two(clusters, monkeypatch):
     """Has commands run on the module's two workers."""
-    monkeypatch.setattr("nemo_rl.run.loop.start_cluster", lambda *_: nullcontext(clusters(2)))
+    monkeypatch.setattr("nemo_rl.run.launch.start_cluster", lambda *_: nullcontext(clusters(2)))
     return [f"{KEY}.enabled=true", "policy.generation.backend=builtin"]
 
 

@@ -1,0 +1,138 @@
+"""`Rollout`, the scored samples for a set of prompts, and the functions that build its batch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from nemo_rl.batch import Batch, Image
+from nemo_rl.data.examples import Prompt
+from nemo_rl.environments.interface import Episode, Reward
+from nemo_rl.generation.interface import Completion, Request
+from nemo_rl.metrics import Count, Mean, Metrics
+
+_REWARD_PART = "reward/"
+"""The prefix of the per-sample fields, and of the metrics, that hold the parts of a combined reward."""
+_MEAN_METRICS = {"age": "avg_trajectory_age", "turns": "mean_turns"}
+"""The per-sample fields whose means are logged, each with the name of its metric."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Scored samples, both as tensors to train on and as conversations.
+
+    Attributes:
+        batch: has `token_ids`, `token_loss_mask` and `generation_logprobs` for each token. For each sample it has
+            `group`, which is the index of its prompt, and `rewards`, which is NaN where scoring failed.
+        episodes: each sample's messages as text, in the order of the batch.
+    """
+
+    batch: Batch
+    episodes: list[Episode]
+
+    def answers(self, prompts: Sequence[Prompt]) -> bool:
+        """Return whether this rollout was sampled from exactly these prompts, in this order."""
+        groups, rows = self.batch.samples["group"].tolist(), self.batch.rows("token_ids")
+        return max(groups) + 1 == len(prompts) and all(
+            row[: len(prompts[group].token_ids)].tolist() == list(prompts[group].token_ids)
+            and (not prompts[group].images or episode.source == prompts[group].source)  # ids do not tell images apart
+            for group, row, episode in zip(groups, rows, self.episodes, strict=True)
+        )
+
+    def metrics(self) -> Metrics:
+        """Return the mean reward, the number of failed scores, the mean length and the truncation rate.
+
+        The means of the reward's parts, of the samples' ages and of their turns are added if the batch has them.
+        """
+        rewards = self.batch.samples["rewards"]
+        failures, samples = int(rewards.isnan().sum()), len(rewards)
+        optional: Metrics = {
+            _MEAN_METRICS.get(name, name): Mean(float(column.nansum()), int((~column.isnan()).sum()))
+            for name, column in self.batch.samples.items()
+            if name in _MEAN_METRICS or name.startswith(_REWARD_PART)
+        }
+        return optional | {
+            "reward": Mean(float(rewards.nansum()), samples - failures),
+            "reward_failures": Count(failures),
+            "mean_gen_tokens_per_sample": Mean(int(self.batch.mask.sum()), samples),
+            "truncation_rate": Mean(sum(episode.finish_reason == "length" for episode in self.episodes), samples),
+        }
+
+    def records(self) -> list[dict[str, Any]]:
+        return list(self.each_record())
+
+    def each_record(self) -> Iterator[dict[str, Any]]:
+        """Yield a plain dict for each sample, as the run's folder stores it.
+
+        Records are made one at a time, because tokens take ten times the memory as Python lists. The batch is not read
+        until the first is asked for, so a record includes the advantages that were added in the meantime.
+        """
+        batch = self.batch
+        names = [name for name in ("rewards", "advantages", "group", "age", "turns") if name in batch.samples]
+        rows = map(batch.rows, ("token_ids", "token_loss_mask", "generation_logprobs"))
+        for index, (episode, ids, mask, logprobs) in enumerate(zip(self.episodes, *rows, strict=True)):
+            yield {
+                "content": [message.get("content") for message in episode.messages],
+                **{name: batch.samples[name][index].item() for name in names},
+                "finish_reason": episode.finish_reason,
+                "token_ids": ids.tolist(),
+                "token_loss_mask": mask.int().tolist(),
+                "generation_logprobs": logprobs.tolist(),
+            }
+
+
+@dataclass
+class SampledTokens:
+    """The tokens of one sample, exactly as the engine read and drew them.
+
+    It refers to the prompt's and the engine's own lists, so a single-turn sample costs no memory for each token.
+
+    Attributes:
+        group: the index of the sample's prompt.
+        context: the ids that the newest reply continues: the prompt, then any earlier replies and observations.
+        replies: every reply so far, by the position of its first token.
+    """
+
+    group: int
+    images: tuple[Image, ...]
+    context: Sequence[int]
+    replies: dict[int, Completion]
+
+    @property
+    def last_reply(self) -> Completion:
+        return self.replies[len(self.context)]
+
+    def token_ids(self) -> list[int]:
+        return [*self.context, *self.last_reply.token_ids]
+
+
+def batch_of_samples(samples: Sequence[SampledTokens]) -> Batch:
+    """Build a batch in which only the replies carry loss. Every other token's `generation_logprobs` is 0."""
+    ids = [np.array(sample.token_ids(), np.int32) for sample in samples]
+    masks, logprobs = ([np.zeros(len(row), dtype) for row in ids] for dtype in (bool, np.float32))
+    for sample, mask, row in zip(samples, masks, logprobs, strict=True):
+        for start, reply in sample.replies.items():
+            span = slice(start, start + len(reply.token_ids))
+            mask[span], row[span] = True, reply.logprobs
+    groups, images = [sample.group for sample in samples], [sample.images for sample in samples]
+    return Batch.from_lists(ids, masks, group=groups, images=images, generation_logprobs=logprobs)
+
+
+def batch_of_groups(requests: Sequence[Request], groups: Sequence[Sequence[Completion]]) -> Batch:
+    """Build a batch from the arguments and the result of one `Generator.generate` call."""
+    drawn = [(index, requests[index], reply) for index, group in enumerate(groups) for reply in group]
+    return batch_of_samples([SampledTokens(i, r.images, r.prompt, {len(r.prompt): reply}) for i, r, reply in drawn])
+
+
+def reward_columns(scores: Sequence[Reward]) -> dict[str, torch.Tensor]:
+    """Return the [samples] float64 fields `rewards` and `reward/<part>`, with NaN for a missing score."""
+    columns = {"rewards": [score.total for score in scores]}
+    for name in dict.fromkeys(name for score in scores for name in score.parts):
+        columns[_REWARD_PART + name] = [score.parts.get(name) for score in scores]
+    return {
+        name: torch.tensor([math.nan if x is None else x for x in column], dtype=torch.float64)
+        for name, column in columns.items()
+    }
