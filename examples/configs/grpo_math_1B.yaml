@@ -8,7 +8,6 @@ grpo:
 policy:
   model_name: Qwen/Qwen2.5-1.5B
   max_total_sequence_length: 512
-  train_micro_batch_size: 8
   optimizer:
     kwargs: {lr: 5e-6, weight_decay: 0.01}
   scheduler:

@@ -6,7 +6,6 @@ distillation:
 
 policy:
   model_name: meta-llama/Llama-3.2-1B-Instruct
-  train_micro_batch_size: 4
   optimizer:
     kwargs: {lr: 2e-5, weight_decay: 0.001}
 

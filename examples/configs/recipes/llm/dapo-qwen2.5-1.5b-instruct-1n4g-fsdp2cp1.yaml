@@ -26,7 +26,6 @@ env:
 policy:
   model_name: Qwen/Qwen2.5-1.5B-Instruct
   max_total_sequence_length: 8192
-  train_micro_batch_size: 1
   optimizer:
     kwargs: {lr: 1e-6}
   generation:

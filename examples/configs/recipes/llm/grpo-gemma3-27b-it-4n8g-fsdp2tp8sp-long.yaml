@@ -4,7 +4,6 @@ defaults: ../../grpo_math_1B.yaml
 policy:
   model_name: google/gemma-3-27b-it
   max_total_sequence_length: 16384
-  train_micro_batch_size: 1
   optimizer:
     kwargs: {lr: 1e-6}
   dtensor_cfg:

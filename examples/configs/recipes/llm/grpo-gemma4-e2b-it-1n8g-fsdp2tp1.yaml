@@ -4,7 +4,6 @@ defaults: ../../grpo_math_1B.yaml
 policy:
   model_name: google/gemma-4-E2B-it
   max_total_sequence_length: 2048
-  train_micro_batch_size: 2
   optimizer:
     kwargs: {lr: 1e-6}
 

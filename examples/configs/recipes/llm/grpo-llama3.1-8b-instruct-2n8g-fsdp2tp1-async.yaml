@@ -10,7 +10,6 @@ loss_fn:
 policy:
   model_name: meta-llama/Llama-3.1-8B-Instruct
   max_total_sequence_length: 4096
-  train_micro_batch_size: 1
   optimizer:
     kwargs: {lr: 5e-7}
   generation:

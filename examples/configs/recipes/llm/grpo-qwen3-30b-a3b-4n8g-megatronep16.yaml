@@ -4,7 +4,6 @@ defaults: ../../grpo_math_1B_megatron.yaml
 policy:
   model_name: Qwen/Qwen3-30B-A3B
   max_total_sequence_length: 4096
-  train_micro_batch_size: 1
   train_global_batch_size: 128
   router_replay: {enabled: true}
   megatron_cfg:

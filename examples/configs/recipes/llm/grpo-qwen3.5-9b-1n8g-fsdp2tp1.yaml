@@ -4,7 +4,6 @@ defaults: ../../grpo_math_1B.yaml
 policy:
   model_name: Qwen/Qwen3.5-9B
   max_total_sequence_length: 4096
-  train_micro_batch_size: 1
   optimizer:
     kwargs: {lr: 1e-6}
   dtensor_cfg:

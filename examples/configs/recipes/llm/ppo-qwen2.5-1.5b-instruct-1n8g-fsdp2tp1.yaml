@@ -13,7 +13,6 @@ value:
 policy:
   model_name: Qwen/Qwen2.5-1.5B-Instruct
   max_total_sequence_length: 1024
-  train_micro_batch_size: 4
   train_global_batch_size: 256
   optimizer:
     kwargs: {lr: 1e-6}
