@@ -46,12 +46,12 @@ def _any_device(query, key, value):
 class OnCpu(ExitStack):
     """In force until it is closed. `workers.create(OnCpu)` makes one on each worker."""
 
-    def __init__(self, rank=None):
+    def __init__(self, rank=None, backend=None):
         super().__init__()
         self._graphs, self._calls, compile = [], 0, torch.compile
         traced = aot_autograd(fw_compiler=boxed_nop, partition_fn=min_cut_rematerialization_partition)
 
-        def backend(graph, inputs, options):
+        def recording(graph, inputs, options):
             self._graphs.append(graph.print_readable(print_output=False))
             compiled = traced(graph, inputs)
 
@@ -66,7 +66,11 @@ class OnCpu(ExitStack):
             (fused_head, "_kernels", lambda: SimpleNamespace(statistics=statistics, gradient_=gradient_)),
             (flex_attention, "_validate_device", _any_device),
             (compiling, "keep_compiled_code", lambda: None),
-            (torch, "compile", lambda *function, **options: compile(*function, **{"backend": backend} | options)),
+            (
+                torch,
+                "compile",
+                lambda *function, **options: compile(*function, **{"backend": backend or recording} | options),
+            ),
             (trials, "_GROUPS", 1),
         ]:
             self.enter_context(mock.patch.object(owner, name, value))

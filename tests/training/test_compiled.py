@@ -1,18 +1,26 @@
 """Compiled layers, flex attention and the fused head, against plain transformers. See `fast` for what a CPU runs."""
 
+import json
 import logging
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.kernels.compile_cache import keep_compiled_code
 from nemo_rl.metrics import values
 from nemo_rl.models import compiled_layers
 from nemo_rl.models.attention import tree_mask
+from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.interface import TokenLogprobs
-from nemo_rl.training import fused_head
+from nemo_rl.training import fused_head, memory
 from nemo_rl.training.backends.automodel import trials
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
@@ -64,18 +72,19 @@ def check(folder, workers, cfg, graphs, layers=True):
 
 
 # A kind of layer has one graph with a gradient and one without, and under LoRA one more for the reference.
+@nightly
 @pytest.mark.parametrize(
     ("family", "cfg", "graphs"),
     [
         ("qwen3", RECOMPUTED, 2),
-        pytest.param("qwen2", LORA, 3, marks=nightly),
-        pytest.param("llama", {}, 2, marks=nightly),
-        pytest.param("gemma2", {}, 4, marks=nightly),
-        pytest.param("gemma3", RECOMPUTED, 4, marks=nightly),
-        pytest.param("gpt2", {}, 2, marks=nightly),
+        ("qwen2", LORA, 3),
+        ("llama", {}, 2),
+        ("gemma2", {}, 4),
+        ("gemma3", RECOMPUTED, 4),
+        ("gpt2", {}, 2),
     ],
 )
-def test_a_layer_compiles_as_one_graph_once_for_all_lengths(tiny_model, family, cfg, graphs):
+def test_on_one_worker_each_familys_layer_compiles_once(tiny_model, family, cfg, graphs):
     folder = tiny_model(family, head_dim=16, hidden_size=64 if family == "gpt2" else 32)
     check(folder, LocalGroup("cpu"), cfg, graphs)
 
@@ -83,17 +92,17 @@ def test_a_layer_compiles_as_one_graph_once_for_all_lengths(tiny_model, family, 
 @pytest.mark.parametrize(
     ("family", "cfg", "graphs"),
     [
-        pytest.param("llama", LORA, 3, id="FSDP, LoRA"),
+        pytest.param("llama", LORA, 3, id="FSDP, LoRA", marks=nightly),
         pytest.param("qwen2", layouts.SP, 2, id="TP+SP"),
         pytest.param("llama", layouts.RING, 2, id="CP ring"),
         pytest.param("qwen3", layouts.ULYSSES, 2, id="CP Ulysses", marks=nightly),
-        pytest.param("qwen3", RECOMPUTED, 2, id="FSDP, recomputed", marks=nightly),
+        pytest.param("qwen3", RECOMPUTED, 2, id="FSDP, recomputed"),
         pytest.param("gemma3", layouts.TP | LORA, 6, id="TP, one KV head, LoRA", marks=nightly),
         pytest.param("gemma2", layouts.RING | RECOMPUTED, 4, id="CP ring, windows, recomputed", marks=nightly),
         pytest.param("qwen3", layouts.PP, 2, id="PP", marks=nightly),
     ],
 )
-def test_so_it_does_in_each_layout(two_workers, tiny_model, family, cfg, graphs):
+def test_a_layer_compiles_as_one_graph_once_for_all_lengths(two_workers, tiny_model, family, cfg, graphs):
     check(tiny_model(family, head_dim=16), two_workers, cfg, graphs)
 
 
@@ -131,6 +140,40 @@ def test_the_frozen_reference_is_compiled_too(tiny_model):
         inferred = reference.infer(batch, TokenLogprobs())["logprobs"]
         assert (on_cpu.graphs(), on_cpu.calls()) == (graphs, calls + 2)
     assert (inferred - oracle.logprobs(tiny.plain(folder), batch)).abs().mean() < 0.02
+
+
+@nightly
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("family", "size", "architecture", "shared_kib"),
+    [("qwen3", 128, 80, 163), ("qwen2", 128, 90, 227), ("llama", 64, 100, 227), ("gemma2", 256, 90, 227)],
+)
+def test_inductor_builds_the_layer_for_each_gpu(tiny_model, family, size, architecture, shared_kib):
+    """It adds no condition on the length that a row could break, and keeps no more than the estimate allows for."""
+    folder = tiny_model(family, head_dim=size, hidden_size=4 * size, intermediate_size=12 * size)
+    command = [sys.executable, "-m", "tests.training.for_cuda", str(architecture), folder]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert result.returncode == 0, result.stderr[-3000:]
+    found = json.loads(result.stdout.splitlines()[-1])
+    assert found["layers"] == 2, result.stderr[-3000:]
+    assert any("tem_fused" in name and "flex_attention_backward" in name for name, _ in found["shared"])
+    assert max(used for _, used in found["shared"]) <= shared_kib << 10
+    harmless = re.compile(r"Eq\(s\d+, s\d+\)|s\d+ >= 128|.* <= 2147483647")
+    assert [guard for guard in found["guards"] if not harmless.fullmatch(guard)] == []
+
+    policy = oracle.policy_config(folder)
+    arguments = policy, load_config(policy), 1, torch.bfloat16, 1
+    trained, inferred = (memory.estimate(*arguments, reference=False, on_gpus=True, gradient=g) for g in (True, False))
+    per_layer = (trained["activations"] - inferred["activations"]) / 2
+    assert max(found["saved"]) <= per_layer < 1.5 * min(found["saved"])
+
+
+def test_compiled_code_is_cached_in_our_folder_unless_the_user_has_chosen_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for given, expected in [(default_cache_dir(), tmp_path / "nemo_rl/inductor"), (tmp_path / "own",) * 2]:
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(given))
+        keep_compiled_code()
+        assert cache_dir() == str(expected)
 
 
 def _raises(*_):

@@ -72,11 +72,11 @@ class AutomodelWorker(Worker):
         return True
 
     def trace(self, micro_batches: list[MicroBatch], head: Head) -> list[list[tuple[str, Tensor, Tensor]]]:
-        compiled, self.forward.compiled = self.forward.compiled, {}  # compiled code would skip the hooks
+        flex, self.forward.flex = self.forward.flex, False  # compiled code would skip the hooks
         try:
             return super().trace(micro_batches, head)
         finally:
-            self.forward.compiled = compiled
+            self.forward.flex = flex
 
     def _reshard(self) -> None:
         """Drop gathered copies, which FSDP keeps after a forward pass and would go on using after an update."""
