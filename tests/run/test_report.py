@@ -3,6 +3,7 @@ import math
 import random
 import re
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import pytest
 
@@ -11,6 +12,7 @@ from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.run.logs import RunLog
 from nemo_rl.run.report.chart import BOTTOM, TOP, chart
 from nemo_rl.run.report.folder import RunFolder
+from nemo_rl.run.report.page import figure
 
 HEALTHY = {
     "train/loss": 0.5,
@@ -66,6 +68,13 @@ def report(tmp_path, monkeypatch):
         return Page((tmp_path / "report.html").read_text())
 
     return run
+
+
+def test_a_standalone_figure_is_an_svg_with_each_curve_and_name():
+    charts = [chart(name, [{0: 0.1, 5: 0.4}, {0: 0.2, 5: 0.3}], 5) for name in ("a", "b < c", "d")]
+    image = ElementTree.fromstring(figure(charts, ["seed 1", "<seed 2>"]))
+    assert len(image.findall(".//{http://www.w3.org/2000/svg}polyline")) == 6
+    assert {"<seed 2>", "b < c, by step"} <= {text.text for text in image.findall(".//{*}text")}
 
 
 def test_curves_are_overlaid_and_can_be_read_back_from_the_axes(tmp_path, report):

@@ -43,9 +43,7 @@ def write_page(runs: Sequence[RunFolder], output: Path) -> None:
     rows = {key: [own.get(key, ...) for own in settings] for key in keys}
     differences = {key: row for key, row in rows.items() if any(value != row[0] for value in row)}
 
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"text": _text, "show": lambda value: "" if value is ... else printable(show(value))}
-    page = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).render(
+    page = _template("page.html").render(
         runs=views,
         results=results,
         main=[charts.pop(name) for name in main],
@@ -53,7 +51,6 @@ def write_page(runs: Sequence[RunFolder], output: Path) -> None:
         phases=list(dict.fromkeys(phase for view in views for phase in view["phases"])),
         slowest=max(sum(view["phases"].values()) for view in views),
         differences=differences,
-        frame=chart,
     )
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +60,19 @@ def write_page(runs: Sequence[RunFolder], output: Path) -> None:
     for view in views:
         for title, text in view["warnings"]:
             logger.warning("%s: %s. %s", view["name"], title, text)
+
+
+def figure(charts: Sequence[chart.Chart], names: Sequence[str]) -> str:
+    """Draw charts as one standalone SVG image, two to a row. `names` labels the curves, which all charts share."""
+    return str(vars(_template("chart.svg").module)["figure"](charts, names))
+
+
+def _template(name: str) -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"text": _text, "show": lambda value: "" if value is ... else printable(show(value))}
+    environment.globals["frame"] = chart  # pyright: ignore[reportArgumentType]
+    return environment.get_template(name)
 
 
 def _names(runs: Sequence[RunFolder]) -> list[str]:
