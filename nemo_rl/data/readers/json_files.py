@@ -10,9 +10,8 @@ import re
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import IO, Any, Self
-
-import numpy as np
 
 from nemo_rl.data.readers import text
 from nemo_rl.data.readers.rows import (
@@ -118,7 +117,7 @@ class JsonRows(Rows):
 
 def read_json(file: IO[bytes], name: str) -> Rows:
     begin = file.tell()
-    if index := _index_lines(file, name):
+    if index := _index_lines(file):
         rows = JsonRows(name, file, *index)
     else:
         file.seek(begin)
@@ -130,25 +129,20 @@ def read_json(file: IO[bytes], name: str) -> Rows:
     return _unwrapped(rows, name) if len(rows) == 1 else rows
 
 
-def _index_lines(file: IO[bytes], name: str) -> tuple[array, array] | None:
-    """Where rows start and their lines, found at the speed of the disk. None unless each line is `{...}` or empty."""
-    starts, lines, offset, line = array("q"), array("I"), file.tell(), 1
-    while chunk := file.read(text.CHUNK):
-        chunk += file.readline(MAX_ROW_BYTES)
-        content = np.frombuffer(chunk if chunk.endswith(b"\n") else chunk + b"\n", np.uint8)
-        ends = np.flatnonzero(content == ord("\n"))
-        begins = np.concatenate([[0], ends[:-1] + 1])
-        ends -= content[ends - 1] == ord("\r")
-        filled = np.flatnonzero(ends > begins)
-        if (content[begins[filled]] != ord("{")).any() or (content[ends[filled] - 1] != ord("}")).any():
-            return None
-        if _ROWS_ON_ONE_LINE.search(chunk):
-            return None
-        if (long := np.flatnonzero(ends - begins > MAX_ROW_BYTES)).size:
-            raise UserError(f"{name}:{line + long[0]}: {TOO_LARGE}")
-        starts.frombytes((begins[filled] + offset).astype(np.int64).tobytes())
-        lines.frombytes((filled + line).astype(np.uint32).tobytes())
-        offset, line = offset + len(chunk), line + len(ends)
+def _index_lines(file: IO[bytes]) -> tuple[array, array] | None:
+    """Return the byte offset and line number of each row of a JSON Lines file, without parsing any.
+
+    Return None unless every line is empty or looks like one object within the size limit. Such a file goes through
+    `_objects` instead, which also reports what is wrong with it.
+    """
+    starts, lines, offset = array("q"), array("I"), file.tell()
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_BYTES + 2), b""), 1):
+        if row := line.rstrip(b"\r\n"):
+            if row[:1] + row[-1:] != b"{}" or len(row) > MAX_ROW_BYTES or _ROWS_ON_ONE_LINE.search(row):
+                return None
+            starts.append(offset)
+            lines.append(number)
+        offset += len(line)
     starts.append(offset)
     return starts, lines
 
