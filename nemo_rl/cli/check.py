@@ -16,7 +16,7 @@ from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.data.check import describe
 from nemo_rl.errors import printable
 from nemo_rl.models import quirks
-from nemo_rl.run.evaluation.messages import notices_in_own_keys, own_keys
+from nemo_rl.run.evaluation.messages import notices_in_own_keys
 from nemo_rl.run.evaluation.preflight import engine_memory, eval_preflight, plan
 from nemo_rl.run.footprint import worker_memory
 from nemo_rl.run.preflight import expected_device, preflight, total_steps
@@ -80,7 +80,7 @@ def _evaluation(recipe: EvalRecipe, unchecked: list[str]) -> Preflight:
     if found.workers:
         _section("The evaluation", [plan(recipe, found.workers.generation_workers)])
     if found.prompts and found.tokenizer is not None:
-        _section("Data", [own_keys(line) for line in describe(found.prompts, found.tokenizer)])
+        _section("Data", describe(found.prompts, found.tokenizer))
     else:
         unchecked.append(_UNREAD_ROWS)
     if found.model:

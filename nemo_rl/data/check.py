@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -21,7 +22,8 @@ def missing_files(data: DataConfig) -> list[str]:
     problems = [] if data.datasets("train") else ["data.train is an empty list; give at least one dataset"]
     for key, config in (data.datasets("train") | data.datasets("validation")).items():
         one_file_each = [config.model_copy(update={other: None}) for other in ("system_prompt_file", "prompt_file")]
-        for attempt, settings in [(Origin, config), *((PromptFiles, settings) for settings in one_file_each)]:
+        origin = partial(Origin, validating=key not in data.datasets("train"))
+        for attempt, settings in [(origin, config), *((PromptFiles, settings) for settings in one_file_each)]:
             try:
                 attempt(settings, key)
             except UserError as error:

@@ -13,7 +13,7 @@ from nemo_rl.data.tokenizer import Tokenizer, processor_of
 
 class Encoder:
     def __init__(
-        self, data: DataConfig, policy: PolicyConfig, tokenizer: Tokenizer, kind: Kind, only_last_turn: bool
+        self, data: DataConfig, policy: PolicyConfig, tokenizer: Tokenizer, kind: Kind, only_last_turn: bool, key: str
     ) -> None:
         self._chat = Chat(tokenizer, policy.tokenizer.chat_template_kwargs, data)
         self._kind, self._only_last_turn = kind, only_last_turn
@@ -21,7 +21,7 @@ class Encoder:
         self._separator = data.step_separator
         total, inputs = policy.max_total_sequence_length, data.max_input_seq_length
         self._limit = total - (kind == "prompt")  # A prompt must leave room for one token.
-        self._setting = f"policy.max_total_sequence_length={total}"
+        self._setting = f"{key}.max_total_sequence_length={total}"
         self._too_long = "the prompt leaves no room to generate"
         if inputs and inputs < total:
             self._limit, self._setting = inputs, f"data.max_input_seq_length={inputs}"

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 
 import numpy as np
@@ -53,6 +54,7 @@ def load_data(
     *,
     seed: int,
     only_last_turn: bool = False,
+    model_key: str = "policy",
     own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
 ) -> Splits:
     """`own_rewards` are the environments that run a user's code, whose rows need no answer."""
@@ -64,10 +66,11 @@ def load_data(
     validation: dict[str, list[Part]] = {}
     errors: dict[str, UserError] = {}
     envs: dict[str, str] = {}
+    open_source = partial(Source, kind=kind, own_rewards=own_rewards, images=policy.is_vlm)
     for key, config in data.datasets("train").items():
         envs[key] = config.env_name or "math"
         with _collected(errors):
-            source = Source(config, key, kind, own_rewards=own_rewards, images=policy.is_vlm)
+            source = open_source(config, key)
             envs[key] = source.env_name
             source.check()
             kept, held_out = _split(len(source), config, key, seed if config.seed is None else config.seed)
@@ -77,8 +80,7 @@ def load_data(
     env, *other_envs = set(envs.values())
     for key, config in data.datasets("validation").items():
         with _collected(errors):
-            scorer = "math" if other_envs else env
-            source = Source(config, key, kind, default_env=scorer, own_rewards=own_rewards, images=policy.is_vlm)
+            source = open_source(config, key, validating=True, default_env="math" if other_envs else env)
             if kind == "prompt" and other_envs and not source.has_own_env:
                 logger.warning(f"The training sets' environments differ, so `math` scores {key}; set {key}.env_name")
             if shared := [part.source.key for part in train if part.source.places & source.places]:
@@ -89,7 +91,7 @@ def load_data(
             source.check()
             validation.setdefault(config.name, []).append(Part(source, range(len(source)), config.repeat))
 
-    encoder = Encoder(data, policy, tokenizer, kind, only_last_turn)
+    encoder = Encoder(data, policy, tokenizer, kind, only_last_turn, model_key)
 
     def dataset(title: str, parts: list[Part]) -> Dataset:
         built = Dataset(parts, encoder.encode)

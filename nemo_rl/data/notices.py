@@ -32,7 +32,7 @@ def idle_keys(origin: Origin, kind: Kind) -> Iterator[str]:
         reasons["encoding"] = "on rows that code makes"
     if config.task_config and not (origin.named and origin.named.tasks):
         reasons["task_config"] = "except on reasoning_gym"
-    if origin.key.startswith("data.train") and not config.split_validation_size:
+    if not origin.validating and not config.split_validation_size:
         reasons |= dict.fromkeys(("seed", "name"), "without split_validation_size")
     for name, reason in reasons.items():
         if (value := getattr(config, name)) != type(config).model_fields[name].default:

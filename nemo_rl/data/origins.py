@@ -22,15 +22,14 @@ LAYOUT_NAMES = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "
 class Origin:
     """Local `files`, a dataset on the `hub`, the user's `function`, or a `named` set that generates its rows."""
 
-    def __init__(self, config: DatasetConfig, key: str) -> None:
-        self.config, self.key = config, key
+    def __init__(self, config: DatasetConfig, key: str, *, validating: bool = False) -> None:
+        self.config, self.key, self.validating = config, key, validating
         name, path = config.dataset_name, config.data_path
         self.named = named = find_set(name) if name else None
         self.files: list[Path] = []
         self.hub, self.function = None, None
         self._folder = False
 
-        validating = key.startswith("data.validation")
         if validating and config.split_validation_size:
             raise UserError(f"{key}.split_validation_size holds rows out of training; move it to data.train")
         usual = ["validation", "test"] if validating else ["train"]

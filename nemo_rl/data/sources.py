@@ -125,13 +125,14 @@ class Source:
         key: str,
         kind: Kind,
         *,
+        validating: bool = False,
         default_env: str = "math",
         own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
         images: bool = False,
     ) -> None:
         self.key, self._takes_images = key, images
         self._kind: Kind = kind
-        origin = Origin(config, key)
+        origin = Origin(config, key, validating=validating)
         self._prompt_files = PromptFiles(config, key)
         self.label = config.data_path or str(config.dataset_name)
         self._tables = [

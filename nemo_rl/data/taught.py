@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl.config.schema.recipe import CrossTokenizerRecipe
-from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.alignment import align, token_bytes
 from nemo_rl.data.dataset import Dataset
 from nemo_rl.data.encoding import Encoder
-from nemo_rl.data.examples import Conversation, Unusable
+from nemo_rl.data.examples import Conversation
 from nemo_rl.data.loading import Splits
 from nemo_rl.data.projection import Projection
 from nemo_rl.data.sources import Source
@@ -34,14 +33,11 @@ def with_teachers(splits: Splits, recipe: CrossTokenizerRecipe, student: Any, te
     """The same rows as `Taught` examples, given the student's tokenizer and the teachers'."""
     models = {"policy": recipe.policy, **recipe.teacher_models}
     tokenizers = dict(zip(models, [student, *teachers], strict=True))
-    encoders = {key: Encoder(recipe.data, models[key], own, "conversation", False) for key, own in tokenizers.items()}
+    encoders = {key: Encoder(recipe.data, models[key], tokenizers[key], "conversation", False, key) for key in models}
     pieces = {key: token_bytes(own) for key, own in tokenizers.items()}
 
     def read(key: str, source: Source, index: int) -> tuple[Conversation, list[int], list[bytes]]:
-        try:
-            example: Any = encoders[key].encode(source, index)
-        except Unusable as error:
-            raise Unusable(*(in_keys_of(key, text) for text in error.args)) from error
+        example: Any = encoders[key].encode(source, index)
         trained = [at for at, on in enumerate(example.loss_mask) if on]
         return example, trained, [pieces[key][example.token_ids[at]] for at in trained]
 

@@ -32,7 +32,8 @@ def read():
         return " | ".join(f"{turn['role'][0]}:{turn['content']}" for turn in turns)
 
     def read(path, kind="prompt", role="train", **keys):
-        source = Source(DatasetConfig(data_path=path and str(path), **keys), f"data.{role}", kind)
+        config = DatasetConfig(data_path=path and str(path), **keys)
+        source = Source(config, f"data.{role}", kind, validating=role == "validation")
         source.check()
         rows = []
         for index in range(len(source)):

@@ -16,7 +16,8 @@ installed = pytest.mark.skipif(not importlib.util.find_spec("reasoning_gym"), re
 
 
 def rows(task, key="data.train", size=3, **keys):
-    source = Source(DatasetConfig(dataset_name="reasoning-gym", subset=task, max_samples=size, **keys), key, "prompt")
+    config = DatasetConfig(dataset_name="reasoning-gym", subset=task, max_samples=size, **keys)
+    source = Source(config, key, "prompt", validating=key == "data.validation")
     source.check()
     assert source.env_name == "reasoning_gym"
     return [source.read(index)[1] for index in range(len(source))]

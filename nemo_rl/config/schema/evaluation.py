@@ -53,6 +53,13 @@ class EvalGenerationConfig(EngineConfig):
     vllm_cfg: EvalVllmConfig = EvalVllmConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
+class _OneDataset(DataConfig):
+    """An eval recipe's dataset in a training recipe's shape. Its key is `data`, which is what messages then name."""
+
+    def datasets(self, role: str) -> dict[str, DatasetConfig]:
+        return {"data": config} if (config := getattr(self, role)) else {}
+
+
 class EvalDataConfig(RowsConfig):
     split: str | None = None
     """The split of a folder or a Hub dataset. By default `validation` or `test`; with held-out rows, `train`."""
@@ -83,7 +90,7 @@ class EvalDataConfig(RowsConfig):
         if self.file_format and not self.data_path:
             values |= {"dataset_name": None, "data_path": self.dataset_name}
         role = "train" if self.split_validation_size else "validation"
-        return DataConfig.model_validate({"train": [], role: values} | _shared(self, DataConfig))
+        return _OneDataset.model_validate({"train": [], role: values} | _shared(self, DataConfig))
 
 
 class EvalRecipe(Section):

@@ -5,13 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.tree import KEY_START
 
 _RENAMED = {
     rf"{KEY_START}policy\.(?=generation\.|tokenizer\.)": "",
     rf"{KEY_START}policy\.(?=model_name|precision|max_total_sequence_length)": "generation.",
-    rf"{KEY_START}data\.(train|validation)(?=[: ]|\.({'|'.join(DatasetConfig.model_fields)})\b)": "data",
 }
 
 

@@ -40,13 +40,13 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     found.workers, device = placement.plan(recipe.cluster), expected_device(recipe.cluster)
     with found.attempt():
         found.model = model = open_model(recipe.as_policy())
-        found.problems += position_problems(model.policy, model.config, skeleton(model.config))
+        found.problems += position_problems(model.policy, model.config, skeleton(model.config), "generation")
         found.tokenizer = load_tokenizer(model.policy)
         found.problems += engines.problems(Setting(model.policy, model.config, device, found.workers.generation))
     with found.attempt():
         data = recipe.data.as_training_data()
         for key, config in (data.datasets("train") | data.datasets("validation")).items():
-            Origin(config, key)  # needs no tokenizer
+            Origin(config, key, validating=not data.train)  # needs no tokenizer
         if found.model and found.tokenizer is not None:
             found.prompts = _load_prompts(recipe, found.model.policy, found.tokenizer)
     named = found.prompts.parts[0].source.env_name if found.prompts else recipe.data.env_name
@@ -60,11 +60,13 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
 def _load_prompts(recipe: EvalRecipe, policy: PolicyConfig, tokenizer: PreTrainedTokenizerBase) -> Dataset:
     data, own = recipe.data.as_training_data(), registry.own_rewards(recipe.env)
     if data.train:
-        splits = load_data(data, policy, tokenizer, "prompt", seed=LoopConfig().seed, own_rewards=own)
+        splits = load_data(
+            data, policy, tokenizer, "prompt", seed=LoopConfig().seed, model_key="generation", own_rewards=own
+        )
         return splits.validation["default"]
     [(key, config)] = data.datasets("validation").items()
-    (source := Source(config, key, "prompt", own_rewards=own, images=policy.is_vlm)).check()
-    encoder = Encoder(data, policy, tokenizer, "prompt", only_last_turn=False)
+    (source := Source(config, key, "prompt", validating=True, own_rewards=own, images=policy.is_vlm)).check()
+    encoder = Encoder(data, policy, tokenizer, "prompt", only_last_turn=False, key="generation")
     (dataset := Dataset([Part(source, range(len(source)))], encoder.encode)).require_usable()
     return dataset
 
