@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from nemo_rl.cli.main import main
+from nemo_rl.run.report.folder import RunFolder
 from tests import tiny
 
 
@@ -37,3 +38,16 @@ def test_it_resumes_to_the_recorded_values_in_its_own_log(expected, capsys):
 def test_it_exports(expected):
     assert main(["export", "checkpoints/step_2", "exported"]) == 0
     assert norms("exported") == pytest.approx(expected["norms_at_2"], rel=1e-6)
+
+
+def test_its_run_folder_is_read_and_reported_on(expected):
+    run = RunFolder("logs")
+    assert run.config["policy"]["model_name"] == "base" and run.last_step == 2
+    for recorded in expected["metrics"][:3]:
+        values = {name: value for name, value in recorded.items() if name != "step"}
+        assert {name: run.metrics[name][recorded["step"]] for name in values} == pytest.approx(values)
+    assert main(["report", "logs"]) == 0
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert f"step 2: {run.metrics['train/reward'][2]:.6g}" in page
+    assert all(title in page for title in ("Validation, step 0", "Validation, step 2", "Training, step 2"))
+    assert run.samples("train", 2)[0]["content"][0] in page
