@@ -54,7 +54,8 @@ class WorkerGenerator:
         self._group, self._remote, self._traits = workers, remote, traits
         self._turn, self._next_in_line = threading.Lock(), threading.Lock()  # for calls to the workers
         self._news = threading.Condition()  # guards the next five
-        self._driven = self._has_thread = False
+        self._driver: threading.Thread | None = None
+        self._has_thread = False
         self._interruptible = traits.interruptible
         self._unsent: list[list[Ticket]] = [[] for _ in range(workers.size // traits.replica_size)]
         self._open: dict[int, _Pending] = {}
@@ -109,20 +110,23 @@ class WorkerGenerator:
     def _drive_until(self, answered: Callable[[], bool]) -> None:
         """One caller drives. If all took turns at it, each would wait a lap of the others to enter and to leave."""
         with self._news:
-            self._news.wait_for(lambda: answered() or not self._driven)
+            # The driver itself comes here again when a future's callback calls `generate`.
+            self._news.wait_for(lambda: answered() or self._driver in (None, threading.current_thread()))
             if answered():
                 return
-            self._driven = True
+            previous, self._driver = self._driver, threading.current_thread()
         try:
             while not answered():
                 self._advance()
         finally:
             with self._news:
-                self._driven = False
+                self._driver = previous
                 self._news.notify_all()
 
     def sleep(self) -> bool:
         with self._taking_turns():
+            if self._open:
+                raise RunError("the engine cannot sleep while requests are under way; wait for their results first")
             loaded, self._loaded = self._loaded, False
             self._loaded = not any(self._remote.call("sleep")) and loaded
             return not self._loaded
@@ -154,14 +158,14 @@ class WorkerGenerator:
         requests = [self._checked(request) for request in requests]
         futures: list[Future[list[Completion]]] = [Future() for _ in requests]
         with self._news:
-            loads = [0] * len(self._unsent)
+            loads, call = [0] * len(self._unsent), next(self._numbers)
             for pending in self._open.values():
                 loads[pending.replica] += _tokens(pending.request)
             for replica, share in enumerate(spread(requests, loads)):
                 for request, future in ((requests[index], futures[index]) for index in share):
                     future.set_running_or_notify_cancel()  # from here on it cannot be cancelled
                     if request.seeds:
-                        self._unsent[replica].append(Ticket(number := next(self._numbers), request, sampling))
+                        self._unsent[replica].append(Ticket(number := next(self._numbers), call, request, sampling))
                         self._open[number] = _Pending(replica, request, future)
                     else:
                         future.set_result([])
@@ -186,11 +190,12 @@ class WorkerGenerator:
                 pending.future.set_exception(error)
             if not isinstance(error, Exception):
                 raise
-        for number, completions in results.items():
+        for number, result in results.items():
             with self._news:
                 pending = self._open.pop(number, None)
             if pending:
-                pending.future.set_result(completions)
+                future = pending.future
+                future.set_exception(result) if isinstance(result, UserError) else future.set_result(result)
         if results or lost:
             with self._news:
                 self._news.notify_all()

@@ -46,9 +46,10 @@ class Completion:
 
 @dataclass(frozen=True)
 class Ticket:
-    """A request on its way to a worker."""
+    """A request on its way to a worker. Those of one `generate` or `submit` have the same `call`."""
 
     number: int
+    call: int
     request: Request
     sampling: Sampling
 

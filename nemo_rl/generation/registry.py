@@ -120,10 +120,10 @@ def build_generator(
     interruptible |= asynchrony.enabled
     stop, vocabulary = StopRule(policy, config, text_only(tokenizer)), config.get_text_config().vocab_size
     if (hosted := plan(setting)) is None:
-        in_place = not needs_own_weights(setting)
+        in_place, local = not needs_own_weights(setting), isinstance(workers, LocalGroup)
+        interruptible |= local  # it costs nothing there, while a call to other processes takes milliseconds
         traits = Traits(vocabulary, interruptible=interruptible, takes_images=policy.is_vlm, reads_in_place=in_place)
-        slice_s = 0.0 if isinstance(workers, LocalGroup) else SLICE_S  # a call to other processes takes milliseconds
-        remote = workers.create(BuiltinWorker, policy, config, stop, _recomputes(asynchrony), slice_s)
+        remote = workers.create(BuiltinWorker, policy, config, stop, _recomputes(asynchrony), 0.0 if local else SLICE_S)
         return WorkerGenerator(workers, remote, traits)
 
     logger.info("Starting %s", hosted.title)

@@ -18,13 +18,16 @@ from nemo_rl.cluster import progress, transfer
 from nemo_rl.cluster.interface import Rank, WorkerError
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.errors import RunError
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.engine import Job, Output, Picture
 from nemo_rl.generation.interface import NOT_FINITE, Completion, Ticket
 from nemo_rl.generation.ledger import Ledger
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import files
 from nemo_rl.models.loading import skeleton
+
+type Results = dict[int, list[Completion] | UserError]
+"""By the requests' numbers."""
 
 _job_ids = itertools.count()
 
@@ -81,6 +84,9 @@ class GenerationWorker(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def _check(self, job: Job) -> None:  # noqa: B027
+        """Raise `UserError` if the engine can never serve the job."""
+
     def sizes(self) -> Sizes | None:
         """The sizes that the engine has chosen for itself, if a resumed run can give them back to it."""
         return None
@@ -106,16 +112,15 @@ class GenerationWorker(ABC):
         self._end_refit()
         self._version += 1
 
-    def advance(self, tickets: Sequence[Ticket], to_the_end: bool) -> dict[int, list[Completion]]:
-        """Take new requests, work for a moment or until none is left, and return those that are complete."""
-        finished: dict[int, list[Completion]] = {}
+    def advance(self, tickets: Sequence[Ticket], to_the_end: bool) -> Results:
+        """Take new requests, work for a moment or until none is left, and return those that are complete or refused."""
         deadline = math.inf if to_the_end else time.monotonic() + self._slice_s
         try:
-            for ticket in tickets:
-                pictures = tuple(map(self._picture, ticket.request.images))
-                self._waiting += [PartialCompletion(ticket, at, pictures) for at in range(len(ticket.request.seeds))]
+            finished = self._take(tickets)
             while self._waiting or self._running:
-                jobs, self._waiting = [self._job(sample) for sample in self._waiting], []
+                jobs = [self._job(sample) for sample in self._waiting]
+                self._running |= zip((job.id for job in jobs), self._waiting, strict=True)
+                self._waiting = []
                 for output in self._exchange(jobs, self._take_aborted(), step=True):
                     finished |= self._hear(output)
                 progress.tick()
@@ -130,6 +135,19 @@ class GenerationWorker(ABC):
             self._abort_all()
         return finished
 
+    def _take(self, tickets: Sequence[Ticket]) -> Results:
+        """Queue the requests, and return the refused ones. One of those takes its own call's others with it."""
+        samples, refusals = [], {}
+        for ticket in tickets:
+            pictures = tuple(map(self._picture, ticket.request.images))
+            samples += [PartialCompletion(ticket, at, pictures) for at in range(len(ticket.request.seeds))]
+            try:
+                self._check(self._job(samples[-1]))
+            except UserError as error:
+                refusals.setdefault(ticket.call, error)
+        self._waiting += [sample for sample in samples if sample.ticket.call not in refusals]
+        return {ticket.number: refusals[ticket.call] for ticket in tickets if ticket.call in refusals}
+
     def _abort_all(self) -> None:
         aborted, self._running = [*self._take_aborted(), *self._running], {}
         self._exchange([], aborted, step=False)
@@ -139,11 +157,10 @@ class GenerationWorker(ABC):
         return aborted
 
     def _job(self, sample: PartialCompletion) -> Job:
-        """Start a job that draws the rest of the sample."""
+        """A job that draws the rest of the sample."""
         request, sampling, stop = sample.ticket.request, sample.ticket.sampling, self._stop
-        self._running[number := next(_job_ids)] = sample
         return Job(
-            id=number,
+            id=next(_job_ids),
             prompt=[*request.prompt, *sample.token_ids],
             seed=int(request.seeds[sample.index]),
             max_new_tokens=request.max_new_tokens - len(sample.token_ids),

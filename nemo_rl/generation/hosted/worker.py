@@ -1,4 +1,4 @@
-"""A generation worker whose engine is in another process, for which it stages the weights."""
+"""A generation worker that runs its engine in a subprocess, and hands it new weights through shared memory."""
 
 import hashlib
 import os
@@ -24,17 +24,24 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Job, Launch, Output, Picture
 from nemo_rl.generation.hosted.plan import Plan
 from nemo_rl.generation.hosted.process import EngineProcess
-from nemo_rl.generation.hosted.staging import Stage, Staged
-from nemo_rl.generation.interface import Completion, Ticket
+from nemo_rl.generation.hosted.staging import Staged, StagingBuffer
+from nemo_rl.generation.interface import Ticket
 from nemo_rl.generation.stopping import StopRule
-from nemo_rl.generation.worker import GenerationWorker, PartialCompletion
+from nemo_rl.generation.worker import GenerationWorker, PartialCompletion, Results
 from nemo_rl.models import files
 from nemo_rl.models.loading import compute_dtype, load_config, model_folder
 
 
 @dataclass(frozen=True)
 class Hosting:
-    """What every worker is told. With `recompute`, samples under way are read again after a refit."""
+    """What every generation worker needs in order to start its engine.
+
+    Attributes:
+        venv: the engine's environment, or None for the driver's.
+        max_length: the most tokens in a sample, prompt included.
+        sleeps: whether the engine gives up its device memory while the policy trains.
+        recompute: whether unfinished samples are prefilled again after a refit, instead of keeping their KV cache.
+    """
 
     plan: Plan
     venv: Venv | None
@@ -47,25 +54,32 @@ class Hosting:
 
 
 class HostWorker(GenerationWorker):
+    """A `GenerationWorker` that forwards its calls to an `EngineProcess`.
+
+    A replica is the `plan.size` consecutive workers that make up one engine. Each of them stages the weights for its
+    own device, but `plan.processes` decides which of them start a process and send it calls.
+    """
+
     def __init__(self, rank: Rank, hosting: Hosting, stop: StopRule) -> None:
         super().__init__(rank, hosting.policy, hosting.config, stop)
         self._hosting, self.title = hosting, hosting.plan.title
-        self._place = rank.index % hosting.plan.size
+        self._replica_rank = rank.index % hosting.plan.size
         self._limit = ("cluster.hang_timeout_s", hosting.cluster.hang_timeout_s)
         self._process = self._start()
-        self._commands = self._place == 0 or hosting.plan.processes == "worker"
-        self._stage: Stage | None = None
+        self._sends_calls = self._replica_rank == 0 or hosting.plan.processes == "worker"
+        self._staging: StagingBuffer | None = None
 
     def _start(self) -> EngineProcess | None:
+        """Agree on addresses and GPUs with the replica's other workers, and start a process if this worker runs one."""
         hosting, plan, rank = self._hosting, self._hosting.plan, self._rank
         with socket.create_server((rank.address, 0)) as listener:
             port = listener.getsockname()[1]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         index = rank.device.index
         gpu = "" if index is None else visible.split(",")[index] if visible else str(index)
-        seats = self._from_replica((rank.address, port, socket.gethostname(), gpu))
-        neighbours = [place for place, seat in enumerate(seats) if seat[::2] == seats[self._place][::2]]
-        if plan.processes == "node" and self._place != neighbours[0]:
+        peers = self._gather_in_replica((rank.address, port, socket.gethostname(), gpu))
+        same_node = [member for member, peer in enumerate(peers) if peer[::2] == peers[self._replica_rank][::2]]
+        if plan.processes == "node" and self._replica_rank != same_node[0]:
             return None
         folder = model_folder(hosting.policy.model_name, weights=plan.options.get("load_format") == "auto")
         launch = Launch(
@@ -77,13 +91,13 @@ class HostWorker(GenerationWorker):
             sleeps=hosting.sleeps,
             options=plan.options,
             patience_s=self._limit[1],
-            rank=self._place,
-            local_rank=neighbours.index(self._place),
-            nodes=plan.size // len(neighbours),
-            rendezvous=f"{seats[0][0]}:{seats[0][1]}",
+            rank=self._replica_rank,
+            local_rank=same_node.index(self._replica_rank),
+            nodes=plan.size // len(same_node),
+            rendezvous=f"{peers[0][0]}:{peers[0][1]}",
         )
         variables = {
-            "CUDA_VISIBLE_DEVICES": ",".join(filter(None, (seats[place][3] for place in neighbours))),
+            "CUDA_VISIBLE_DEVICES": ",".join(filter(None, (peers[member][3] for member in same_node))),
             "OMP_NUM_THREADS": str(torch.get_num_threads()),
             "VLLM_HOST_IP": rank.address,
             "SGLANG_HOST_IP": rank.address,
@@ -91,8 +105,9 @@ class HostWorker(GenerationWorker):
         }
         return start_engine(hosting, launch, variables | plan.variables)
 
-    def _from_replica(self, value: Any) -> list[Any]:
-        size, first = self._hosting.plan.size, self._rank.index - self._place
+    def _gather_in_replica(self, value: Any) -> list[Any]:
+        """Return `value` from each worker of this replica. This is a collective over the whole group."""
+        size, first = self._hosting.plan.size, self._rank.index - self._replica_rank
         if size == 1:
             return [value]
         values: list[Any] = [None] * self._rank.world_size
@@ -100,7 +115,7 @@ class HostWorker(GenerationWorker):
         return values[first : first + size]
 
     def _call(self, method: str, *args: Any) -> Any:
-        if self._process and self._commands:
+        if self._process and self._sends_calls:
             return self._process.call(method, *args, limit=self._limit)
 
     def _begin_refit(self) -> None:
@@ -110,25 +125,25 @@ class HostWorker(GenerationWorker):
         self._call("begin_refit")
 
     def _load(self, tensors: Mapping[str, Tensor]) -> None:
-        self._clear_stage()
-        self._stage = Stage(files.as_stored(self._skeleton, dict(tensors)), self._rank.device)
-        self._call("load", Staged(self._from_replica(self._stage.slot)))
+        self._release_staging()
+        self._staging = StagingBuffer(files.as_stored(self._skeleton, dict(tensors)), self._rank.device)
+        self._call("load", Staged(self._gather_in_replica(self._staging.ref)))
 
     def _end_refit(self) -> None:
-        self._clear_stage()
+        self._release_staging()
         devices.release_cache(self._rank.device)
         self._call("end_refit")
 
-    def _clear_stage(self) -> None:
-        """An engine may answer before its later pipeline stages have read the bucket."""
+    def _release_staging(self) -> None:
+        """Free the last bucket once it has been read. An engine may answer before its later pipeline stages have."""
         deadline = time.monotonic() + self._limit[1] / 2
-        while self._stage and not self._stage.taken:
+        while self._staging and not self._staging.was_read:
             if time.monotonic() > deadline or self._hosting.plan.size == 1:
-                raise WorkerError(f"rank {self._place} of {self._hosting.plan.title} did not read its weights")
+                raise WorkerError(f"rank {self._replica_rank} of {self._hosting.plan.title} did not read its weights")
             time.sleep(0.001)
-        if self._stage:
-            self._stage.close()
-        self._stage = None
+        if self._staging:
+            self._staging.close()
+        self._staging = None
 
     def sleep(self) -> bool:
         if self._hosting.sleeps:
@@ -139,8 +154,8 @@ class HostWorker(GenerationWorker):
         if self._process:
             self._process.close()
 
-    def advance(self, tickets: Sequence[Ticket], to_the_end: bool) -> dict[int, list[Completion]]:
-        return super().advance(tickets, to_the_end) if self._commands else {}
+    def advance(self, tickets: Sequence[Ticket], to_the_end: bool) -> Results:
+        return super().advance(tickets, to_the_end) if self._sends_calls else {}
 
     def _exchange(self, jobs: list[Job], aborted: list[int], step: bool) -> list[Output]:
         return self._call("advance", jobs, aborted)
@@ -160,6 +175,7 @@ class HostWorker(GenerationWorker):
 
 
 def start_engine(hosting: Hosting, launch: Launch, variables: dict[str, str]) -> EngineProcess:
+    """Build the engine's environment if needed, start its process, and wait until the engine has been created."""
     plan = hosting.plan
     process = EngineProcess(plan.title, ensure(hosting.venv) if hosting.venv else None, variables)
     limit = ("cluster.load_timeout_s", hosting.cluster.load_timeout_s)
@@ -168,6 +184,7 @@ def start_engine(hosting: Hosting, launch: Launch, variables: dict[str, str]) ->
 
 
 def _overrides(hosting: Hosting) -> dict[str, Any]:
+    """The fields of the model's config that `policy.hf_config_overrides` has changed, with their new values."""
     if not hosting.policy.hf_config_overrides:
         return {}
     stored = load_config(hosting.policy.model_copy(update={"hf_config_overrides": {}})).to_dict()

@@ -32,7 +32,7 @@ class Uncaptured:
     def clear(self):
         pass
 
-    def run(self, key, step):
+    def run(self, rows, kind, step):
         step()
 
 

@@ -20,7 +20,7 @@ from nemo_rl.cluster import progress
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.errors import UserError
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.backends.builtin import cache, paged, tables
 from nemo_rl.generation.backends.builtin.memory import GIB, cache_bytes, token_bytes
 from nemo_rl.generation.backends.builtin.replica import Replica
@@ -188,10 +188,25 @@ def test_a_request_that_is_submitted_joins_those_under_way(tiny_model, steps):
     assert eventually(lambda: "nemo_rl generator" not in [thread.name for thread in threading.enumerate()])
 
 
-def test_a_future_has_the_error_that_ended_its_request_and_the_engine_goes_on(tiny_model):
-    engine = generator(tiny_model(), builtin_cfg=room_for(32))
-    assert "cannot hold one sample" in str(engine.submit(Request(prompt(30), [0], 30), Sampling()).exception(60))
-    assert len(engine.submit(Request(prompt(3), [0, 1], 3), Sampling()).result(60)) == 2
+def test_a_request_that_is_submitted_joins_a_call_that_blocks(tiny_model, steps):
+    engine = generator(tiny_model(), ignore_eos=True)
+    with futures.ThreadPoolExecutor(1) as pool:
+        blocking = pool.submit(engine.generate, [Request(prompt(5), [0], 300)], Sampling())
+        assert eventually(lambda: len(steps) > 2)
+        with pytest.raises(RunError, match="cannot sleep while requests are under way"):
+            engine.sleep()
+        engine.submit(Request(prompt(7), [1], 3), Sampling()).result(60)
+        assert len(blocking.result(60)[0][0].token_ids) == 300
+    assert max(map(len, steps)) == 2
+
+
+def test_a_refused_request_fails_alone_and_a_callback_may_generate(tiny_model):
+    engine, later = generator(tiny_model(), ignore_eos=True, builtin_cfg=room_for(112)), []
+    bystander = engine.submit(Request(prompt(3), [0], 100), Sampling())
+    bystander.add_done_callback(lambda _: later.extend(engine.generate([Request(prompt(3), [0, 1], 3)], Sampling())))
+    assert "cannot hold one sample" in str(engine.submit(Request(prompt(60), [0], 60), Sampling()).exception(60))
+    assert len(bystander.result(60)[0].token_ids) == 100
+    assert eventually(lambda: later)
     with pytest.raises(UserError, match="no tokens"):
         engine.submit(Request([], [0], 3), Sampling())
 

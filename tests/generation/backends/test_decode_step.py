@@ -51,10 +51,10 @@ class Recorder(TorchDispatchMode):
     def clear(self):
         pass
 
-    def run(self, key, step):
+    def run(self, rows, kind, step):
         self._made = {}
         self.steps.append([])
-        self.keys.append(key)
+        self.keys.append((rows, kind))
         with self:
             step()
         self._made = None

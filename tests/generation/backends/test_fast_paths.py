@@ -74,7 +74,7 @@ class Graphs(Uncaptured):
 class StaleGraphs(Graphs):
     """A replay gives the tokens of the capture again, as it would if the step kept a number on the host."""
 
-    def run(self, key, step):
+    def run(self, rows, key, step):
         buffers = step.args[0]
         step()
         if key in self.captured:

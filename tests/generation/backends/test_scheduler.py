@@ -261,3 +261,9 @@ def test_a_groups_prompt_is_in_one_tile_for_each_part_and_a_samples_cuts_are_its
     on_prompts, on_own, _ = tiles_of(together)
     assert on_prompts == [[0, 3, 0, 0, 256, 0], [3, 1, 3, 0, 16, 0], [0, 3, 0, 256, 288, 1]]
     assert on_own == [*([row, 1, row, 288, 301, 2] for row in range(3)), [3, 1, 3, 16, 21, 1]]
+
+
+def test_a_system_prompt_that_all_share_is_cut_into_tiles_that_can_run_side_by_side():
+    pages, lengths = np.array([[9] * 16] * 3 + [[1] * 16] * 40), np.full(43, 32)
+    on_prompts, _, _ = tables.decode_tiles(pages, lengths, 0 * lengths, lengths + 1)
+    assert on_prompts[:, :2].tolist() == [[0, 3], [3, 16], [19, 16], [35, 8]]

@@ -13,6 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from nemo_rl.cluster import devices
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.config.schema.engines import BuiltinConfig
+from nemo_rl.errors import UserError
 from nemo_rl.generation.backends.builtin.fallback import FallbackDecoder
 from nemo_rl.generation.backends.builtin.memory import CacheBudget
 from nemo_rl.generation.backends.builtin.paged import PagedDecoder
@@ -99,11 +100,19 @@ class BuiltinEngine(Engine):
         """A number that grows when a live model changes. Fused optimizers do not count in a tensor's version."""
         return 0 if self._replica else _optimizer_steps["all"] + sum(own._version for own in self._model.parameters())
 
+    def checked(self, job: Job) -> Sample:
+        """The job as a sample. Raises `UserError` if the engine can never serve it."""
+        assert self._decoder
+        if len((sample := Sample(job)).images) < len(job.pictures):
+            raise UserError("the built-in engine takes images only inside a worker; set the backend to `builtin`")
+        self._decoder.check(sample)
+        return sample
+
     def add(self, job: Job) -> None:
         assert self._decoder
         if self._decoder.idle and self._updates_seen != self._updates():  # its cached prefixes are stale
             self._use(self._model)
-        self._decoder.add(Sample(job))
+        self._decoder.add(self.checked(job))
 
     def abort(self, ids: list[int]) -> None:
         if self._decoder:

@@ -31,9 +31,11 @@ class FallbackDecoder:
     def idle(self) -> bool:
         return not self._waiting and all(sample.done for sample in self._group)
 
-    def add(self, sample: Sample) -> None:
+    def check(self, sample: Sample) -> None:
         if not self._batch_size(sample):
             raise self._budget.never_fits(sample.job, self._budget.token_bytes)
+
+    def add(self, sample: Sample) -> None:
         self._waiting.append(sample)
 
     def abort(self, ids: Iterable[int]) -> None:

@@ -116,11 +116,13 @@ class _Trial:
         yield logits[0], logits[1]
 
     def graphs(self, forward: Forward, kernels: Kernels) -> Pairs:
-        """Replayed steps draw what the same steps draw when they are launched one by one."""
-        results = []
-        for cuda_graphs in (_Uncaptured(self._cache.device), CudaGraphs(self._cache.device)):
-            results.append(self._generate(self._runner(forward, kernels, cuda_graphs)))
-        yield results[1], results[0]
+        """Replayed steps draw what the same steps draw when launched one by one, also after the cache has moved."""
+        plain = self._generate(self._runner(forward, kernels, _Uncaptured(self._cache.device)))
+        runner = self._runner(forward, kernels, CudaGraphs(self._cache.device))
+        yield self._generate(runner), plain
+        old = [view.values.fill_(torch.nan) for view in self._cache.views]  # held, so that the next lies elsewhere
+        yield self._generate(runner), plain
+        del old
 
     def _runner(self, forward: Forward, kernels: Kernels, cuda_graphs: CudaGraphs | None = None) -> Runner:
         return Runner(self._model.config, forward, self._cache, kernels, self._limits, cuda_graphs)
@@ -148,7 +150,7 @@ class _Trial:
 class _Uncaptured(CudaGraphs):
     """Raises if a step waits for the host. Capturing such a step would fail too, but might leave CUDA unusable."""
 
-    def run(self, key: object, step: Callable[[], None]) -> None:
+    def run(self, rows: int, kind: object, step: Callable[[], None]) -> None:
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:

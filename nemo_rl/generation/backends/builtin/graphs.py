@@ -19,14 +19,16 @@ class CudaGraphs:
         self.clear()
 
     def clear(self) -> None:
-        """Drop the graphs, because their tensors have moved."""
-        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        """Drop the graphs and their memory."""
+        self._graphs: dict[tuple[int, Hashable], torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
-    def run(self, key: Hashable, step: Callable[[], None]) -> None:
-        """Run `step` once. All steps with the same `key` must issue the same operators on the same tensors."""
-        if key in self._graphs:
+    def run(self, rows: int, kind: Hashable, step: Callable[[], None]) -> None:
+        """Run `step` once. Steps with the same `rows` and `kind` must issue the same operators on the same tensors."""
+        if (key := (rows, kind)) in self._graphs:
             return self._graphs[key].replay()
+        if rows > max((own for own, _ in self._graphs), default=rows):
+            self.clear()  # a graph can reuse the blocks of a larger one, but not those of smaller ones
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):

@@ -14,7 +14,7 @@ from nemo_rl.generation.backends.builtin.scheduler import Limits, Scheduler
 
 # The tokens in a prefill, which bound its activations, and the steps in a burst. A CPU has no launches to hide, and a
 # row that has ended costs it as much as any other, so it looks at the results after every step.
-ON_CPU, ON_ACCELERATOR = (2048, 1), (8192, 16)
+ON_CPU, ON_ACCELERATOR = (2048, 1), (8192, 32)
 
 
 class PagedDecoder:
@@ -31,19 +31,23 @@ class PagedDecoder:
     def idle(self) -> bool:
         return not (self._scheduler and (self._scheduler.waiting or self._scheduler.running))
 
-    def add(self, sample: Sample) -> None:
-        scheduler = self._scheduler = self._scheduler or self._wake()
-        if not scheduler.fits(sample):
+    def check(self, sample: Sample) -> None:
+        if not self._awake().fits(sample):
             raise self._budget.never_fits(sample.job, self._cache.token_bytes)
-        scheduler.add(sample)
 
-    def _wake(self) -> Scheduler:
-        """Whole pages may overshoot the budget, but only where it has room for no more than one sample."""
+    def add(self, sample: Sample) -> None:
+        self._awake().add(sample)
+
+    def _awake(self) -> Scheduler:
+        """Allocate the cache if need be. Whole pages overshoot the budget only if it holds no more than one sample."""
+        if self._scheduler:
+            return self._scheduler
         size, cache = self._budget.cache_bytes(), self._cache
         one_sample = self._limits.pages_for(min(size // cache.token_bytes, self._budget.max_length))
         pages = max(size // cache.page_bytes, sum(one_sample))
         cache.allocate(pages)
-        return Scheduler(PagePool(pages), self._limits)
+        self._scheduler = Scheduler(PagePool(pages), self._limits)
+        return self._scheduler
 
     def abort(self, ids: Iterable[int]) -> None:
         if self._scheduler:

@@ -18,7 +18,6 @@ from nemo_rl.kernels.paged_attention import PAGE_SIZE, PagedBatch, Tiles
 
 _NOT_DRAWN = -1
 _SHORTEST_TABLES = 1024
-_USUAL_GROUP = 16
 
 
 class Runner:
@@ -106,7 +105,7 @@ class Runner:
         sampler.seat(samples)
         one_step = partial(self._decode_step, buffers, sampler, rows)
         for _ in range(step.steps):
-            self._graphs.run((rows, sampler), one_step) if self._graphs else one_step()
+            self._graphs.run(rows, sampler, one_step) if self._graphs else one_step()
         results = (own[: len(samples), : step.steps].tolist() for own in (buffers.tokens, buffers.logprobs))
         for sample, tokens, logprobs in zip(samples, *results, strict=True):
             count = len(tokens) - tokens.count(_NOT_DRAWN)
@@ -171,7 +170,7 @@ class _DecodeBuffers:
             firsts = (ends - window).clamp(min=0) if window else torch.zeros_like(ends)
             tiles = [
                 Tiles(self._tiles[group, kind, : rows * self._most_parts], self._counts[group, kind], queries)
-                for kind, queries in enumerate((_USUAL_GROUP, 1))
+                for kind, queries in enumerate((tables.SHARED_TILE, 1))
             ]
             batches.append(
                 PagedBatch(pages, slots.int(), firsts, ends, tiles, self._parts[group, :rows], self._most_parts)

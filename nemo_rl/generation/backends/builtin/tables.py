@@ -11,8 +11,9 @@ from nemo_rl.kernels.paged_attention import PAGE_SIZE
 
 type Table = NDArray[np.integer]
 
-PREFILL_TILE = 128
-"""The queries in a tile of a prefill."""
+PREFILL_TILE, SHARED_TILE = 64, 16
+"""The most queries in a tile of a prefill, and in one on a shared prompt. A GPU runs tiles side by side, so a system
+prompt that all samples share must not become a single one."""
 PART_KEYS = 256
 """In decoding, a sample's keys are cut at multiples of this, and after its prompt's last full page. The cuts depend on
 the sample alone, and so the rounding of its attention does not depend on who else is in the batch."""
@@ -58,6 +59,8 @@ def decode_tiles(pages: Table, prompts: Table, first_key: Table, end_key: Table)
     needed = ends > np.maximum(cuts, first_key[:, None])
     joins = np.zeros((len(pages) + 1, len(cuts)), bool)  # whether a sample shares the tile of the one before it
     joins[1:-1] = needed[1:] & needed[:-1] & (pages[1:] == pages[:-1]).all(-1)
+    rows = np.arange(len(joins))[:, None]
+    joins &= (rows - np.maximum.accumulate(np.where(joins, 0, rows))) % SHARED_TILE > 0
     (part, row), (_, last_row) = (np.nonzero((needed & ~join).T) for join in (joins[:-1], joins[1:]))
     on_prompts = np.stack([row, last_row + 1 - row, row, cuts[part], ends[row, part], part], 1)
 

@@ -66,6 +66,9 @@ class BuiltinWorker(GenerationWorker):
     def _end_refit(self) -> None:
         self._engine.end_refit()
 
+    def _check(self, job: Job) -> None:
+        self._engine.checked(job)
+
     def _exchange(self, jobs: list[Job], aborted: list[int], step: bool) -> list[Output]:
         if aborted:
             self._engine.abort(aborted)
