@@ -47,8 +47,8 @@ def run_compiled_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str
 
 
 def _by_tokens(tensor: Tensor) -> Tensor:
-    """States and rotations are [1, tokens, ...], and positions are [..., tokens]."""
-    return of_any_length(tensor, 1 if tensor.is_floating_point() else tensor.dim() - 1)
+    """States and rotations are [..., tokens, features], and positions are [..., tokens]."""
+    return of_any_length(tensor, tensor.dim() - (2 if tensor.is_floating_point() else 1))
 
 
 def _forward(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

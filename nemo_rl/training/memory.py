@@ -121,4 +121,5 @@ def _more_when_compiled(policy: PolicyConfig, config: PreTrainedConfig, layout: 
     head_size = quirks.setting(config, "head_dim") or hidden // heads
     inner = 0 if quirks.experts(config) else quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden
     others = 0 if uses_ulysses(policy, config) else layout.cp - 1
-    return size * (2 * hidden + inner / layout.tp + 2 * others * max(1, kv_heads / layout.tp) * head_size)
+    statistics = 4 * (heads / layout.tp + 4)  # each head's log-sum-exp, and each norm's scale
+    return statistics + size * (2 * hidden + inner / layout.tp + 2 * others * max(1, kv_heads / layout.tp) * head_size)

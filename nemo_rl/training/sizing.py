@@ -132,13 +132,14 @@ class Sizing:
         if error.units <= 1:
             raise RunError(
                 f"the {what}, which cannot be cut because it holds one sample or pair; set "
-                f"{policy.key('activation_checkpointing')}=true, lower max_total_sequence_length or use more workers"
+                f"{policy.key('activation_checkpointing')}=true, lower max_total_sequence_length or use more workers. "
+                f"torch says: {error.report}"
             ) from error
         if not error.recovered:
             smaller = tokens if policy.token_budget else error.units // 2
             raise RunError(
                 f"the {what}, and the step cannot be done again because other workers may be waiting in a collective "
-                f"or FSDP cannot be reset; resume with its {self._key(gradient)}={smaller}"
+                f"or FSDP cannot be reset; resume with its {self._key(gradient)}={smaller}. torch says: {error.report}"
             ) from error
         logger.warning("The %s. The pass is done again from its start, with at most %d in each.", what, tokens)
         self._budgets[gradient] = replace(self.budget(gradient), tokens=tokens)

@@ -49,12 +49,13 @@ class Inference:
 class OutOfMemory(RunError):
     """A worker ran out of memory in a micro-batch of so many tokens and units, with or without a gradient.
 
-    If it has `recovered`, it has dropped what the pass left and can be called again.
+    If it has `recovered`, it has dropped what the pass left and can be called again. `report` is torch's message.
     """
 
-    def __init__(self, tokens: int, units: int, gradient: bool, recovered: bool) -> None:
-        super().__init__(tokens, units, gradient, recovered)  # from which pickle builds it again
+    def __init__(self, tokens: int, units: int, gradient: bool, recovered: bool, report: str) -> None:
+        super().__init__(tokens, units, gradient, recovered, report)  # from which pickle builds it again
         self.tokens, self.units, self.gradient, self.recovered = tokens, units, gradient, recovered
+        self.report = report
 
     def __str__(self) -> str:
-        return f"a worker ran out of memory in a micro-batch of {self.tokens} tokens"
+        return f"a worker ran out of memory in a micro-batch of {self.tokens} tokens: {self.report}"

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,7 @@ from nemo_rl.cluster import progress, sizes, transfer
 from nemo_rl.cluster.devices import release_cache
 from nemo_rl.cluster.held import Held
 from nemo_rl.durable import Fingerprint
+from nemo_rl.errors import one_line
 from nemo_rl.models import lora
 from nemo_rl.models.parallel.local import local
 from nemo_rl.objectives.interface import Denominator, Head, Loss, Reader
@@ -218,16 +219,21 @@ class Worker(ABC):
             objective = finish(index, work, outputs)
             return objective if self.mesh.last_stage else outputs["hidden"]
 
-        with suppress(torch.OutOfMemoryError), torch.set_grad_enabled(backward):
-            run_schedule(self.mesh, len(micro_batches), lambda i: self.forward.boundary(prepare(i)), forward, backward)
-            return
+        def boundary(index: int) -> Tensor:
+            return self.forward.boundary(prepare(index))
+
+        try:
+            with torch.set_grad_enabled(backward):
+                return run_schedule(self.mesh, len(micro_batches), boundary, forward, backward)
+        except torch.OutOfMemoryError as error:
+            report = one_line(str(error), 400)
         # Only now, with the error and its frames gone, can the pass's tensors be freed. Other ranks would be waiting
         # in a collective that this one has left, and NCCL has no way back from that.
         recovered = dist.get_world_size() == 1 and self.abandon_pass()
         gc.collect()
         release_cache(self.device)
         micro = max(begun[-self.mesh.stages :], key=lambda micro: micro.tokens)  # a pipeline has several under way
-        raise OutOfMemory(micro.tokens, len(micro.batch.units()), backward, recovered)
+        raise OutOfMemory(micro.tokens, len(micro.batch.units()), backward, recovered, report)
 
     # Updates.
 

@@ -62,8 +62,8 @@ def relabel(graph):
 
 
 def saved_bytes(graph, tokens):
-    """For each token, what a forward graph returns for the backward pass. The layer's own output is the next one's."""
-    outputs = [node.meta["val"] for node in graph.graph.output_node().args[0][1:]]
+    """For each token, what a forward graph makes and returns: its output, and what the backward pass needs."""
+    outputs = [node.meta["val"] for node in graph.graph.output_node().args[0] if node.op != "placeholder"]
     tensors = [x for x in outputs if isinstance(x, FakeTensor) and isinstance(x.numel(), torch.SymInt)]
     storages = {x.untyped_storage()._cdata: x.untyped_storage().nbytes().node.hint for x in tensors}
     return sum(storages.values()) / tokens

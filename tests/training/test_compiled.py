@@ -24,7 +24,7 @@ from nemo_rl.training import fused_head, memory
 from nemo_rl.training.backends.automodel import trials
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
-from tests.training import fast, layouts, oracle
+from tests.training import fast, layouts, oracle, test_vision
 from tests.training.test_parity import assert_parity
 
 nightly = pytest.mark.nightly
@@ -128,6 +128,18 @@ def test_the_attention_layers_of_a_hybrid_model_are_compiled(tiny_model, caplog)
         assert_parity(tiny_model("qwen3_5", head_dim=16))
     assert sum("linear(" in text for text in on_cpu.graphs()) == 2
     assert caplog.text.count("linear attention runs on each sample") == 1
+    assert "In a trial" not in caplog.text
+
+
+@nightly
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+def test_images_that_attend_both_ways_or_have_positions_on_several_axes(
+    tiny_vlm, tmp_path, monkeypatch, caplog, family
+):
+    monkeypatch.setattr(trials, "SMALLEST_HEAD", 8)  # only Triton has that limit
+    with fast.OnCpu() as on_cpu:
+        test_vision.assert_parity(family, tiny_vlm(family), LocalGroup("cpu"), tmp_path, {})
+    assert on_cpu.graphs() and all("linear(" in text for text in on_cpu.graphs())
     assert "In a trial" not in caplog.text
 
 

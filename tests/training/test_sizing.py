@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nemo_rl.cli.main import main
 from nemo_rl.cluster import sizes
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.start import start_cluster
@@ -224,3 +225,14 @@ def test_on_cuda_a_step_that_really_runs_out_of_memory_is_done_again(tiny_model,
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "ran out of memory" in caplog.text
     assert oracle.worst_error(oracle.gathered(trainer, "gradients"), expected[1])[0] < 0.1
+
+
+def test_check_says_when_the_gpu_will_decide_and_what_its_estimate_is_for(tiny_model, capsys):
+    def report(*overrides):
+        main(["check", "--config", "examples/configs/quickstart.yaml", f"policy.model_name={tiny_model()}", *overrides])
+        return " ".join(capsys.readouterr().out.split())
+
+    unset = "policy.sequence_packing.train_mb_tokens=null"
+    assert "at most 32768 tokens, on one worker Size them from the GPU's free" in report("cluster.device=cuda", unset)
+    for fixed in (report("cluster.device=cuda"), report("cluster.device=cpu", unset)):
+        assert "in micro-batches of at most" in fixed and "free memory" not in fixed
