@@ -1,4 +1,4 @@
-"""Failures that the command line reports in a few lines, with no traceback, and how messages quote text."""
+"""The exceptions that the command line reports without a traceback, and helpers that quote text in messages."""
 
 
 class UserError(Exception):
@@ -6,22 +6,23 @@ class UserError(Exception):
 
 
 class RunError(Exception):
-    """A run that cannot go on although its input was sound: a dead worker, a diverged model, a full disk."""
+    """A run cannot continue although its input was valid, as after a dead worker, divergence or a full disk."""
 
 
 class UnavailableError(UserError):
-    """A model, tokenizer or dataset on the Hub that may well exist, but that this machine cannot fetch."""
+    """A model, tokenizer or dataset may well exist on the Hub, but this machine cannot fetch it."""
 
 
 def printable(text: str) -> str:
-    """Text from a model or a data file, with nothing left that a terminal would obey."""
+    """Escape the control characters in text from a model or a data file, so that a terminal cannot act on them."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def shortened(text: str, limit: int) -> str:
-    """Both ends of a text that is longer than `limit`."""
+    """Replace the middle of a text that is longer than `limit` characters with an ellipsis."""
     return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-(limit // 2) :]}"
 
 
 def one_line(text: str, limit: int) -> str:
+    """Make a text safe to print on one line, with about `limit` characters at most."""
     return shortened(printable(text).replace("\n", "\\n"), limit)

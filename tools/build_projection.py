@@ -13,7 +13,7 @@ from nemo_rl.errors import UserError
 
 
 def _tokenizer(name: str, template: str) -> object:
-    """The template matters, since it says which token ends a turn."""
+    """Load a tokenizer with the recipe's chat template, which decides the token that ends a turn."""
     tokenizer = {"chat_template": None if template == "null" else template}
     return load_tokenizer(PolicyConfig.model_validate({"model_name": name, "tokenizer": tokenizer}))
 

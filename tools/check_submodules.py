@@ -17,6 +17,7 @@ def git(folder: Path | str, *arguments: str) -> str:
 
 
 def pins(root: Path, revision: str) -> dict[str, str]:
+    """Return the commit of each submodule at `revision`, by path."""
     entries = (line.split(None, 3) for line in git(root, "ls-tree", "-r", "-z", revision).split("\0") if line)
     return {path: commit for _, kind, commit, path in entries if kind == "commit"}
 
@@ -28,7 +29,7 @@ def url(root: Path, revision: str, path: str) -> str:
 
 
 def faults(root: Path, base: str, head: str) -> Iterator[str]:
-    """Nothing is fetched unless a pin has moved."""
+    """Yield a message for each pin that did not move forward. Nothing is fetched unless a pin has moved."""
     before = pins(root, base)
     for path, new in pins(root, head).items():
         if (old := before.get(path, new)) == new:

@@ -28,6 +28,8 @@ STEPS_PER_KILL, SPARE_STEPS = 5, 12
 
 @dataclass
 class Result:
+    """One trial's number of steps, how many of its kills came during a save, and what went wrong."""
+
     steps: int
     during_saves: int = 0
     problems: list[str] = field(default_factory=list)
@@ -38,7 +40,7 @@ def steps_shown(process: Process) -> list[int]:
 
 
 def kill(run: TinyRun, process: Process, step: int, aim_at_save: bool, draw: random.Random) -> None:
-    """Within a step's time of `step`, or soon after the next save has begun."""
+    """Send SIGKILL about one step's time after `step` or, with `aim_at_save`, soon after the next save begins."""
     process.until(lambda: "validation" in process.output or steps_shown(process))
     process.family()
     process.until(lambda: max(steps_shown(process), default=0) >= step)
@@ -51,7 +53,7 @@ def kill(run: TinyRun, process: Process, step: int, aim_at_save: bool, draw: ran
 def trial(
     folder: Path, model: str, algorithm: str, workers: int, kills: int, seed: int, overrides: Sequence[str] = ()
 ) -> Result:
-    """One run that is killed `kills` times, against one that is not."""
+    """Kill and restart one run `kills` times, and compare its end with that of an unbroken run."""
     draw = random.Random(f"{seed} {algorithm} {workers}")
     result = Result(kills * STEPS_PER_KILL + SPARE_STEPS)
     unbroken, broken = (TinyRun(folder / name, algorithm, model, result.steps, workers) for name in ("whole", "killed"))

@@ -29,12 +29,12 @@ def project(root: Path) -> dict[str, Any]:
 
 
 def back_ends(root: Path) -> dict[str, list[str]]:
-    """The extras that are worker environments."""
+    """Return the requirements of each extra that is a worker environment."""
     return {name: own for name, own in project(root)["project"]["optional-dependencies"].items() if name != "loggers"}
 
 
 def locked(root: Path) -> list[str]:
-    """One constraint for each package of uv.lock."""
+    """Return one constraint for each package in uv.lock."""
     versions: dict[str, list[str]] = {}
     for package in tomllib.loads((root / "uv.lock").read_text())["package"]:
         if "registry" in package["source"]:
@@ -50,13 +50,14 @@ def pinned(root: Path) -> list[str]:
 
 
 def drift(root: Path) -> list[str]:
+    """List the differences between uv.lock and the committed constraints."""
     lock, pins = set(locked(root)), set(pinned(root))
     unpinned = [f"{pin} is in uv.lock but not pinned" for pin in sorted(lock - pins)]
     return unpinned + [f"{pin} is pinned but not in uv.lock" for pin in sorted(pins - lock)]
 
 
 def disagreements(root: Path) -> Iterator[str]:
-    """Where a worker environment's list breaks its extra, the project's dependencies or the constraints."""
+    """Yield each way in which a worker environment's list breaks its extra, the dependencies or the constraints."""
     declared = project(root)["project"]
     constraints = {(parsed := Requirement(pin)).name: parsed for pin in pinned(root)}
     for extra, own in back_ends(root).items():

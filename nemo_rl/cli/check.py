@@ -35,7 +35,7 @@ _TO_SAVE_MEMORY = {
 
 
 def check(path: str, overrides: Sequence[str]) -> None:
-    """Print the report, then raise `ConfigError` if there are problems."""
+    """Print what the recipe would do, its data and its memory estimate. Then raise `ConfigError` if it has problems."""
     try:
         loaded = load_recipe(path, overrides, SCHEMAS[command_of(path, overrides)])
         recipe, hints, problems = loaded.recipe, loaded.hints, []

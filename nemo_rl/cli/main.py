@@ -53,7 +53,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a mistake in the input, 1 for a run that failed and 130 after Ctrl-C."""
+    """Run a command and return its exit status: 2 for bad input, 1 for a failed run and 130 after Ctrl-C."""
     root = parser()
     arguments, rest = root.parse_known_args(argv)  # argparse takes overrides from one side of an option only
     if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:

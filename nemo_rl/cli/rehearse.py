@@ -1,4 +1,4 @@
-"""`--rehearse`: a few real steps of any recipe, with a tiny model and generated data, a save and a resume."""
+"""`--rehearse`: takes a few real steps of a recipe on a tiny model and generated data, with a save and a resume."""
 
 import importlib
 import itertools
@@ -29,7 +29,7 @@ from nemo_rl.training.trainer import training_extra
 
 
 def rehearse(command: str, config_path: str | Path, overrides: Sequence[str]) -> Path:
-    """Returns the run's folder. All that a rehearsal writes is in a new `rehearsal_NNN` under `logger.log_dir`."""
+    """Rehearse a recipe in a new `rehearsal_NNN` folder under `logger.log_dir`, and return the run's log folder."""
     recipe = load_recipe(config_path, overrides, RECIPES[command]).recipe
     if problems := _problems_at_full_size(recipe):
         raise ConfigError(problems)
@@ -58,7 +58,7 @@ def rehearse(command: str, config_path: str | Path, overrides: Sequence[str]) ->
 
 
 def _problems_at_full_size(recipe: Recipe) -> list[str]:
-    """Those that shrinking would hide, such as a tensor-parallel size that does not divide the real heads."""
+    """List the problems that shrinking would hide, such as a TP size that does not divide the real heads."""
     policy, workers = recipe.policy, placement.plan(recipe.cluster, colocation(recipe))
     config = shapes.stand_in(policy) or load_config(policy)
     problems = layout.problems(policy, workers.training_workers, config) + optimizer.problems(policy)

@@ -1,4 +1,4 @@
-"""`nemo-rl suite`: runs recipes, and holds their metrics to their expectations, a baseline and their twins."""
+"""`nemo-rl suite`: runs recipes, and checks their metrics against bounds, a baseline and equivalent recipes."""
 
 import argparse
 import json
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Returns 1 if any check fails."""
+    """Run the chosen cases and write the summaries. Return the exit status, which is 1 if any check fails."""
     cases = _chosen(arguments)
     if arguments.list:
         console.print("\n".join(case.name for case in cases))
@@ -110,7 +110,7 @@ def _read_baseline(file: Path, needed: bool) -> Baseline:
 
 
 def _write_baseline(file: Path, baseline: Baseline) -> None:
-    """A line for each run, so that a diff shows which have changed."""
+    """Write the baseline with one line for each run, so that a diff shows which runs have changed."""
     rounded = json.loads(json.dumps(baseline), parse_float=lambda text: float(f"{float(text):.6g}"))
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("{\n" + ",\n".join(f"{json.dumps(n)}: {json.dumps(rounded[n])}" for n in sorted(rounded)) + "\n}\n")

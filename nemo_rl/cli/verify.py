@@ -1,4 +1,4 @@
-"""`nemo-rl verify`: one step on the recipe's back end and layout, against the same on one plain Automodel worker."""
+"""`nemo-rl verify`: compares one step on the recipe's back end and layout with one on a single Automodel worker."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -42,7 +42,7 @@ EXAMPLES, SAMPLES, NEW_TOKENS = 8, 4, 32
 
 @dataclass(frozen=True)
 class Comparison:
-    """`errors` lists the parts in the order in which they are computed."""
+    """The errors of one kind of quantity, such as gradients, by name and in the order of their computation."""
 
     title: str
     errors: dict[str, float]
@@ -90,6 +90,7 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
 
 
 def _cut(policy: PolicyConfig, layers: int) -> None:
+    """Override the model's config so that it has only its first `layers` layers."""
     config = load_config(policy)
     if not 1 <= layers <= (depth := quirks.setting(config, "num_hidden_layers")):
         raise UserError(f"--layers {layers}: the model has {depth} layers; use 1 to {depth}")
@@ -107,7 +108,7 @@ def _cut(policy: PolicyConfig, layers: int) -> None:
 
 
 def _step(run: Run[Any], ours: MeshTrainer, single: MeshTrainer) -> tuple[Batch, Loss]:
-    """A small batch of the recipe's own data, and its loss."""
+    """Build a small batch of the recipe's own data, and the loss to compare on it."""
     recipe, examples = run.recipe, run.data.train.usable(EXAMPLES)
     if isinstance(recipe, RMRecipe):
         loss, prepare = rm.objective(recipe)
@@ -125,7 +126,7 @@ def _step(run: Run[Any], ours: MeshTrainer, single: MeshTrainer) -> tuple[Batch,
 
 
 def _rollout(run: Run[RolloutRecipe], ours: MeshTrainer, prompts: list[Any]) -> tuple[Batch, Loss]:
-    """Sampled with weights refitted from the layout. Advantages are made up, so that none is zero."""
+    """Sample a batch with weights refitted from the sharded trainer. Its advantages are random, so none is zero."""
     policy, cfg = run.recipe.policy, run.recipe.policy.generation
     beside = ours.weights() if cfg.colocated.enabled else None
     requests = [
@@ -154,6 +155,7 @@ def _relative(ours: Tensor, expected: Tensor, floor: float = 1e-30) -> float:
 
 
 def _compare(ours: MeshTrainer, single: MeshTrainer, batch: Batch, loss: Loss) -> list[Comparison]:
+    """Compare the two trainers' module outputs, head outputs, loss and gradients, and the sampler's log-probs."""
     expected_trace = {}
     for name, tokens, trace in single.trace(batch, loss.head):
         expected_trace.setdefault(name, torch.zeros(len(batch.mask)))[tokens] = trace

@@ -1,4 +1,4 @@
-"""Reads the schema's classes: their keys, the types that those admit and their defaults."""
+"""Inspects the schema's pydantic classes for their keys, types and defaults."""
 
 from collections.abc import Iterator
 from types import UnionType
@@ -9,12 +9,12 @@ from pydantic.fields import FieldInfo
 
 
 def fields_of(section: type[BaseModel]) -> dict[str, FieldInfo]:
-    """By the name that a recipe uses."""
+    """Return a section's fields by the names that a recipe uses for them."""
     return {field.alias or name: field for name, field in section.model_fields.items()}
 
 
 def options(annotation: Any) -> list[Any]:
-    """The members of a union, without their constraints."""
+    """Return the members of a union type without their constraints. Any other type gives a list of one."""
     if isinstance(annotation, TypeAliasType):
         return options(annotation.__value__)
     if get_origin(annotation) is Annotated:
@@ -25,16 +25,17 @@ def options(annotation: Any) -> list[Any]:
 
 
 def sections(annotation: Any) -> list[type[BaseModel]]:
+    """Return the section classes among the members of a type."""
     return [option for option in options(annotation) if isinstance(option, type) and issubclass(option, BaseModel)]
 
 
 def item_type(annotation: Any, container: type) -> Any:
-    """The type of the items, if the annotation admits a `container` (list or dict). Else None."""
+    """Return the type of the items if the annotation admits a `container` (list or dict), and otherwise None."""
     return next((get_args(option)[-1] for option in options(annotation) if get_origin(option) is container), None)
 
 
 def walk(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key, sections included. A name that the user chooses stands as `<name>`."""
+    """Yield every dotted key with its field, sections included. A name that the user chooses appears as `<name>`."""
     for name, field in fields_of(section).items():
         yield prefix + name, field
         children = sections(field.annotation) + sections(item_type(field.annotation, list))
@@ -45,7 +46,7 @@ def walk(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fiel
 
 
 def defaults_of(section: type[BaseModel]) -> dict[str, Any]:
-    """The default of each key that has one, as plain data."""
+    """Return the default of each key that has one, as nested dicts."""
     tree = {}
     for name, field in fields_of(section).items():
         if not field.is_required():

@@ -19,33 +19,34 @@ _REPLACE = "_override_"
 
 
 def read(path: Path) -> dict[str, Any]:
-    """A file or a bundled recipe, merged over its `defaults:`, with interpolations left as they are written."""
+    """Read a file or a bundled recipe and merge it over its `defaults:`, leaving interpolations unresolved."""
     return _without_markers(_inherit(bundled.locate(str(path)), (), {}))
 
 
 def merge(base: Any, over: Any) -> Any:
-    """Mappings merge deeply, unless `over` has `_override_: true`. Anything else replaces."""
+    """Merge `over` onto `base`. Mappings merge deeply unless `over` has `_override_: true`; all else replaces."""
     if not isinstance(base, dict) or not isinstance(over, dict) or over.get(_REPLACE) is True:
         return over
     return base | {key: merge(base.get(key), value) for key, value in over.items()}
 
 
 def leaves(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Each value that is not a mapping, by its dotted key."""
+    """Flatten nested mappings into one mapping from dotted keys to values."""
     flat = {}
     for name, value in tree.items():
         flat |= leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat
 
 
-def _inherit(path: Path, heirs: tuple[Path, ...], done: dict[Path, dict[str, Any]]) -> dict[str, Any]:
+def _inherit(path: Path, chain: tuple[Path, ...], done: dict[Path, dict[str, Any]]) -> dict[str, Any]:
+    """Read a file with its bases. `chain` lists the files that inherit from it, and `done` caches those read."""
     if not path.is_file():
-        source = f"{heirs[-1]}: `defaults` names {path}, but there" if heirs else "There"
+        source = f"{chain[-1]}: `defaults` names {path}, but there" if chain else "There"
         raise UserError(f"{source} is no recipe file {path.absolute()}{bundled.advice(path)}")
-    if any(path.samefile(heir) for heir in heirs):
-        raise UserError(f"`defaults` goes round in a circle: {' -> '.join(map(str, (*heirs, path)))}")
-    if len(heirs) > MAX_DEPTH:
-        raise UserError(f"{heirs[0]}: `defaults` goes more than {MAX_DEPTH} files deep")
+    if any(path.samefile(earlier) for earlier in chain):
+        raise UserError(f"`defaults` goes round in a circle: {' -> '.join(map(str, (*chain, path)))}")
+    if len(chain) > MAX_DEPTH:
+        raise UserError(f"{chain[0]}: `defaults` goes more than {MAX_DEPTH} files deep")
     if path.resolve() not in done:
         own = _parse(path)
         own = map_text(bundled.anchored, own) if path.resolve().is_relative_to(bundled.EXAMPLES) else own
@@ -55,7 +56,7 @@ def _inherit(path: Path, heirs: tuple[Path, ...], done: dict[Path, dict[str, Any
         for base in bases:
             if not isinstance(base, str):
                 raise UserError(f"{path}: `defaults` holds {base!r}; write a path or a list of paths")
-            merged = merge(merged, _inherit(bundled.locate(base, path.parent), (*heirs, path), done))
+            merged = merge(merged, _inherit(bundled.locate(base, path.parent), (*chain, path), done))
         done[path.resolve()] = merge(merged, own)
     return done[path.resolve()]
 
@@ -84,7 +85,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _check_shape(path: Path, content: bytes) -> None:
-    """Looks at the flat stream of events first, since all that comes after recurses into the nesting."""
+    """Check the top level and the depth from YAML's flat event stream, before anything recurses into the file."""
     depth = 0
     for event in yaml.parse(content, yaml.CSafeLoader):
         where = f"{path}:{event.start_mark.line + 1}"

@@ -1,4 +1,4 @@
-"""Resolves `${...}`."""
+"""Resolves the `${...}` interpolations of a recipe with OmegaConf."""
 
 import operator
 import re
@@ -17,7 +17,7 @@ _FAILED = object()
 
 
 def resolve(tree: dict[str, Any], defaults: dict[str, Any], problems: dict[str, str]) -> dict[str, Any]:
-    """`tree` with its interpolations resolved. A key that cannot be is left out and entered in `problems`."""
+    """Return `tree` with its interpolations resolved. A key that fails is left out and recorded in `problems`."""
     for name, function in _RESOLVERS.items():
         OmegaConf.register_resolver(name, _on_numbers(name, function), replace=True)
     # Defaults come in only where the recipe alone fails: a section copied by `${data.train}` must not gain keys.
@@ -49,7 +49,7 @@ def resolve(tree: dict[str, Any], defaults: dict[str, Any], problems: dict[str, 
 
 
 def escape(tree: dict[str, Any]) -> dict[str, Any]:
-    """The inverse for resolved values: text that holds `${` is written so that it resolves to itself."""
+    """Escape each `${` in a resolved recipe, so that resolving it again gives the same values."""
     return map_text(lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), tree)
 
 

@@ -1,7 +1,7 @@
-"""NeMo-RL's keys that the schema lacks, and what becomes of each.
+"""The rules for those of NeMo-RL's keys that the schema lacks, and other tables that validation reads.
 
-The schema is consulted first, so a key is implemented by adding it there and removing its rule. A null value never
-asks for anything, whatever its rule, and nor does a key of a section that has `enabled: false`.
+The schema is consulted first, so to implement a key, add it there and remove its rule here. Whatever its rule, a key is
+accepted and ignored if it is null or its section has `enabled: false`.
 """
 
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 
 @dataclass(frozen=True)
 class Hint:
-    """Tunes speed or memory and cannot change results: accepted and listed."""
+    """The key tunes speed or memory and cannot change results. It is ignored, and `nemo-rl check` lists it."""
 
 
 class Only:
-    """Asks for something that is not built, unless it has one of these do-nothing values."""
+    """The key belongs to a feature that is not built. It is accepted only with one of `values`, which do nothing."""
 
     def __init__(self, *values: Any) -> None:
         self.values = values
@@ -24,17 +24,20 @@ class Only:
 
 @dataclass(frozen=True)
 class Under:
-    """Inert, with all that it holds, unless the key `switch` is on: true or set, or else equal to `on`."""
+    """The key, with all below it, belongs to a feature that is not built, and is ignored while that is off.
+
+    The recipe is refused if the key `switch` equals `on` or, where `on` is None, if it is true or set.
+    """
 
     switch: str
     on: str | None = None
     off: Any = False
-    """The value to suggest."""
+    """The value of `switch` that the error message suggests."""
 
 
 @dataclass(frozen=True)
 class Same:
-    """A second name for `key`: inert while the two agree."""
+    """The key is another name for `key`, and is accepted if the two have the same value."""
 
     key: str
 
@@ -281,7 +284,7 @@ READ_WHEN: dict[str, tuple[str, tuple[Any, ...]]] = {
     f"policy.megatron_cfg.{name}": ("policy.megatron_cfg.enabled", (True, "true", "True"))
     for name in {*MegatronConfig.model_fields, "distributed_data_parallel_config", "env_vars"} - {"enabled"}
 }
-"""Sections of the schema that are inert, with all that they hold, unless another key has one of these values."""
+"""Keys of the schema that are ignored, with all below them, unless another key has one of the given values."""
 
 MEANS_NULL: dict[str, tuple[int, ...]] = {
     "policy.generation.top_k": (-1, 0),
@@ -290,7 +293,7 @@ MEANS_NULL: dict[str, tuple[int, ...]] = {
     "generation.top_k": (-1, 0),
     "generation.num_prompts_per_step": (-1,),
 }
-"""Other ways in which NeMo-RL's recipes switch a key of the schema off."""
+"""Values with which NeMo-RL's recipes switch a key off. They are read as null."""
 
 TRL_NAMES = {
     name: keys.split()
@@ -329,7 +332,7 @@ TRL_NAMES = {
     }.items()
     for name in names.split()
 }
-"""What to suggest for TRL's names, wherever they stand: the first of these keys that the recipe's schema has."""
+"""The keys to suggest for each of TRL's argument names. The first that the recipe's schema has is used."""
 
 NUMERIC = ("policy.optimizer.kwargs", "policy.scheduler.kwargs")
-"""Untyped mappings in which text such as "1e-6" is a number."""
+"""Untyped mappings in which text such as "1e-6" is read as a number."""

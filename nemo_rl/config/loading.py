@@ -1,4 +1,4 @@
-"""From a file and overrides to a checked recipe."""
+"""Loads a recipe: reads its files, applies the overrides, resolves interpolations and validates the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,17 +17,17 @@ from nemo_rl.errors import UserError
 type AnyRecipe = Recipe | EvalRecipe
 
 SCHEMAS: dict[str, type[AnyRecipe]] = {**RECIPES, "eval": EvalRecipe}
-"""By the name of the command, which is also that of its own section. The two distillations share one."""
+"""The recipe class of each command. Its section has the same name, except that both distillations share one."""
 
 
 class ConfigError(UserError):
-    """All that is wrong with a recipe."""
+    """Lists all the problems that were found in a recipe."""
 
     def __init__(self, problems: list[str], partial: AnyRecipe | None = None) -> None:
         super().__init__(problems, partial)
         self.problems = problems
         self.partial = partial
-        """The recipe with its bad keys at their defaults, for further checks. None if that makes no recipe."""
+        """The recipe with its bad keys at their defaults, for further checks, or None if none can be built."""
 
     def __str__(self) -> str:
         if len(self.problems) == 1:
@@ -37,18 +37,21 @@ class ConfigError(UserError):
 
 @dataclass(frozen=True)
 class Loaded[R: AnyRecipe]:
+    """A validated recipe, with the resolved YAML that it was built from."""
+
     recipe: R
     hints: list[str]
     """Keys that are accepted and have no effect here, since they only tune NeMo-RL's speed or memory."""
     resolved: dict[str, Any]
-    """What the files and overrides say, with nothing left to inherit or resolve. It loads to the same recipe."""
+    """The files and overrides merged, with nothing left to inherit or resolve. It loads to the same recipe."""
 
     def to_yaml(self) -> str:
-        """`resolved`, for `config.yaml`. PyYAML's own dump would leave text such as "1e3" to come back as a number."""
+        """Dump `resolved` for `config.yaml`. With PyYAML's dump, text such as "1e3" would come back as a number."""
         return OmegaConf.to_yaml(self.resolved)
 
 
 def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe_class: type[R]) -> Loaded[R]:
+    """Load a recipe as `recipe_class`, or raise a `ConfigError` that lists all its problems."""
     defaults = fields.defaults_of(recipe_class)
     tree, problems = _read(path, overrides, defaults)
     tree = interpolation.resolve(tree, defaults, problems)
@@ -66,14 +69,14 @@ def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe
 
 
 def algorithm_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
-    """`command_of`, for a recipe that has to train."""
+    """Return `command_of` for a training recipe, and refuse an eval recipe."""
     if (command := command_of(path, overrides)) not in RECIPES:
         raise ConfigError([f"{path} is a recipe for `{command}`, which trains nothing; name a training recipe"])
     return command
 
 
 def command_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
-    """The command whose section the recipe has. With none, its shape tells."""
+    """Return the command that a recipe is for, judging by its algorithm's section or else by its other sections."""
     tree, _ = _read(path, overrides, {})  # `load_recipe` reports bad overrides, together with the rest
     found = [name for name in SCHEMAS if name in tree]
     found = [name for name in found if tree[name] is not None] or found

@@ -1,4 +1,4 @@
-"""Command-line overrides in Hydra's grammar. Hydra itself cannot be installed beside OmegaConf 2.4."""
+"""Applies command-line overrides in Hydra's grammar. Hydra itself cannot be installed beside OmegaConf 2.4."""
 
 import re
 from typing import Any
@@ -16,7 +16,7 @@ _ABSENT = object()
 
 
 def apply(tree: dict[str, Any], override: str, defaults: dict[str, Any]) -> None:
-    """Changes `tree` in place. Unlike in Hydra, `a.b=1` may set a key that the files lack, since it has a default."""
+    """Apply one override to `tree`, in place. Unlike in Hydra, `a.b=1` may set a key that the files lack."""
     match = _OVERRIDE.fullmatch(override)
     if not match or (match[3] is None and match[1] != "~"):
         raise UserError(f"`{override}` is not an override; write key=value with no spaces, or ~key to remove one")
@@ -38,7 +38,7 @@ def apply(tree: dict[str, Any], override: str, defaults: dict[str, Any]) -> None
 
 
 def _locate(tree: dict[str, Any], key: str, create: bool) -> tuple[Any, Any]:
-    """The mapping or list that holds `key`, and its name or position there."""
+    """Return the mapping or list that holds `key`, and the key's name or index in it."""
     names = re.findall(r"[\w-]+", key)
     holder: Any = tree
     slot: Any = names[0]
@@ -61,7 +61,7 @@ def _locate(tree: dict[str, Any], key: str, create: bool) -> tuple[Any, Any]:
 
 
 class _Unresolved(GrammarVisitor):
-    """OmegaConf's grammar for a resolver's argument is Hydra's for a value. Interpolations are kept for later."""
+    """Parses a value with OmegaConf's grammar for resolver arguments, which is Hydra's, keeping `${...}` as text."""
 
     def visitInterpolation(self, ctx: Any) -> str:
         return ctx.getText()

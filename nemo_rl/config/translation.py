@@ -1,4 +1,4 @@
-"""What NeMo-RL's recipes say in other words than the schema's."""
+"""Rewrites the settings that NeMo-RL's recipes express differently from the schema."""
 
 import copy
 from typing import Any
@@ -10,7 +10,7 @@ _ADAM_HINTS = ("master_weights", "master_weight_dtype", "store_param_remainders"
 
 
 def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
-    """A copy of `tree` in the schema's terms. The keys that it leaves out are added to `hints`."""
+    """Return a copy of `tree` in the schema's terms, and add the keys that this leaves out to `hints`."""
     tree = copy.deepcopy(tree)
     for model in ("policy", "value"):
         _fused_adam(lookup(tree, f"{model}.optimizer"), f"{model}.optimizer", hints)
@@ -20,6 +20,7 @@ def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
 
 
 def _fused_adam(optimizer: Any, key: str, hints: list[str]) -> None:
+    """Replace Transformer Engine's `FusedAdam` by torch's fused AdamW or Adam."""
     name, kwargs = str(lookup(optimizer, "name")), lookup(optimizer, "kwargs") or {}
     if name.startswith("transformer_engine.") and name.endswith(".FusedAdam") and isinstance(kwargs, dict):
         hints += [f"{key}.kwargs.{hint}" for hint in _ADAM_HINTS if hint in kwargs]
@@ -30,7 +31,7 @@ def _fused_adam(optimizer: Any, key: str, hints: list[str]) -> None:
 
 
 def _leave_one_out(tree: dict[str, Any], hints: list[str]) -> None:
-    """NeMo-RL's bases pass `grpo`'s key on to the estimator's by interpolation, and some recipes set only that."""
+    """Move the estimator's `use_leave_one_out_baseline` to `grpo`. Some NeMo-RL recipes set only the former."""
     name, estimator = "use_leave_one_out_baseline", lookup(tree, "grpo.adv_estimator")
     if isinstance(estimator, dict) and (own := estimator.pop(name, None)) is not None:
         hints += [f"grpo.{name}"] * (tree["grpo"].get(name, own) != own)
@@ -38,7 +39,7 @@ def _leave_one_out(tree: dict[str, Any], hints: list[str]) -> None:
 
 
 def _async_rl(tree: dict[str, Any], hints: list[str]) -> None:
-    """The section of NeMo-RL's single controller, whose recipes set `grpo.async_grpo` to null."""
+    """Turn `async_rl`, the section of NeMo-RL's single controller, into `grpo.async_grpo` if that is null."""
     section, grpo = tree.get("async_rl"), tree.get("grpo")
     if isinstance(section, dict) and isinstance(grpo, dict) and grpo.get("async_grpo") is None:
         in_order = lookup(section, "sampler.name", "in_order") == "in_order"

@@ -1,4 +1,4 @@
-"""Keys and values of a recipe while it is still plain mappings and lists."""
+"""Helpers for a recipe in its plain form of nested mappings and lists, before it is validated."""
 
 import json
 import re
@@ -10,7 +10,7 @@ type Key = tuple[str | int, ...]
 
 
 KEY_START = r"(?<![\w/.=-])"
-"""Where a key can begin in a message. A path that only looks like one does not match."""
+"""A pattern for the places where a key can begin in a message. It excludes the middle of a file's path."""
 
 
 def dotted(key: Key) -> str:
@@ -18,6 +18,7 @@ def dotted(key: Key) -> str:
 
 
 def lookup(tree: Any, key: str, default: Any = None) -> Any:
+    """Return the value at a dotted key, or `default` if there is none."""
     for name in key.split("."):
         if not isinstance(tree, dict) or name not in tree:
             return default
@@ -26,7 +27,7 @@ def lookup(tree: Any, key: str, default: Any = None) -> Any:
 
 
 def map_text(function: Callable[[str], Any], node: Any) -> Any:
-    """A copy with `function` applied to each value that is text."""
+    """Return a copy of `node` with `function` applied to every string in it."""
     if isinstance(node, dict):
         return {name: map_text(function, value) for name, value in node.items()}
     if isinstance(node, list):
@@ -35,12 +36,16 @@ def map_text(function: Callable[[str], Any], node: Any) -> Any:
 
 
 def show(value: Any) -> str:
-    """A value as it is written in an override, cut short for a message."""
+    """Format a value as an override would spell it, shortened for a message."""
     is_word = isinstance(value, str) and value.isprintable() and value[:1].isalpha() and " " not in value
     text = value if is_word else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
 def in_keys_of(section: str, message: str, names: str = r"\w") -> str:
-    """Code that knows only of a policy names its keys. This names those of another model, of all that match `names`."""
+    """Rewrite `policy.<name>` in a message as `<section>.<name>`, for each name that matches `names`.
+
+    The model loader and the trainer name the policy's keys, even when they work on a teacher, a value or a reward
+    model.
+    """
     return re.sub(rf"{KEY_START}policy(?=\.({names}))", lambda _: section, message)

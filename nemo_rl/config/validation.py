@@ -20,15 +20,19 @@ _OFF = (None, False, "false", "False")
 _UNREAD = ("loss_fn", "env", "policy", "logger", "checkpointing")
 """Sections that only some commands have."""
 _DROP: Any = object()
-"""In place of a value that the recipe object is not to get, so that its key takes the default."""
+"""Replaces a value that is to be left out of the recipe, so that its key takes the default."""
 
 
 class Validation:
-    """`recipe` is built from the sound keys alone, and is None if those are too few."""
+    """Validates a resolved recipe on construction, and adds a message to `problems` for each bad key.
+
+    `recipe` is built from the valid keys alone, and is None if a required one is lacking. `hints` lists the keys that
+    were accepted and have no effect.
+    """
 
     def __init__(self, tree: dict[str, Any], schema: type[BaseModel], problems: dict[str, str]) -> None:
         self.problems = problems
-        """One message for each key."""
+        """The message for each bad key, by its dotted name."""
         self.hints: list[str] = []
         tree = translate(tree, self.hints)
         self._schema = schema
@@ -38,28 +42,28 @@ class Validation:
         self._used_environments = _environments_of({"train": data} if self._evaluating else data)
         self._used_environments.append(lookup(tree, "grpo.safe_rlhf.cost_env_name") or "cost")
         self._values = merge(fields.defaults_of(schema), tree)
-        sound = self._section(tree, schema, ())
-        self.recipe = None if sound is _DROP else schema.model_validate(sound)
+        valid = self._section(tree, schema, ())
+        self.recipe = None if valid is _DROP else schema.model_validate(valid)
 
     # Keys of the schema.
 
     def _section(self, node: dict[str, Any], section: type[BaseModel], key: Key) -> Any:
         known = fields.fields_of(section)
-        sound = {}
+        valid = {}
         for name, value in node.items():
             switch = keys.READ_WHEN.get(_pattern((*key, name)))
             if switch and lookup(self._values, switch[0]) not in switch[1]:
                 continue
             if name in known:
-                sound[name] = self._value(value, known[name].annotation, (*key, name))
+                valid[name] = self._value(value, known[name].annotation, (*key, name))
             elif section.model_config.get("extra") == "allow" and _pattern((*key, name)) not in self._rules:
-                sound[name] = value
+                valid[name] = value
             else:
-                self._foreign(value, (*key, str(name)))
+                self._outside_schema(value, (*key, str(name)))
         for name, field in known.items():
             if field.is_required() and node.get(name) is None and fields.sections(field.annotation):
-                sound[name] = self._value({}, field.annotation, (*key, name))  # to name the key that it lacks
-        return self._validate({name: value for name, value in sound.items() if value is not _DROP}, section, key)
+                valid[name] = self._value({}, field.annotation, (*key, name))  # to name the key that it lacks
+        return self._validate({name: value for name, value in valid.items() if value is not _DROP}, section, key)
 
     def _value(self, value: Any, annotation: Any, key: Key) -> Any:
         options, sections = fields.options(annotation), fields.sections(annotation)
@@ -81,24 +85,24 @@ class Validation:
         return None if value in keys.MEANS_NULL.get(_pattern(key), ()) else value
 
     def _environments(self, node: dict[str, Any], annotation: Any) -> dict[str, Any]:
-        """NeMo-RL's bases carry environments that no dataset uses, and those are inert."""
-        sound = {}
+        """Validate `env`, skipping the environments that no dataset uses, which NeMo-RL's base recipes carry."""
+        valid = {}
         for name, value in node.items():
             key = ("env", str(name))
             if dotted(key) in self._rules or not isinstance(value, dict | None):
-                self._foreign(value, key)
+                self._outside_schema(value, key)
             elif name in self._used_environments or lookup(value, "reward_function") or lookup(value, "class_path"):
-                sound[name] = self._value(value or {}, annotation, key)
+                valid[name] = self._value(value or {}, annotation, key)
                 if name not in self._used_environments:
                     advice = f"set {'data' if self._evaluating else 'data.default'}.env_name={name} to use it"
                     logging.getLogger(__name__).warning("No dataset is scored by env.%s; %s", name, advice)
-        return {name: value for name, value in sound.items() if value is not _DROP}
+        return {name: value for name, value in valid.items() if value is not _DROP}
 
-    def _validate(self, sound: dict[str, Any], section: type[BaseModel], key: Key) -> Any:
-        """Drops the keys that pydantic refuses. Inner sections have been through this already."""
+    def _validate(self, valid: dict[str, Any], section: type[BaseModel], key: Key) -> Any:
+        """Record and remove the keys that pydantic refuses. Nested sections have already been validated."""
         try:
-            section.model_validate(sound)
-            return sound
+            section.model_validate(valid)
+            return valid
         except UserError as error:
             return self._refuse(key, str(error))
         except ValidationError as error:
@@ -107,17 +111,18 @@ class Validation:
         for detail in sorted(details, key=lambda detail: (-len(detail["loc"]), detail["type"].endswith("_type"))):
             where = (*key, *detail["loc"][:1])
             if detail["type"] != "missing":
-                self._refuse(where, _message(where, sound.get(str(where[-1])) if detail["loc"] else _DROP, detail))
+                self._refuse(where, _message(where, valid.get(str(where[-1])) if detail["loc"] else _DROP, detail))
             elif not any(f"{other}.".startswith(f"{dotted(where)}.") for other in self.problems):
                 self._refuse(where, f"{dotted(where)} is missing, and has no default")
         refused = {detail["loc"][0] if detail["loc"] else None for detail in details}
-        if not refused <= sound.keys():
+        if not refused <= valid.keys():
             return _DROP
-        return self._validate({name: value for name, value in sound.items() if name not in refused}, section, key)
+        return self._validate({name: value for name, value in valid.items() if name not in refused}, section, key)
 
     # Keys that the schema lacks.
 
-    def _foreign(self, value: Any, key: Key) -> None:
+    def _outside_schema(self, value: Any, key: Key) -> None:
+        """Apply the rule for one of NeMo-RL's keys that the schema lacks, or refuse the key as unknown."""
         pattern = _pattern(key)
         section, _, last = pattern.rpartition(".")
         wider = (f"{section}.{last.partition('_')[0]}_*", f"{section}.*")
@@ -133,7 +138,7 @@ class Validation:
             self._refuse(key, self._unknown(key))
         elif isinstance(value, dict):
             for name, child in value.items():
-                self._foreign(child, (*key, str(name)))
+                self._outside_schema(child, (*key, str(name)))
         elif value is not None:
             self._refuse(key, f"{dotted(key)}={show(value)} should be a mapping of keys")
 
@@ -163,6 +168,7 @@ class Validation:
         return value == rule.on if rule.on else value not in _OFF
 
     def _unknown(self, key: Key) -> str:
+        """Return the message for an unknown key, which suggests the nearest known one."""
         pattern, name = _pattern(key), str(key[-1])
         if "." in name:
             return f"`{name}` is not a known key; in a file, nest each part of a dotted key under the one before"
@@ -191,7 +197,7 @@ class Validation:
 
 
 def _environments_of(data: Any) -> list[Any]:
-    """The names that a `data` section may be scored by. A named set that has its own environment shares its name."""
+    """List the environments that `data` may use. A named dataset's own environment has the dataset's name."""
     names = ["code", "countdown", "reasoning_gym"]  # sets of many names default to these
     for entry in (lookup(data, "train") or {}, lookup(data, "validation") or []):
         for dataset in entry if isinstance(entry, list) else [entry]:
@@ -202,7 +208,7 @@ def _environments_of(data: Any) -> list[Any]:
 
 
 def _pattern(key: Key) -> str:
-    """The key as the table writes it: with no positions in lists, and `<name>` for an environment's name."""
+    """Spell a key as the tables in `keys` do: without list indices, and with `<name>` for an environment's name."""
     names = [name for name in key if isinstance(name, str)]
     if len(names) > 2 and names[0] == "env":
         names[1] = "<name>"
@@ -212,6 +218,7 @@ def _pattern(key: Key) -> str:
 
 
 def _message(key: Key, value: Any, detail: Mapping[str, Any]) -> str:
+    """Turn one of pydantic's errors into a message that names the key and its value."""
     name = dotted(key)
     text = detail["msg"].removeprefix("Value error, ")
     if value is _DROP:  # a section's check of several keys together

@@ -1,4 +1,7 @@
-"""Matches two tokenizers' tokens by the text that they cover. It counts bytes: a token may hold half a character."""
+"""Aligns the tokens of two tokenizers by the text that they cover, for cross-tokenizer distillation.
+
+Offsets are counted in bytes, because a token may hold only part of a character.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,9 +15,9 @@ from nemo_rl.data.templates import QUESTION, Template, common_length
 from nemo_rl.errors import UserError
 
 SPECIAL = b"\xff<"
-"""Begins a special token's bytes. No UTF-8 does."""
+"""The prefix of a special token's bytes. It is not valid UTF-8, so no ordinary text can match a special token."""
 END = SPECIAL + b"end>"
-"""The bytes of every token that ends a text or a turn, whatever its name."""
+"""The bytes given to every token that ends a text or a turn, so that these match whatever they are called."""
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
@@ -23,7 +26,7 @@ _WORD = re.compile(rb"[A-Za-z]+|.", re.DOTALL)
 
 
 def token_bytes(tokenizer: Any) -> list[bytes]:
-    """The text of each token, by id."""
+    """Return the bytes that each token stands for, indexed by id, for a byte-level BPE or SentencePiece tokenizer."""
     decoder = str(tokenizer.backend_tokenizer.decoder) if tokenizer.is_fast else ""
     if "ByteLevel" not in decoder and "▁" not in decoder:
         raise UserError(
@@ -51,16 +54,16 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
 
 
 def align(student: Sequence[bytes], teacher: Sequence[bytes]) -> list[tuple[int, int]]:
-    """The indices of the tokens that begin at the same place in the text, in order.
+    """Return the (student index, teacher index) pairs of tokens that begin at the same place in the text, in order.
 
-    The two texts may differ here and there, since templates and normalisers do. Tokens there are left out.
+    The two texts may differ in places, because chat templates and normalisers do. Tokens in those places are left out.
     """
     ours, theirs = (
         {start: index for index, start in enumerate(accumulate(map(len, side[:-1]), initial=0)) if side and side[index]}
         for side in (student, teacher)
     )
     pairs = []
-    for first, second, size in _same_stretches(b"".join(student), b"".join(teacher)):
+    for first, second, size in _matching_blocks(b"".join(student), b"".join(teacher)):
         for offset in range(size):
             i, j = ours.get(first + offset), theirs.get(second + offset)
             if i is not None and j is not None and offset + min(len(student[i]), len(teacher[j])) <= size:
@@ -68,8 +71,11 @@ def align(student: Sequence[bytes], teacher: Sequence[bytes]) -> list[tuple[int,
     return pairs
 
 
-def _same_stretches(first: bytes, second: bytes) -> Iterator[tuple[int, int, int]]:
-    """(start in one, start in the other, length). Usually one text begins with the other, and nothing is searched."""
+def _matching_blocks(first: bytes, second: bytes) -> Iterator[tuple[int, int, int]]:
+    """Yield (start in `first`, start in `second`, length) for each stretch of bytes that the two texts share.
+
+    Usually one text begins with the other, so that nothing is left to search after their common prefix.
+    """
     same = common_length(first, second)
     yield 0, 0, same
     words = _WORD.findall(first, same), _WORD.findall(second, same)

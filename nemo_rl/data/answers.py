@@ -1,4 +1,4 @@
-"""A reference answer as text. Scorer processes import this too, so it needs only the standard library."""
+"""Extracts reference answers as text. Scorer processes import this module, so it uses only the standard library."""
 
 import json
 import re
@@ -8,7 +8,10 @@ _FINAL_ANSWER = re.compile(r"####\s*(-?[\d.,/]+)\s*\Z")
 
 
 def answer_text(value: Any) -> str | None:
-    """A number as it was typed, a structure as JSON, or what follows a closing `####`. None if there is nothing."""
+    """Return a ground-truth value as text, or None if it is empty.
+
+    A number keeps its spelling, a list or a mapping becomes JSON, and a GSM8K solution gives what follows its `####`.
+    """
     if value is None or value != value or value in ([], {}):
         return None
     text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | dict | list) else str(value)
@@ -18,7 +21,7 @@ def answer_text(value: Any) -> str | None:
 
 
 def braced(latex: str) -> str | None:
-    """What the group that `latex` begins with holds. None if it begins with no brace, or never closes it."""
+    """Return the contents of the `{...}` group that `latex` starts with, or None if there is no such closed group."""
     depth = 0
     for token in re.finditer(r"\\.|[{}]", latex if latex.startswith("{") else ""):
         depth += {"{": 1, "}": -1}.get(token[0], 0)

@@ -1,4 +1,7 @@
-"""Messages to token ids and a loss mask. A conversation is rendered and tokenised once, as a whole."""
+"""Turns messages into token ids and a loss mask.
+
+A conversation is rendered and tokenised once, as a whole, so its ids are those of `apply_chat_template`.
+"""
 
 import bisect
 import re
@@ -16,7 +19,11 @@ CHARACTERS_PER_TOKEN = 32
 
 
 class Chat:
-    """Each method may stop once it has more than `limit` tokens, so that a huge row costs little."""
+    """Tokenises prompts and conversations with a chat template, adding BOS and EOS as the `data` section asks.
+
+    Each method may stop tokenising once it has more than `limit` tokens, so that a huge row costs little. The caller
+    truncates or drops the result.
+    """
 
     def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None, data: DataConfig) -> None:
         self._tokenizer, self._template, self._data = tokenizer, Template(tokenizer, kwargs), data
@@ -27,15 +34,15 @@ class Chat:
         self._eos = str(tokenizer.eos_token or "")
 
     def prompt(self, messages: list[Message], tools: Tools, limit: int) -> tuple[list[int], bool]:
-        """The ids, and whether they are all of them."""
+        """Return a prompt's ids, with the generation prompt, and whether the whole text was tokenised."""
         text = self._template.render(*self._template.fit(messages, tools), ask=True)
-        encoding, whole = self._tokenise(self._opening(text) + text, limit, offsets=False)
+        encoding, whole = self._tokenise(self._missing_bos(text) + text, limit, offsets=False)
         return encoding["input_ids"], whole
 
     def conversation(
         self, messages: list[Message], tools: Tools, trained: list[int], limit: int
     ) -> tuple[list[int], list[bool]]:
-        """`trained` numbers the assistant's messages to train on, in order."""
+        """Return a conversation's ids and loss mask. `trained` lists the indices of the messages to train on."""
         fitted, tools = self._template.fit(messages, tools)
         renumbered = dict(zip(_assistant_turns(messages), _assistant_turns(fitted), strict=True))
         opening, text, closing = self._render(fitted, tools)
@@ -45,7 +52,7 @@ class Chat:
         ends = [end for _, end in encoding["offset_mapping"]] if "offset_mapping" in encoding else None
 
         def tokens_before(character: int) -> int:
-            """How many tokens end at or before this place in `text`."""
+            """Count the tokens that end at or before this character offset in `text`."""
             if ends is not None:
                 return bisect.bisect_right(ends, character + len(opening))
             prefix = self._tokenise(full[: character + len(opening)], limit, offsets=False)[0]["input_ids"]
@@ -68,14 +75,18 @@ class Chat:
     def scored(
         self, messages: list[Message], tools: Tools, limit: int, steps: Sequence[str] = ()
     ) -> tuple[list[int], list[int]]:
-        """The ids that `conversation` gives, and the token in which each of the last message's `steps` ends."""
+        """Tokenise a conversation for a reward model, to the same ids as `conversation` gives.
+
+        Return the ids and, for a process reward model, the index of the token in which each of the last message's
+        `steps` ends.
+        """
         fitted, tools = self._template.fit(messages, tools)
         opening, text, closing = self._render(fitted, tools)
         encoding, _ = self._tokenise(opening + text + closing, limit, offsets=bool(steps and self._tokenizer.is_fast))
         ids, ends = encoding["input_ids"], [end for _, end in encoding.get("offset_mapping", ())]
 
         def last_token(character: int) -> int:
-            """It may go on past the step, as `.\\n` does."""
+            """Find the token in which a step ends. It may extend past the step, as `.\\n` does."""
             if ends:
                 before = bisect.bisect_right(ends, character)
                 return before - (before > 0 and ends[before - 1] == character)
@@ -86,19 +97,19 @@ class Chat:
         return ids, [last_token(len(opening) + place) for place in places]
 
     def _render(self, fitted: list[Message], tools: Tools) -> tuple[str, str, str]:
-        """The template's text, between the BOS and the EOS that it lacks."""
+        """Return the BOS to add, the template's text and the EOS to add. The first and the last may be empty."""
         text = self._template.render(fitted, tools)
-        return self._opening(text), text, self._closing(text) if fitted[-1]["role"] == "assistant" else ""
+        return self._missing_bos(text), text, self._missing_eos(text) if fitted[-1]["role"] == "assistant" else ""
 
     def _joins_next_turn(self, encoding: Any, index: int, end: int) -> bool:
         """Whether an ordinary token holds both a turn's last characters and what follows, as `.\\n` may."""
         straddles = "offset_mapping" in encoding and encoding["offset_mapping"][index][0] < end
         return straddles and encoding["input_ids"][index] not in self._template.added_tokens.values()
 
-    def _opening(self, text: str) -> str:
+    def _missing_bos(self, text: str) -> str:
         return "" if text.startswith(self._bos) else self._bos
 
-    def _closing(self, text: str) -> str:
+    def _missing_eos(self, text: str) -> str:
         if self._data.add_eos is False or text.rstrip().endswith(self._eos):
             return ""
         return self._eos if self._data.add_eos or not self._template.last_special(text) else ""

@@ -1,4 +1,4 @@
-"""What `nemo-rl check` says about data."""
+"""Checks a recipe's data files and describes its datasets, for `nemo-rl check`."""
 
 import itertools
 from collections import Counter
@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from nemo_rl.config.schema.data import DataConfig
-from nemo_rl.data.dataset import Dataset, spread
+from nemo_rl.data.dataset import Dataset, evenly_spaced
 from nemo_rl.data.examples import Conversation, Dropped, Example, Pair, Prompt
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.prompt_files import PromptFiles
@@ -18,7 +18,7 @@ SHOWN_CHARACTERS = 400
 
 
 def missing_files(data: DataConfig) -> list[str]:
-    """Every problem with the names and paths under `data`. Reads no rows and does not go to the Hub."""
+    """List every problem with the names and paths under `data`, without reading rows or contacting the Hub."""
     problems = [] if data.datasets("train") else ["data.train is an empty list; give at least one dataset"]
     for key, config in (data.datasets("train") | data.datasets("validation")).items():
         one_file_each = [config.model_copy(update={other: None}) for other in ("system_prompt_file", "prompt_file")]
@@ -32,8 +32,11 @@ def missing_files(data: DataConfig) -> list[str]:
 
 
 def describe(dataset: Dataset, tokenizer: Tokenizer, *, samples: int = 2, rows: int = 1000) -> list[str]:
-    """The first `samples` examples as the model sees them, and lengths and losses over at most `rows` rows."""
-    seen = [dataset.peek(index) for index in spread(len(dataset), rows)]
+    """Return lines that show the first `samples` examples as the model sees them, followed by statistics.
+
+    The lengths, and the counts of truncated and dropped rows, are taken over at most `rows` evenly spaced rows.
+    """
+    seen = [dataset.peek(index) for index in evenly_spaced(len(dataset), rows)]
     kept = [example for example in seen if not isinstance(example, Dropped)]
     lines = [dataset.description]
     first = map(dataset.peek, itertools.islice(dataset.interleaved(), rows))

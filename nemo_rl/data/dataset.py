@@ -1,4 +1,4 @@
-"""Rows of one or more sources as examples, tokenised when they are asked for."""
+"""A map-style dataset that joins the rows of several sources and tokenises each row when it is accessed."""
 
 import bisect
 import itertools
@@ -22,7 +22,7 @@ ROWS_TRIED = 1000
 
 @dataclass
 class Part:
-    """Some rows of a source."""
+    """The rows of one source that belong to a dataset, by index, and how many times each is repeated."""
 
     source: Source
     rows: range | np.ndarray
@@ -38,6 +38,11 @@ class Part:
 
 
 class Dataset:
+    """The concatenation of `parts`. Indexing it gives a tokenised example, or `Dropped` for an unusable row.
+
+    It warns about the first few dropped rows for each reason, and about the first truncated one.
+    """
+
     def __init__(self, parts: list[Part], encode: Callable[[Source, int], Example]) -> None:
         self.parts, self._encode = parts, encode
         self._starts = [0, *itertools.accumulate(map(len, parts))]
@@ -61,7 +66,7 @@ class Dataset:
         return example
 
     def peek(self, index: int) -> Example | Dropped:
-        """The same as `self[index]`, with no warning."""
+        """Return `self[index]` without logging a warning about a dropped or truncated row."""
         if not 0 <= index < len(self):
             raise IndexError(index)
         number = bisect.bisect_right(self._starts, index) - 1
@@ -73,7 +78,7 @@ class Dataset:
             return Dropped(part.source.where(row), *error.args)
 
     def usable(self, limit: int | None = None) -> list[Example]:
-        """The first `limit` examples that are not dropped, taken from each part in turn."""
+        """Return the first `limit` examples that are not dropped, taking one from each part in turn."""
         examples, dropped = [], Counter()
         for index in self.interleaved():
             if limit is not None and len(examples) >= limit:
@@ -97,20 +102,20 @@ class Dataset:
         return " + ".join(part.source.label for part in self.parts)
 
     def interleaved(self) -> Iterator[int]:
-        """Every index, from each part in turn."""
+        """Yield every index once, taking one from each part in turn."""
         ranges = itertools.starmap(range, itertools.pairwise(self._starts))
         return (index for indices in itertools.zip_longest(*ranges) for index in indices if index is not None)
 
     def require_usable(self) -> None:
-        """Refuse a part in which every row is dropped."""
+        """Raise `UserError` if all the rows of a part are dropped, judging by at most `ROWS_TRIED` of them."""
         for part, start in zip(self.parts, self._starts, strict=False):
-            tried = spread(len(part.rows), ROWS_TRIED)
+            tried = evenly_spaced(len(part.rows), ROWS_TRIED)
             if all(isinstance(self.peek(start + index), Dropped) for index in tried):
                 raise UserError(
                     f"none of the {len(tried):,} rows tried in {part.source.label} can be used. {self.peek(start)}"
                 )
 
 
-def spread(size: int, count: int) -> list[int]:
-    """All indices below `size`, or `count` of them at even steps."""
+def evenly_spaced(size: int, count: int) -> list[int]:
+    """Return `count` evenly spaced indices below `size`, or all of them if there are no more than that."""
     return list(range(size)) if size <= count else [index * size // count for index in range(count)]

@@ -1,4 +1,4 @@
-"""Turns a row into the kind of example that the algorithm needs, within the limits on length."""
+"""Tokenises a row into the kind of example that an algorithm needs, and applies the limits on length."""
 
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -12,6 +12,12 @@ from nemo_rl.data.tokenizer import Tokenizer, processor_of
 
 
 class Encoder:
+    """Makes a `Prompt`, a `Conversation` or a `Pair` of a source's row, according to `kind`.
+
+    `key` is the recipe's section that holds the model's `max_total_sequence_length`, such as `policy` or `teachers.0`.
+    Messages about a row's length name it.
+    """
+
     def __init__(
         self, data: DataConfig, policy: PolicyConfig, tokenizer: Tokenizer, kind: Kind, only_last_turn: bool, key: str
     ) -> None:
@@ -28,16 +34,19 @@ class Encoder:
             self._too_long = "the prompt is too long"
 
     def encode(self, source: Source, index: int) -> Example:
+        """Tokenise one row, truncating a conversation that is too long. Raise `Unusable` if it has to be dropped."""
         (sample, columns), where = source.read(index), source.where(index)
         if self._kind == "prompt":
-            messages, images = self._processor.written(sample.context) if self._processor else (sample.context, [])
+            messages, images = (
+                self._processor.insert_image_text(sample.context) if self._processor else (sample.context, [])
+            )
             ids, whole = self._chat.prompt(messages, sample.tools, self._limit)
             if len(ids) > self._limit:
                 size = f"{len(ids):,}" if whole else f"over {len(ids):,}"
                 raise Unusable(self._too_long, f"it has {size} tokens; raise {self._setting}")
             prompt = Prompt(ids, sample.context, columns, source.env_name, where, sample.tools)
             if self._processor and images:
-                prompt.images, _ = self._processor.located(images, ids, self._limit)
+                prompt.images, _ = self._processor.locate_images(images, ids, self._limit)
                 prompt.messages = list(map(_as_text, sample.context))
             return prompt
         if self._kind == "labelled solution":
@@ -72,9 +81,11 @@ class Encoder:
         if not turns:
             raise Unusable("there is no assistant turn to train on")
         turns = turns[-1:] if self._only_last_turn else turns
-        messages, images = self._processor.written(messages) if self._processor else (messages, [])
+        messages, images = self._processor.insert_image_text(messages) if self._processor else (messages, [])
         ids, mask = self._chat.conversation(messages, sample.tools, turns, self._limit)
-        images, limit = self._processor.located(images, ids, self._limit) if self._processor else ((), self._limit)
+        images, limit = (
+            self._processor.locate_images(images, ids, self._limit) if self._processor else ((), self._limit)
+        )
         cut = len(ids) > limit
         if not any(mask[:limit]):
             if cut:
@@ -84,6 +95,6 @@ class Encoder:
 
 
 def _as_text(message: Message) -> Message:
-    """As rewards and logs see a message."""
+    """Replace a message's images with `<image>` tags, which is how reward functions and logs see them."""
     rest = {key: value for key, value in message.items() if key != "images"}
     return rest | {"content": message["content"].replace(IMAGE, TAG)}

@@ -1,4 +1,4 @@
-"""What a dataset hands to an algorithm. `source` is where the row came from, as `file:line`."""
+"""The tokenised examples that a dataset gives to an algorithm. In each, `source` is the row's `file:line`."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -7,10 +7,13 @@ if TYPE_CHECKING:
     from nemo_rl.batch import Image
 
 type Kind = Literal["prompt", "conversation", "pair", "safety pair", "labelled solution"]
+"""The kind of example that an algorithm trains on. A labelled solution is a `Conversation` with step labels."""
 
 
 @dataclass
 class Prompt:
+    """A prompt to generate from, with what the environment `env_name` needs to score the replies."""
+
     token_ids: list[int]
     messages: list[dict[str, Any]]
     columns: dict[str, Any]
@@ -23,6 +26,8 @@ class Prompt:
 
 @dataclass
 class Conversation:
+    """A conversation to train on. `cut` says whether it was truncated to the maximum length."""
+
     token_ids: list[int]
     loss_mask: list[bool]
     """Entry i says whether token i is trained on. The first never is, as nothing predicts it."""
@@ -35,6 +40,8 @@ class Conversation:
 
 @dataclass
 class Pair:
+    """A preference pair. Each side is a whole conversation, including the prompt."""
+
     chosen: Conversation
     rejected: Conversation
     source: str
@@ -48,11 +55,11 @@ class Pair:
 
 @dataclass
 class Dropped:
-    """A sound row that cannot be used."""
+    """Takes the place of a row that is well formed but cannot be used, such as a prompt that is too long."""
 
     source: str
     reason: str
-    """The same for all rows that are dropped alike, so that they can be counted."""
+    """Text that is the same for all rows with this cause, so that they can be counted together."""
     detail: str = ""
 
     def __str__(self) -> str:
@@ -63,4 +70,4 @@ type Example = Prompt | Conversation | Pair
 
 
 class Unusable(Exception):
-    """Raised with a reason, and optionally a detail, to drop the row at hand."""
+    """Drops the row that is being read. Its arguments are the `reason` and, optionally, the `detail` of `Dropped`."""

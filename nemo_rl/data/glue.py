@@ -1,7 +1,8 @@
-"""The ids that stand between one sampled reply and the next.
+"""Builds the turn separator of a multi-turn rollout: the token ids between one sampled reply and the next.
 
-The conversation so far is never rendered again: a template may rewrite earlier turns, and text may be split into other
-ids than were sampled. Only what the template writes after a stand-in for the reply is tokenised.
+The conversation so far is never rendered again, because a template may rewrite earlier turns, and the text may tokenise
+to other ids than were sampled. Instead the template renders a placeholder for the reply, and only the text after the
+placeholder is tokenised.
 """
 
 import itertools
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Glue:
-    """Any thread may use it."""
+    """Tokenises the text between two replies under one chat template. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None) -> None:
         self._tokenizer, self._template = tokenizer, Template(tokenizer, kwargs)
@@ -41,9 +42,10 @@ class Glue:
             ) from error
 
     def between(self, so_far: list[int], observation: Message, replies: int, limit: int) -> list[int] | None:
-        """The end of the assistant's turn, the observation and the generation prompt, or None if over `limit` ids.
+        """Return the ids that close the assistant's turn, give the observation and prompt the next reply.
 
-        `so_far` ends in the newest of the conversation's `replies`. Raises `Unusable` if the template refuses.
+        `so_far` holds the conversation's ids up to the end of its newest reply, and `replies` counts its replies.
+        Return None if more than `limit` ids are needed. Raise `Unusable` if the template refuses the observation.
         """
         if len(observation["content"]) > CHARACTERS_PER_TOKEN * (limit + 256):
             return None
@@ -51,14 +53,14 @@ class Glue:
         # A tool may echo anything. A cut inside each special token keeps it text, so that it cannot forge a turn.
         content = self._special.sub(lambda found: found[0][0] + self._cut + found[0][1:], content)
         with self._lock:
-            text = self._after_reply(self._shown(observation | {"content": content}), replies)
-            first, *rest = self._unsampled(text, so_far).split(self._cut)
-            ids = self._continuing(self._added.get(so_far[-1], ""), first)
-            ids += [token for piece in rest for token in self._continuing("", piece)]
+            text = self._after_reply(self._as_message(observation | {"content": content}), replies)
+            first, *rest = self._without_sampled_end(text, so_far).split(self._cut)
+            ids = self._encode_after(self._added.get(so_far[-1], ""), first)
+            ids += [token for piece in rest for token in self._encode_after("", piece)]
         return ids if len(ids) <= limit else None
 
-    def _unsampled(self, text: str, so_far: list[int]) -> str:
-        """`text` without the tokens with which the model has closed its turn itself. Command R7B has two."""
+    def _without_sampled_end(self, text: str, so_far: list[int]) -> str:
+        """Remove from `text` the end-of-turn tokens that the model has sampled itself. Command R7B has two."""
         closing = ""
         for token in itertools.takewhile(self._added.__contains__, reversed(so_far)):
             closing = self._added[token] + closing
@@ -66,14 +68,14 @@ class Glue:
                 return text.lstrip().removeprefix(closing)
         return text
 
-    def _shown(self, observation: Message) -> Message:
+    def _as_message(self, observation: Message) -> Message:
         if observation["role"] != "tool":
             return {"role": "user", "content": observation["content"]}
         return observation if self._shows_results else result_as_text(observation)
 
     @cached_property
     def _shows_results(self) -> bool:
-        """Some templates take a tool's result only after a parsed call, and a reply is text."""
+        """Whether the template renders a tool message after a plain-text reply. Some do only after a parsed call."""
         try:
             shown = self._cut in self._after_reply({"role": "tool", "content": self._cut}, 1)
         except Unusable:
@@ -91,8 +93,8 @@ class Glue:
             raise Unusable("the chat template leaves out the assistant's earlier reply")
         return after
 
-    def _continuing(self, before: str, text: str) -> list[int]:
-        """The ids of `text` in mid-sequence. At the start of one, SentencePiece would put a space before it."""
+    def _encode_after(self, before: str, text: str) -> list[int]:
+        """Tokenise `text` as it would be after `before`. On its own, SentencePiece would prefix it with a space."""
         for anchor in filter(None, (before, "\n", "0")):
             known, ids = self._encode(anchor), self._encode(anchor + text)
             if ids[: len(known)] == known:

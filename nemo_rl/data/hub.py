@@ -1,4 +1,4 @@
-"""Asks the Hub about a repository once, with a deadline: the libraries themselves retry for minutes."""
+"""Tests whether the Hugging Face Hub serves a repository, with one short request. Its libraries retry for minutes."""
 
 from nemo_rl.errors import UserError
 
@@ -6,7 +6,10 @@ TIMEOUT = 10
 
 
 def why_unreachable(name: str, repo_type: str, key: str) -> str | None:
-    """None if the Hub serves `name`. A repository that the Hub denies is an error."""
+    """Return why the Hub cannot be reached, or None if it serves `name`.
+
+    Raise `UserError`, naming the recipe's `key`, if the Hub answers that the repository is gated or does not exist.
+    """
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     try:
@@ -28,4 +31,5 @@ def why_unreachable(name: str, repo_type: str, key: str) -> str | None:
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of a library's error, short enough to quote in a message."""
     return str(error).strip().partition("\n")[0][:200]

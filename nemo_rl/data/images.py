@@ -1,4 +1,4 @@
-"""A row's images: which they are, where in its text they stand, and their files."""
+"""Finds a row's images, places them in its messages and reads their files within the limits on size."""
 
 import base64
 import io
@@ -17,15 +17,16 @@ from nemo_rl.data.messages import IMAGE, as_structure
 from nemo_rl.data.readers.rows import MAX_ROW_BYTES, BadRow, show
 
 TAG = "<image>"
-"""How people mark an image's place in text."""
+"""The tag with which datasets mark an image's place in text."""
 MAX_IMAGES, MAX_PIXELS = 256, 64_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 def place_images(sample: Sample, cell: Any, folders: list[Path], *, whole: bool) -> None:
-    """Give each message the files of its images, and `IMAGE` in its text for each. `cell` lists those that it lacks.
+    """Attach the image files to the messages of `sample`, in place, with an `IMAGE` marker in the text for each.
 
-    Unless `whole`, only each file's header is read.
+    `cell` is the row's image column, which supplies the images that the messages do not hold themselves. Relative paths
+    are looked up in `folders`. If `whole` is false, only each file's header is checked, and its bytes are left out.
     """
     listed = _listed(cell)
     for reply in sample.replies or [[]]:  # Each side of a pair is a conversation of its own.
@@ -115,5 +116,5 @@ def _find(name: Any, folders: list[Path]) -> Path:
 
 
 def decoded(file: bytes) -> Image.Image:
-    """The picture, upright if a camera stored it on its side."""
+    """Decode an image file, and rotate it as its EXIF orientation says."""
     return ImageOps.exif_transpose(Image.open(io.BytesIO(file), formats=FORMATS))

@@ -1,4 +1,4 @@
-"""Reads a row, given which of its columns holds what."""
+"""Parses a row into messages, using a column map that says which column holds the prompt, the reply and so on."""
 
 import re
 from dataclasses import dataclass, fields
@@ -13,15 +13,15 @@ from nemo_rl.data.templates import common_length
 
 @dataclass(slots=True)
 class Sample:
-    """A row, whatever its layout."""
+    """A row parsed into messages, in one form for every data format. `context` is never trained on."""
 
     context: list[Message]
     replies: list[list[Message]]
-    """What may be trained on: nothing for a prompt, one list for a conversation, and two for a pair."""
+    """The messages that may be trained on: no list for a prompt, one for a conversation and two for a pair."""
     tools: list[dict[str, Any]] | None
     ground_truth: str | None = None
     steps: tuple[str, ...] = ()
-    """A labelled solution's reply, in place of `replies`."""
+    """The steps of a labelled solution, which has these in place of `replies`."""
     labels: tuple[bool, ...] = ()
     """Whether each step is right, or each reply of a safety pair is harmless."""
 
@@ -36,7 +36,10 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """The column that plays each part."""
+    """A column map: for each role, such as `prompt` or `chosen`, the name of the column that holds it, if any.
+
+    `name` is the format's name in messages, such as "Alpaca". `recognise` builds the map from a file's columns.
+    """
 
     name: str
     kind: Kind
@@ -52,18 +55,19 @@ class Layout:
     rejected: str | None = None
     ranked: str | None = None
     label: str | None = None
-    """KTO's mark of a reply as good or bad."""
+    """The column in which KTO data marks a reply as good or bad."""
     chosen_label: str | None = None
     rejected_label: str | None = None
     steps: str | None = None
     labels: str | None = None
     cells: bool = False
-    """Whether the format has only text, so that messages have to be spelt out."""
+    """Whether every value is text, as in CSV, so that a string may be a serialised list of messages."""
     optional_answer: bool = False
+    """Whether a prompt with no answer is kept, because its reward does not need one."""
 
     @property
     def columns(self) -> dict[str, str]:
-        """By part."""
+        """The name of each column that is used, by its role."""
         return {part.name: name for part in fields(self)[2:] if isinstance(name := getattr(self, part.name), str)}
 
     def __str__(self) -> str:
@@ -72,6 +76,7 @@ class Layout:
         return f"{self.name}: {', '.join(parts)}{', no answers' * unanswered}"
 
     def read(self, row: Row) -> Sample:
+        """Parse a row. Raise `BadRow` if it is malformed, and `Unusable` if it is to be dropped."""
         if self.label and str(_optional(row, self.label)).strip().lower() in ("false", "0"):
             raise Unusable(f"`{self.label}` marks the reply as bad")
         context, tools = self._context(row), self._tools(row)
@@ -83,7 +88,7 @@ class Layout:
         elif self.kind == "prompt":
             sample = self._prompt(row, context, tools)
         elif self.answer:
-            whole = _continued(context, self._reply(row, _required(row, self.answer), self.answer, context))
+            whole = _join_turns(context, self._reply(row, _required(row, self.answer), self.answer, context))
             start = len(context) if whole[: len(context)] == context and len(whole) > len(context) else 0
             sample = Sample(whole[:start], [whole[start:]], tools)
         else:
@@ -140,11 +145,11 @@ class Layout:
         chosen, rejected = (self._reply(row, cell, column, context) for column, cell in cells)
         if chosen == rejected:
             raise Unusable("the two replies are the same")
-        if not (_opens(chosen) or _opens(rejected)):
+        if not (_starts_conversation(chosen) or _starts_conversation(rejected)):
             if not context:
                 return _split_texts(chosen, rejected)
-            return context, _unrepeated(context[-1], [chosen, rejected])
-        chosen, rejected = _continued(context, chosen), _continued(context, rejected)
+            return context, _without_prompt(context[-1], [chosen, rejected])
+        chosen, rejected = _join_turns(context, chosen), _join_turns(context, rejected)
         shared = common_length(chosen[:-1], rejected[:-1])
         return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
@@ -163,12 +168,19 @@ class Layout:
         if not (turns := as_turns(value, "assistant", column)):
             raise BadRow(f"`{column}` holds no messages")
         may_be_text = isinstance(value if self.kind == "pair" else cell, str)
-        if may_be_text and context and _opens(turns) and _gist(context[-1]) not in map(_gist, turns):
+        if (
+            may_be_text
+            and context
+            and _starts_conversation(turns)
+            and _role_and_text(context[-1]) not in map(_role_and_text, turns)
+        ):
             return [{"role": "assistant", "content": as_text(cell, column)}]  # A dialogue written as the reply.
         return turns
 
 
 class _Missing(BadRow):
+    """A required column is absent from the row, or null."""
+
     pass
 
 
@@ -213,21 +225,21 @@ def _labelled_steps(row: Row, *columns: str) -> tuple[tuple[str, ...], tuple[boo
     return texts, tuple(as_label(label, columns[1]) for label in labels)
 
 
-def _opens(turns: list[Message]) -> bool:
+def _starts_conversation(turns: list[Message]) -> bool:
     return turns[0]["role"] in ("system", "user")
 
 
-def _gist(turn: Message) -> tuple[str, str]:
+def _role_and_text(turn: Message) -> tuple[str, str]:
     return turn["role"], turn["content"].strip()
 
 
-def _continued(context: list[Message], turns: list[Message]) -> list[Message]:
-    """The whole conversation, whether `turns` follow the context, or repeat all of it or its end."""
-    if not context or not _opens(turns):
+def _join_turns(context: list[Message], turns: list[Message]) -> list[Message]:
+    """Return the whole conversation, whether `turns` follow the context, repeat all of it or repeat its end."""
+    if not context or not _starts_conversation(turns):
         return context + turns
     system = next(([side[0]] for side in (turns, context) if side[0]["role"] == "system"), [])
     context, turns = (side[side[0]["role"] == "system" :] for side in (context, turns))
-    before, after = list(map(_gist, context)), list(map(_gist, turns))
+    before, after = list(map(_role_and_text, context)), list(map(_role_and_text, turns))
     for start, turn in enumerate(before if after else []):
         if turn == after[0] and before[start:] == after[: len(before) - start]:
             return system + context[:start] + turns
@@ -237,8 +249,8 @@ def _continued(context: list[Message], turns: list[Message]) -> list[Message]:
     return system + (context[:-1] if context and context[-1]["role"] == "user" else context) + turns
 
 
-def _unrepeated(prompt: Message, replies: list[list[Message]]) -> list[list[Message]]:
-    """Without the prompt, if both replies begin with its whole words and go on."""
+def _without_prompt(prompt: Message, replies: list[list[Message]]) -> list[list[Message]]:
+    """Strip the prompt from the start of both replies, if both repeat it up to a word boundary and then go on."""
     start, rests = prompt["content"].rstrip(), []
     for first, *others in replies:
         rest = first["content"].removeprefix(start)
@@ -249,7 +261,7 @@ def _unrepeated(prompt: Message, replies: list[list[Message]]) -> list[list[Mess
 
 
 def _history(history: Any, column: str) -> list[Message]:
-    """Alpaca's earlier turns, as [question, reply] pairs."""
+    """Parse Alpaca's `history`, which holds the earlier turns as [question, reply] pairs."""
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         return as_turns(history, "user", column)
     return [
@@ -260,7 +272,7 @@ def _history(history: Any, column: str) -> list[Message]:
 
 
 def _best_and_worst(value: Any, column: str) -> list[Any]:
-    """NeMo-RL's `completions`: the lower the rank, the better."""
+    """Return NeMo-RL's two ranked `completions` as [chosen, rejected]. The lower rank is the better."""
     entries = as_structure(value, column)
     if not isinstance(entries, list) or len(entries) != 2:
         raise BadRow(f"`{column}` must hold two ranked completions, but it is {show(value)}")
@@ -272,7 +284,7 @@ def _best_and_worst(value: Any, column: str) -> list[Any]:
 
 
 def _split_texts(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], list[list[Message]]]:
-    """Two plain texts with no prompt: the whole words that they begin with alike are the prompt."""
+    """Split a pair of plain texts that has no prompt column. The words that both begin with become the prompt."""
     texts = chosen[0]["content"], rejected[0]["content"]
     words = [re.findall(r"\s*\S+", text.rstrip()) for text in texts]
     shared = common_length(words[0][:-1], words[1][:-1])

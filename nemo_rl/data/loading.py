@@ -24,11 +24,13 @@ logger = logging.getLogger(__name__)
 
 
 type Unanswered = list[tuple[str, str, str]]
-"""The key, the environment and the first such row's place, for each dataset with prompts that have no answer."""
+"""For each dataset that has a prompt with no answer: its key, its environment and the first such `file:line`."""
 
 
 @dataclass
 class Splits:
+    """A recipe's training set, its validation sets by name, and the names of the environments that score them."""
+
     train: Dataset
     validation: dict[str, Dataset]
     env_names: set[str]
@@ -36,7 +38,7 @@ class Splits:
 
 
 class DataErrors(UserError):
-    """What is wrong with each of several datasets."""
+    """The errors of several datasets, raised together."""
 
     def __init__(self, errors: list[UserError]) -> None:
         super().__init__(errors)
@@ -57,10 +59,14 @@ def load_data(
     model_key: str = "policy",
     own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
 ) -> Splits:
-    """`own_rewards` are the environments that run a user's code, whose rows need no answer."""
+    """Open and check every dataset under `data`, and raise the problems of all of them together.
+
+    `seed` chooses the rows that are held out for validation. `model_key` is the recipe's section that messages name for
+    the model's length limit. `own_rewards` is as in `Source`.
+    """
     if not data.datasets("train"):
         raise UserError("data.train is an empty list; give at least one dataset")
-    for notice in notices.shared_settings(data, kind):
+    for notice in notices.data_section_warnings(data, kind):
         logger.warning(notice)
     train: list[Part] = []
     validation: dict[str, list[Part]] = {}
@@ -115,7 +121,7 @@ def load_data(
 
 @contextmanager
 def _collected(errors: dict[str, UserError]) -> Iterator[None]:
-    """Go on past a dataset's problem, so that the next one's is reported with it."""
+    """Record a dataset's error and go on, so that the other datasets' errors are reported with it."""
     try:
         yield
     except UserError as error:
@@ -123,7 +129,10 @@ def _collected(errors: dict[str, UserError]) -> Iterator[None]:
 
 
 def _split(size: int, config: DatasetConfig, key: str, seed: int) -> tuple[range | np.ndarray, range | np.ndarray]:
-    """The rows to train on, in the file's order, and those held out, in a random one so that any first few are fair."""
+    """Return the indices of the training rows, in file order, and of the held-out rows.
+
+    The held-out rows are in random order, so that any prefix of them is a fair sample.
+    """
     wanted = config.split_validation_size
     if not wanted:
         return range(size), range(0)

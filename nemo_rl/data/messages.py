@@ -1,4 +1,7 @@
-"""Brings the ways people write text, turns and tools to the one that chat templates expect."""
+"""Normalises the text, messages and tools of many data formats to the OpenAI form that chat templates expect.
+
+The `as_*` functions take a cell's value and its column's name, and raise `BadRow` if the value is malformed.
+"""
 
 import ast
 import json
@@ -14,7 +17,7 @@ type Message = dict[str, Any]
 
 MAX_MESSAGES = 10_000
 IMAGE = "\ud800"
-"""Stands in a message's content for each of its `images`. It is half of a character, so no row's text holds it."""
+"""Marks the place of each of a message's `images` in its content. It is a lone surrogate, which no valid text holds."""
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -29,7 +32,7 @@ _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
 def as_text(value: Any, column: str) -> str:
-    """Text, or a number as it was typed."""
+    """Return a cell as text. A number keeps the spelling that it has in the file."""
     if isinstance(value, str):
         if not value.isascii():
             try:
@@ -45,14 +48,14 @@ def as_text(value: Any, column: str) -> str:
 
 
 def as_label(value: Any, column: str) -> bool:
-    """Yes or no, as JSON, a table's cell or Math-Shepherd writes it."""
+    """Parse a boolean label as JSON, CSV or Math-Shepherd writes it."""
     if (label := _LABELS.get(str(value).strip().lower())) is None:
         raise BadRow(f"`{column}` must hold true or false, 1 or 0, or + or -, but it holds {show(value)}")
     return label
 
 
 def as_structure(value: Any, column: str) -> Any:
-    """A list or a mapping, which a table's cell holds as JSON or as Python prints it."""
+    """Parse a string that holds JSON or a Python literal, as CSV cells do. Return any other value as it is."""
     if not isinstance(value, str):
         return value
     try:
@@ -66,10 +69,10 @@ def as_structure(value: Any, column: str) -> Any:
 
 
 def decoded(cell: str, role: str, *, single: bool = False) -> Any:
-    """The messages that a CSV cell spells out, or else the cell. JSON of any other shape is a user's text.
+    """Parse a CSV cell if it holds serialised messages, and otherwise return it as text, even if it is other JSON.
 
-    A reply must be a list that ends with the assistant, or with `single`, one message. A prompt may also be a request,
-    `{"messages": [...]}`.
+    A reply must be a list that ends with an assistant message or, with `single`, one such message. A prompt may also be
+    an API request, `{"messages": [...]}`.
     """
     if _TURNS_AS_TEXT.match(cell):
         with suppress(BadRow):
@@ -83,7 +86,7 @@ def decoded(cell: str, role: str, *, single: bool = False) -> Any:
 
 
 def as_turns(value: Any, role: str, column: str) -> list[Message]:
-    """The messages in a cell. Text is one message from `role`, unless it is a transcript."""
+    """Return the messages in a cell. Text becomes one message from `role`, unless it is a `Human:` transcript."""
     if isinstance(value, str) and _TRANSCRIPT_START.match(value):
         turns = _transcript("\n\n" + value.lstrip())
         # Without its blank lines, `Human:` may also open a text that only quotes a dialogue.
@@ -100,7 +103,7 @@ def as_turns(value: Any, role: str, column: str) -> list[Message]:
 
 
 def as_tools(value: Any, column: str) -> list[dict[str, Any]] | None:
-    """Tool schemas in OpenAI's form. Their parameters stay as written."""
+    """Return a cell's tool schemas in OpenAI's form, or None if it has none. Their parameters stay as written."""
     tools = as_structure(value, column) if value else None
     if not tools:
         return None
@@ -146,7 +149,7 @@ def _is_parts(content: Any) -> bool:
 
 
 def _content(content: Any, column: str) -> Message:
-    """A message's text and any images, each of which is None if a column of the row is to supply it."""
+    """Split a message's content into its text and its images. An image is None if the image column supplies it."""
     if not _is_parts(content):
         return {"content": as_text(content, column)}
     text, images = "", []
@@ -172,7 +175,7 @@ def _call(call: Any, column: str) -> dict[str, Any]:
 
 
 def _transcript(text: str) -> list[Message]:
-    """Anthropic's `Human: ... Assistant: ...`, without the empty turn that asks for a reply."""
+    """Parse Anthropic's `Human: ... Assistant: ...` format, leaving out a final empty turn that asks for a reply."""
     parts = _TRANSCRIPT_TURN.split(text)
     turns = [
         {"role": ROLES[speaker.lower()], "content": content.removeprefix(" ")}

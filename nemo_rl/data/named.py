@@ -1,4 +1,4 @@
-"""Public datasets by name. Each says where it lives and how its rows become those of a usual layout."""
+"""The public datasets that `dataset_name` can name: where each is, and how its rows convert to a standard format."""
 
 import json
 import re
@@ -17,21 +17,25 @@ from nemo_rl.data.tasks import code_tests
 
 @dataclass(frozen=True)
 class Adapter:
+    """Converts the rows of a named dataset: it reads the columns in `needs` and adds those in `adds`."""
+
     adapt: Callable[[Row, Kind], Row]
-    """Given a row and the kind of example wanted, the columns to add to it."""
+    """Takes a row and the kind of example that is wanted, and returns the columns to add."""
     needs: tuple[str, ...]
     adds: tuple[str, ...]
     distinctive: bool = True
-    """Whether a file with the columns of `needs` can be taken for this set without being named."""
+    """Whether the columns in `needs` are enough to recognise a file as this dataset without its name."""
 
     @property
     def adds_to_prompts(self) -> tuple[str, ...]:
-        """A reply to learn is no answer to check."""
+        """The added columns without `completion`, so that an SFT target is not taken for the ground truth."""
         return tuple(name for name in self.adds if name != "completion")
 
 
 @dataclass(frozen=True)
 class NamedSet:
+    """A dataset known by name, with its Hub repository, its splits' names and its default environment."""
+
     name: str
     hub: str | None = None
     subset: str | None = None
@@ -41,16 +45,16 @@ class NamedSet:
     """The files to download, where `datasets` cannot load the repository."""
     env_name: str = "math"
     adapter: Adapter | None = None
-    """None where the columns are already those of a usual layout."""
+    """Converts its rows. It is None if the columns are already in a standard format."""
     columns: tuple[str, ...] = ()
-    """What a local copy has, if no adapter says."""
+    """The columns that a local copy must have, for a dataset with no `adapter`."""
     has_replies: bool = True
     generate: Callable[[], list[Row]] | None = None
     tasks: Callable[[DatasetConfig, str, str], Rows] | None = None
-    """For a family of generated tasks, the rows for a dataset's config, key and split."""
+    """For a family of generated tasks, makes the rows from a dataset's config, key and split."""
     aliases: tuple[str, ...] = ()
     labelled: tuple[Kind, Adapter] | None = None
-    """A kind of example that reads the set's labels, and the adapter for it."""
+    """A kind of example that needs the dataset's labels, and the converter that replaces `adapter` for it."""
 
     def adapter_for(self, kind: Kind) -> Adapter | None:
         return self.labelled[1] if self.labelled and self.labelled[0] == kind else self.adapter
@@ -66,7 +70,7 @@ def _arithmetic() -> list[Row]:
 
 @_adapter(needs="problem solution", adds="ground_truth", distinctive=False)
 def _math(row: Row, kind: Kind) -> Row:
-    """The answer is what the solution boxes last."""
+    """Take the last boxed expression of a MATH solution as its answer."""
     if kind != "prompt":
         return {}
     *before, boxed = re.split(r"\\(?:boxed|fbox)\s*", row["solution"])
@@ -89,7 +93,7 @@ def _countdown(row: Row, kind: Kind) -> Row:
 
 @_adapter(needs="context question answers", adds="prompt completion ground_truth")
 def _squad(row: Row, kind: Kind) -> Row:
-    """The passage is the system message, as in NeMo-RL, whose SFT template relies on that."""
+    """Make the passage the system message, as NeMo-RL does, because its SFT template relies on that."""
     answers = as_structure(row["answers"], "answers")["text"]
     if not answers:
         raise Unusable("the question has no answer")
@@ -108,7 +112,7 @@ def _helpsteer3(row: Row, kind: Kind) -> Row:
 
 @_adapter(needs="prompt response_0 response_1 better_response_id", adds="chosen rejected safer less_safe")
 def _safe_rlhf(row: Row, kind: Kind) -> Row:
-    """`chosen` is the more helpful reply. The safer one is there for `chosen_key` to name."""
+    """Make the more helpful reply `chosen`, and add `safer` and `less_safe` for `chosen_key` and `rejected_key`."""
     better, safer = int(row["better_response_id"]), int(row.get("safer_response_id", -1))
     replies = {0: row["response_0"], 1: row["response_1"]}
     by_safety = {"safer": replies.get(safer), "less_safe": replies.get(1 - safer)}
@@ -127,9 +131,9 @@ def _safety_pair(row: Row, kind: Kind) -> Row:
 
 
 def _shepherd_parts(row: Row) -> tuple[str, str, list[str]]:
-    """`input` is the problem and its steps, each ending in ки; `label` has + or - in those places.
+    """Split a Math-Shepherd row into the problem, the solution with a NUL after each step, and the step labels.
 
-    Returns the problem, the solution with NUL after each step, and the marks.
+    `input` holds the problem and its steps, each ending in ки. `label` is the same text with + or - in those places.
     """
     text = row["input"].replace("ки", "\0")
     tags = [tag.start() for tag in re.finditer("\0", text)]
@@ -161,7 +165,7 @@ def _math_shepherd(row: Row, kind: Kind) -> Row:
 
 @_adapter(needs="question solutions input_output", adds="prompt completion")
 def _apps(row: Row, kind: Kind) -> Row:
-    """APPS and TACO. Their tests stay in `input_output`, as JSON text."""
+    """Convert a row of APPS or TACO. Its tests stay in `input_output`, as JSON text."""
     solutions = as_structure(row["solutions"] or [], "solutions") if kind == "conversation" else []
     starter, task = row.get("starter_code") or "", _STANDARD_STREAMS
     if starter.strip():
@@ -173,7 +177,7 @@ def _apps(row: Row, kind: Kind) -> Row:
 
 @_adapter(needs="text code test_list", adds="prompt completion")
 def _mbpp(row: Row, kind: Kind) -> Row:
-    """One test is shown, for the function's name. The others stay hidden, so that listing the answers fails."""
+    """Show one test, which gives the function's name. The others stay hidden, so that hard-coded answers fail."""
     if not (tests := as_structure(row["test_list"], "test_list")):
         raise Unusable("the problem has no tests")
     example = tests[0].strip()
@@ -281,12 +285,14 @@ SETS = (
 
 
 def find_set(name: str) -> NamedSet | None:
-    """Case and punctuation do not count, and a set's Hub name stands for it too."""
-    return next((s for s in SETS if squash(name) in map(squash, (s.name, s.hub or s.name, *s.aliases))), None)
+    """Look a dataset up by its name, an alias or its Hub name, ignoring case and punctuation."""
+    return next(
+        (s for s in SETS if normalized_name(name) in map(normalized_name, (s.name, s.hub or s.name, *s.aliases))), None
+    )
 
 
 def recognise_set(has_column: Callable[[str], object], kind: Kind) -> NamedSet | None:
-    """The set that a file's columns give away, unless the file has been adapted already."""
+    """Identify a named dataset from a file's columns. Return None if the file has already been converted."""
     for named in SETS:
         adapter = named.adapter_for(kind)
         if adapter and adapter.distinctive and all(map(has_column, adapter.needs)):
@@ -294,5 +300,5 @@ def recognise_set(has_column: Callable[[str], object], kind: Kind) -> NamedSet |
     return None
 
 
-def squash(name: str) -> str:
+def normalized_name(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())

@@ -1,4 +1,4 @@
-"""What loads, but may not be what the recipe's author meant. Each function yields warnings."""
+"""Warnings about data that loads, but perhaps not as the recipe's author meant. Each function yields messages."""
 
 from collections.abc import Iterable, Iterator
 
@@ -19,14 +19,14 @@ _UNREAD: dict[Kind, tuple[str, tuple[str, ...]]] = {
 }
 
 
-def idle_keys(origin: Origin, kind: Kind) -> Iterator[str]:
-    """A dataset's keys that are set and have no effect."""
+def ignored_keys(origin: Origin, kind: Kind) -> Iterator[str]:
+    """Warn about each key of a dataset that is set but has no effect."""
     config, (purpose, unread) = origin.config, _UNREAD[kind]
     reasons = dict.fromkeys(unread, f"for {purpose}")
     order = ("chat_key", "prompt_key", "input_key") if "pair" in kind else ("chat_key", "input_key", "prompt_key")
     given = [setting for setting in order if getattr(config, setting)]
     reasons |= {name: f"beside {given[0]}" for name in given if getattr(config, name) != getattr(config, given[0])}
-    if not origin.divided:
+    if not origin.has_splits:
         reasons |= dict.fromkeys(("split", "subset"), "without a folder or a Hub dataset to choose from")
     if not origin.files and not origin.hub:
         reasons["encoding"] = "on rows that code makes"
@@ -39,7 +39,8 @@ def idle_keys(origin: Origin, kind: Kind) -> Iterator[str]:
             yield f"{origin.key}.{name}={value} has no effect {reason}"
 
 
-def shared_settings(data: DataConfig, kind: Kind) -> Iterator[str]:
+def data_section_warnings(data: DataConfig, kind: Kind) -> Iterator[str]:
+    """Warn about keys of `data` that have no effect, and about prompt files that only training has."""
     if kind == "prompt" and data.add_eos:
         yield "data.add_eos=true has no effect for prompts to generate from"
     if kind == "prompt" and not data.add_generation_prompt:
@@ -53,8 +54,8 @@ def shared_settings(data: DataConfig, kind: Kind) -> Iterator[str]:
                     yield f"Training has a {name} and {key} has none; to give it to both, set data.default.{name}"
 
 
-def second_answers(layout: Layout, columns: Columns, key: str) -> Iterator[str]:
-    """Other columns that could have been taken for the answer."""
+def ambiguous_answers(layout: Layout, columns: Columns, key: str) -> Iterator[str]:
+    """Warn if another column could have been taken for the answer."""
     usual = (*ANSWER, "target", "label") if layout.kind == "prompt" else (*REPLY, *CHOSEN, "ground_truth", "label")
     others = [name for name in columns.names if fold(name) in usual and name not in layout.columns.values()]
     if layout.answer and others:
@@ -63,7 +64,7 @@ def second_answers(layout: Layout, columns: Columns, key: str) -> Iterator[str]:
 
 
 def unused_text(layout: Layout, columns: Columns, rows: Iterable[Row], key: str) -> Iterator[str]:
-    """Columns whose names mark them as part of the prompt, and whose text the model never sees."""
+    """Warn about a column whose name suggests that it is part of the prompt, but that the model never sees."""
     usual, used = (*PROMPT, "context", "passage"), layout.columns.values()
     unused = [name for name in columns.names if fold(name) in usual and name not in used]
     for row in rows if unused else ():
@@ -84,7 +85,7 @@ def unused_text(layout: Layout, columns: Columns, rows: Iterable[Row], key: str)
 
 
 def messages_as_text(layout: Layout, first: Row, key: str) -> Iterator[str]:
-    """Outside CSV, a string is text even if it spells out messages."""
+    """Warn about a string that holds serialised messages. Outside CSV, it is used as plain text."""
     for name in () if layout.cells else (layout.prompt, layout.chosen):
         if name and isinstance(value := first.get(name), str) and decoded(value, "user") is not value:
             yield f"{key}: `{name}` is a string that spells out messages, and is used as text; save messages as a list"

@@ -1,4 +1,4 @@
-"""Where a dataset's rows are. Finding out reads none of them and does not go to the Hub."""
+"""Resolves a dataset's `dataset_name` and `data_path` to the place that its rows come from."""
 
 import difflib
 import itertools
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nemo_rl import plugins
 from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data.named import SETS, find_set, squash
+from nemo_rl.data.named import SETS, find_set, normalized_name
 from nemo_rl.data.readers.files import COMPRESSIONS, FORMATS, find_files, read_file
 from nemo_rl.data.readers.hub_datasets import download, read_hub
 from nemo_rl.data.readers.rows import MemoryRows, Rows, fold
@@ -20,7 +20,11 @@ LAYOUT_NAMES = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "
 
 
 class Origin:
-    """Local `files`, a dataset on the `hub`, the user's `function`, or a `named` set that generates its rows."""
+    """Where a dataset's rows are: in local `files`, on the `hub`, from a user's `function` or a `named` generator.
+
+    Constructing one checks the names and paths, but reads no rows and does not contact the Hub. `key` is the dataset's
+    key in the recipe, for messages. `validating` makes the validation split the default.
+    """
 
     def __init__(self, config: DatasetConfig, key: str, *, validating: bool = False) -> None:
         self.config, self.key, self.validating = config, key, validating
@@ -42,7 +46,7 @@ class Origin:
 
         if path and named and named.tasks:
             raise UserError(f"{key}.data_path={path}: {named.name} makes its own rows; remove one of the two keys")
-        if name and not named and squash(name) not in map(squash, LAYOUT_NAMES):
+        if name and not named and normalized_name(name) not in map(normalized_name, LAYOUT_NAMES):
             if ":" in name or ("." in name and "/" not in name and not _is_file_name(name)):
                 self.function = plugins.load(name, f"{key}.dataset_name")
             elif _is_hub_name(name) and not path:
@@ -57,17 +61,18 @@ class Origin:
             raise UserError(f"{key} names no data; set {key}.data_path to a file, or {key}.dataset_name to a named set")
 
     @property
-    def divided(self) -> bool:
-        """Whether `split` and `subset` have anything to choose from."""
+    def has_splits(self) -> bool:
+        """Whether there are splits or subsets for `split` and `subset` to choose from."""
         return bool(self.hub or (self.named and self.named.tasks)) or self._folder
 
     def image_folders(self, number: int) -> list[Path]:
-        """Where the relative paths in one of the files may start."""
+        """Return the folders in which the relative image paths of `files[number]` are looked up."""
         if self.config.image_folder:
             return [Path(os.path.expanduser(self.config.image_folder))]
         return [*(file.parent for file in self.files[number : number + 1]), Path()]
 
     def open(self) -> list[Rows]:
+        """Open the rows, downloading them if need be. The list has one item for each file."""
         config, files = self.config, self.files
         if self.hub and self._pattern and self.named and self.hub == self.named.hub:
             files = download(self.hub, self._pattern, self.key)
@@ -122,7 +127,7 @@ def _is_file_name(name: str) -> bool:
 
 
 def _is_hub_name(name: str) -> bool:
-    """`owner/name`, unless it looks more like a mistyped path."""
+    """Whether `name` has the form `owner/name` and does not look like a mistyped path."""
     return (
         bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not _is_file_name(name) and not Path(name).parent.is_dir()
     )

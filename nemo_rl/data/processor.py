@@ -1,4 +1,4 @@
-"""A vision-language model's processor: the text that stands for an image, and the pixels that its tower takes."""
+"""Wraps a vision-language model's processor, which gives an image's placeholder tokens and its pixel values."""
 
 import functools
 import importlib
@@ -20,11 +20,14 @@ from nemo_rl.data.messages import IMAGE, Message
 from nemo_rl.errors import UserError
 
 KEY = "policy.tokenizer.processor_kwargs"
-_FOR_THE_TOWER = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_position_ids")
+_VISION_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_position_ids")
 
 
 def processor_class(family: str) -> Any:
-    """transformers' class, made to do without the parts for video and audio, which need more libraries."""
+    """Return a model family's processor class, changed to work without its video and audio parts.
+
+    Those parts need libraries that are not installed.
+    """
     import transformers
 
     module = "transformers.models.gemma4.image_processing_{}gemma4"
@@ -36,7 +39,11 @@ def processor_class(family: str) -> Any:
 
 
 class Processor:
-    """Always on Pillow, so that pixels are the same on every machine."""
+    """Prepares the images of a conversation for the tokenizer and the vision tower.
+
+    It always uses transformers' Pillow back end, so that pixel values are the same on every machine. `changes` are the
+    recipe's `processor_kwargs`.
+    """
 
     def __init__(self, name: str | Path, tokenizer: Any, changes: dict[str, Any], offline: bool) -> None:
         import transformers
@@ -61,7 +68,7 @@ class Processor:
         self._shape((224, 224))
 
     def _shape(self, size: tuple[int, int]) -> tuple[str, int, tuple[int, int] | None]:
-        """The text for an image of this size, how many embeddings it has, and their grid."""
+        """Return the placeholder text for an image of this size, its number of image tokens, and their grid."""
         if size not in self._shapes:
             tiles = {"return_row_col_info": True} if hasattr(self._images, "do_image_splitting") else {}
             output = self._images([PIL.Image.new("RGB", size)], return_tensors="pt", **tiles)
@@ -73,12 +80,16 @@ class Processor:
         return self._shapes[size]
 
     def form(self) -> object:
-        """What it makes of one image. A model can take another processor's pixels only if the two agree on this."""
+        """Describe the output for a test image. Two models can share pixel values only if this is equal for both."""
         PIL.Image.new("RGB", size := (640, 480)).save(file := io.BytesIO(), "PNG")
         return self._shape(size), {name: values.shape for name, values in self._process(file.getvalue()).items()}
 
-    def written(self, messages: list[Message]) -> tuple[list[Message], list[Image]]:
-        """The messages with each image's text between two `IMAGE`s, and the images, with places counted from 0."""
+    def insert_image_text(self, messages: list[Message]) -> tuple[list[Message], list[Image]]:
+        """Replace each `IMAGE` marker by the image's placeholder text, set between two markers.
+
+        Return the new messages and their images. Each image's token positions count from 0 until `locate_images` sets
+        them.
+        """
         written, images = [], []
         reserved = {self._token, self._tokenizer.convert_ids_to_tokens(self._id)}
         for message in messages:
@@ -95,8 +106,8 @@ class Processor:
             written.append({key: value for key, value in message.items() if key != "images"} | {"content": content})
         return written, images
 
-    def in_parts(self, written: list[Message]) -> list[Message]:
-        """As these models' templates take messages: each content is a list of texts and images."""
+    def as_content_parts(self, written: list[Message]) -> list[Message]:
+        """Turn each content into a list of text and image parts, as these models' chat templates expect."""
 
         def parts(content: str) -> list[dict[str, str]]:
             pieces = enumerate(content.split(IMAGE))
@@ -105,16 +116,19 @@ class Processor:
 
         return [message | {"content": parts(message["content"])} for message in written]
 
-    def expanded(self, rendered: str, written: list[Message]) -> str:
-        """The template's text, with each image's own in place of its one token."""
+    def expand_image_tokens(self, rendered: str, written: list[Message]) -> str:
+        """Replace the one token that the template wrote for each image by its whole placeholder text."""
         texts = [text for message in written for text in message["content"].split(IMAGE)[1::2]]
         first, *rests = rendered.split(self._token)
         if len(rests) != len(texts):
             raise Unusable("the chat template does not show each image", f"it must write {self._token} for one")
         return first + "".join(text + rest for text, rest in zip(texts, rests, strict=True))
 
-    def located(self, images: list[Image], ids: list[int], limit: int) -> tuple[tuple[Image, ...], int]:
-        """Those of the images that lie whole within `limit` ids, at their places, and a limit that cuts none."""
+    def locate_images(self, images: list[Image], ids: list[int], limit: int) -> tuple[tuple[Image, ...], int]:
+        """Find each image's token positions in `ids`, keeping the images that end within `limit` tokens.
+
+        Return those images and the limit, which is lowered if it would fall inside an image.
+        """
         found, kept = (index for index, token in enumerate(ids[:limit]) if token == self._id), []
         for image in images:
             places = tuple(itertools.islice(found, len(image.places)))
@@ -124,7 +138,7 @@ class Processor:
         return tuple(kept), limit
 
     def save(self, folder: Path) -> None:
-        """With the recipe's settings. transformers reads either file, by its version."""
+        """Save the processor with the recipe's settings, in both files that versions of transformers read."""
         self._images.save_pretrained(folder)
         settings = self._settings | {"image_processor": json.loads(self._images.to_json_string())}
         (folder / "processor_config.json").write_text(json.dumps(settings, indent=1))
@@ -132,4 +146,4 @@ class Processor:
 
 def _pixels(image_processor: Any, file: bytes) -> dict[str, Tensor]:
     output = image_processor([decoded(file)], return_tensors="pt", do_convert_rgb=True)
-    return {name: output[name] for name in _FOR_THE_TOWER if name in output}
+    return {name: output[name] for name in _VISION_INPUTS if name in output}

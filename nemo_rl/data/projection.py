@@ -15,9 +15,11 @@ from nemo_rl.errors import UserError
 
 @dataclass(frozen=True)
 class Projection:
-    """Each token's class, by id. A class is a shared token, with the tokens of either side that begin with it.
+    """Maps the student's and the teacher's token ids to shared classes, for cross-tokenizer distillation.
 
-    Class 0 holds what has no counterpart. `digest` stands for the two vocabularies.
+    A class is a token that both vocabularies have, together with the tokens of either side that begin with it. Class 0
+    holds the tokens with no counterpart. `student` and `teacher` are int64 arrays of shape [vocabulary size], and
+    `digest` is a hash of the two vocabularies.
     """
 
     student: np.ndarray
@@ -26,11 +28,11 @@ class Projection:
 
     @classmethod
     def build(cls, student: Any, teacher: Any) -> Self:
-        """From two tokenizers."""
+        """Build the projection from the student's and the teacher's tokenizers."""
         ours, theirs = token_bytes(student), token_bytes(teacher)
         shared = {piece: number for number, piece in enumerate(sorted({b""} | (set(ours) & set(theirs))))}
-        shorter = _beginnings(set(ours) - shared.keys(), teacher, theirs)
-        shorter |= _beginnings(set(theirs) - shared.keys(), student, ours)
+        shorter = _first_tokens(set(ours) - shared.keys(), teacher, theirs)
+        shorter |= _first_tokens(set(theirs) - shared.keys(), student, ours)
 
         def class_of(piece: bytes) -> int:
             while piece not in shared:
@@ -42,7 +44,7 @@ class Projection:
 
     @classmethod
     def load(cls, path: str, key: str, student: Any, teacher: Any) -> Self:
-        """What `save` wrote for the same two tokenizers."""
+        """Read a file that `save` wrote, and check that it was built for these two tokenizers."""
         fix = f"build one with tools/build_projection.py, or override with {key}=null to have it built at the start"
         try:
             with safe_open(Path(path).expanduser(), "numpy") as file:
@@ -61,10 +63,10 @@ class Projection:
         path.write_bytes(save({"student": self.student, "teacher": self.teacher}, {"vocabularies": self.digest}))
 
 
-def _beginnings(lone: set[bytes], other: Any, pieces: list[bytes]) -> dict[bytes, bytes]:
-    """For tokens that the `other` tokenizer lacks, the first of the `pieces` in which it would write them."""
-    found = {piece: b"" for piece in lone if piece.startswith(SPECIAL)}
-    plain = list(lone - found.keys())
+def _first_tokens(unshared: set[bytes], other: Any, pieces: list[bytes]) -> dict[bytes, bytes]:
+    """Map each token that the `other` tokenizer lacks to the first of the `pieces` that it would split it into."""
+    found = {piece: b"" for piece in unshared if piece.startswith(SPECIAL)}
+    plain = list(unshared - found.keys())
     written = other([piece.decode(errors="ignore") for piece in plain], add_special_tokens=False) if plain else {}
     for piece, ids in zip(plain, written.get("input_ids", ()), strict=True):
         if ids and piece.startswith(pieces[ids[0]]):  # not so where it adds a space, or a character is cut

@@ -1,4 +1,4 @@
-"""`prompt_file` and `system_prompt_file`."""
+"""Applies a dataset's `prompt_file` and `system_prompt_file` to its rows."""
 
 import re
 import string
@@ -10,12 +10,15 @@ from nemo_rl.errors import UserError
 
 
 class PromptFiles:
+    """A dataset's prompt template and default system message, read from their files."""
+
     def __init__(self, config: DatasetConfig, key: str) -> None:
         self._around = _around_slot(config.prompt_file, f"{key}.prompt_file") if config.prompt_file else None
         system = config.system_prompt_file
         self._system = read_text(system, f"{key}.system_prompt_file") if system else None
 
     def apply(self, sample: Sample) -> None:
+        """Wrap the first user message in the template, and add the system message if the row has none."""
         asks = any(turn["role"] == "user" for turn in sample.context)
         for turns in [sample.context] if asks else sample.replies:
             first = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), None)
@@ -26,7 +29,7 @@ class PromptFiles:
 
 
 def _around_slot(name: str, key: str) -> tuple[str, str]:
-    """The text before and after the `{}` that stands for the prompt."""
+    """Read a prompt file, and return the text before and after the `{}` that stands for the prompt."""
     template = read_text(name, key)
     slots = [match for match in re.finditer(r"(\\[a-zA-Z]+)?(?<!\{)\{0?\}", template) if not match[1]]
     if len(slots) != 1:  # The braces of `\boxed{}` are not a slot.

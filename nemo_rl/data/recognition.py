@@ -1,4 +1,4 @@
-"""Works out a file's layout from its columns and the keys that the recipe gives."""
+"""Recognises a file's format, and builds its column map from its column names and the recipe's `*_key` settings."""
 
 import re
 from collections.abc import Iterable
@@ -28,6 +28,7 @@ class Columns:
         self.names, self._config, self._key = list(dict.fromkeys(names)), config, key
 
     def find(self, *usual: str) -> str | None:
+        """Return the column that matches the first of the `usual` names that the file has, if any."""
         for name in usual:
             matches = [name] if name in self.names else [found for found in self.names if fold(found) == fold(name)]
             if len(matches) > 1:
@@ -37,7 +38,7 @@ class Columns:
         return None
 
     def given(self, *settings: str) -> str | None:
-        """The column that the recipe names under the first of `settings` that is set."""
+        """Return the column that the recipe names under the first of `settings` that is set, if any."""
         for setting in settings:
             if name := getattr(self._config, setting):
                 if found := self.find(name):
@@ -46,11 +47,12 @@ class Columns:
         return None
 
     def free(self, *usual: str) -> str | None:
-        """As `find`, among the columns that the recipe has not given a part."""
+        """Like `find`, but skip the columns to which the recipe has already given a role."""
         taken = {fold(name) for setting, name in self._config if setting.endswith("_key") and name}
         return self.find(*(name for name in usual if name not in taken))
 
     def missing(self, what: str, *settings: str) -> BadRow:
+        """Build the error that asks the user to set `settings`, because no column is known to hold `what`."""
         keys = " and ".join(f"{self._key}.{setting}" for setting in settings)
         return BadRow(f"cannot tell which of the columns {self} holds {what}; set {keys}")
 
@@ -59,7 +61,10 @@ class Columns:
 
 
 def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False) -> Layout:
-    """The layout of a file with these columns and this first row. An `adapted` row's prompt is complete."""
+    """Build the column map of a file from its columns and its first row, or raise `BadRow`.
+
+    `adapted` says that a named dataset's converter supplies the whole prompt, so that no other column is added to it.
+    """
     if kind == "safety pair":
         return _with_safety(recognise(columns, "pair", first, adapted=adapted), columns, adapted)
     parts: dict[str, Any] = _prompt_columns(columns, kind)
@@ -144,7 +149,7 @@ def _holds_turns(text: str) -> bool:
 
 
 def _ends_in_reply(row: Row, chat: str) -> bool:
-    """If so, a column such as `answer` or `chosen` only repeats the conversation's last turn."""
+    """Whether the conversation ends with the assistant. If so, a column such as `answer` only repeats that turn."""
     turns = as_turns(as_structure(row[chat], chat), "user", chat) if row.get(chat) else []
     return not turns or turns[-1]["role"] == "assistant"
 

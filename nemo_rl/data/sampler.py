@@ -13,7 +13,11 @@ logger = logging.getLogger(__name__)
 
 
 class Sampler:
-    """Rows at an epoch's end that do not fill a batch sit that epoch out. `max_epochs=-1` sets no limit."""
+    """Draws batches of `batch_size` examples, replacing each dropped row by the next one.
+
+    Rows at the end of an epoch that do not fill a batch are skipped, as with `drop_last`. `max_epochs=-1` sets no
+    limit.
+    """
 
     def __init__(self, dataset: Dataset, batch_size: int, *, shuffle: bool, seed: int, max_epochs: int) -> None:
         self._dataset, self._batch_size = dataset, batch_size
@@ -26,11 +30,11 @@ class Sampler:
 
     @property
     def total_batches(self) -> int | None:
-        """An upper bound, as dropped rows are found only when they are drawn."""
+        """The most batches in all epochs, or None with no limit. Dropped rows may make it fewer."""
         return None if self._max_epochs < 0 else len(self._dataset) // self._batch_size * self._max_epochs
 
     def next_batch(self) -> list[Any] | None:
-        """The dataset's next examples, or None once the epochs are used up."""
+        """Return the next batch of examples, or None after the last epoch."""
         while self._max_epochs < 0 or self.epoch < self._max_epochs:
             from_start, batch = self._position == 0, []
             while len(batch) < self._batch_size and self._position < len(self._dataset):
@@ -49,7 +53,7 @@ class Sampler:
         return None
 
     def take_counts(self) -> dict[str, int]:
-        """Rows `cut` and `dropped` since the last call."""
+        """Return the numbers of rows that were `cut` (truncated) and `dropped` since the last call."""
         counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
         return counts
 

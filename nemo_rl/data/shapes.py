@@ -1,4 +1,4 @@
-"""The named set `shapes`: pictures drawn by code, with a question that only the picture answers."""
+"""Generates the dataset `shapes`: drawn pictures, with a question that only the picture can answer."""
 
 import io
 import random
@@ -13,7 +13,7 @@ QUESTION = "What color is the shape, and which number is that?"
 
 
 def shapes() -> list[Row]:
-    """One shape in each picture. The answer is its colour's place in `COLOURS`, a code that the model has to learn."""
+    """Draw one shape in each picture. The answer is its colour's number in `COLOURS`, which the model must learn."""
     draw, rows = random.Random(0), []
     for _ in range(ROWS):
         picture, colour, radius = Image.new("RGB", (SIDE, SIDE), "white"), draw.choice(COLOURS), draw.randint(30, 56)

@@ -1,4 +1,4 @@
-"""One entry of `data.train` or `data.validation`: its rows, read as samples. No tokenizer is involved."""
+"""Reads one entry of `data.train` or `data.validation` as parsed rows. No tokenizer is involved."""
 
 import bisect
 import itertools
@@ -31,20 +31,20 @@ ROWS_FOR_COLUMNS = 100
 
 
 class Table:
-    """One file's rows with their layout."""
+    """The rows of one file, with the column map that was recognised from its first rows."""
 
     def __init__(self, rows: Rows, origin: Origin, kind: Kind, folders: list[Path] | None) -> None:
         """`folders` are where images are looked for, if the model takes any."""
         self.rows, self._folders = rows, folders
         self.task_readers: list[Callable[[Row], object]] = []
-        """These refuse or drop the rows that the environment could not score."""
+        """Functions that refuse or drop the rows that the environment could not score."""
         self._kind: Kind = kind
         config, key, names = origin.config, origin.key, {}
         first_rows = range(min(len(rows), ROWS_FOR_COLUMNS))
         for index in first_rows:
-            with self._blame(index):
+            with self._errors_at_row(index):
                 names |= dict.fromkeys(map(str, rows[index]))
-        with self._blame(0):
+        with self._errors_at_row(0):
             columns = Columns(names, config, key)
             keyed = config.input_key or config.prompt_key or config.chat_key
             self.named = named = origin.named or (None if keyed else recognise_set(columns.find, kind))
@@ -77,10 +77,10 @@ class Table:
             if not self.set_name:
                 self.notices += notices.unused_text(layout, columns, (rows[index] for index in first_rows), key)
                 self.notices += notices.messages_as_text(layout, rows[0], key)
-                self.notices += () if config.output_key else notices.second_answers(layout, columns, key)
+                self.notices += () if config.output_key else notices.ambiguous_answers(layout, columns, key)
 
     def read(self, index: int, *, whole: bool = True) -> tuple[Sample, Row]:
-        """Unless `whole`, images are checked only as far as their headers."""
+        """Return a row both parsed and raw. If `whole` is false, only the headers of its images are checked."""
         try:  # Not `_blame`, as this runs for every row of a large file.
             row = self.rows[index]
             if self._adapter:
@@ -105,7 +105,8 @@ class Table:
             raise BadRow(f"this is not a row of {self.named.name} ({type(error).__name__}: {error})") from error
 
     @contextmanager
-    def _blame(self, index: int) -> Iterator[None]:
+    def _errors_at_row(self, index: int) -> Iterator[None]:
+        """Turn a `BadRow` into a `UserError` that names the row's file and line."""
         try:
             yield
         except BadRow as error:
@@ -113,10 +114,12 @@ class Table:
 
 
 class Source:
-    """The rows of all of a dataset's files, numbered as one.
+    """One dataset of a recipe: the rows of all its files, under one index.
 
-    `default_env` scores it unless it or its named set says otherwise. Under `own_rewards`, a row needs no answer.
-    That also gives the built-in rewards which each of those is combined from.
+    `key` is its key in the recipe, for messages, and `validating` says that it is a validation set. The environment
+    `default_env` scores it unless its config or its named dataset gives another. `own_rewards` maps each environment
+    that runs a user's code, whose rows need no answer, to the built-in rewards that it is combined with. `images` says
+    whether the model takes images.
     """
 
     def __init__(
@@ -150,7 +153,7 @@ class Source:
         self.has_own_env = bool(config.env_name or named)
         self.env_name = config.env_name or (named.env_name if named else default_env)
         self.unanswered: str | None = None
-        """After `check`, where the first prompt with no answer is."""
+        """The `file:line` of the first prompt that has no answer. `check` sets it."""
         own, built_in = self.env_name in own_rewards, own_rewards.get(self.env_name, [self.env_name])
         for table in self._tables:
             table.layout = replace(table.layout, optional_answer=own or self.env_name in READERS)
@@ -161,8 +164,8 @@ class Source:
         self.places: set[object] = {file.resolve() for file in origin.files} or {
             (origin.hub or config.data_path, config.subset, self.where(0))
         }
-        """What is read, such that two sources share a place only if they share rows."""
-        found = [*notices.idle_keys(origin, kind), *(notice for table in self._tables for notice in table.notices)]
+        """Identifies the files or the split that is read. Two sources share an item only if they share rows."""
+        found = [*notices.ignored_keys(origin, kind), *(notice for table in self._tables for notice in table.notices)]
         for notice in dict.fromkeys(found):
             logger.warning(notice)
 
@@ -170,11 +173,12 @@ class Source:
         return self._size
 
     def where(self, index: int) -> str:
+        """Return a row's `file:line`."""
         table, index = self._locate(index)
         return table.rows.source(index)
 
     def read(self, index: int) -> tuple[Sample, Row]:
-        """A row's sample, and the columns for its reward. Raises Unusable for a row to drop."""
+        """Return a parsed row and the columns for its reward function. Raise `Unusable` if it is to be dropped."""
         table, index = self._locate(index)
         sample, row = table.read(index)
         self._prompt_files.apply(sample)
@@ -191,17 +195,17 @@ class Source:
         step = -(-len(self) // CHECKED_ROWS)
         if step > 1:
             logger.warning(f"{self.label} has {len(self):,} rows: one in {step} is checked now, the rest when used")
-        blind = self._takes_images
+        no_images = self._takes_images
         for table, start in zip(self._tables, self._starts, strict=False):
             for index in range(0, min(len(table.rows), len(self) - start), step):
                 try:
                     sample, _ = table.read(index, whole=False)
                 except Unusable:
                     continue
-                blind = blind and not any("images" in turn for turn in sample.messages)
+                no_images = no_images and not any("images" in turn for turn in sample.messages)
                 if sample.ground_truth is None and self._kind == "prompt" and not self.unanswered:
                     self.unanswered = table.rows.source(index)
-        if blind:
+        if no_images:
             columns = ", ".join(f"`{name}`" for name in self._tables[0].rows[0])
             logger.warning(f"{self.label} has no images; if one of {columns} holds them, set {self.key}.image_key")
 

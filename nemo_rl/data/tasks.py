@@ -1,4 +1,7 @@
-"""What the environments that compare with no answer read from a row. Loading and scoring both use these readers."""
+"""Parses the columns that the `code`, `countdown` and `reasoning_gym` environments need in place of an answer.
+
+The data loader and the scorers use the same functions, so a row that loads can be scored.
+"""
 
 import ast
 import functools
@@ -17,7 +20,7 @@ from nemo_rl.data.readers.rows import BadRow, Row, fold, show
 
 @dataclass(frozen=True)
 class InputsAndOutputs:
-    """APPS's layout: the text of standard input and output, or with `function`, its arguments and its value."""
+    """Tests in APPS's format: standard input and output or, if `function` is set, its arguments and results."""
 
     inputs: list[Any]
     outputs: list[Any]
@@ -29,7 +32,7 @@ class InputsAndOutputs:
 
 @dataclass(frozen=True)
 class Assertions:
-    """MBPP's layout. `setup` runs after the solution, whose classes it may use."""
+    """Tests in MBPP's format, as the conditions of asserts. `setup` runs after the solution, and may use it."""
 
     conditions: list[ast.expr]
     setup: str
@@ -42,6 +45,7 @@ type CodeTests = InputsAndOutputs | Assertions
 
 
 def code_tests(row: Row) -> CodeTests:
+    """Read a coding problem's tests from `test_list`, `input_output` or verl's `ground_truth`."""
     row = _folded(row)
     if "test_list" in row and not row.get("input_output"):
         tests = _assertions(row)
@@ -77,12 +81,12 @@ def _inputs_and_outputs(cell: Any, column: str) -> InputsAndOutputs:
 
 @functools.lru_cache(maxsize=4)
 def _parsed(text: str) -> Any:
-    """Tests can take megabytes, and a row's samples come one after another."""
+    """Parse tests with a cache, because they can take megabytes and a row's samples are scored one after another."""
     return json.loads(text, parse_int=_long_int)
 
 
 def _long_int(digits: str) -> int:
-    """APPS has numbers of more digits than `int` reads."""
+    """Parse an integer of any length. APPS has some with more digits than `int` accepts."""
     return int(Decimal(digits) if len(digits) > 4000 else digits)
 
 
@@ -107,7 +111,7 @@ def _condition(line: Any) -> ast.expr:
 
 
 def countdown_puzzle(row: Row) -> tuple[list[int], int]:
-    """The numbers and the target."""
+    """Return the numbers and the target of a Countdown row."""
     row = _folded(row)
     try:
         return [int(number) for number in as_structure(row["nums"], "nums")], int(row["target"])
@@ -116,7 +120,7 @@ def countdown_puzzle(row: Row) -> tuple[list[int], int]:
 
 
 def reasoning_entry(row: Row) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The task's name, its settings, and the entry that it made."""
+    """Return the name and the settings of a reasoning-gym row's task, and the entry that it generated."""
     match row:
         case {"task": str(task), "task_config": dict(settings), "entry": dict(entry)}:
             return task, settings, entry
@@ -132,4 +136,4 @@ READERS: dict[str, Callable[[Row], Any]] = {
     "countdown": countdown_puzzle,
     "reasoning_gym": reasoning_entry,
 }
-"""By environment. Each raises BadRow for a malformed row, and Unusable for one to drop."""
+"""The parser for each environment. It raises `BadRow` for a malformed row, and `Unusable` for one to drop."""

@@ -1,4 +1,4 @@
-"""Data for a student and teachers with other tokenizers. Each model reads a row in its own tokens and chat template."""
+"""Data for cross-tokenizer distillation, where each model reads a row with its own tokenizer and chat template."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,21 +16,23 @@ from nemo_rl.data.sources import Source
 
 @dataclass
 class Taught(Conversation):
-    """The student's conversation, with each teacher's."""
+    """A conversation in the student's tokens, with the same conversation in each teacher's and their alignment."""
 
     teachers: list[Conversation] = field(default_factory=list)
-    """A teacher's mask is true at its tokens that are aligned."""
+    """Each teacher's tokens. Its `loss_mask` is true at those that are aligned with one of the student's."""
     positions: list[list[int]] = field(default_factory=list)
-    """For each teacher and each token of the student's, the position of the token aligned with it, or 0."""
+    """`positions[t][i]` is the index of teacher t's token that is aligned with the student's token i, or 0."""
 
 
 @dataclass
 class TaughtSplits(Splits):
+    """The datasets for cross-tokenizer distillation, with each teacher's projection onto the shared vocabulary."""
+
     projections: list[Projection] = field(default_factory=list)
 
 
 def with_teachers(splits: Splits, recipe: CrossTokenizerRecipe, student: Any, teachers: Sequence[Any]) -> TaughtSplits:
-    """The same rows as `Taught` examples, given the student's tokenizer and the teachers'."""
+    """Rebuild `splits` to give `Taught` examples. `student` and `teachers` are the models' tokenizers."""
     models = {"policy": recipe.policy, **recipe.teacher_models}
     tokenizers = dict(zip(models, [student, *teachers], strict=True))
     encoders = {key: Encoder(recipe.data, models[key], tokenizers[key], "conversation", False, key) for key in models}

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 type Tools = list[dict[str, Any]] | None
 
 MARK = "qzMARKzq"
+"""A placeholder for a message's content, which shows where the template puts that content."""
 BOILERPLATE = 64
 """The most characters that a template may put between the generation prompt and a turn's content."""
 _MARKERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -27,22 +28,28 @@ QUESTION = {"role": "user", "content": "?"}
 
 
 class Template:
+    """A tokenizer's chat template, with the recipe's `chat_template_kwargs`.
+
+    Few templates mark the assistant's turns, or say which roles they support. This class finds out by rendering small
+    probe conversations and comparing the texts.
+    """
+
     def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None) -> None:
         self._tokenizer, self._kwargs = tokenizer, kwargs or {}
         self._processor = processor_of(tokenizer)
 
     def render(self, messages: list[Message], tools: Tools, *, ask: bool = False) -> str:
-        """`ask` adds the generation prompt."""
+        """Render the messages, with the generation prompt if `ask` is true. Raise `Unusable` if that fails."""
         try:
             options: dict[str, Any] = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
-            shown = self._processor.in_parts(messages) if self._processor else messages
+            shown = self._processor.as_content_parts(messages) if self._processor else messages
             text = str(self._tokenizer.apply_chat_template(shown, **options, **self._kwargs))
         except Exception as error:  # A template is a program, and may raise anything.
             raise Unusable("the chat template refuses it", str(error)[:200]) from error
-        return self._processor.expanded(text, messages) if self._processor else text
+        return self._processor.expand_image_tokens(text, messages) if self._processor else text
 
     def fit(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """The same conversation in a form that the template shows whole, since most drop what they do not know."""
+        """Rewrite the system message, tools and tool calls as plain text wherever the template would drop them."""
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = self._fit_calls(messages)
         if tools and not self._shows_tools:
@@ -59,7 +66,11 @@ class Template:
     def spans(
         self, messages: list[Message], tools: Tools, text: str, turns: list[int], *, headers: bool
     ) -> Iterator[tuple[int, int]]:
-        """Where in `text` the messages numbered `turns` stand: from the generation prompt's end to the turn's."""
+        """Yield the (start, end) character offsets in `text` of the messages with the indices `turns`.
+
+        A span runs from the end of the generation prompt to the end of the turn. With `headers`, it includes the
+        generation prompt.
+        """
         marked = None if headers else self._marked(messages, tools)
         for turn in turns:
             start, end = marked[turn] if marked else self._span(messages, tools, text, turn)
@@ -72,7 +83,10 @@ class Template:
             yield start, end
 
     def step_ends(self, messages: list[Message], tools: Tools, text: str, steps: Sequence[str]) -> list[int]:
-        """Where in `text` each step of the last message ends. A template may change the white space between them."""
+        """Return the offset in `text` at which each step of the last message ends.
+
+        Each step is searched for, because a template may change the white space between them.
+        """
         _, found, after = self.render([*messages[:-1], messages[-1] | {"content": MARK}], tools).rpartition(MARK)
         start, ends = len(text) - len(after) if found and text.endswith(after) else 0, []
         for step in reversed(steps):  # From the end, since the prompt may quote a step.
@@ -82,7 +96,7 @@ class Template:
         return ends[::-1]
 
     def _marked(self, messages: list[Message], tools: Tools) -> dict[int, tuple[int, int]] | None:
-        """The template's own `{% generation %}` blocks, if there is one for each assistant turn."""
+        """Return the spans of the template's `{% generation %}` blocks, if it has one for each assistant turn."""
         source = self._tokenizer.get_chat_template(tools=tools)
         if self._processor or not _MARKERS.search(source):  # Its offsets would leave out the images' text.
             return None
@@ -125,7 +139,7 @@ class Template:
         return start, end
 
     def _before_result(self, messages: list[Message], tools: Tools, text: str, turn: int, start: int, end: int) -> int:
-        """`end`, or the end of the call itself where a tool's result is written inside the caller's turn."""
+        """Move `end` back to the end of the tool call, if the template puts the result inside the same turn."""
         probe = [*messages[: turn + 1], messages[turn + 1] | {"content": MARK}, *messages[turn + 2 :]]
         result = common_length(self.render(probe, tools), text)
         if result >= end:
@@ -143,7 +157,7 @@ class Template:
         return max((token for token in self.added_tokens if text.startswith(token)), key=len, default="")
 
     def last_special(self, text: str) -> str:
-        """The token outside the ordinary vocabulary that `text` ends in, apart from white space."""
+        """Return the added token that `text` ends with, ignoring white space, or "" if there is none."""
         text = text[-200:].rstrip()
         return max((token for token in self.added_tokens if text.endswith(token)), key=len, default="")
 
@@ -173,7 +187,7 @@ class Template:
 
     @cached_property
     def _fit_calls(self) -> Any:
-        """The first way of writing calls and results that the template shows both of."""
+        """The first of the ways to rewrite tool calls under which the template shows both call and result."""
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {"x": MARK + "1"}}}
         messages = [
             QUESTION,
@@ -201,6 +215,7 @@ def _arguments_as_json(messages: list[Message]) -> list[Message]:
 
 
 def result_as_text(result: Message) -> Message:
+    """Turn a tool's result into a user message with `<tool_response>` tags."""
     return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
 
 
@@ -218,7 +233,7 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _joined(messages: list[Message], separator: str) -> list[Message]:
-    """With user messages that follow one another as one, since many templates insist that roles alternate."""
+    """Merge consecutive user messages, because many templates insist that roles alternate."""
     joined: list[Message] = []
     for message in messages:
         if joined and joined[-1]["role"] == message["role"] == "user":
@@ -233,5 +248,5 @@ def _dumps(value: Any) -> str:
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many characters, bytes or tokens the two begin with alike."""
+    """Return the length of the common prefix of two sequences."""
     return len(first) if second[: len(first)] == first else sum(takewhile(bool, map(eq, first, second)))

@@ -24,6 +24,7 @@ TEMPLATE_KEY = "policy.tokenizer.chat_template"
 
 
 def load_tokenizer(policy: PolicyConfig) -> Tokenizer:
+    """Load a model's tokenizer, set its chat template and padding token, and try the template on one message."""
     name = policy.tokenizer.name or policy.model_name
     key = "policy.model_name" if name == policy.model_name else "policy.tokenizer.name"
     if not name:
@@ -42,14 +43,14 @@ def load_tokenizer(policy: PolicyConfig) -> Tokenizer:
 
 
 def text_only(tokenizer: Tokenizer) -> Tokenizer:
-    """For a worker, which needs no processor and may be unable to import its class."""
+    """Return the tokenizer without its image processor, for a worker, which may be unable to import that class."""
     if processor_of(tokenizer):
         del vars(tokenizer := copy.copy(tokenizer))["processor"]
     return tokenizer
 
 
 def processor_of(tokenizer: Tokenizer) -> "Processor | None":
-    """With `policy.is_vlm`, `load_tokenizer` attaches the processor, so that it goes wherever the tokenizer goes."""
+    """Return the image processor that `load_tokenizer` attaches to the tokenizer under `policy.is_vlm`, if any."""
     return vars(tokenizer).get("processor")
 
 
@@ -93,7 +94,7 @@ def _load(name: str, key: str, policy: PolicyConfig) -> Tokenizer:
 
 
 def _template(setting: str | None) -> str | None:
-    """The Jinja text that replaces the tokenizer's own, if any."""
+    """Return the Jinja text that replaces the tokenizer's own template, or None to keep that."""
     if setting is None:
         return JOIN_CONTENTS
     if setting.lower() == "default":

@@ -1,1 +1,1 @@
-"""The typed schema, one file for each part of a recipe. Every key here is honoured."""
+"""The typed schema, with one module for each section of a recipe. Every key here is implemented."""

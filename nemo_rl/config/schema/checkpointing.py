@@ -1,4 +1,4 @@
-"""`checkpointing`."""
+"""The `checkpointing` section: when checkpoints are saved, and which are kept."""
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 

@@ -1,4 +1,4 @@
-"""`cluster`."""
+"""The `cluster` section: the devices and nodes of a run, and how long to wait for them."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""`data`."""
+"""The `data` section: the training and validation datasets, and how they are tokenised."""
 
 from typing import Any, Self
 
@@ -60,6 +60,8 @@ class RowsConfig(Section):
 
 
 class DatasetConfig(RowsConfig):
+    """One dataset under `data.train` or `data.validation`."""
+
     prompt_key: str | None = None
     """The column that holds a preference pair's prompt. By default `prompt`, or another usual name."""
     chosen_key: str | None = None
@@ -101,7 +103,7 @@ class DataConfig(Section):
         return self
 
     def datasets(self, role: str) -> dict[str, DatasetConfig]:
-        """The datasets under `train` or `validation`, by their keys in the recipe."""
+        """Return the datasets of a `role`, `train` or `validation`, by their dotted keys in the recipe."""
         found = getattr(self, role)
         if isinstance(found, list):
             return {f"data.{role}.{index}": config for index, config in enumerate(found)}

@@ -1,4 +1,4 @@
-"""`distillation`, its teachers and its two forms of `loss_fn`."""
+"""The sections of on-policy and cross-tokenizer distillation: `distillation`, `loss_fn` and the teachers."""
 
 from typing import Literal
 
@@ -17,6 +17,8 @@ class DistillationConfig(SamplingConfig):
 
 
 class OffPolicyConfig(LoopConfig):
+    """The `distillation` section of cross-tokenizer distillation, which trains on fixed text."""
+
     num_prompts_per_step: PositiveInt = 32
     """Texts or conversations in a step."""
     max_val_samples: PositiveInt | None = 256
@@ -52,9 +54,10 @@ class CrossTokenizerLossConfig(Section):
 
 
 class TeacherConfig(PolicyConfig):
-    """The keys of `policy`. Those left out are the policy's, but for `tokenizer` and `hf_config_overrides`."""
+    """A teacher has the keys of `policy`, and inherits their values but for `tokenizer` and `hf_config_overrides`."""
 
     def beside(self, policy: PolicyConfig) -> PolicyConfig:
+        """Return the teacher's full config, with the keys that it leaves out filled in from `policy`."""
         names = (self.model_fields_set | {"tokenizer", "hf_config_overrides"}) & PolicyConfig.model_fields.keys()
         teacher = policy.model_copy(update={name: getattr(self, name) for name in names}).model_copy(deep=True)
         teacher.dtensor_cfg.lora_cfg.enabled = teacher.megatron_cfg.peft.enabled = False  # a new adapter adds nothing
@@ -63,6 +66,8 @@ class TeacherConfig(PolicyConfig):
 
 
 class WeightedTeacherConfig(TeacherConfig):
+    """One item of `teachers` in cross-tokenizer distillation."""
+
     weight: PositiveFloat = 1.0
     """Multiplies this teacher's term of the loss."""
     projection_matrix_path: str | None = None

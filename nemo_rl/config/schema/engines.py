@@ -1,4 +1,4 @@
-"""Each engine's own section of `policy.generation`."""
+"""The sections of `policy.generation` that configure one generation engine each."""
 
 from typing import Literal
 

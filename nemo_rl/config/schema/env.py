@@ -1,4 +1,4 @@
-"""`env.<name>`."""
+"""The `env.<name>` sections, each of which configures one environment and its rewards."""
 
 import re
 from typing import Any, Literal
@@ -46,6 +46,8 @@ class RewardHeadConfig(Section):
 
 
 class RewardModelKeys(Section):
+    """The keys of an environment that scores with a reward model."""
+
     model_name: str | None = None
     """A reward or cost model, by Hub name or folder. The keys from here to `megatron_cfg` are for it."""
     hf_config_overrides: dict[str, Any] = Field(default_factory=dict)
@@ -73,7 +75,7 @@ class RewardModelKeys(Section):
 
 
 class ScorerConfig(RewardModelKeys):
-    """The keys that an environment and a part of `reward_functions` share."""
+    """The keys that an environment shares with each item of its `reward_functions`."""
 
     reward_function: str | None = None
     """`fn(prompts, completions, **columns) -> list[float | None]`, by dotted path or `file.py:name`."""
@@ -99,6 +101,8 @@ class ScorerConfig(RewardModelKeys):
 
 
 class RewardPart(ScorerConfig):
+    """One item of `reward_functions`: a reward with its weight."""
+
     name: str = Field(pattern=r"^[\w.-]+$")
     """A built-in reward, or any name beside `reward_function`, `class_path` or `model_name`. It is logged so."""
     weight: float = 1.0

@@ -1,4 +1,4 @@
-"""The recipe of `nemo-rl eval`, which in NeMo-RL has a shape of its own."""
+"""The recipe of `nemo-rl eval`. As in NeMo-RL, its sections differ from those of a training recipe."""
 
 from typing import Any, ClassVar, Literal
 
@@ -29,7 +29,7 @@ class EvalConfig(Section):
 
 
 class EvalVllmConfig(VllmConfig):
-    """NeMo-RL's eval recipes state these two nowhere else, so they hold under every engine."""
+    """NeMo-RL's eval recipes give the length limit and precision only here, so these apply to every engine."""
 
     max_model_len: int = Field(default=2048, ge=2)  # pyright: ignore[reportIncompatibleVariableOverride]
     """The default of `generation.max_total_sequence_length`, under any engine."""
@@ -81,7 +81,7 @@ class EvalDataConfig(RowsConfig):
     """Begin with the BOS token unless the template does. By default, as the tokenizer does if there is no template."""
 
     def as_training_data(self) -> DataConfig:
-        """The same in a training recipe's shape: rows to hold some out of, or else a validation set."""
+        """Convert to a training recipe's `data`: a training set if rows are held out, else a validation set."""
         values = _shared(self, DatasetConfig) | {
             "input_key": self.input_key or self.problem_key,
             "output_key": self.output_key or self.solution_key,
@@ -108,11 +108,12 @@ class EvalRecipe(Section):
         return self.eval.num_tests_per_prompt * self.data.repeat
 
     def prompts_per_step(self, workers: int) -> int:
+        """Return the prompts in one step, by default as many as fill every worker's batch."""
         full = workers * max(1, self.generation.builtin_cfg.max_batch_size // self.samples_per_prompt)
         return self.generation.num_prompts_per_step or full
 
     def as_policy(self) -> PolicyConfig:
-        """The model in a training recipe's shape, which the tokenizer, the data and the engines read."""
+        """Convert the model's settings to a `PolicyConfig`, which the tokenizer, data and engines read."""
         generation = self.generation
         vllm = _shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": None}
         vllm = {name: value for name, value in vllm.items() if name in generation.vllm_cfg.model_fields_set}

@@ -1,4 +1,4 @@
-"""`policy.generation`."""
+"""The `policy.generation` section: the engine, the sampling parameters and the placement of generation."""
 
 from typing import Annotated, Any
 
@@ -24,7 +24,7 @@ class ColocatedConfig(Section):
 
 
 class EngineConfig(Section):
-    """The keys that training and evaluation share."""
+    """The generation keys that training and evaluation share."""
 
     backend: str = "auto"
     """`builtin`, `vllm`, `sglang`, `trtllm`, or a back end of your own by dotted path or `file.py:name`. `auto` is

@@ -1,4 +1,4 @@
-"""`grpo` and `loss_fn`."""
+"""The `grpo` and `loss_fn` sections, and the base classes that the other algorithms' sections share with them."""
 
 from typing import Literal
 
@@ -69,7 +69,7 @@ class RewardShapingConfig(Section):
 
 
 class SamplingConfig(LoopConfig):
-    """The keys of the algorithms that sample."""
+    """The keys of every algorithm that generates samples, including on-policy distillation."""
 
     num_prompts_per_step: PositiveInt = 32
     """Prompts in a rollout."""
@@ -84,7 +84,7 @@ class SamplingConfig(LoopConfig):
 
 
 class RolloutConfig(SamplingConfig):
-    """The keys of those that learn from rewards."""
+    """The keys of the algorithms that learn from their samples' rewards: GRPO, its relatives and PPO."""
 
     use_dynamic_sampling: bool = False
     """Leave out groups whose rewards are all equal before shaping, and sample more prompts in their place."""

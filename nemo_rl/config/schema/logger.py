@@ -1,4 +1,4 @@
-"""`logger`."""
+"""The `logger` section: the run's folder, TensorBoard, Weights & Biases and MLflow."""
 
 from pydantic import NonNegativeInt
 

@@ -1,4 +1,4 @@
-"""`policy.megatron_cfg`: training on Megatron."""
+"""The `policy.megatron_cfg` section, which configures training on Megatron."""
 
 from typing import Literal
 
@@ -108,7 +108,7 @@ class MegatronConfig(Section):
     fp8_cfg: FP8Config = FP8Config()
 
     def balancing_weight(self, model_config: object) -> float:
-        """That of the routers' loss, or 0 if there is none."""
+        """Return the weight of the MoE load-balancing loss, or 0 if there is no such loss."""
         own = getattr(model_config, "router_aux_loss_coef", None)
         if own is None or not self.enabled or self.moe_router_load_balancing_type == "none":
             return 0.0

@@ -1,4 +1,4 @@
-"""`ppo`, `value` and `value_loss_fn`."""
+"""The `ppo` and `value_loss_fn` sections."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""`logger.profile`."""
+"""The `logger.profile` section: which steps are profiled, and how."""
 
 from typing import Literal
 

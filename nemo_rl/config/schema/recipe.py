@@ -1,4 +1,4 @@
-"""Whole recipes, and what each asks of a run."""
+"""The top-level schema of each training command, with the quantities that a run derives from it."""
 
 from typing import ClassVar, Literal
 
@@ -40,7 +40,7 @@ class Recipe(Section):
     example_kind: ClassVar[Literal["prompt", "conversation", "pair"]]
     scalar_head: ClassVar[bool] = False
     inherited: ClassVar[tuple[str, ...]] = ()
-    """Keys that NeMo-RL's recipes for this command have from another command's base, and that nothing reads."""
+    """Keys that NeMo-RL's recipes for this command inherit from another command's base. They are ignored."""
 
     policy: PolicyConfig
     data: DataConfig = DataConfig()
@@ -50,27 +50,27 @@ class Recipe(Section):
 
     @property
     def loop(self) -> LoopConfig:
-        """The algorithm's own section."""
+        """The algorithm's own section, such as `grpo`, which holds the number of steps and the seed."""
         return getattr(self, self.section)
 
     @property
     def method(self) -> str:
-        """The module of `nemo_rl.algorithms` that trains."""
+        """The name of the module in `nemo_rl.algorithms` that trains this recipe."""
         return self.algorithm
 
     @property
     def section(self) -> str:
-        """The key of `loop`."""
+        """The name of the algorithm's own section in the recipe."""
         return self.algorithm
 
     @property
     def teacher_models(self) -> dict[str, PolicyConfig]:
-        """By their keys."""
+        """The full config of each teacher, by its key in the recipe."""
         return {}
 
     @property
     def examples_per_step(self) -> int:
-        """Prompts, conversations or pairs."""
+        """The number of prompts, conversations or pairs that the data loader draws at a time."""
         return self.policy.train_global_batch_size or SUPERVISED_BATCH_SIZE
 
     @property
@@ -79,7 +79,7 @@ class Recipe(Section):
 
     @property
     def steps_ahead(self) -> int:
-        """How many steps' examples the algorithm works on before their turn."""
+        """The number of steps by which generation runs ahead of training in an asynchronous run."""
         return 0
 
 
@@ -100,7 +100,7 @@ class RolloutRecipe(Recipe):
 
     @property
     def other_environments(self) -> set[str]:
-        """Those that the algorithm uses, besides the datasets' own."""
+        """The environments that the algorithm uses besides the datasets' own, such as a cost model."""
         return set()
 
     @property
@@ -117,6 +117,7 @@ class RolloutRecipe(Recipe):
 
     @property
     def updates_per_step(self) -> int:
+        """The number of optimizer steps that are taken on one rollout."""
         return self.samples_per_step // (self.policy.train_global_batch_size or self.samples_per_step)
 
 
@@ -165,7 +166,7 @@ class ValueHeadConfig(Section):
 
 
 class ValueConfig(PolicyConfig):
-    """The keys of `policy`. Those that are left out are the policy's."""
+    """The value model has the keys of `policy`, and inherits the values of those that it leaves out."""
 
     model_name: str | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
     """A Hub name or a folder, with the policy's tokenizer."""
@@ -189,6 +190,7 @@ class PPORecipe(RewardRecipe):
 
     @property
     def value_model(self) -> PolicyConfig:
+        """The value model's full config, with the keys that `value` leaves out filled in from `policy`."""
         own = {name: getattr(self.value, name) for name in self.value.model_fields_set - {"reward_model_cfg"}}
         return self.policy.model_copy(
             update={name: v for name, v in own.items() if v is not None or name in ("scheduler", "max_grad_norm")}

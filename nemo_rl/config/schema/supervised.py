@@ -1,4 +1,4 @@
-"""`sft`, `dpo` and `rm`."""
+"""The `sft`, `dpo` and `rm` sections."""
 
 from typing import Literal
 

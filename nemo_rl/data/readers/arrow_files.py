@@ -1,4 +1,4 @@
-"""Parquet, and the Arrow files that `datasets` saves."""
+"""Reads Parquet files, and the Arrow files that `datasets` saves."""
 
 import bisect
 import itertools
@@ -17,7 +17,7 @@ READ_AHEAD_BYTES = 2**18
 
 
 class ArrowRows(Rows):
-    """Rows of record batches that are mapped from disk."""
+    """The rows of memory-mapped Arrow record batches, converted to Python values on access."""
 
     def __init__(self, name: str, batches: Iterable[Any]) -> None:
         self._name, self._batches = name, [batch for batch in batches if batch.num_rows]
@@ -43,6 +43,7 @@ class ArrowRows(Rows):
 
 
 def read_arrow(file: IO[bytes], name: str) -> Rows:
+    """Open a Parquet file, or an Arrow file in the IPC file or stream format."""
     start = text.peek(file, 6)
     try:
         with file:
@@ -55,7 +56,7 @@ def read_arrow(file: IO[bytes], name: str) -> Rows:
 
 
 def _unpacked(parquet: Any) -> list[Any]:
-    """A shuffled run would otherwise decode a whole row group for each row."""
+    """Copy Parquet to a temporary Arrow file. Otherwise a shuffled run would decode a row group for each row."""
     with text.temporary() as copy:
         with pa.ipc.new_stream(copy, parquet.schema_arrow) as writer:
             for batch in parquet.iter_batches(256):
@@ -80,7 +81,7 @@ def _to_python(batch: Any) -> list[Row]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every row the keys of all the others, as nulls, which would end up in tools' schemas."""
+    """Remove null fields. Arrow gives each row the keys of all others, which would end up in tool schemas."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,8 @@
-"""Tables as spreadsheets save them. Every cell stays the text that was typed."""
+"""Reads CSV and TSV files as spreadsheets save them. Every cell stays text, exactly as it was typed.
+
+The `csv` module does the parsing. Its `Sniffer` is not used, because it fails on a file with one column or with a title
+above the header.
+"""
 
 import csv
 import io
@@ -32,7 +36,9 @@ class _BadQuotes(UserError):
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _Dialect:
+    """How a file is written: its delimiter, the line of its header, and whether quotes are CSV's or plain text."""
+
     delimiter: str
     header_line: int
     padded: bool
@@ -41,6 +47,7 @@ class _Shape:
 
 
 def read_csv(file: IO[bytes], name: str, headers: Collection[str]) -> Rows:
+    """Read a table into a temporary file of JSON rows. `headers` are column names that help to find its header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     begin = file.tell()
     with io.TextIOWrapper(file, "utf-8") as stream:
@@ -54,27 +61,27 @@ def read_csv(file: IO[bytes], name: str, headers: Collection[str]) -> Rows:
 
         try:
             top = list(itertools.islice(lines(), LINES_FOR_HEADER))
-            shape = _find_header(top, headers)
-            if any(line.strip() for line in top[: shape.header_line - 1]):
-                skipped = "line 1 is" if shape.header_line == 2 else f"lines 1 to {shape.header_line - 1} are"
-                logger.warning(f"{name}: line {shape.header_line} is taken as the header, so {skipped} skipped")
+            dialect = _find_header(top, headers)
+            if any(line.strip() for line in top[: dialect.header_line - 1]):
+                skipped = "line 1 is" if dialect.header_line == 2 else f"lines 1 to {dialect.header_line - 1} are"
+                logger.warning(f"{name}: line {dialect.header_line} is taken as the header, so {skipped} skipped")
             # Many programs write tab-separated files with no quoting at all.
-            if not (line := shape.delimiter == "\t" and _unquoted_line(lines(), shape)):
+            if not (line := dialect.delimiter == "\t" and _unquoted_line(lines(), dialect)):
                 try:
-                    return CsvRows.store(name, _rows(lines(), name, shape))
+                    return CsvRows.store(name, _rows(lines(), name, dialect))
                 except _BadQuotes as error:
-                    if shape.delimiter != "\t":
+                    if dialect.delimiter != "\t":
                         raise
                     line = error.line
             logger.warning(f"{name}:{line} is not quoted as CSV is, so quotes are read as text")
-            return CsvRows.store(name, _rows(lines(), name, replace(shape, quoted=False)))
+            return CsvRows.store(name, _rows(lines(), name, replace(dialect, quoted=False)))
         except UnicodeDecodeError as error:
             raise text.not_utf8(file, name) from error
 
 
-def _find_header(lines: list[str], headers: Collection[str]) -> _Shape:
-    """The delimiter is the one whose header has known names, and the most lines of its width."""
-    best, shape = (0, 0, 0), _Shape(",", 1, False)
+def _find_header(lines: list[str], headers: Collection[str]) -> _Dialect:
+    """Choose the delimiter that gives a header with known names, and then the most lines of the header's width."""
+    best, dialect = (0, 0, 0), _Dialect(",", 1, False)
     for delimiter in DELIMITERS if lines else ():
         rows = [next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
         widths = [max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0) for row in rows]
@@ -83,12 +90,12 @@ def _find_header(lines: list[str], headers: Collection[str]) -> _Shape:
         several = widths[index] > 1
         score = (bool(known[index]) * (1 + several), widths.count(widths[index]) * several, known[index])
         if score > best:
-            best, shape = score, _Shape(delimiter, index + 1, delimiter + " " in lines[index])
-    return shape
+            best, dialect = score, _Dialect(delimiter, index + 1, delimiter + " " in lines[index])
+    return dialect
 
 
 def _header_index(widths: list[int], known: list[int]) -> int:
-    """The first line of full width, given each line's cells and how many of them are known column names."""
+    """Find the header, usually the first line of full width, from each line's counts of cells and known names."""
     frequency = Counter(widths)
     likeliest = max(range(len(widths)), key=lambda i: (known[i], bool(known[i]) or widths[i] > 1, frequency[widths[i]]))
     first, *later = [index for index in range(likeliest + 1) if widths[index] >= widths[likeliest]]
@@ -97,9 +104,12 @@ def _header_index(widths: list[int], known: list[int]) -> int:
     return likeliest if below_title and known[likeliest] >= min(2, max(widths)) else first
 
 
-def _unquoted_line(lines: Iterator[str], shape: _Shape) -> int | None:
-    """The first line of a tab-separated file with quotes that no CSV writer would put, unless a row needs quoting."""
-    header = next(itertools.islice(lines, shape.header_line - 1, None), "")
+def _unquoted_line(lines: Iterator[str], dialect: _Dialect) -> int | None:
+    """Return the first line of a TSV file with quotes that no CSV writer would put, which shows that they are text.
+
+    Return None if there is no such line, or if the header or any row depends on CSV quoting.
+    """
+    header = next(itertools.islice(lines, dialect.header_line - 1, None), "")
     if any(cell.startswith('"') for cell in header.split("\t")):
         return None
     lines, copy = itertools.tee(lines)
@@ -113,7 +123,7 @@ def _unquoted_line(lines: Iterator[str], shape: _Shape) -> int | None:
                 if not rows if more else first.rstrip().count("\t") > tabs:
                     return None
                 if not found and not all(map(_as_written_by_csv, first.rstrip("\n").split("\t"))):
-                    found = shape.header_line + done + 1
+                    found = dialect.header_line + done + 1
             done = reader.line_num
     except csv.Error:
         return None
@@ -121,32 +131,32 @@ def _unquoted_line(lines: Iterator[str], shape: _Shape) -> int | None:
 
 
 def _as_written_by_csv(cell: str) -> bool:
-    """A writer quotes a cell that holds a quote, and Excel also one that holds a comma."""
+    """Whether a CSV writer could have written the cell. It quotes one with a quote, or in Excel a comma."""
     quoted = _QUOTED.fullmatch(cell)
     return '"' not in cell or bool(quoted and (not quoted[1] or '"' in quoted[1] or "," in quoted[1]))
 
 
-def _rows(lines: Iterator[str], name: str, shape: _Shape) -> Iterator[tuple[int, str]]:
-    """Each row's first line, and the row as JSON."""
+def _rows(lines: Iterator[str], name: str, dialect: _Dialect) -> Iterator[tuple[int, str]]:
+    """Yield the line on which each row starts, and the row as JSON text."""
     reader = csv.reader(
-        itertools.islice(lines, shape.header_line - 1, None),
-        delimiter=shape.delimiter,
-        skipinitialspace=shape.padded,
-        quoting=csv.QUOTE_MINIMAL if shape.quoted else csv.QUOTE_NONE,
+        itertools.islice(lines, dialect.header_line - 1, None),
+        delimiter=dialect.delimiter,
+        skipinitialspace=dialect.padded,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         strict=True,
     )
-    line, headers = shape.header_line, []
+    line, headers = dialect.header_line, []
     try:
         header = [cell.strip() for cell in next(reader, [])]
         if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
             raise UserError(f"{name}:{line}: two columns are called `{repeated[0]}`; rename one")
         width = max((index + 1 for index, column in enumerate(header) if column), default=0)
-        line = shape.header_line + reader.line_num
+        line = dialect.header_line + reader.line_num
         for cells in reader:
             if any(cell.strip() for cell in cells[width:]):
                 raise UserError(
-                    f"{name}:{line}: the row has {len(cells)} cells, but the header on line {shape.header_line} names "
-                    f"{width}; put a cell that holds {shape.delimiter!r} in double quotes"
+                    f"{name}:{line}: the row has {len(cells)} cells, but the header on line {dialect.header_line} "
+                    f"names {width}; put a cell that holds {dialect.delimiter!r} in double quotes"
                 )
             stripped = [cell.strip() for cell in cells]
             if stripped == header and any(stripped):  # Files that were joined repeat their header.
@@ -154,7 +164,7 @@ def _rows(lines: Iterator[str], name: str, shape: _Shape) -> Iterator[tuple[int,
             elif any(stripped):
                 row = {column: cell for column, cell in zip(header, cells, strict=False) if column}
                 yield line, json.dumps(row, ensure_ascii=False)
-            line = shape.header_line + reader.line_num
+            line = dialect.header_line + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
             raise UserError(f"{name}:{line}: {TOO_LARGE}") from error

@@ -20,9 +20,10 @@ SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys
 
 
 def find_files(path: Path, splits: Sequence[str], *, strict: bool = False) -> list[Path]:
-    """The files of a path or a glob, or a folder's files of the first of `splits` that it has. Empty if no such path.
+    """Return the files that a path, a glob or a folder stands for, or an empty list if there is no such path.
 
-    A folder that is not divided into splits is taken whole, unless `strict` says that the split was asked for by name.
+    A folder gives its files of the first of `splits` that it has. One that is not divided into splits is taken whole,
+    unless `strict` says that the user named the split.
     """
     if not path.exists():
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
@@ -46,7 +47,10 @@ def find_files(path: Path, splits: Sequence[str], *, strict: bool = False) -> li
 
 
 def read_file(path: Path, *, encoding: str | None = None, headers: Collection[str] = ()) -> Rows:
-    """The content decides the format, not the name. `headers` are folded column names that mark a table's header."""
+    """Open a data file, choosing its reader by its content and, for text, its suffix.
+
+    `headers` are column names, normalised by `fold`, by which the header of a CSV file is recognised.
+    """
     name = str(path)
     try:
         file = text.decompressed(path)
@@ -79,7 +83,7 @@ def _hidden(path: Path) -> bool:
 
 
 def _natural(path: Path) -> list[str]:
-    """Sorts part-2 before part-10."""
+    """A sort key that puts part-2 before part-10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
 
 

@@ -1,4 +1,4 @@
-"""Datasets on the Hub, or in its cache when it cannot be reached."""
+"""Reads datasets from the Hugging Face Hub, or from its local cache when the Hub cannot be reached."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ from nemo_rl.errors import UnavailableError, UserError
 
 
 def read_hub(name: str, subset: str | None, splits: Sequence[str], key: str) -> Rows:
-    """The first of `splits` that the dataset has."""
-    with _reaching(name, key) as offline:
+    """Load a dataset with `datasets`, and return the first of `splits` that it has."""
+    with _hub_access(name, key) as offline:
         import datasets.config
         from huggingface_hub import constants
 
@@ -31,8 +31,8 @@ def read_hub(name: str, subset: str | None, splits: Sequence[str], key: str) -> 
 
 
 def download(name: str, pattern: str, key: str) -> list[Path]:
-    """Files of a repository that `datasets` cannot load, because it has a script or mixes layouts."""
-    with _reaching(name, key) as offline:
+    """Download the matching files of a repository that `datasets` cannot load, as it has a script or mixed formats."""
+    with _hub_access(name, key) as offline:
         from huggingface_hub import snapshot_download
 
         folder = snapshot_download(name, repo_type="dataset", allow_patterns=pattern, local_files_only=offline)
@@ -42,8 +42,8 @@ def download(name: str, pattern: str, key: str) -> list[Path]:
 
 
 @contextmanager
-def _reaching(name: str, key: str) -> Iterator[bool]:
-    """Gives whether the cache must do, and words any failure."""
+def _hub_access(name: str, key: str) -> Iterator[bool]:
+    """Yield whether to work offline from the cache, and turn any failure into a message that names `key`."""
     unreachable = why_unreachable(name, "dataset", key)
     try:
         yield bool(unreachable)

@@ -1,6 +1,7 @@
-"""JSON Lines, JSON arrays, and objects that follow one another over any number of lines.
+"""Reads JSON Lines, JSON arrays, and objects that follow one another over any number of lines.
 
-Rows stay on disk as the text that was written, so none takes on another's columns or types, as they would in Arrow.
+The standard library's decoder does all the parsing. Rows stay on disk as the text that was written and are parsed on
+access, so memory stays bounded and no row takes on another's columns or types, as it would in Arrow.
 """
 
 import io
@@ -57,7 +58,7 @@ _DECODER = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=_unique, s
 
 
 def parse(content: str) -> Any:
-    """One JSON value, within the limit on nesting."""
+    """Parse one JSON value. Raise `BadRow` if it is invalid, repeats a key or is nested too deeply."""
     try:
         value = _DECODER.decode(content)
     except json.JSONDecodeError as error:
@@ -77,7 +78,10 @@ def parse(content: str) -> Any:
 
 
 class JsonRows(Rows):
-    """Row i is the JSON text from `starts[i]` to `starts[i + 1]` in a file, and began on `lines[i]` of the original."""
+    """Rows stored as JSON text in a file.
+
+    Row i is the bytes from `starts[i]` to `starts[i + 1]`, and began on line `lines[i]` of the user's file.
+    """
 
     def __init__(self, name: str, file: IO[bytes], starts: array, lines: array) -> None:
         self._name, self._descriptor, self._starts, self._lines = name, file.fileno(), starts, lines
@@ -86,7 +90,7 @@ class JsonRows(Rows):
 
     @classmethod
     def store(cls, name: str, rows: Iterable[tuple[int, str]]) -> Self:
-        """Keep each (line, JSON text) in a temporary file."""
+        """Write (line number, JSON text) pairs to a temporary file, and index them."""
         file, starts, lines = text.temporary(), array("q", [0]), array("I")
         for line, content in rows:
             size = file.write(content.encode())
@@ -116,6 +120,7 @@ class JsonRows(Rows):
 
 
 def read_json(file: IO[bytes], name: str) -> Rows:
+    """Index a JSON Lines file in place, or copy the objects of any other JSON file to a temporary one."""
     begin = file.tell()
     if index := _index_lines(file):
         rows = JsonRows(name, file, *index)
@@ -148,7 +153,11 @@ def _index_lines(file: IO[bytes]) -> tuple[array, array] | None:
 
 
 def _objects(stream: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """The line and text of each object at the top level or in a top-level array, read piece by piece."""
+    """Yield the line and the text of each object at the top level or in a top-level array.
+
+    The file is read in chunks. `raw_decode` finds where an object ends, and is tried again with more text if the chunk
+    ended first.
+    """
     buffer, position, line, array_line = "", 0, 1, 0
     scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
     while True:
@@ -187,7 +196,7 @@ def _objects(stream: IO[str], name: str) -> Iterator[tuple[int, str]]:
 
 
 def _unwrapped(rows: JsonRows, name: str) -> Rows:
-    """A file of one object may be a whole table: `{"data": [...]}`, or by columns as pandas writes it."""
+    """Unpack a file whose only object is a whole table: `{"data": [...]}`, or columns as pandas writes them."""
     try:
         only = rows[0]
     except BadRow as error:

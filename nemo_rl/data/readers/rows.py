@@ -13,11 +13,11 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
 
 class BadRow(Exception):
-    """What is wrong with the row at hand. Whoever knows its file and line turns this into a UserError."""
+    """The row that is being read is malformed. The caller that knows its file and line raises a `UserError`."""
 
 
 class Rows(ABC):
-    """The rows of one file, in any order, without all being in memory."""
+    """Random access to the rows of one file, which need not all be in memory."""
 
     _name: str
 
@@ -28,12 +28,12 @@ class Rows(ABC):
     def __getitem__(self, index: int) -> Row: ...
 
     def source(self, index: int) -> str:
-        """`file:line`, or `file:row` for a format without lines."""
+        """Return a row's place as `file:line`, or as `file:row` in a format that has no lines."""
         return f"{self._name}:{index + 1}"
 
 
 class MemoryRows(Rows):
-    """Rows that code made."""
+    """Rows held in a list, such as those that a function generated."""
 
     def __init__(self, name: str, rows: Sequence[Row]) -> None:
         self._name, self._rows = name, rows
@@ -49,11 +49,11 @@ class MemoryRows(Rows):
 
 
 def fold(name: Any) -> str:
-    """A column's name without the differences that people do not mean: case, spaces and hyphens."""
+    """Normalise a column's name, so that case, spaces and hyphens do not matter."""
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 
 def show(value: Any) -> str:
-    """A value, short enough for a message."""
+    """Format a value for a message, shortening it if it is long."""
     text = "null" if value is None else repr(value)
     return text if len(text) <= 60 else text[:57] + "..."

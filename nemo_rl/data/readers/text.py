@@ -20,7 +20,7 @@ CHUNK = 4 * 2**20
 
 
 def read_text(name: str, key: str) -> str:
-    """A small text file that the recipe names under `key`."""
+    """Read a small text file in any Unicode encoding. Errors name `key`, the recipe's key that gave the file."""
     path = Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"{key}={name}: there is no file {path.absolute()}")
@@ -35,7 +35,7 @@ def read_text(name: str, key: str) -> str:
 
 
 def decompressed(path: Path) -> IO[bytes]:
-    """The file itself or, if it is compressed, a temporary copy that can be read in any order."""
+    """Open a file for random access. A compressed one is first decompressed into a temporary file."""
     file = path.open("rb")
     start = peek(file, 6)
     opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
@@ -52,7 +52,7 @@ def decompressed(path: Path) -> IO[bytes]:
 
 
 def as_utf8(file: IO[bytes], name: str, encoding: str | None) -> IO[bytes]:
-    """`file`, or a temporary copy in UTF-8, positioned after any byte-order mark."""
+    """Return `file`, or a temporary copy converted to UTF-8, positioned after any byte-order mark."""
     start = peek(file, 4)
     found = json.detect_encoding(start)
     encoding = encoding if encoding and found == "utf-8" else found
@@ -71,7 +71,7 @@ def as_utf8(file: IO[bytes], name: str, encoding: str | None) -> IO[bytes]:
 
 
 def not_utf8(file: IO[bytes], name: str) -> UserError:
-    """The error for a file that failed to decode, with the line at fault."""
+    """Build the error for a file that is not valid UTF-8, which names the first bad line."""
     file.seek(0)
     decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
     try:
@@ -86,6 +86,7 @@ NOT_UTF8 = "this is not UTF-8 text; save the file as UTF-8, or set the dataset's
 
 
 def peek(file: IO[bytes], size: int) -> bytes:
+    """Read `size` bytes without moving the file's position."""
     position = file.tell()
     start = file.read(size)
     file.seek(position)
@@ -93,7 +94,7 @@ def peek(file: IO[bytes], size: int) -> bytes:
 
 
 def temporary() -> IO[bytes]:
-    """A file with no name, so that even a killed run leaves nothing behind."""
+    """Open a temporary file that has no name, so that even a killed run leaves nothing behind."""
     return tempfile.TemporaryFile()
 
 

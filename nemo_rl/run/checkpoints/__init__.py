@@ -1,1 +1,1 @@
-"""Checkpoints: their format, the folder that holds a run's, and their export."""
+"""Checkpoints: the format of one, the store that holds all those of a run, and export to Hugging Face's format."""

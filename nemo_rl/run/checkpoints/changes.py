@@ -1,4 +1,4 @@
-"""How a recipe differs from the one that a checkpoint was saved under."""
+"""Compares a resumed run's recipe and base model with those that its checkpoint was saved with."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ _PROBES, _PROBE_BYTES = 64, 1 << 16
 
 
 def model_digest(folder: Path) -> str:
-    """Tells one model's weights from another's, wherever they lie, from 4 MiB spread over each file."""
+    """Hash about 4 MiB spread over each weights file in `folder`, to identify a model wherever it is stored."""
     digest = hashlib.sha256()
     for path in sorted(folder.glob("*.safetensors")):
         if path.name.startswith(("consolidated", "adapter")):  # not read, and another program may add them
@@ -36,6 +36,7 @@ def model_digest(folder: Path) -> str:
 
 
 def settings(recipe: Recipe) -> dict[str, Any]:
+    """Return a recipe's values in the normalised form in which a checkpoint stores and compares them."""
     values = recipe.model_dump(mode="json")
     if recipe.policy.tokenizer.name == recipe.policy.model_name:
         values["policy"]["tokenizer"]["name"] = None
@@ -47,7 +48,7 @@ def settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe, digest: str) -> None:
-    """Announce each changed key, and refuse those that the checkpoint cannot go on under."""
+    """Warn about each key that has changed since the checkpoint, and refuse changes that prevent a resume."""
     advice = "or choose another checkpointing.checkpoint_dir"
     if saved.algorithm != recipe.algorithm:
         raise ConfigError([f"{folder} is from a `{saved.algorithm}` run; resume it with that command, {advice}"])
@@ -71,6 +72,7 @@ def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe, digest: st
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
+    """Yield (dotted key, old value, new value) for each difference, with the values as JSON."""
     if isinstance(old, dict) and isinstance(new, dict):
         # A key of the schema that only one side has came or went with a release, not with the user.
         users = key == "env" or _FREE_FORM.intersection(key.split("."))

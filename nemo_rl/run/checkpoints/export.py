@@ -1,4 +1,7 @@
-"""Folders that transformers or PEFT load, from a live trainer or a checkpoint, a bucket at a time."""
+"""Exports a live trainer or a checkpoint to a folder that transformers or PEFT can load.
+
+Weights are streamed in buckets, which are dicts of tensors of limited total size, so the model is never all in memory.
+"""
 
 import json
 import logging
@@ -30,7 +33,7 @@ BUCKET_BYTES = 1 << 30
 
 
 def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, base: Path) -> None:
-    """The tokenizer with its chat template, any processor, and the generation config of the model in `base`."""
+    """Save the tokenizer with its chat template, any image processor, and the generation config of `base`."""
     tokenizer.save_pretrained(folder)
     if processor := processor_of(tokenizer):
         processor.save(folder)
@@ -40,7 +43,8 @@ def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, base: Pat
 
 
 @contextmanager
-def _appearing_whole(folder: Path) -> Iterator[Path]:
+def _atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder that is renamed to `folder` on success, and removed on failure."""
     partial = folder.with_name(f".tmp_{folder.name}")
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -56,13 +60,17 @@ def _appearing_whole(folder: Path) -> Iterator[Path]:
 
 
 def export_trainer(trainer: Trainer, tokenizer: PreTrainedTokenizerBase, base: Path, folder: Path) -> None:
-    with _appearing_whole(folder) as partial:
+    """Write a trainer's current model, with its tokenizer, as a Hugging Face folder."""
+    with _atomic_folder(folder) as partial:
         trainer.export(partial)
         write_companions(partial, tokenizer, base)
 
 
 def folder_buckets(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Every tensor of a skeleton, from a Hugging Face folder unless it is among `replaced`."""
+    """Yield every tensor of `model`, in buckets, read from a Hugging Face folder unless it is in `replaced`.
+
+    `model` is on the meta device, and gives only the names and the shapes.
+    """
     tensors = files.stored_tensors(model)
     first_names = {id(tensor): name for name, tensor in tensors.items()}
     aliases = {name: first_names[id(tensor)] for name, tensor in model.state_dict(keep_vars=True).items()}
@@ -81,7 +89,11 @@ def folder_buckets(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Ite
 
 
 class SavedModel:
-    """The model in a checkpoint, which is checked against its manifest first. `model` is its skeleton, if at hand."""
+    """Reads the model in a checkpoint, after checking the files against the manifest.
+
+    `model` is the same architecture on the meta device, and is built if it is not given. `companions` is the folder
+    with the tokenizer and the generation config.
+    """
 
     def __init__(self, checkpoint: Path, model: Any = None) -> None:
         if not (checkpoint / MANIFEST).exists():
@@ -100,11 +112,11 @@ class SavedModel:
         self._stored = shards.stored(self._weights)
 
     def trained(self) -> dict[str, Tensor]:
-        """All that was saved, at once. For adapters."""
+        """Read all the saved tensors at once. This is meant for LoRA checkpoints, which are small."""
         return shards.read_whole(self._weights, self._stored, self._stored)
 
     def buckets(self) -> Iterator[dict[str, Tensor]]:
-        """Every tensor of the model in fp32, with any adapter merged in."""
+        """Yield every tensor of the model in fp32, in buckets, with any LoRA adapter merged in."""
         if not self.lora.enabled:
             for names in shards.bucketed({name: t.nbytes for name, t in self._stored.items()}, BUCKET_BYTES):
                 yield shards.read_whole(self._weights, self._stored, names)
@@ -117,11 +129,11 @@ class SavedModel:
 
 
 def export_checkpoint(checkpoint: Path, folder: Path, *, merge: bool = False, model: Any = None) -> None:
-    """A LoRA checkpoint becomes a PEFT adapter, or with `merge` a whole model."""
+    """Export a checkpoint to a new folder. A LoRA one becomes a PEFT adapter or, with `merge`, a whole model."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is already there and not empty; name a new folder")
     saved = SavedModel(checkpoint, model)
-    with _appearing_whole(folder.absolute()) as partial:
+    with _atomic_folder(folder.absolute()) as partial:
         if saved.lora.enabled and not merge:
             _write_adapter(partial, saved)
         else:

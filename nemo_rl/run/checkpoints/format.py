@@ -1,4 +1,4 @@
-"""One `step_N` folder: what it says about itself, and whether it is whole."""
+"""The metadata of one `step_N` folder: its training state, and the manifest by which its files are verified."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ MANIFEST, INFO = "manifest.json", "training_info.json"
 
 
 class DamagedCheckpointError(UserError):
-    """A file is missing or is not what was written."""
+    """A checkpoint's file is missing, or differs from what was written."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class TrainingInfo:
 
 
 def write_manifest(folder: Path, known: dict[str, Fingerprint]) -> None:
-    """List every file. `known` has those that the workers wrote and hashed, by their paths in the folder."""
+    """Record every file's size and checksum. `known` has those that the workers computed, by relative path."""
     if unseen := [name for name in known if not (folder / name).exists()]:
         raise OSError(f"a worker wrote {unseen[0]}, which the driver cannot see; all nodes must share the folder")
     names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
@@ -55,7 +55,7 @@ def write_manifest(folder: Path, known: dict[str, Fingerprint]) -> None:
 
 
 def open_checkpoint(folder: Path) -> TrainingInfo:
-    """Check every file against the manifest, and only then read any."""
+    """Verify every file against the manifest, and then read the training state."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if (version := int(manifest["format_version"])) > FORMAT_VERSION:

@@ -24,7 +24,10 @@ CONSOLIDATED = Path("policy", "consolidated")
 
 
 class CheckpointStore:
-    """Holds the folder's lock until `close`. The system frees it if the process dies."""
+    """Manages the `step_N` folders under `checkpoint_dir`.
+
+    It locks the folder against other runs until `close`. The operating system releases the lock if the process dies.
+    """
 
     def __init__(self, config: CheckpointingConfig) -> None:
         self._config, self.root = config, Path(config.checkpoint_dir).expanduser().absolute()
@@ -49,15 +52,15 @@ class CheckpointStore:
         self._export: Callable[[Path, Path], None] | None = None
         self._exports: dict[Path, Future[None]] = {}
         self.slowest_save = 0.0
-        """Seconds from the start of a save to its commit."""
+        """The longest time so far, in seconds, from the start of a save to its commit."""
 
     def folders(self) -> list[Path]:
-        """The committed checkpoints, newest first."""
+        """List the committed checkpoints, newest first."""
         found = [path for path in self.root.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
         return sorted(found, key=lambda path: -int(path.name[5:]))
 
     def newest(self) -> tuple[Path, TrainingInfo] | None:
-        """The newest whole checkpoint. Damaged ones after it are set aside under another name."""
+        """Return the newest intact checkpoint, if any. Newer, damaged ones are renamed to `damaged_step_N`."""
         damaged: dict[Path, str] = {}
         for folder in self.folders():
             try:
@@ -80,13 +83,17 @@ class CheckpointStore:
         return None
 
     def consolidate_with(self, export: Callable[[Path, Path], None]) -> None:
-        """Run `export(checkpoint, folder)` in the background for each checkpoint, and for any that a kill left out."""
+        """Run `export(checkpoint, folder)` in the background for each checkpoint, old or new, with no export."""
         self._export = export
         for folder in self.folders():
             self._queue_export(folder)
 
     def save(self, info: TrainingInfo, trainer: Trainer, write_extras: Callable[[Path], None]) -> None:
-        """Returns once the trainer has copied its state. A failure shows at the next `poll`, `save` or `wait`."""
+        """Start a save, and return once the trainer has copied its state to host memory.
+
+        `write_extras` adds the driver's own files to the folder. The shards are written in the background, and a
+        failure there is raised by the next `poll`, `save` or `wait`.
+        """
         self.wait()
         partial, start = self.root / f"tmp_step_{info.step}", time.monotonic()
         try:
@@ -154,17 +161,18 @@ class CheckpointStore:
         return value if self._config.higher_is_better else -value
 
     def poll(self) -> None:
+        """Raise the error of a background save that has failed, without waiting for one that is still running."""
         if self._pending and self._pending.done():
             self.wait()
 
     def wait(self) -> None:
-        """Until the last save is committed. Raises its error."""
+        """Wait until the last save is committed, and raise its error if it failed."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
     def finish(self) -> None:
-        """Until exports are done too."""
+        """Wait for the last save and for all exports, and then prune old checkpoints."""
         self.wait()
         self._exporter.submit(self._prune).result()
 
@@ -175,7 +183,7 @@ class CheckpointStore:
 
 
 def ranking_metric(name: str, metrics: Mapping[str, float]) -> float | None:
-    """The value that `checkpointing.metric_name` means: `val:accuracy`, `train:loss`, `val:validation-<set>_loss`."""
+    """Look up a `checkpointing.metric_name`, such as `val:accuracy`, `train:loss` or `val:validation-<set>_loss`."""
     phase, _, metric = name.partition(":")
     if phase == "train":
         return metrics.get(f"train/{metric}")

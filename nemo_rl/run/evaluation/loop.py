@@ -1,4 +1,4 @@
-"""Samples and scores every prompt, a step at a time, and reports."""
+"""The evaluation loop: samples and scores every prompt, in batches, and reports the results."""
 
 import itertools
 import logging
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate(loaded: Loaded[EvalRecipe]) -> dict[str, Any]:
-    """Print the results, save them if the recipe asks, and return them."""
+    """Run an evaluation, print the results, save them if the recipe asks, and return them."""
     with notices_in_own_keys():
         try:
             return _evaluate(loaded.recipe)

@@ -1,4 +1,7 @@
-"""The data loader and the engines name a training recipe's keys. An eval recipe has those settings elsewhere."""
+"""Rewrites `policy.*` keys in messages as the keys of an eval recipe, which has no `policy` section.
+
+The model loader, the tokenizer and the engines are shared with training, and name a training recipe's keys.
+"""
 
 import logging
 import re
@@ -14,6 +17,7 @@ _RENAMED = {
 
 
 def own_keys(message: str) -> str:
+    """Return a message with a training recipe's keys replaced by an eval recipe's."""
     for pattern, replacement in _RENAMED.items():
         message = re.sub(pattern, replacement, message)
     return message
@@ -21,6 +25,8 @@ def own_keys(message: str) -> str:
 
 @contextmanager
 def notices_in_own_keys() -> Iterator[None]:
+    """Apply `own_keys` to everything that the package logs inside the block."""
+
     def rename(record: logging.LogRecord) -> bool:
         record.msg, record.args = own_keys(record.getMessage()), ()
         return True

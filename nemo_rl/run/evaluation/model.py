@@ -1,4 +1,4 @@
-"""The model that is scored. Its weights stream from its files into the engines, with no trainer in between."""
+"""Opens the model to evaluate. Its weights stream from its files into the engines, and no trainer is built."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A Hugging Face model or a checkpoint, as `Weights` for a generator that is built from `policy`."""
+    """A Hugging Face model or a checkpoint on disk. It implements `Weights`, so an engine can load from it."""
 
     policy: PolicyConfig
     config: PreTrainedConfig
@@ -34,11 +34,11 @@ class StoredModel:
         return folder_buckets(model_folder(self.policy.model_name), skeleton(self.config), {})
 
     def offload(self, *, keep_weights: bool) -> None:
-        """Files take no room on a device."""
+        """Do nothing, because files take no device memory."""
 
 
 def open_model(policy: PolicyConfig) -> StoredModel:
-    """No weights are loaded yet, though a checkpoint's files are checked against its manifest."""
+    """Read a model's config, and verify a checkpoint against its manifest, without loading any weights."""
     name, folder, saved = policy.model_name, Path(policy.model_name).expanduser(), None
     if folder.is_dir() and not (folder / "config.json").exists():
         if (folder / "adapter_config.json").exists():
@@ -55,7 +55,7 @@ def open_model(policy: PolicyConfig) -> StoredModel:
 
 
 def _policy_of(folder: Path, saved: SavedModel, asked: PolicyConfig) -> PolicyConfig:
-    """Points at the parts of a checkpoint, so that nothing is needed of its base model unless it is an adapter."""
+    """Point the config at a checkpoint's own files, so that only a LoRA checkpoint needs its base model."""
     policy = asked.model_copy(deep=True, update={"model_name": str(folder / "policy" / "weights")})
     tokenizer, generation = policy.tokenizer, policy.generation
     generation.vllm_cfg.load_format = generation.sglang_cfg.load_format = "dummy"  # no engine can read these files

@@ -1,4 +1,4 @@
-"""What can be known about an evaluation before any weights are loaded. `eval` and `check` both start here."""
+"""Checks an eval recipe and loads its prompts before any weights are loaded. `eval` and `check` both start here."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,12 +30,14 @@ from nemo_rl.run.problems import Preflight, position_problems
 
 @dataclass
 class EvalPreflight(Preflight):
+    """The results of the checks, with the model and the prompts if they could be opened."""
+
     model: StoredModel | None = None
     prompts: Dataset | None = None
 
 
 def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
-    """Go as far as possible past each problem, so that all are reported at once."""
+    """Run every check, continuing past each problem so that all are reported together."""
     found = EvalPreflight(problems=[*_sampling_problems(recipe), *save_path_problems(recipe.eval.save_path)])
     found.workers, device = placement.plan(recipe.cluster), expected_device(recipe.cluster)
     with found.attempt():
@@ -90,6 +92,7 @@ def _sampling_problems(recipe: EvalRecipe) -> Iterator[str]:
 
 
 def plan(recipe: EvalRecipe, workers: int) -> str:
+    """Describe in one line how the evaluation will sample."""
     policy, temperature = recipe.as_policy(), recipe.generation.temperature
     new = f", {policy.generation.max_new_tokens} of them new" if policy.generation.max_new_tokens else ""
     return (
@@ -99,7 +102,7 @@ def plan(recipe: EvalRecipe, workers: int) -> str:
 
 
 def engine_memory(recipe: EvalRecipe, model: StoredModel, *, on_gpus: bool) -> dict[str, int]:
-    """Bytes by purpose on one worker."""
+    """Estimate the memory of one generation worker, in bytes for each purpose."""
     dtype, workers = expected_dtype(model.policy, on_gpus), placement.plan(recipe.cluster).generation_workers
     prompts = -(-recipe.prompts_per_step(workers) // workers)
     return {

@@ -1,4 +1,4 @@
-"""What an evaluation finds, and the folder that it leaves."""
+"""Accumulates the scores of an evaluation, and writes `results.json` and `samples.jsonl`."""
 
 import json
 import math
@@ -20,7 +20,7 @@ RESULTS, SAMPLES = "results.json", "samples.jsonl"
 
 @dataclass
 class Scores:
-    """Adds up rollouts. `dropped` counts the rows that never became prompts."""
+    """Accumulates the scored rollouts. `dropped` counts the rows that could not be used as prompts."""
 
     config: EvalConfig
     samples_per_prompt: int
@@ -31,7 +31,7 @@ class Scores:
     """Whether any reward was neither 0 nor 1."""
 
     def add(self, rollout: Rollout) -> list[dict[str, Any]]:
-        """Returns its samples as they are saved, with null for the reward of one that could not be scored."""
+        """Count a rollout's samples, and return their records for saving. A failed score has a reward of None."""
         records = rollout.records()
         for record, episode in zip(records, rollout.episodes, strict=True):
             reward = None if math.isnan(record["rewards"]) else record["rewards"]
@@ -54,6 +54,7 @@ class Scores:
         return {"accuracy": pass_at_k(self.tallies, 1), f"pass@{k}": pass_at_k(self.tallies, k)}
 
     def summary(self) -> dict[str, Any]:
+        """Return the numbers that go into `results.json`."""
         means, samples = values(self.metrics), len(self.tallies) * self.samples_per_prompt
         return {
             "confidence": CONFIDENCE,
@@ -70,6 +71,7 @@ class Scores:
 
 
 def save_path_problems(path: str | None) -> Iterator[str]:
+    """Yield a problem if `eval.save_path` is a file or already holds results."""
     folder = Path(path or "").expanduser()
     if path and folder.exists() and not folder.is_dir():
         yield f"eval.save_path={path} is a file; name a folder"
@@ -78,7 +80,7 @@ def save_path_problems(path: str | None) -> Iterator[str]:
 
 
 class ResultsFolder:
-    """Samples are written as they come, under a name of their own until the evaluation is whole."""
+    """Writes an evaluation's files. They have a `tmp_` prefix until `finish` is called."""
 
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser()

@@ -1,4 +1,4 @@
-"""Accuracy and pass@k with their uncertainty. The prompt is the unit, since its samples are not independent."""
+"""Accuracy and pass@k with confidence intervals over prompts, since one prompt's samples are not independent."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 @dataclass(frozen=True)
 class Tally:
-    """One prompt's samples that have a score, and those of them that are correct."""
+    """How many of one prompt's samples were scored, and how many of those are correct."""
 
     scored: int
     correct: int
@@ -45,5 +45,5 @@ def mean_with_interval(values: Sequence[float]) -> Estimate:
     count = len(values) + _Z**2
     centre = (math.fsum(values) + _Z**2 / 2) / count
     variance = (math.fsum(value**2 for value in values) + _Z**2 / 2) / count - centre**2
-    reach = _Z * math.sqrt(variance / count)
-    return Estimate(fmean(values), max(centre - reach, 0.0), min(centre + reach, 1.0), len(values))
+    half_width = _Z * math.sqrt(variance / count)
+    return Estimate(fmean(values), max(centre - half_width, 0.0), min(centre + half_width, 1.0), len(values))

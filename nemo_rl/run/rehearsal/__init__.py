@@ -1,1 +1,1 @@
-"""What stands in for the models, the data and the cluster of a recipe under `--rehearse`."""
+"""The tiny models, generated data and small layouts that replace a recipe's own under `--rehearse`."""

@@ -1,4 +1,4 @@
-"""Turns a recipe into one that takes seconds on a laptop, and leaves as much of it as possible as it is."""
+"""Shrinks a recipe to one that runs in seconds on a laptop, changing as little of it as possible."""
 
 import json
 import math
@@ -15,9 +15,9 @@ from nemo_rl.models.loading import load_config
 from nemo_rl.run.preflight import colocation
 from nemo_rl.run.rehearsal import task, tiny
 
-MOST_WORKERS, STEPS, EXAMPLES, SAMPLES, NEW_TOKENS, LENGTH = 4, 4, 8, 4, 8, 128
+MAX_WORKERS, STEPS, EXAMPLES, SAMPLES, NEW_TOKENS, LENGTH = 4, 4, 8, 4, 8, 128
 # At a real rate, a few steps would change so little that stale weights or a wrong gradient would not show.
-RATE = 3e-3
+LEARNING_RATE = 3e-3
 
 type Tree = dict[str, Any]
 
@@ -28,9 +28,9 @@ _ENGINE_SIZES = {
     "sglang": (("tp_size", "pp_size"), ("ep_size",)),
     "trtllm": (("tensor_parallel_size",), ("moe_expert_parallel_size",)),
 }
-"""The sizes whose product is an engine's workers, and those that divide the same workers again."""
-_THE_MODEL = ("model_name", "hf_config_overrides", "is_vlm")
-_FOR_THE_REAL_MODEL = (
+"""For each engine, the sizes whose product is its number of workers, and those that subdivide these workers."""
+_MODEL_KEYS = ("model_name", "hf_config_overrides", "is_vlm")
+_FULL_SIZE_KEYS = (
     "tokenizer hf_config_overrides scheduler megatron_cfg.scheduler megatron_cfg.optimizer.min_lr "
     "megatron_cfg.num_layers_in_first_pipeline_stage megatron_cfg.num_layers_in_last_pipeline_stage "
     "sequence_packing.train_mb_tokens sequence_packing.logprob_mb_tokens dynamic_batching.train_mb_tokens "
@@ -39,7 +39,7 @@ _FOR_THE_REAL_MODEL = (
 
 
 def shrink(recipe: Recipe, folder: Path) -> Tree:
-    """The rehearsal's recipe. Its models and data are written to `folder`, where it will also leave all else."""
+    """Return the rehearsal's recipe. Its models and data go into `folder`, as will its logs and checkpoints."""
     tree = recipe.model_dump(mode="json", exclude_unset=True)
     loop = tree.setdefault(recipe.section, {})
     steps = STEPS if recipe.loop.max_num_steps < 0 else max(2, min(STEPS, recipe.loop.max_num_steps))
@@ -59,7 +59,7 @@ def shrink(recipe: Recipe, folder: Path) -> Tree:
     if tree.get("value"):  # it may name no model, and then has the policy's
         models["value"] = tree["value"]
     # At the full rate, samples that are a step old would be further from the policy than a run allows.
-    rate = RATE / 2 if isinstance(recipe, RolloutRecipe) and recipe.asynchrony.enabled else RATE
+    rate = LEARNING_RATE / 2 if isinstance(recipe, RolloutRecipe) and recipe.asynchrony.enabled else LEARNING_RATE
     for seed, (key, section) in enumerate(models.items()):
         _model(section, folder / key, seed, rate, trained=key in ("policy", "value"))
     workers = _workers(recipe, tree, list(models.values()))
@@ -101,6 +101,7 @@ def _rollouts(recipe: RolloutRecipe, tree: Tree) -> None:
 
 
 def _models(node: Any, key: str = "") -> Iterator[tuple[str, Tree]]:
+    """Yield the dotted key and the section of everything in the recipe that has a `model_name`."""
     if isinstance(node, dict) and node.get("model_name"):
         yield key, node
     elif isinstance(node, dict | list):
@@ -109,12 +110,13 @@ def _models(node: Any, key: str = "") -> Iterator[tuple[str, Tree]]:
 
 
 def _model(section: Tree, folder: Path, seed: int, rate: float, trained: bool) -> None:
+    """Replace a section's model by a tiny one, saved in `folder`. `seed` is its index, which is 0 for the policy."""
     if section.get("model_name"):
-        policy = PolicyConfig(**{key: section[key] for key in _THE_MODEL if key in section})
+        policy = PolicyConfig(**{key: section[key] for key in _MODEL_KEYS if key in section})
         merged = folder.name.startswith("teachers.")  # those have tokenizers of their own
         tiny.save(shapes.stand_in(policy) or load_config(policy), folder, seed, merged=merged)
         section["model_name"] = str(folder)
-    _remove(section, _FOR_THE_REAL_MODEL)
+    _remove(section, _FULL_SIZE_KEYS)
     small = {"max_total_sequence_length": LENGTH, "train_micro_batch_size": 1}
     section |= {key: small[key] for key in small.keys() & section}
     if trained and seed:
@@ -126,9 +128,9 @@ def _model(section: Tree, folder: Path, seed: int, rate: float, trained: bool) -
 
 
 def _workers(recipe: Recipe, tree: Tree, models: list[Tree]) -> int:
-    """Shrinks every layout, and returns how many workers they need."""
+    """Shrink the parallel sizes of every model and engine, in place, and return the number of workers needed."""
     real = placement.plan(recipe.cluster, colocation(recipe))
-    engine, room = 1, MOST_WORKERS
+    engine, room = 1, MAX_WORKERS
     if isinstance(recipe, RolloutRecipe):
         generation, backend = tree["policy"]["generation"], recipe.policy.generation.backend
         for name, (sizes, again) in _ENGINE_SIZES.items():
@@ -149,7 +151,7 @@ def _workers(recipe: Recipe, tree: Tree, models: list[Tree]) -> int:
         stages = cfg.get(sizes[-1], 1)
         need = max(need * (2 if replicas > 1 else 1), stages * _at_most_two(cfg, [experts], room // stages))
         if cfg.get("dp_replicate_size", 1) > 1:  # two copies of two shards take all the workers
-            fits = room == MOST_WORKERS and all(cfg.get(name, 1) == 1 for name in sizes)
+            fits = room == MAX_WORKERS and all(cfg.get(name, 1) == 1 for name in sizes)
             cfg["dp_replicate_size"], need = (2, room) if fits else (1, need)
         needs.append(min(need, room))
     return max(needs) + (0 if real.colocated else engine)

@@ -1,4 +1,4 @@
-"""What a tiny vision-language model has besides weights: its family's image tokens and a processor for small images."""
+"""The image tokens and the image processor of a tiny vision-language model, for each model family."""
 
 import json
 from pathlib import Path
@@ -8,12 +8,11 @@ import transformers
 
 
 class Sight(NamedTuple):
-    """
-    Attributes:
-        written: what the chat template writes for an image.
-        tokens: by the names that configs and processors look them up under.
-        images: the image processor's family and settings, for the sizes in `tiny.py`.
-        settings: the processor's own.
+    """The settings with which a tiny model processes small images.
+
+    `written` is what the chat template writes for an image. `tokens` holds the special tokens, under the names by which
+    configs and processors look them up. `images` is the image processor's family and its settings, which suit the tiny
+    model's sizes. `settings` goes into `processor_config.json`.
     """
 
     written: str
@@ -32,6 +31,7 @@ def _tokens(form: str, names: str) -> dict[str, str]:
 
 
 def of(model_type: str) -> Sight:
+    """Return the settings for a model type. Any type that is not listed is treated as Idefics3, as SmolVLM is."""
     if model_type.startswith("qwen"):
         tokens = _tokens("<|{}_pad|>", "image video") | _tokens("<|{}|>", "vision_start vision_end")
         images = "Qwen2VL", {"patch_size": 4, "min_pixels": 64, "max_pixels": 1024}

@@ -12,7 +12,7 @@ from nemo_rl.environments.interface import EnvironmentReturn, MessageLog
 
 
 def rows(kind: str, count: int, images: bool) -> list[dict[str, Any]]:
-    """Rows for a recipe's `example_kind`, of uneven lengths."""
+    """Generate `count` rows of uneven lengths for a recipe's `example_kind`, with noise images if `images` is true."""
     draw = random.Random(0)
 
     def text(alphabet: str = string.ascii_lowercase) -> str:
@@ -43,15 +43,17 @@ def _share(log: MessageLog, alphabet: str) -> float:
 
 
 def letters(completions: list[MessageLog]) -> list[float]:
+    """Reward each reply with the fraction of its characters that are letters."""
     return [_share(log, string.ascii_letters) for log in completions]
 
 
 def digits(completions: list[MessageLog]) -> list[float]:
+    """Score each reply with the fraction of its characters that are digits. Safe RLHF uses this as the cost."""
     return [_share(log, string.digits) for log in completions]
 
 
 class Again:
-    """`letters`, for each of two turns."""
+    """A two-turn environment that rewards each reply with `letters`."""
 
     def step(self, logs: list[MessageLog], metadata: list[Any]) -> EnvironmentReturn[Any]:
         asked = [{"role": "environment", "content": "Again."} for _ in logs]

@@ -1,4 +1,4 @@
-"""A tiny random model of a given architecture, with a byte-level tokenizer."""
+"""Builds a tiny random model of a given architecture, with a byte-level tokenizer."""
 
 import string
 from pathlib import Path
@@ -39,20 +39,23 @@ _LIMITS = {
 }
 
 
-def _tokenizer(merged: bool, seeing: sight.Sight | None) -> PreTrainedTokenizerFast:
+def _tokenizer(merged: bool, vision: sight.Sight | None) -> PreTrainedTokenizerFast:
     merges = [(first, second) for first in string.ascii_lowercase for second in "aeiou"] if merged else []
     tokens = [*_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    template, more = (_TEMPLATE.replace("IMAGE", seeing.written), seeing.tokens) if seeing else (_TEMPLATE, {})
+    template, more = (_TEMPLATE.replace("IMAGE", vision.written), vision.tokens) if vision else (_TEMPLATE, {})
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **_TOKENS, **more)
 
 
 def save(config: PreTrainedConfig, folder: Path, seed: int, *, merged: bool = False) -> None:
-    """Write a tiny model like `config`'s. With `merged`, its tokenizer joins a vowel to the letter before it."""
-    seeing = sight.of(config.model_type) if takes_images(config) else None
-    words = _tokenizer(merged, seeing)
-    config = type(config).from_dict(_shrunk(config, words))
+    """Save a tiny model with the architecture of `config`, and its tokenizer, to `folder`.
+
+    With `merged`, the tokenizer joins each vowel to the letter before it, which gives a teacher a different vocabulary.
+    """
+    vision = sight.of(config.model_type) if takes_images(config) else None
+    tokenizer = _tokenizer(merged, vision)
+    config = type(config).from_dict(_shrunk(config, tokenizer))
     # The class that the real files are saved from, which has the towers even if a run trains only the text model.
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     named = getattr(transformers, (config.architectures or [""])[0], None)
@@ -62,17 +65,17 @@ def save(config: PreTrainedConfig, folder: Path, seed: int, *, merged: bool = Fa
         model = model_class(config).float()
         if (head := model.get_output_embeddings()) is not None:
             # Letters resemble each other, as in a trained model. Without that, a few steps of rewards teach nothing.
-            letters = [words.get_vocab()[letter] for letter in string.ascii_letters]
+            letters = [tokenizer.get_vocab()[letter] for letter in string.ascii_letters]
             head.weight.data[letters] += 0.03 * torch.randn(head.weight.shape[1])
     if model.can_generate():  # one token in eight ends a reply, so that lengths differ and few are cut off
-        model.generation_config.eos_token_id = [words.eos_token_id, *range(140, 172)]
+        model.generation_config.eos_token_id = [tokenizer.eos_token_id, *range(140, 172)]
     model.save_pretrained(folder)
-    words.save_pretrained(folder)
-    if seeing:
-        seeing.save(folder)
+    tokenizer.save_pretrained(folder)
+    if vision:
+        vision.save(folder)
 
 
-def _shrunk(config: PreTrainedConfig, words: PreTrainedTokenizerFast) -> dict[str, Any]:
+def _shrunk(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
     values = config.to_dict()
     values.pop("quantization_config", None)
     if kv_heads := values.get("num_key_value_heads"):  # one, grouped or as many as the queries
@@ -85,13 +88,13 @@ def _shrunk(config: PreTrainedConfig, words: PreTrainedTokenizerFast) -> dict[st
     _keep_a_layer_of_each_kind(values)
     for name in values:
         if name.startswith("vocab_size"):
-            values[name] = len(words)
-        elif name.endswith(("_token_id", "_token_index")):
-            values[name] = getattr(words, name.replace("_index", "_id"), len(words))  # or an id that no text has
+            values[name] = len(tokenizer)
+        elif name.endswith(("_token_id", "_token_index")):  # a token that the tokenizer lacks gets an unused id
+            values[name] = getattr(tokenizer, name.replace("_index", "_id"), len(tokenizer))
         elif name in ("fullatt_block_indexes", "deepstack_visual_indexes"):
             values[name] = [0]
         elif isinstance(part := name in config.sub_configs and getattr(config, name), PreTrainedConfig):
-            values[name] = _shrunk(part, words)
+            values[name] = _shrunk(part, tokenizer)
     return values | {"dtype": "float32"}
 
 

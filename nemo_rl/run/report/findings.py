@@ -1,4 +1,4 @@
-"""Signs that a run is going wrong, in plain words."""
+"""Detects signs that a run is going wrong, such as entropy collapse, and words the report's warnings."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _COUNTS = {
 
 
 def findings(run: RunFolder, samples: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """Each warning's title and text. `samples` are those of the last training step."""
+    """Yield the title and the text of each warning. `samples` are those of the last training step."""
 
     def series(name: str) -> list[float]:
         return [value for value in run.metrics.get(f"train/{name}", {}).values() if math.isfinite(value)]

@@ -1,4 +1,4 @@
-"""Reads what a run has left so far."""
+"""Reads the recipe, metrics and samples in the folder of a run, which may still be under way."""
 
 import json
 import logging
@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """`path` is an `exp_NNN` folder, a `logger.log_dir`, which stands for its newest run, or a file of metrics."""
+    """Read access to one run's log folder.
+
+    `path` is an `exp_NNN` folder, a `logger.log_dir`, which stands for its newest run, or a file of metrics.
+    """
 
     def __init__(self, path: str | Path) -> None:
         given = Path(os.path.expanduser(path))
@@ -45,7 +48,7 @@ class RunFolder:
 
     @cached_property
     def metrics(self) -> dict[str, dict[int, float]]:
-        """Each metric's value by step, in order. One that was not finite is NaN."""
+        """Each metric's values by step, in order. A value that was not finite is NaN."""
         found: dict[str, dict[int, float]] = {}
         for where, line in _objects(self._file):
             step = _number(line.pop("step", None), f"{where}: step")
@@ -56,7 +59,7 @@ class RunFolder:
         return {name: dict(sorted(points.items())) for name, points in found.items()}
 
     def sampled_steps(self, kind: str) -> list[int]:
-        """The steps that have samples. `kind` is `train` or `val`."""
+        """List the steps whose samples were logged. `kind` is `train` or `val`."""
         matches = (re.fullmatch(rf"{kind}_data_step(0|[1-9][0-9]*)\.jsonl", name) for name in os.listdir(self.path))
         # After a resume, the files of the steps that are yet to be taken again are still there.
         return sorted(step for match in matches if match and (step := int(match[1])) <= self.last_step)
@@ -66,7 +69,7 @@ class RunFolder:
         return max((max(points) for points in self.metrics.values()), default=0)
 
     def samples(self, kind: str, step: int) -> list[dict[str, Any]]:
-        """Without their token lists. A reward that is missing or failed is NaN."""
+        """Read a step's samples, without their per-token lists. A reward that is missing or failed is NaN."""
         return [
             {name: value for name, value in line.items() if not name.startswith(("token_", "generation_logprobs"))}
             | {"rewards": _number(line.get("rewards"), f"{where}: rewards")}

@@ -1,4 +1,4 @@
-"""Fills page.html. The template escapes every value, and the page has no script and loads nothing."""
+"""Renders the report from `page.html`. Every value is escaped, and the page has no script and loads nothing."""
 
 import logging
 import math
@@ -28,6 +28,7 @@ _TIMING, _TOTAL = "timing/train/", "timing/train/total_step_time"
 
 
 def write_page(runs: Sequence[RunFolder], output: Path) -> None:
+    """Write the report about `runs` to `output`, and log its warnings."""
     if not 1 <= len(runs) <= MAX_RUNS:
         raise UserError(f"a report tells apart 1 to {MAX_RUNS} runs, but {len(runs)} were named")
     if output.suffix.lower() not in (".html", ".htm"):
@@ -76,13 +77,14 @@ def _template(name: str) -> jinja2.Template:
 
 
 def _names(runs: Sequence[RunFolder]) -> list[str]:
-    """Each run's path from where they part, with the folder before a bare `exp_NNN`."""
+    """Name each run by its path below the runs' common folder. A bare `exp_NNN` gets its parent's name too."""
     paths = [Path(os.path.abspath(run.path)) for run in runs]
     common = os.path.commonpath([path.parent.parent if path.name[:4] == "exp_" else path.parent for path in paths])
     return [os.path.relpath(path, common) for path in paths]
 
 
 def _view(run: RunFolder, name: str) -> dict[str, Any]:
+    """Collect the values that the template shows for one run."""
     trained, validated = run.sampled_steps("train"), run.sampled_steps("val")
     chosen = [("val", step) for step in validated[:1] + validated[-1:]] + [("train", step) for step in trained[-1:]]
     samples = {(kind, step): run.samples(kind, step) for kind, step in dict.fromkeys(chosen)}
@@ -103,7 +105,7 @@ def _view(run: RunFolder, name: str) -> dict[str, Any]:
 
 
 def _by_reward(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    """Bands of reward from the best down, each with its count and a few samples spread over it."""
+    """Bin the samples by reward, best first. Each bin has its count and up to three examples."""
     ranked = sorted((s for s in samples if math.isfinite(s["rewards"])), key=lambda sample: -sample["rewards"])
     rewards = [sample["rewards"] for sample in ranked]
     few, bins = len(set(rewards)) <= BINS, {}
@@ -118,7 +120,7 @@ def _by_reward(samples: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
-    """Also spells out what is invisible or would reorder its neighbours."""
+    """Shorten a long value for the page, and escape characters that are invisible or change the text's direction."""
     text, half = str(value), MAX_CHARACTERS // 2
     if len(text) > MAX_CHARACTERS:
         text = f"{text[:half]}\n[… {len(text) - MAX_CHARACTERS:,} characters left out …]\n{text[-half:]}"

@@ -1,1 +1,1 @@
-"""The regression suites: what recipes are expected to log, running them, and the summaries."""
+"""The regression suites, which run recipes, check their metrics against expectations and summarise the results."""

@@ -1,4 +1,4 @@
-"""The expectations beside each recipe, and how a run's metrics are judged by them."""
+"""Reads the `.expect.yml` file beside each recipe, and checks a run's metrics against it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -31,6 +31,8 @@ _STATISTICS: dict[Statistic, Callable[[list[float]], float]] = {
 
 
 class Expectation(Section):
+    """One named run in an `.expect.yml` file. `docs/recipes.md` describes the keys."""
+
     suites: list[Literal["cpu", "nightly", "release"]]
     rehearse: bool = False
     steps: PositiveInt
@@ -54,17 +56,18 @@ class Case:
 
     @property
     def twin(self) -> str | None:
-        """The name of the case that must give the same numbers."""
+        """The name of the case that must give the same numbers, if `same_as` is set."""
         return self.expectation.same_as and f"{self.expectation.same_as}.{self.run}"
 
     @property
     def compared(self) -> dict[str, float]:
+        """The metrics to compare with the baseline and the twin, each with its relative tolerance."""
         return {metric: limit for metric, limit in self.expectation.compare.items() if limit}
 
 
 @dataclass(frozen=True)
 class Check:
-    """`passed` is None for one that could not be made."""
+    """The result of one check. `found` is the observed value, and `passed` is None if the check was skipped."""
 
     title: str
     passed: bool | None
@@ -72,7 +75,7 @@ class Check:
 
 
 def cases(root: Path, suite: str) -> list[Case]:
-    """A recipe under `root/recipes` has to have expectations, and any other under `root` may."""
+    """List a suite's cases under `root`. Every recipe under `root/recipes` must have expectations; others may."""
     recipes = {file.with_name(file.name.removesuffix(SUFFIX) + ".yaml") for file in root.rglob(f"*{SUFFIX}")}
     found = []
     for recipe in sorted(recipes | set(root.glob("recipes/**/*.yaml"))):
@@ -91,7 +94,7 @@ def cases(root: Path, suite: str) -> list[Case]:
 
 
 def read_metrics(folder: Path) -> dict[str, Series]:
-    """Those of the newest run or rehearsal in `folder`; none if it has left none that can be read."""
+    """Read the metrics of the newest run or rehearsal in `folder`. The result is empty if none can be read."""
     try:
         return RunFolder(max(folder.glob("rehearsal_*"), default=folder)).metrics
     except UserError:
@@ -103,6 +106,7 @@ def steps_taken(metrics: dict[str, Series]) -> set[int]:
 
 
 def judge(expectation: Expectation, metrics: dict[str, Series]) -> Iterator[Check]:
+    """Check that a run took all its steps, and that each expected metric is finite and within its bounds."""
     wanted = set(range(1, expectation.steps + 1))
     taken = wanted & steps_taken(metrics)
     yield Check(f"{len(wanted)} steps", taken == wanted, f"{len(taken)} steps")
@@ -121,7 +125,7 @@ def judge(expectation: Expectation, metrics: dict[str, Series]) -> Iterator[Chec
 
 
 def compare(case: Case, metrics: dict[str, Series], other: dict[str, Series], title: str) -> Iterator[Check]:
-    """A metric's error is its mean distance from `other`'s, step by step, over the mean size of that one."""
+    """Compare a run's curves with `other`'s. The error is the mean absolute difference over `other`'s mean size."""
     for metric, limit in case.compared.items():
         ours, theirs, name = metrics.get(metric), other.get(metric), f"{metric} within {limit:g} of {title}"
         if not ours or not theirs or ours.keys() != theirs.keys():

@@ -24,13 +24,15 @@ _GRACE_MINUTES = 10
 
 @dataclass(frozen=True)
 class Outcome:
+    """The exit status of a case's last job, the total time in seconds, and the number of jobs."""
+
     status: int
     seconds: float
     jobs: int
 
 
 def execute(case: Case, folder: Path, minutes: float, slurm: Path | None) -> Outcome:
-    """Goes on from whatever an earlier call left in `folder`."""
+    """Run a case in jobs of at most `minutes` each, continuing from whatever an earlier call left in `folder`."""
     if (done := folder / "done.json").exists():
         return Outcome(**json.loads(done.read_bytes()))
     folder.mkdir(parents=True, exist_ok=True)
@@ -55,6 +57,7 @@ def execute(case: Case, folder: Path, minutes: float, slurm: Path | None) -> Out
 
 
 def _command(case: Case, folder: Path, minutes: float, slurm: Path | None) -> tuple[list[str], dict[str, str]]:
+    """Return the command for one job and its extra environment variables, of which only Slurm has any."""
     own = case.expectation
     recipe = load_recipe(case.recipe, own.overrides, RECIPES[algorithm_of(case.recipe, own.overrides)]).recipe
     command = [sys.executable, "-m", "nemo_rl.cli.main", recipe.algorithm, "--config", str(case.recipe.absolute())]

@@ -1,4 +1,4 @@
-"""A suite's results as JUnit XML and as one HTML page."""
+"""Writes a suite's results as JUnit XML and as one HTML page."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ _STYLE = (
 
 @dataclass(frozen=True)
 class Result:
-    """`output` is the end of what the run printed."""
+    """The checks of one run. `output` is the end of what it printed."""
 
     name: str
     seconds: float
@@ -40,7 +40,7 @@ def _add(parent: Element, tag: str, text: str | None = None, **attributes: str) 
 
 
 def write_junit(file: Path, suite: str, results: list[Result]) -> None:
-    """A test suite for each run, and a test case for each check."""
+    """Write JUnit XML with a test suite for each run and a test case for each check."""
     root = Element("testsuites", name=suite)
     for result in results:
         counts = {"tests": len(result.checks), "failures": len(result.failures), "time": round(result.seconds, 1)}
@@ -54,6 +54,7 @@ def write_junit(file: Path, suite: str, results: list[Result]) -> None:
 
 
 def write_html(file: Path, suite: str, results: list[Result]) -> None:
+    """Write a page that lists every run's checks, with the failed runs first."""
     page = Element("html", lang="en")
     head, body = _add(page, "head"), _add(page, "body")
     _add(head, "meta", charset="utf-8")
