@@ -36,7 +36,7 @@ def main() -> None:
         def size(self, tensor: Any) -> int:
             return len(tensor)
 
-        def unpacked_size(self, parcel: wire.Parcel) -> int:
+        def unpacked_size(self, parcel: wire.Payload) -> int:
             return len(wire.unpack(parcel))
 
     with start_cluster(ClusterConfig(device="cpu", gpus_per_node=2)) as cluster:

@@ -1,4 +1,4 @@
-"""Files that survive a crash whole or not at all."""
+"""Writes and removes files atomically, so that after a crash they are either complete or absent."""
 
 import hashlib
 import os
@@ -8,6 +8,8 @@ from typing import TypedDict
 
 
 class Fingerprint(TypedDict):
+    """A file's size and hash, by which a damaged copy is detected."""
+
     size: int
     sha256: str
 
@@ -18,7 +20,7 @@ def fingerprint(path: Path) -> Fingerprint:
 
 
 def sync(path: Path) -> None:
-    """Flush a file's contents, or a folder's names, to the disk."""
+    """Flush a file's contents, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -27,7 +29,7 @@ def sync(path: Path) -> None:
 
 
 def publish(partial: Path, final: Path) -> None:
-    """Make a finished file or folder durable, and only then give it its name. An older one of that name goes."""
+    """Flush the finished file or folder `partial` to the disk, then rename it to `final`, replacing an older one."""
     for path in [*partial.rglob("*"), partial]:
         sync(path)
     if final.is_dir():
@@ -37,7 +39,7 @@ def publish(partial: Path, final: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Rename first, so that a crash cannot leave half a folder under a name that promises a whole one."""
+    """Delete a folder. It is renamed first, so that a crash cannot leave half of it under its usual name."""
     doomed = folder.with_name(f"tmp_old_{folder.name}")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(folder.rename(doomed))

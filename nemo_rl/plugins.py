@@ -1,4 +1,4 @@
-"""Loads what a recipe names by dotted path or `file.py:name`."""
+"""Loads a user's class or function that a recipe names by dotted path or as `file.py:name`."""
 
 import hashlib
 import importlib
@@ -13,7 +13,7 @@ from nemo_rl.errors import UserError
 
 
 def load(name: str, key: str) -> Any:
-    """The object that `name` points to. `key` is the recipe key that holds it, for messages."""
+    """Import and return the object that `name` points to. `key` is the recipe key that holds `name`, for messages."""
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or attribute == "py":
         raise UserError(f"{key}={name} does not name an object; write `file.py:name` or `package.module.name`")
@@ -29,7 +29,7 @@ def load(name: str, key: str) -> Any:
 
 
 def cannot_load(target: str) -> str | None:
-    """Why `load` would fail, as far as that shows without running a user's code."""
+    """Return why `load` would fail, as far as that shows without running the user's code, or None."""
     source, _, attribute = target.rpartition(":" if ":" in target else ".")
     if not source or (source.startswith(".") and not source.endswith(".py")) or attribute in ("", "py"):
         return "it names no object; write `file.py:name` or `package.module.name`"
@@ -49,7 +49,7 @@ def cannot_load(target: str) -> str | None:
 
 
 def describe(error: BaseException) -> str:
-    """One line for an exception from a user's code: its type, its text and the last line of theirs that ran."""
+    """Summarise an exception from a user's code in one line: its type, its text, and their last line that ran."""
     not_theirs = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<frozen")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
@@ -57,6 +57,7 @@ def describe(error: BaseException) -> str:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Import a file once. Its module's name includes a hash of its path, so that equal file names do not clash."""
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)

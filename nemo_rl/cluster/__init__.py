@@ -1,1 +1,1 @@
-"""Where work runs: in this process for one worker, in Ray actors for more."""
+"""Starts and supervises workers. A single worker runs inside the driver, and several run as Ray actors."""

@@ -1,10 +1,12 @@
-"""What differs between accelerators, asked of `torch.accelerator` and of Ray. Imports neither up front."""
+"""Hides the differences between kinds of accelerator. torch and Ray are imported only when they are needed."""
 
 from typing import Any
 
+from nemo_rl.cluster import ray_internals
+
 
 def accelerator() -> str | None:
-    """This machine's kind, such as `cuda`, or that of an installed plug-in, such as `npu`."""
+    """The type of this machine's accelerator, such as `cuda` or a torch plug-in's `npu`, or None if it has none."""
     import torch
 
     found = torch.accelerator.current_accelerator(check_available=True)
@@ -12,13 +14,14 @@ def accelerator() -> str | None:
 
 
 def count(device_type: str) -> int:
+    """The number of accelerators of this type on this machine."""
     import torch
 
     return torch.accelerator.device_count() if accelerator() == device_type else 0
 
 
 def release_cache(device: Any) -> None:
-    """Hand freed memory back, for another process or for blocks of other sizes."""
+    """Return the allocator's unused memory to the device, for another process or for blocks of other sizes."""
     if device.type != "cpu":
         import torch
 
@@ -26,6 +29,7 @@ def release_cache(device: Any) -> None:
 
 
 def ray_resource(device_type: str) -> str:
+    """Ray's resource name for a torch device type, such as `GPU` for `cuda`."""
     return "GPU" if device_type in ("cuda", "xpu") else device_type.upper()
 
 
@@ -33,7 +37,4 @@ def visibility_variable(device_type: str) -> str:
     """The environment variable that lists the devices which a process may see."""
     if device_type in ("cpu", "cuda"):
         return "CUDA_VISIBLE_DEVICES"
-    from ray._private.accelerators import get_accelerator_manager_for_resource
-
-    manager: Any = get_accelerator_manager_for_resource(ray_resource(device_type))
-    return manager.get_visible_accelerator_ids_env_var()
+    return ray_internals.visibility_variable(ray_resource(device_type))

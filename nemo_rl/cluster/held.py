@@ -1,4 +1,4 @@
-"""Results that go from worker to worker while the driver carries only a handle."""
+"""A handle to a result that goes from worker to worker without passing through the driver."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Held[T]:
-    """Call it for the value.
+    """A handle to a value. Calling the handle fetches the value.
 
-    When a worker returns one, the value goes into its node's shared memory (Ray's object store), and stays there until
-    the last handle is dropped. A worker on another node gets it straight from that node.
+    When a worker returns a handle, the value goes into its node's shared memory (Ray's object store), and stays there
+    until the last handle is dropped. A worker on another node gets it straight from that node.
     """
 
     fetch: Callable[[], T]

@@ -1,4 +1,7 @@
-"""What a Ray worker does: join its group, then keep objects and run their methods. Imports torch only in `join`."""
+"""The work of a Ray worker: it joins its process group, then holds objects and runs their methods.
+
+torch is imported only in `join`, after the visible devices and the number of threads have been set.
+"""
 
 import gc
 import os
@@ -11,16 +14,16 @@ from typing import Any
 import psutil
 import ray
 
-from nemo_rl.cluster import devices, network
+from nemo_rl.cluster import devices, network, ray_internals
 from nemo_rl.cluster.quiet import silence_libraries
 
-# The driver times hangs. A rank may rightly wait in a collective for as long as another one works.
+# The driver detects hangs itself. A rank may rightly wait in a collective for as long as another one works.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Where Ray has put a worker."""
+class WorkerInfo:
+    """Where Ray has placed a worker. `started` is its process's creation time, and `stderr` the path of its log."""
 
     node_id: str
     hostname: str
@@ -32,8 +35,8 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """What a worker needs to know to join its group."""
+class RankAssignment:
+    """What the driver tells a worker so that it can join its process group."""
 
     rank: int
     world_size: int
@@ -43,19 +46,21 @@ class Assignment:
     """The group's GPUs on this node, in rank order. Empty on a CPU."""
     store: tuple[str, int]
     single_node: bool
-    neighbours: int
-    """Workers of every group on this node, which share its cores."""
+    workers_on_node: int
+    """The number of workers of all groups on this node, which share its cores."""
     threads: int | None
 
 
-class Host:
+class WorkerHost:
+    """The methods that the driver runs on a worker. The objects that it holds are keyed by numbers from the driver."""
+
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
         self._listener: socket.socket | None = None
         self._rank: Any = None
 
-    def seat(self) -> Seat:
-        return Seat(
+    def info(self) -> WorkerInfo:
+        return WorkerInfo(
             node_id=ray.get_runtime_context().get_node_id(),
             hostname=socket.gethostname(),
             address=ray.util.get_node_ip_address(),
@@ -66,16 +71,20 @@ class Host:
         )
 
     def listen(self, address: str | None) -> int | None:
-        """Open the port of the group's store, on the rank that is given an address. Holding it rules out a race."""
+        """Bind a free port for the group's `TCPStore` and return it. A rank that is given no address does nothing.
+
+        The socket stays open until the store takes it over, so no other process can take the port in between.
+        """
         if address is None:
             return None
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
         return self._listener.getsockname()[1]
 
-    def join(self, job: Assignment) -> None:
+    def join(self, job: RankAssignment) -> None:
+        """Set up this process's environment and device, and initialise `torch.distributed`."""
         local_rank = job.rank % job.workers_per_node
-        threads = job.threads or max(1, _cores() // job.neighbours)
+        threads = job.threads or max(1, _cores() // job.workers_on_node)
         os.environ.update(
             RANK=str(job.rank),
             WORLD_SIZE=str(job.world_size),
@@ -123,7 +132,6 @@ class Host:
 
 
 def _cores() -> int:
-    from ray._private.utils import get_num_cpus  # knows a container's quota
-
-    allowed = min(int(get_num_cpus(override_docker_cpu_warning=True)), len(os.sched_getaffinity(0)))
+    """The physical cores that this process may use, within its CPU affinity and its container's quota."""
+    allowed = min(ray_internals.cpu_quota(), len(os.sched_getaffinity(0)))
     return min(allowed, psutil.cpu_count(logical=False) or allowed)

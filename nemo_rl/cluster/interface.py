@@ -1,4 +1,4 @@
-"""Worker groups as trainers and generators see them."""
+"""The interface through which trainers and generators use workers, whether those are local or Ray actors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,17 +12,17 @@ from nemo_rl.errors import RunError
 
 @dataclass(frozen=True)
 class Rank:
-    """A worker's place in its group. `torch.distributed` is initialised over the group."""
+    """A worker's rank and device. The default `torch.distributed` process group spans its worker group."""
 
     index: int
     world_size: int
     device: torch.device
     address: str = LOOPBACK
-    """Where the run's other workers reach this one's node."""
+    """The IP address at which the run's other workers can reach this worker's node."""
 
 
 class Remote(Protocol):
-    """One object on each worker of a group. Every call runs on all ranks and returns their results in rank order."""
+    """A handle to one object on each worker of a group. A call runs on all ranks and returns results by rank."""
 
     @property
     def local(self) -> Any | None:
@@ -38,28 +38,28 @@ class Remote(Protocol):
 
 
 class WorkerGroup(Protocol):
-    """Processes with one device each. A group hosts any number of objects: a policy, its reference, an engine."""
+    """A set of worker processes with one device each. It can host several objects, such as a policy and an engine."""
 
     @property
     def size(self) -> int: ...
 
     @property
     def device_type(self) -> str:
-        """`cpu` or `cuda`."""
+        """The workers' torch device type, such as `cpu` or `cuda`."""
         ...
 
     @property
     def store(self) -> tuple[str, int] | None:
-        """The address of the group's `TCPStore`, where other groups meet it. A group inside the driver has none."""
+        """The address of the group's `TCPStore`, where other groups rendezvous with it. None inside the driver."""
 
     def create(self, factory: Callable[..., Any], *args: Any) -> Remote:
-        """Run `factory(rank, *args)` on every worker and keep the results there."""
+        """Run `factory(rank, *args)` on every worker, keep the objects there, and return a handle to them."""
         ...
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """A run's workers. When generation is colocated, both names hold the same group."""
+    """A run's worker groups. When generation is colocated with training, both fields hold the same group."""
 
     training: WorkerGroup
     generation: WorkerGroup

@@ -1,4 +1,4 @@
-"""The one worker that lives inside the driver: no Ray, a quick start, and a debugger works."""
+"""A single worker that runs inside the driver. It needs no Ray, starts quickly, and works with a debugger."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from nemo_rl.cluster.network import stay_on_loopback
 
 
 class LocalRemote:
-    """An object in this process, behind the interface of a group's objects."""
+    """A `Remote` for an object in this process."""
 
     def __init__(self, local: Any) -> None:
         self.local = local
@@ -25,7 +25,7 @@ class LocalRemote:
 
 
 class LocalGroup:
-    """A group of one. Its process group is shared by later ones, until one is made for another device."""
+    """A `WorkerGroup` of this process alone. Later groups reuse its process group if it suits their device."""
 
     size = 1
     store = None

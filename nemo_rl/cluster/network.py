@@ -1,4 +1,4 @@
-"""Which network interface the workers' collectives use. The user's own `*_SOCKET_IFNAME` always wins."""
+"""Chooses the network interface for the workers' collectives. The user's own `*_SOCKET_IFNAME` always wins."""
 
 import os
 
@@ -8,7 +8,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def stay_on_loopback() -> None:
-    """Gloo and NCCL would otherwise listen on the address that the host's name resolves to."""
+    """Keep gloo and NCCL on loopback. They would otherwise listen on the address that the host's name resolves to."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 

@@ -1,4 +1,4 @@
-"""Tensors laid end to end in one buffer. Engines' environments import this, so it needs only torch."""
+"""Lays tensors end to end in one flat buffer. Engines' environments import this module, so it needs only torch."""
 
 import math
 from collections.abc import Mapping
@@ -13,13 +13,14 @@ _ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class Contents:
-    """Each tensor's dtype, shape and first byte, and the buffer's length."""
+    """The layout of a flat buffer: each tensor's dtype, shape and byte offset by name, and the total size in bytes."""
 
     entries: dict[str, tuple[torch.dtype, tuple[int, ...], int]]
     nbytes: int
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
+        """Compute a layout for these tensors, each aligned to 256 bytes."""
         entries, end = {}, 0
         for name, tensor in tensors.items():
             entries[name] = tensor.dtype, tuple(tensor.shape), end
@@ -27,12 +28,13 @@ class Contents:
         return cls(entries, end)
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
-        """The tensors inside a buffer of bytes."""
+        """Return the tensors as views of `buffer`, a one-dimensional uint8 tensor."""
         return {
             name: buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
             for name, (dtype, shape, start) in self.entries.items()
         }
 
     def fill(self, buffer: Tensor, tensors: Mapping[str, Tensor]) -> None:
+        """Copy the tensors into their places in `buffer`."""
         for name, view in self.views(buffer).items():
             view.copy_(tensors[name].detach())

@@ -1,4 +1,4 @@
-"""How many workers train and how many generate, and on which device. Imports neither torch nor Ray up front."""
+"""Divides the cluster between training and generation, and picks the device. Importing it loads no torch or Ray."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ RESOURCES = "policy.generation.colocated.resources"
 
 @dataclass(frozen=True)
 class Pool:
-    """The shape of one worker group. Ranks are contiguous by node."""
+    """The nodes and the workers per node of one worker group. Ranks are contiguous by node."""
 
     num_nodes: int
     workers_per_node: int
@@ -25,13 +25,13 @@ class Pool:
 
 @dataclass(frozen=True)
 class Placement:
-    """A run's pools. When they are colocated, both describe the same workers."""
+    """A run's training and generation resource pools. When they are colocated, both describe the same workers."""
 
     training: Pool
     generation: Pool
     colocated: bool
     nodes: tuple[tuple[int, int], ...]
-    """For each node, its workers in the training pool and in a separate generation pool."""
+    """For each node, its number of training workers and its number of non-colocated generation workers."""
 
     @property
     def training_workers(self) -> int:
@@ -76,6 +76,7 @@ def plan(cluster: ClusterConfig, colocated: ColocatedConfig | None = None) -> Pl
 
 
 def _share(key: str, asked: int | None, total: int) -> int:
+    """Check that generation's share of `cluster.<key>` is given and leaves something for training."""
     choices = "1" if total == 2 else f"1 to {total - 1}"
     if asked is None:
         raise UserError(
@@ -94,7 +95,7 @@ def ray_address() -> str | None:
 
 
 def resolve_device(cluster: ClusterConfig) -> str:
-    """The workers' kind of device, judged where they will run: on this machine or on the cluster at RAY_ADDRESS."""
+    """Resolve `cluster.device` to a torch device type, from this machine or from the Ray cluster at RAY_ADDRESS."""
     if cluster.device == "cpu":
         return "cpu"
     if (own := devices.accelerator()) and cluster.device in ("auto", own):

@@ -1,4 +1,4 @@
-"""How a worker shows that a long call is still moving."""
+"""A worker's progress counter. While it keeps rising, the driver does not take a long call for a hang."""
 
 _ticks = 0
 

@@ -1,4 +1,4 @@
-"""Keeps libraries' chatter off the terminal. Imports nothing heavy, so it can run before they load."""
+"""Hides other libraries' warnings and progress bars. It imports nothing heavy, so it can run before they load."""
 
 import gc
 import logging
@@ -27,11 +27,16 @@ _WARNINGS_FROM = (
 
 
 def debugging() -> bool:
+    """Whether NRL_LOG_LEVEL is DEBUG."""
     return env_vars.log_level() == logging.DEBUG
 
 
 def silence_libraries() -> None:
-    """Call before importing torch. Errors still show, the user's settings win, and NRL_LOG_LEVEL=DEBUG turns it off."""
+    """Hide libraries' messages below the level of errors. Call this before importing torch.
+
+    The user's own environment variables take precedence, and NRL_LOG_LEVEL=DEBUG hides nothing. It also makes garbage
+    collection rarer, which speeds up the imports that follow.
+    """
     gc.set_threshold(10_000)  # at Python's 700, the collector takes a third of the time of these imports
     if debugging():
         return

@@ -1,4 +1,4 @@
-"""A worker group of Ray actors, and the objects that live on it."""
+"""A worker group of Ray actors, and handles to the objects that live on them."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl.cluster import devices, network, wire
-from nemo_rl.cluster.host import Assignment, Seat
+from nemo_rl.cluster.host import RankAssignment, WorkerInfo
 from nemo_rl.cluster.placement import Placement
 from nemo_rl.cluster.reservation import CPU_PER_WORKER
 from nemo_rl.cluster.supervisor import Supervisor
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 class RayRemote:
-    """One object on each worker. It is freed there when this handle is dropped."""
+    """A `Remote` for one object on each Ray worker. The objects are freed when this handle is dropped."""
 
     local = None
 
@@ -50,12 +50,15 @@ class RayRemote:
 
 
 class RayGroup:
-    """Calls from several threads take turns, so that every rank sees them in the same order."""
+    """A `WorkerGroup` of Ray actors. Calls from several threads take turns, so all ranks see the same order."""
 
     def __init__(
         self, name: str, bundles: list[int], reserved: Any, device_type: str, config: ClusterConfig, venv: Venv | None
     ) -> None:
-        """`bundles` has each rank's bundle in the placement group `reserved`. No `venv` means the driver's."""
+        """Start one actor for each entry of `bundles`, which is that rank's bundle in the placement group `reserved`.
+
+        The actors run in the environment `venv`, or in the driver's if it is None.
+        """
         self.store: tuple[str, int] | None = None
         self.size = len(bundles)
         self.device_type = device_type
@@ -63,7 +66,7 @@ class RayGroup:
         self._load_limit = ("cluster.load_timeout_s", config.load_timeout_s)
         self._hang_limit = ("cluster.hang_timeout_s", config.hang_timeout_s)
         actor: Any = ray.remote(Worker)
-        environments = _environments(venv, sorted(set(bundles)), reserved) if venv else {}
+        environments = _runtime_envs(venv, sorted(set(bundles)), reserved) if venv else {}
         kind = devices.ray_resource(device_type)
         actors = [
             actor.options(
@@ -76,33 +79,33 @@ class RayGroup:
             for bundle in bundles
         ]
         self._supervisor = Supervisor(name, actors)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._keys = itertools.count()
         self._closed = False
-        # A finaliser can run anywhere, even inside a call to Ray, so it only leaves a note for the janitor.
+        # A finaliser can run anywhere, even inside a call to Ray, so it only queues the key for the cleaner thread.
         self._dropped: deque[int] = deque()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        threading.Thread(target=self._tidy, name="nemo_rl janitor", daemon=True).start()
+        self._wake_cleaner: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=self._clean_up, name="nemo_rl cleaner", daemon=True).start()
 
     def begin_joining(self, placement: Placement) -> None:
-        """Have the workers import torch and form their process group, while the driver turns to the next group."""
-        seats: list[Seat] = self.run("seat", "start-up", [()])
-        self._supervisor.seats = seats
+        """Have the workers form their process group. This does not wait, so that groups can start in parallel."""
+        workers: list[WorkerInfo] = self.run("info", "start-up", [()])
+        self._supervisor.workers = workers
         single_node = len(placement.nodes) == 1
-        address = network.LOOPBACK if single_node else seats[0].address
+        address = network.LOOPBACK if single_node else workers[0].address
         port = self.run("listen", "start-up", [(address,)] + [(None,)] * (self.size - 1))[0]
         self.store = address, port
         threads = os.environ.get("OMP_NUM_THREADS", "")
         assignments = [
-            Assignment(
+            RankAssignment(
                 rank=rank,
                 world_size=self.size,
                 workers_per_node=self._bundles.count(bundle),
                 device_type=self.device_type,
-                gpus=[gpu for seat in seats if seat.node_id == seats[rank].node_id for gpu in seat.gpus],
+                gpus=[gpu for info in workers if info.node_id == workers[rank].node_id for gpu in info.gpus],
                 store=(address, port),
                 single_node=single_node,
-                neighbours=sum(placement.nodes[bundle]),
+                workers_on_node=sum(placement.nodes[bundle]),
                 threads=int(threads) if threads.isdecimal() else None,
             )
             for rank, bundle in enumerate(self._bundles)
@@ -110,6 +113,7 @@ class RayGroup:
         self._supervisor.start("join", [wire.pack((own,)) for own in assignments], "start-up", self._load_limit)
 
     def finish_joining(self) -> None:
+        """Wait until the process group has formed."""
         self._supervisor.finish()
 
     def create(self, factory: Callable[..., Any], *args: Any) -> RayRemote:
@@ -117,30 +121,30 @@ class RayGroup:
         try:
             self.run("create", getattr(factory, "__name__", "create"), [(key, factory, args)])
         except BaseException:
-            self._drop(key)  # some ranks may have made theirs
+            self._drop(key)  # some ranks may have created their object
             raise
         remote = RayRemote(self, key)
         weakref.finalize(remote, self._drop, key).atexit = False
         return remote
 
-    def run(self, verb: str, what: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Run a method of `Host` with arguments for each rank, or one set for all."""
-        parcels: list[Any] = [wire.pack(own) for own in args]
-        with self._turn:
+    def run(self, method: str, what: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Run a method of `WorkerHost` on every rank. `args` has one tuple for each rank, or a single one for all."""
+        payloads: list[Any] = [wire.pack(own) for own in args]
+        with self._lock:
             self._release()
-            if len(parcels) == 1:
-                parcels = [ray.put(parcels[0]) if parcels[0].buffers else parcels[0]] * self.size
-            limit = self._hang_limit if verb == "call" else self._load_limit
-            self._supervisor.start(verb, parcels, f"`{what}`", limit)
+            if len(payloads) == 1:
+                payloads = [ray.put(payloads[0]) if payloads[0].buffers else payloads[0]] * self.size
+            limit = self._hang_limit if method == "call" else self._load_limit
+            self._supervisor.start(method, payloads, f"`{what}`", limit)
             return self._supervisor.finish()
 
     def close(self) -> None:
         """End the workers at once, whatever they are doing."""
         self._closed = True
         self._supervisor.broken = RunError(f"The {self._supervisor.name} workers have been shut down")
-        self._bell.put(None)
-        with self._turn:
-            local = [process for seat in self._supervisor.seats for process in _processes(seat)]
+        self._wake_cleaner.put(None)
+        with self._lock:
+            local = [process for info in self._supervisor.workers for process in _processes(info)]
             for actor in self._supervisor.actors:
                 ray.kill(actor)
             # Ray gives a suspended worker some seconds, and does not wait for any to go and free its memory.
@@ -151,28 +155,29 @@ class RayGroup:
 
     def _drop(self, key: int) -> None:
         self._dropped.append(key)
-        self._bell.put(None)
+        self._wake_cleaner.put(None)
 
     def _release(self) -> None:
+        """Free the objects whose handles have been dropped. The caller holds the lock."""
         if self._closed:
             raise RunError(f"The {self._supervisor.name} workers have been shut down")
         if keys := [self._dropped.popleft() for _ in range(len(self._dropped))]:
             self._supervisor.start("release", [wire.pack((keys,))] * self.size, "clean-up", self._hang_limit)
             self._supervisor.finish()
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         while not self._closed:
-            self._bell.get()
-            with self._turn, contextlib.suppress(RunError):  # a broken group says so again at the next call
+            self._wake_cleaner.get()
+            with self._lock, contextlib.suppress(RunError):  # a broken group says so again at the next call
                 self._release()
 
 
-def _environments(venv: Venv, bundles: list[int], reserved: Any) -> dict[int, dict[str, Any]]:
-    """Ray's `runtime_env` for each bundle, once its node has built the environment."""
-    found = [ensure(venv)] * len(bundles)  # here first, where progress can be seen
+def _runtime_envs(venv: Venv, bundles: list[int], reserved: Any) -> dict[int, dict[str, Any]]:
+    """Build the environment on each bundle's node, and return Ray's `runtime_env` for each bundle."""
+    found = [ensure(venv)] * len(bundles)  # on the driver's node first, where the user sees the progress
     if len(ray.nodes()) > 1:
         logger.info("Making sure that %d nodes have the `%s` environment", len(bundles), venv.name)
-        task: Any = ray.remote(_ensure_there)
+        task: Any = ray.remote(_ensure_on_node)
         places = [PlacementGroupSchedulingStrategy(reserved, bundle) for bundle in bundles]
         builds = [task.options(num_cpus=0, scheduling_strategy=at).remote(venv, Surroundings.here()) for at in places]
         try:
@@ -184,16 +189,16 @@ def _environments(venv: Venv, bundles: list[int], reserved: Any) -> dict[int, di
     }
 
 
-def _ensure_there(venv: Venv, surroundings: Surroundings) -> Interpreter:
-    surroundings.adopt()
+def _ensure_on_node(venv: Venv, context: Surroundings) -> Interpreter:
+    context.adopt()
     return ensure(venv)
 
 
-def _processes(seat: Seat) -> list[psutil.Process]:
-    """A worker's process and its descendants, if it is on this machine and alive."""
+def _processes(info: WorkerInfo) -> list[psutil.Process]:
+    """A worker's process and its descendants, or nothing if it is dead or on another machine."""
     with contextlib.suppress(psutil.Error):
-        if seat.hostname == socket.gethostname():
-            process = psutil.Process(seat.pid)
-            if abs(process.create_time() - seat.started) < 0.005:  # else the pid has been given to another
+        if info.hostname == socket.gethostname():
+            process = psutil.Process(info.pid)
+            if abs(process.create_time() - info.started) < 0.005:  # else the pid has been given to another
                 return [process, *process.children(recursive=True)]
     return []

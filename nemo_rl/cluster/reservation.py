@@ -1,4 +1,4 @@
-"""Reserves a run's nodes as one placement group, all or nothing."""
+"""Reserves a run's nodes as one Ray placement group, so that the run gets all of them or none."""
 
 import logging
 import time
@@ -11,19 +11,20 @@ from ray.util import placement_group, remove_placement_group
 
 from nemo_rl.cluster.devices import ray_resource
 from nemo_rl.cluster.placement import Placement
+from nemo_rl.cluster.ray_internals import free_resources
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 CPU_PER_WORKER = 1 / 16
-"""A token amount, so that workers may outnumber cores."""
+"""The CPU share that each worker reserves. It is small, so that workers may outnumber cores."""
 _NOTICE_S = 10.0
 
 
 @contextmanager
 def reserve(placement: Placement, device_type: str, config: ClusterConfig) -> Iterator[Any]:
-    """A placement group whose bundle i is the whole of `placement.nodes[i]`."""
+    """Wait for a placement group whose bundle i holds all workers of `placement.nodes[i]`, and release it on exit."""
     kind = ray_resource(device_type)
     bundles = [{kind: sum(node)} | {"CPU": sum(node) * CPU_PER_WORKER} for node in placement.nodes]
     group = placement_group(bundles, "STRICT_SPREAD")
@@ -45,9 +46,8 @@ def reserve(placement: Placement, device_type: str, config: ClusterConfig) -> It
 
 
 def _shortfall(config: ClusterConfig, kind: str) -> str:
-    from ray._private.state import available_resources_per_node
-
-    free = available_resources_per_node()
+    """Describe what the recipe asks for and what the cluster has free."""
+    free = free_resources()
     nodes = [
         f"{node['NodeManagerHostname']} ({free.get(node['NodeID'], {}).get(kind, 0):g} "
         f"of {node['Resources'].get(kind, 0):g} {kind}s free)"

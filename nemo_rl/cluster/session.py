@@ -9,16 +9,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from unittest import mock
+from contextlib import ExitStack, contextmanager
 
 import ray
-from ray._private import ray_constants
-from ray._private.authentication.authentication_utils import is_token_auth_enabled
-from ray._raylet import AuthenticationTokenLoader  # pyright: ignore[reportAttributeAccessIssue]
 from ray.exceptions import AuthenticationError
 
 from nemo_rl.cluster.quiet import debugging
+from nemo_rl.cluster.ray_internals import patched_for_init
 from nemo_rl.errors import RunError, UserError
 
 _NODE_START_S = 180
@@ -35,7 +32,7 @@ class _Session:
 
     @contextmanager
     def connected(self, address: str | None) -> Iterator[None]:
-        """Be connected to the cluster at `address`, or with None to a private one."""
+        """Stay connected for the block to the cluster at `address`, or with None to a private node on this machine."""
         if self._users and address != self._address:
             raise RunError(f"Cannot use {_name(address)} while this process has workers on {_name(self._address)}")
         if not ray.is_initialized():
@@ -61,7 +58,7 @@ connected = _Session().connected
 
 @contextmanager
 def private_token() -> Iterator[None]:
-    """A fresh Ray token for this process and its children, so that no other user of the machine can run code there."""
+    """Give this process and its children a Ray token, so that no other user of the machine can run code on the node."""
     previous = os.environ.get("RAY_AUTH_TOKEN")
     os.environ["RAY_AUTH_TOKEN"] = previous or secrets.token_hex(32)
     try:
@@ -97,19 +94,7 @@ def run_node(join: str | None = None) -> Iterator[str]:
 
 def _join(address: str) -> None:
     host = "" if address == "auto" else _reach(address)
-    if is_token_auth_enabled():
-        AuthenticationTokenLoader.instance().reset_cache()  # it may hold the token of an earlier connection
-    loopback = host in ("127.0.0.1", "localhost", "::1")
-    with (
-        # Ray 2.61 takes over SIGTERM twice, in Python and in C++, and the driver needs it to save a checkpoint.
-        mock.patch("ray._private.utils.set_sigterm_handler"),
-        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        # It prints a paragraph of its own about each dead worker.
-        nullcontext() if debugging() else mock.patch("ray._private.worker.listen_error_messages"),
-        # Under `uv run`, Ray would upload the working folder and build an environment for each worker.
-        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER and not loopback),
-    ):
+    with patched_for_init(loopback=host in ("127.0.0.1", "localhost", "::1"), print_errors=debugging()):
         try:
             ray.init(address, log_to_driver=debugging(), logging_level=logging.INFO if debugging() else logging.ERROR)
         except (AuthenticationError, ConnectionError, RuntimeError) as error:
@@ -120,7 +105,7 @@ def _join(address: str) -> None:
 
 
 def _reach(address: str) -> str:
-    """The host in `address`, once it has answered. Ray itself would retry for minutes."""
+    """Check that `address` accepts a connection, and return its host. Ray itself would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "://" in host or not port.isdecimal() or int(port) > 65535:
         raise UserError(f"RAY_ADDRESS={address} is not the address of a Ray head; write `host:port` or `auto`")

@@ -1,7 +1,7 @@
-"""Sizes that a run takes from an accelerator's free memory, and keeps in its checkpoints.
+"""Batch and cache sizes that a run derives from an accelerator's free memory, and stores in its checkpoints.
 
-They decide how work is batched, and so how it is rounded. A resumed run therefore reuses them on the same kind of
-device, and sizes itself again on another.
+They decide how work is batched, and so how floating-point results are rounded. A resumed run therefore reuses them on
+the same kind of device, and derives them again on another.
 """
 
 import json
@@ -21,7 +21,7 @@ def device_kind(device: torch.device) -> str:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process can still allocate on an accelerator, the blocks that torch holds idle included."""
+    """The bytes that this process can still allocate on an accelerator, counting torch's cached blocks as free."""
     module = torch.get_device_module(device)
     module.empty_cache()
     return module.mem_get_info(device)[0]
@@ -29,7 +29,7 @@ def free_bytes(device: torch.device) -> int:
 
 @dataclass(frozen=True)
 class Sizes:
-    """`values` were chosen on a device whose `device_kind` is `device`."""
+    """The sizes by name in `values`, and in `device` the `device_kind` of the device that they were chosen on."""
 
     device: str
     values: dict[str, int]
@@ -40,5 +40,5 @@ class Sizes:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None for a checkpoint that has none, as that of a run on a CPU."""
+        """Read the sizes from a checkpoint's folder. Returns None if it has none, as after a run on a CPU."""
         return cls(**json.loads((folder / _FILE).read_text())) if (folder / _FILE).exists() else None

@@ -1,4 +1,4 @@
-"""Tells the rank that hangs from the ranks that only wait for it."""
+"""Finds the rank that has caused a hang, as opposed to the ranks that only wait for it in a collective."""
 
 import re
 import sys
@@ -15,8 +15,8 @@ _WAITS = re.compile(r"\b(work|request|req|handle)\w*\.wait\(\)")
 
 
 @dataclass(frozen=True)
-class Position:
-    """Where a worker stands in a call."""
+class StackSnapshot:
+    """Where a worker is in a running call: its formatted stack, and whether it is waiting in a collective."""
 
     stack: str
     in_collective: bool
@@ -24,27 +24,29 @@ class Position:
     """How many collectives it has entered in each of its process groups."""
 
 
-def position(frame: FrameType) -> Position:
+def snapshot(frame: FrameType) -> StackSnapshot:
+    """Take a snapshot of the thread whose innermost frame is `frame`."""
     stack = [entry for entry in traceback.extract_stack(frame) if not entry.filename.endswith("torch/_ops.py")]
     waits = "torch/distributed/" in stack[-1].filename or bool(_WAITS.search(stack[-1].line or ""))
-    # Of a library's frames only the innermost says much.
-    shown = [entry for entry in stack[:-1] if _tells(entry.filename)] + stack[-1:]
-    return Position("".join(traceback.format_list(shown[-_FRAMES:])).rstrip(), waits, _collectives())
+    # Libraries' frames are left out, except for the innermost one.
+    shown = [entry for entry in stack[:-1] if _is_informative(entry.filename)] + stack[-1:]
+    return StackSnapshot("".join(traceback.format_list(shown[-_FRAMES:])).rstrip(), waits, _collectives())
 
 
-def culprits(positions: Mapping[int, Position | None]) -> list[int]:
-    """Of the ranks that are still in a call, those that wait for nobody."""
-    busy = {rank: at for rank, at in positions.items() if not (at and at.in_collective)}
-    # NCCL's collectives return at once, and a rank then waits wherever it next reads a result. It is ahead, though.
+def culprits(snapshots: Mapping[int, StackSnapshot | None]) -> list[int]:
+    """Of the ranks that are still in a call, return those that are not waiting for another rank."""
+    busy = {rank: at for rank, at in snapshots.items() if not (at and at.in_collective)}
+    # NCCL's collectives return at once, and a rank then blocks wherever it next reads a result. Such a rank can be told
+    # from the one that hangs because it has entered more collectives.
     fewest: dict[Any, int] = {}
-    for at in filter(None, positions.values()):
+    for at in filter(None, snapshots.values()):
         for group, count in at.collectives.items():
             fewest[group] = min(count, fewest.get(group, count))
     ahead = {rank for rank, at in busy.items() if at and any(n > fewest[g] for g, n in at.collectives.items())}
     return sorted(busy.keys() - ahead or busy)
 
 
-def _tells(filename: str) -> bool:
+def _is_informative(filename: str) -> bool:
     if "/nemo_rl/" in filename:
         return "/nemo_rl/cluster/" not in filename
     return not filename.startswith(INSTALLATION)
@@ -56,6 +58,6 @@ def _collectives() -> dict[tuple[str, tuple[int, ...]], int]:
     for group, ranks in list(world.pg_group_ranks.items()) if world else []:
         try:
             counts[group.group_name, tuple(ranks)] = group._get_sequence_number_for_group()
-        except (RuntimeError, AttributeError):  # still being made, keeps no count, or stands for other ranks' group
+        except (RuntimeError, AttributeError):  # the group is half made, keeps no count, or lacks this rank
             continue
     return counts

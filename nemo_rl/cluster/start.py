@@ -1,4 +1,4 @@
-"""Starts a run's workers, and ends them."""
+"""Starts a run's worker groups, inside the driver or on Ray, and shuts them down."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,14 +18,16 @@ from nemo_rl.errors import UserError
 def start_cluster(
     cluster: ClusterConfig, colocated: ColocatedConfig | None = None, extra: str | None = None
 ) -> Iterator[Cluster]:
-    """The workers that `cluster` describes. Leaving the block kills them, so wait for their background work first.
+    """Start the workers that `cluster` describes, for the length of a `with` block.
 
-    `extra` names the environment that the training workers need, which may be the driver's own.
+    Leaving the block kills them, so wait for their background work first. `extra` names the Python environment that the
+    training workers need, which may be the driver's own. A single worker runs inside the driver, unless it needs
+    another environment or a device that only another node has.
     """
     placement = plan(cluster, colocated)
     device_type = resolve_device(cluster)
-    apart = extra and (extra != catalogue.DRIVER or extra in catalogue.checkouts() or not find_spec("nemo_automodel"))
-    venv = catalogue.venv(extra, device_type) if extra and apart else None
+    in_driver_venv = extra == catalogue.DRIVER and extra not in catalogue.checkouts() and find_spec("nemo_automodel")
+    venv = catalogue.venv(extra, device_type) if extra and not in_driver_venv else None
     if placement.in_process and not venv and device_type in ("cpu", devices.accelerator()):
         group = LocalGroup(device_type)
         yield Cluster(group, group)

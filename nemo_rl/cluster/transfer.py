@@ -1,6 +1,7 @@
-"""Broadcasts a bucket of tensors from one worker to every worker of a group, device to device.
+"""Broadcasts a bucket of tensors from one worker to every worker of a group, device to device, as in a refit.
 
-The driver calls the sending group, then the receiving one, and carries only the `Bucket` between them.
+The driver calls `send` on the source, then `receive` on the receiving group. It carries only the `Bucket`, which
+describes the tensors, between the two.
 """
 
 import functools
@@ -18,12 +19,16 @@ from torch import Tensor
 from nemo_rl.cluster.interface import Rank, WorkerGroup
 from nemo_rl.cluster.packed import Contents
 
-_TIMEOUT = timedelta(days=7)  # the driver times hangs
+_TIMEOUT = timedelta(days=7)  # the driver detects hangs itself
 
 
 @dataclass(frozen=True)
 class Link:
-    """From the rank `source` to a group. `store` is where the two meet, or None if the source is one of the group."""
+    """A broadcast channel from the rank `source` of one group to all `receivers` ranks of a group.
+
+    `store` is the address of the `TCPStore` where the two sides rendezvous, or None if the source belongs to the
+    receiving group.
+    """
 
     source: int
     receivers: int
@@ -31,14 +36,15 @@ class Link:
     name: str
 
     @classmethod
-    @functools.cache  # each link is a communicator
+    @functools.cache  # each new link would cost a communicator
     def between(cls, senders: WorkerGroup, source: int, receivers: WorkerGroup) -> Self:
+        """Return the link from a rank of `senders` to `receivers`."""
         return cls(source, receivers.size, None if senders is receivers else senders.store, secrets.token_hex(8))
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """Tensors on their way. Every worker of the receiving group must `receive` them before the next are sent."""
+    """Describes tensors that have been sent. Every receiving worker must `receive` them before the next are sent."""
 
     link: Link
     contents: Contents
@@ -50,7 +56,7 @@ _sender = ThreadPoolExecutor(1, "nemo_rl sender")
 
 
 def send(link: Link, tensors: Mapping[str, Tensor], device: torch.device) -> Bucket:
-    """Call on the link's source. It returns at once, with the tensors copied."""
+    """Copy the tensors into one buffer and send it, without waiting for the receivers. Call this on the source."""
     contents = Contents.of(tensors)
     buffer = torch.empty(contents.nbytes, dtype=torch.uint8, device=device)
     contents.fill(buffer, tensors)
@@ -64,7 +70,10 @@ def send(link: Link, tensors: Mapping[str, Tensor], device: torch.device) -> Buc
 
 
 def receive(bucket: Bucket | Mapping[str, Tensor], rank: Rank) -> Mapping[str, Tensor]:
-    """The tensors. Those that the driver read itself, from a file say, come as they are."""
+    """Return a bucket's tensors. This is a collective over the receiving group.
+
+    Plain tensors, such as those that the driver has read from a file, are returned unchanged.
+    """
     if not isinstance(bucket, Bucket):
         return bucket
     link = bucket.link
@@ -79,8 +88,8 @@ def receive(bucket: Bucket | Mapping[str, Tensor], rank: Rank) -> Mapping[str, T
 
 def _broadcast(link: Link, member: int, buffer: Tensor) -> None:
     if not buffer.is_cpu:
-        torch.accelerator.set_device_index(buffer.device)  # it belongs to the thread
-    carried = buffer if buffer.is_cuda else buffer.cpu()  # only NCCL and gloo can be had outside a process group
+        torch.accelerator.set_device_index(buffer.device)  # each thread has its own current device
+    carried = buffer if buffer.is_cuda else buffer.cpu()  # only NCCL and gloo groups can be made standalone
     _communicator(link, member, buffer.is_cuda).broadcast([carried], dist.BroadcastOptions()).wait()
     if not buffer.is_cpu:
         buffer.copy_(carried)
@@ -89,7 +98,7 @@ def _broadcast(link: Link, member: int, buffer: Tensor) -> None:
 
 @functools.cache
 def _communicator(link: Link, member: int, cuda: bool) -> Any:
-    """The source is member 0, and the receivers follow."""
+    """The link's own NCCL or gloo group, in which the source is member 0 and the receivers follow."""
     assert link.store
     store = dist.PrefixStore(link.name, dist.TCPStore(*link.store, is_master=False, timeout=_TIMEOUT))
     backend: Any = dist.ProcessGroupNCCL if cuda else dist.ProcessGroupGloo  # pyright: ignore[reportAttributeAccessIssue]

@@ -1,4 +1,4 @@
-"""How arguments and results cross between processes. Imports no torch until a tensor arrives."""
+"""Serialises the arguments and results of calls to Ray workers. torch is not imported until a tensor arrives."""
 
 import functools
 import io
@@ -18,32 +18,35 @@ _OUT_OF_BAND_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A pickled value. Ray moves the buffers through shared memory."""
+class Payload:
+    """A pickled value. Its large buffers are kept outside `data`, so that Ray moves them through shared memory."""
 
     data: bytes
     buffers: list[Any]
     held: list[Any]
-    """References to what is `Held`. Ray can count them only outside `data`."""
+    """The object references behind each `Held` in the value. Ray can count references only outside `data`."""
 
 
-def pack(value: Any) -> Parcel:
+def pack(value: Any) -> Payload:
+    """Serialise a value. Large contiguous CPU tensors are referenced and not copied."""
     file = io.BytesIO()
     packer = _Packer(file)
     packer.dump(value)
-    return Parcel(file.getvalue(), packer.buffers, packer.held)
+    return Payload(file.getvalue(), packer.buffers, packer.held)
 
 
-def unpack(parcel: Parcel) -> Any:
-    """The value, in memory of its own. Tensors arrive on the CPU."""
-    # The one copy. The object store's memory is read-only, and would stay pinned for as long as the value lives.
-    unpacker = _Unpacker(io.BytesIO(parcel.data), buffers=(buffer.copy() for buffer in parcel.buffers))
-    unpacker.held = parcel.held
+def unpack(payload: Payload) -> Any:
+    """Deserialise a value into memory of its own. Tensors arrive on the CPU."""
+    # This is the only copy. The object store's memory is read-only, and would stay pinned while the value lives.
+    unpacker = _Unpacker(io.BytesIO(payload.data), buffers=(buffer.copy() for buffer in payload.buffers))
+    unpacker.held = payload.held
     return unpacker.load()
 
 
 @dataclass(frozen=True)
 class _Stored:
+    """Fetches a handle's value from Ray's object store."""
+
     reference: Any
 
     def __call__(self) -> Any:
@@ -51,6 +54,8 @@ class _Stored:
 
 
 class _Unpacker(pickle.Unpickler):
+    """Rebuilds each `Held` from its index into the payload's object references."""
+
     held: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -61,6 +66,8 @@ class _Unpacker(pickle.Unpickler):
 
 
 class _Packer(cloudpickle.CloudPickler):
+    """Cloudpickle, with special cases for handles, tensors, Hugging Face configs and what a plug-in's file defines."""
+
     def __init__(self, file: io.BytesIO) -> None:
         self.buffers: list[Any] = []
         self.held: list[Any] = []
@@ -78,7 +85,7 @@ class _Packer(cloudpickle.CloudPickler):
             return _tensor, (data, obj.dtype, tuple(obj.shape), obj.requires_grad)
         configs: Any = sys.modules.get("transformers.configuration_utils")
         if configs and isinstance(obj, getattr(configs, "PreTrainedConfig", ())):
-            # As its file has it: a worker's transformers may be another version, whose configs have other attributes.
+            # It is sent as a dict, since a worker may have another transformers, whose configs have other attributes.
             return _config, (type(obj), obj.to_dict())
         if isinstance(obj, type | types.FunctionType) and (path := _plugin_file(obj)):
             return _plugin, (path, obj.__qualname__)
@@ -86,6 +93,7 @@ class _Packer(cloudpickle.CloudPickler):
 
 
 def _in_band(buffers: list[Any], buffer: pickle.PickleBuffer) -> bool:
+    """Tell pickle to keep a small buffer inside the stream, and collect a large one in `buffers`."""
     if buffer.raw().nbytes < _OUT_OF_BAND_BYTES:
         return True
     import numpy
@@ -106,7 +114,7 @@ def _config(kind: Any, values: dict[str, Any]) -> Any:
 
 
 def _plugin_file(obj: Any) -> str | None:
-    """The user's `file.py` that defines `obj`. Its module has a made-up name that no other process can import."""
+    """The user's `file.py` that defines `obj`, if any. No other process can import that module's made-up name."""
     path = getattr(sys.modules.get(obj.__module__), "__file__", None)
     if not path or "<" in obj.__qualname__:
         return None

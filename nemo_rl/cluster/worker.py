@@ -1,4 +1,4 @@
-"""The Ray actor. One thread works, while the actor's own thread stays free to tell the driver how it is going."""
+"""The Ray actor behind each worker. Calls run in a second thread, so the actor can always report to the driver."""
 
 import logging
 import queue
@@ -6,13 +6,13 @@ import re
 import sys
 import threading
 import traceback
-from collections import deque
 from dataclasses import dataclass, field
+from logging.handlers import QueueHandler
 
 from nemo_rl.cluster import progress, wire
-from nemo_rl.cluster.host import Host
+from nemo_rl.cluster.host import WorkerHost
 from nemo_rl.cluster.quiet import debugging
-from nemo_rl.cluster.stall import Position, position
+from nemo_rl.cluster.stall import StackSnapshot, snapshot
 from nemo_rl.cluster.surroundings import Surroundings
 from nemo_rl.errors import RunError, UserError
 
@@ -23,83 +23,79 @@ _PEER_LOST = re.compile(
 
 
 @dataclass(frozen=True)
-class Failure:
+class WorkerFailure:
+    """An exception that a worker raised, in a form that can be sent to the driver."""
+
     summary: str
     traceback: str
-    ours: wire.Parcel | None
+    original: wire.Payload | None
     """The exception itself, if it is a `UserError` or a `RunError`."""
     peer_lost: bool
-    """Whether it looks like the echo of another rank's failure."""
+    """Whether it is a broken connection, which is usually only the consequence of another rank's failure."""
 
 
 @dataclass(frozen=True)
-class Report:
-    """A worker's state. It has `outcome` once the job is over, and `position` until then."""
+class WorkerStatus:
+    """A worker's answer to a poll. `outcome` is set once the job has ended, and `snapshot` while it is running.
+
+    `ticks` is its progress counter, and `logs` has the logger name, level and message of each record since the last
+    poll.
+    """
 
     ticks: int = 0
-    outcome: wire.Parcel | Failure | None = None
-    position: Position | None = None
+    outcome: wire.Payload | WorkerFailure | None = None
+    snapshot: StackSnapshot | None = None
     logs: list[tuple[str, int, str]] = field(default_factory=list)
 
 
 class Worker:
+    """Runs the methods of a `WorkerHost` in a background thread, one job at a time, while the driver polls it."""
+
     def __init__(self) -> None:
-        self._host = Host()
-        self._jobs: queue.SimpleQueue[tuple[str, wire.Parcel, Surroundings]] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[wire.Parcel | Failure] = queue.SimpleQueue()
-        self._logs = _Recorder()
+        self._host = WorkerHost()
+        self._jobs: queue.SimpleQueue[tuple[str, wire.Payload, Surroundings]] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[wire.Payload | WorkerFailure] = queue.SimpleQueue()
+        self._logs: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         self._logger = logging.getLogger("nemo_rl")
-        self._logger.addHandler(self._logs)
-        # Always the same thread, because the CUDA device and the autograd mode belong to a thread.
+        self._logger.addHandler(QueueHandler(self._logs))
+        # Every job runs in the same thread, because the CUDA device and the autograd mode belong to a thread.
         self._thread = threading.Thread(target=self._work, name="nemo_rl worker")
         self._thread.start()
 
-    def submit(self, verb: str, args: wire.Parcel, surroundings: Surroundings) -> Report:
-        """Start a method of `Host`."""
-        self._jobs.put((verb, args, surroundings))
+    def submit(self, method: str, args: wire.Payload, context: Surroundings) -> WorkerStatus:
+        """Start a method of `WorkerHost` and return the first poll."""
+        self._jobs.put((method, args, context))
         return self.poll()
 
-    def poll(self) -> Report:
-        """Answers when the job ends, or after `POLL_S`."""
+    def poll(self) -> WorkerStatus:
+        """Return the status as soon as the job ends, or after `POLL_S` seconds."""
         try:
             outcome, where = self._outcomes.get(timeout=POLL_S), None
         except queue.Empty:
-            outcome, where = None, position(sys._current_frames()[self._thread.ident or 0])
-        records = self._logs.records
-        return Report(progress.ticks(), outcome, where, [records.popleft() for _ in range(len(records))])
+            outcome, where = None, snapshot(sys._current_frames()[self._thread.ident or 0])
+        records = [self._logs.get() for _ in range(self._logs.qsize())]
+        return WorkerStatus(progress.ticks(), outcome, where, [(r.name, r.levelno, r.msg) for r in records])
 
     def _work(self) -> None:
         while True:
             self._outcomes.put(self._run(*self._jobs.get()))
 
-    def _run(self, verb: str, args: wire.Parcel, surroundings: Surroundings) -> wire.Parcel | Failure:
+    def _run(self, method: str, args: wire.Payload, context: Surroundings) -> wire.Payload | WorkerFailure:
         try:
-            surroundings.adopt()
+            context.adopt()
             self._logger.setLevel(logging.DEBUG if debugging() else logging.INFO)
-            return wire.pack(getattr(self._host, verb)(*wire.unpack(args)))
+            return wire.pack(getattr(self._host, method)(*wire.unpack(args)))
         except BaseException as error:
             return _failure(error)
 
 
-class _Recorder(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: deque[tuple[str, int, str]] = deque()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self.records.append((record.name, record.levelno, self.format(record)))
-        except Exception:
-            self.handleError(record)
-
-
-def _failure(error: BaseException) -> Failure:
+def _failure(error: BaseException) -> WorkerFailure:
     summary = traceback.format_exception_only(error)[0].strip()
     text = "".join(traceback.format_exception(error)).rstrip()
     if not isinstance(error, UserError | RunError):
-        return Failure(summary, text, None, isinstance(error, RuntimeError) and bool(_PEER_LOST.search(summary)))
+        return WorkerFailure(summary, text, None, isinstance(error, RuntimeError) and bool(_PEER_LOST.search(summary)))
     try:
-        wire.unpack(ours := wire.pack(error))
+        wire.unpack(original := wire.pack(error))
     except Exception:  # a subclass with arguments of its own, which pickle cannot rebuild
-        ours = wire.pack((UserError if isinstance(error, UserError) else RunError)(str(error)))
-    return Failure(summary, text, ours, False)
+        original = wire.pack((UserError if isinstance(error, UserError) else RunError)(str(error)))
+    return WorkerFailure(summary, text, original, False)

@@ -1,1 +1,1 @@
-"""Rewards. Nothing here imports torch, so that scorer processes start quickly."""
+"""Rewards and multi-turn environments. Nothing here imports torch, so that scorer processes start quickly."""

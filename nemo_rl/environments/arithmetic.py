@@ -6,12 +6,12 @@ from decimal import Decimal
 from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.errors import UserError
 
-# The minus of `12-5` is no sign, and a comma belongs to a number only between groups of three digits.
+# The minus of `12-5` is not a sign, and a comma belongs to a number only between groups of three digits.
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 class ArithmeticScorer(Scorer):
-    """Takes time in proportion to the reply's length, so it needs no process of its own."""
+    """Compares a reply's last number with the reference. That takes linear time, so it runs in the driver."""
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         return [float(_is_right(episode)) for episode in episodes]

@@ -19,6 +19,8 @@ _MULTILINGUAL = re.compile(rf"(?i:{_WORDS})\s*[:ঃ]\s*({_LATIN}|[{''.join(_LETT
 
 
 class ChoiceScorer(Scorer):
+    """Scores multiple-choice replies. With `multilingual`, "Answer" may be in any of MMMLU's languages."""
+
     def __init__(self, *, multilingual: bool) -> None:
         self._pattern = _MULTILINGUAL if multilingual else _ENGLISH
 
@@ -41,5 +43,5 @@ def _reference(episode: Episode) -> str:
 
 
 def _plain(text: str) -> str:
-    """NFKC turns full-width letters and colons into the usual ones."""
+    """Strip LaTeX and Markdown, and turn full-width letters and colons into the usual ones."""
     return _MARKUP.sub("", unicodedata.normalize("NFKC", text))

@@ -1,4 +1,4 @@
-"""`reward_functions`: the weighted mean of several rewards."""
+"""Combines an environment's `reward_functions` into their weighted mean."""
 
 import math
 
@@ -6,7 +6,10 @@ from nemo_rl.environments.interface import Episode, Reward, Scorer
 
 
 class CombinedScorer(Scorer):
-    """Weights are divided by their sum, as in NeMo-RL. A part of weight 0 is only logged, so it may fail."""
+    """The weighted mean of several scorers. Weights are divided by their sum, as in NeMo-RL.
+
+    If a part fails, so does the total, unless that part has a weight of 0 and so is only logged.
+    """
 
     def __init__(self, parts: dict[str, Scorer], weights: dict[str, float]) -> None:
         self._parts = parts

@@ -15,6 +15,8 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 
 class CountdownScorer(Scorer):
+    """Checks the expression in a reply's `<answer>` tags, which is parsed and never executed."""
+
     def score(self, episodes: list[Episode]) -> list[float | None]:
         return [float(_solves(tagged(episode.reply) or "", *episode.read(countdown_puzzle))) for episode in episodes]
 
@@ -32,7 +34,7 @@ def _solves(answer: str, numbers: list[int], target: int) -> bool:
 
 
 def _value(node: ast.expr) -> Fraction:
-    """In fractions, since 8 / (3 - 8 / 3) is not 24 in floating point."""
+    """Evaluate an expression in exact fractions, since 8 / (3 - 8 / 3) is not 24 in floating point."""
     match node:
         case ast.Constant(value=int(number)):
             return Fraction(number)

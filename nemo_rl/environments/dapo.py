@@ -1,4 +1,4 @@
-"""`math_verify_impl: dapo_math_verify`: the last `Answer:` line, compared with the reference as normalised text.
+"""`math_verify_impl: dapo_math_verify` compares a reply's last `Answer:` line with the reference as normalised text.
 
 The rule is that of DAPO (Yu et al. 2025, arXiv:2503.14476), which normalises as Minerva does (Lewkowycz et al. 2022,
 arXiv:2206.14858). It knows no algebra, and DAPO's data needs none, as its answers are whole numbers.
@@ -34,6 +34,8 @@ _REWRITES = [
 
 
 class DapoScorer(Scorer):
+    """Gives 1 to a reply whose answer matches by DAPO's rule, and otherwise 0."""
+
     def score(self, episodes: list[Episode]) -> list[float | None]:
         return [float(_is_right(episode.reply, final_answer(episode.ground_truth()))) for episode in episodes]
 

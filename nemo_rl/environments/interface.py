@@ -1,4 +1,4 @@
-"""What is scored, and the two kinds of thing that score it."""
+"""The interfaces of environments: `Scorer` and `Interactive` for the run, `EnvironmentInterface` for users."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,12 +18,15 @@ type MessageLog = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Episode:
-    """One finished sample.
+    """One sample as an environment sees it: a conversation that ends in a reply, and the data row that it came from.
 
     Attributes:
+        env_name: the environment that scores it.
         messages: the prompt's messages, and then the assistant's replies as text, with any observations between them.
         columns: the columns of the data row, with the reference answer as `ground_truth`.
-        source: the row's `file:line`, for messages.
+        finish_reason: `length` if generation was cut off at a token limit, and otherwise `stop`.
+        completion_ids: the sampled token ids.
+        source: the row's `file:line`, for error messages.
     """
 
     env_name: str
@@ -35,10 +38,11 @@ class Episode:
 
     @property
     def reply(self) -> str:
+        """The text of the assistant's last reply."""
         return self.messages[-1]["content"]
 
     def ground_truth(self) -> str:
-        """The reference answer as text, for the environments that cannot do without one."""
+        """Return the reference answer as text. Raises `UserError` if the row has none."""
         value = self.columns.get("ground_truth")
         if (text := answer_text(value)) is None:
             raise UserError(
@@ -48,7 +52,7 @@ class Episode:
         return text.strip()
 
     def read[T](self, reader: Callable[[dict[str, Any]], T]) -> T:
-        """What one of `nemo_rl.data.tasks`' readers finds in the row."""
+        """Parse the row with a reader from `nemo_rl.data.tasks`. A bad row raises a `UserError` with its location."""
         try:
             return reader(self.columns)
         except (BadRow, Unusable) as error:
@@ -56,25 +60,26 @@ class Episode:
 
 
 class Reward(NamedTuple):
-    """None is a failure."""
+    """An episode's reward and the parts that it is combined from. None means that scoring failed, and is not 0."""
 
     total: float | None
     parts: dict[str, float | None]
-    """Each of `reward_functions` by its name, before weighting. Empty for an environment with one reward."""
+    """The unweighted reward of each of `reward_functions`, by name. It is empty for an environment with one reward."""
 
 
 class Scorer(ABC):
-    """How a run sees an environment."""
+    """An environment as the run uses it: something that gives rewards to finished episodes."""
 
     @abstractmethod
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        """One finite reward for each episode, or None where it could not be scored."""
+        """Return one finite reward for each episode, or None where it could not be scored."""
 
     def score_parts(self, episodes: list[Episode]) -> list[Reward]:
+        """Like `score`, but with the parts that each reward is combined from."""
         return [Reward(total, {}) for total in self.score(episodes)]
 
     def interactive(self) -> "Interactive | None":
-        """The same environment turn by turn, or None if its episodes end after one reply."""
+        """Return this environment's multi-turn interface, or None if its episodes end after one reply."""
         return None
 
     def close(self) -> None:  # noqa: B027
@@ -82,32 +87,36 @@ class Scorer(ABC):
 
 
 class Outcome(NamedTuple):
-    """What an environment makes of one reply. A reward of None is a failure. With no observation, the episode ends."""
+    """The result of one environment step for one episode.
+
+    A reward of None means that scoring failed. With no observation, the episode ends. `stop_strings` apply to the next
+    reply.
+    """
 
     reward: float | None
     observation: dict[str, str] | None = None
     state: bytes | None = None
-    """For the next step. It is opaque, since it may hold classes that only the environment's process has imported."""
+    """Metadata for the next step. It stays pickled, since only the environment's process may know its classes."""
     stop_strings: Sequence[str] = ()
 
 
 class Interactive(ABC):
-    """An environment that can answer a reply and ask for another."""
+    """A multi-turn environment, which can answer a reply with an observation and so ask for another reply."""
 
     @abstractmethod
     def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
-        """Judge each episode's newest reply. A state is that of the episode's last outcome, and at first None."""
+        """Score each episode's newest reply. Each state comes from that episode's last step, and is None at first."""
 
     @abstractmethod
     def tally(self, rewards: list[float | None]) -> None:
-        """Take note of a whole rollout's rewards, and raise if nothing has been scored for too long."""
+        """Record the rewards of a whole rollout, and raise if too many rollouts in a row have scored nothing."""
 
 
 class EnvironmentReturn[Metadata](NamedTuple):
-    """The result of a step, with one entry for each conversation in every field.
+    """What `EnvironmentInterface.step` returns, as in NeMo-RL. Every field has one entry for each conversation.
 
     `rewards` and `terminateds` are each a tensor, an array or a list. `observations`, `metadata` and
-    `next_stop_strings` are read only for conversations that go on, and `answers` never is.
+    `next_stop_strings` are read only for conversations that go on, and `answers` is never read.
     """
 
     observations: list[dict[str, str]]
@@ -119,7 +128,10 @@ class EnvironmentReturn[Metadata](NamedTuple):
 
 
 class EnvironmentInterface[Metadata](ABC):
-    """A user's environment, named by `env.<name>.class_path`. Its constructor is given `env.<name>.cfg`."""
+    """The base class of a user's environment, named by `env.<name>.class_path`.
+
+    Its constructor is given `env.<name>.cfg`.
+    """
 
     @abstractmethod
     def step(self, message_log_batch: list[MessageLog], metadata: list[Metadata]) -> EnvironmentReturn[Metadata]:

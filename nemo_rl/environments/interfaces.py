@@ -1,4 +1,4 @@
-"""The module from which environments written for NeMo-RL import their base class."""
+"""Re-exports the user-facing classes under the module name that environments written for NeMo-RL import."""
 
 from nemo_rl.environments.interface import EnvironmentInterface, EnvironmentReturn
 

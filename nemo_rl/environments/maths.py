@@ -17,10 +17,12 @@ _FINAL_NUMBER = re.compile(r"####[ \t]*(-?\$?[\d.][\d.,/]*)\s*\Z")
 _SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
 _PRODUCT = re.compile(r"a?b?c?d?|m?n?|p?q?r?|x?y?z?")
-"""Letters that are the usual variables multiplied, and no word."""
+"""Matches letters that are a product of the usual variables, such as `xy`, and not a word."""
 
 
 class MathScorer(PerReplyScorer):
+    """Runs math-verify in scorer processes, so that an answer on which sympy hangs can be timed out."""
+
     def __init__(self, key: str, config: ScorerConfig) -> None:
         size, timeout = config.num_workers or 8, config.timeout_seconds or 10
         super().__init__(key, Pool(key, load_verifier, size, timeout, config.startup_timeout_seconds))
@@ -32,16 +34,16 @@ class MathScorer(PerReplyScorer):
 
 
 def load_verifier() -> Callable[[tuple[str, str]], float]:
-    """Runs in a scorer process, so that the driver never imports sympy."""
+    """Return a function that scores a (reply, reference) pair. Only scorer processes call this and import sympy."""
     import math_verify
 
-    # math-verify's own time-outs would turn a slow answer into a wrong one. The pool keeps the time instead.
+    # math-verify's own time-outs would turn a slow answer into a wrong one. The pool's time-out applies instead.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     parse = functools.partial(math_verify.parse, parsing_timeout=0)
 
     @functools.lru_cache(maxsize=256)
     def parse_reference(text: str) -> list | None:
-        """None for words, which math-verify would read as products of their letters, in any order."""
+        """Parse a reference. Returns None for words, which math-verify would read as products of their letters."""
         if "####" not in text and "\\boxed" not in text and _is_prose(text) and (found := parse(text)):
             return found
         # Outside a box, math-verify would read `2\sqrt{3}` as 2 and `1, 2, 3` as 3.
@@ -63,7 +65,7 @@ def load_verifier() -> Callable[[tuple[str, str]], float]:
 
 
 def final_answer(reference: str) -> str:
-    """The bare LaTeX of a reference: what follows a last-line `####`, or the last box's content, or all of it."""
+    """Extract a reference's bare LaTeX: what follows a `####` on its last line, or its last box, or all of it."""
     _, marker, tail = reference.rpartition("####")
     if marker and "\n" not in tail.strip():
         reference = tail
@@ -75,6 +77,7 @@ def final_answer(reference: str) -> str:
 
 
 def _is_words(answer: str) -> bool:
+    """Whether an answer is text, such as `Paris`, and not a formula."""
     text = _STYLE.sub(r"\1", answer).strip(" .!?")
     if _PRODUCT.fullmatch(answer) or not re.fullmatch(r"(?:[^\W\d_]|[ ,.'’-])+", text):
         return False
@@ -82,7 +85,7 @@ def _is_words(answer: str) -> bool:
 
 
 def _stated_words(reply: str) -> str:
-    """A reply's last box or `####`, or else what follows its last "answer is", its last formula, or all of it."""
+    """Extract a text answer: the last box or `####`, what follows "answer is", the last formula, or the whole reply."""
     if "####" not in reply and not re.search(r"\\(?:boxed|fbox)\b", reply):
         stated = re.findall(r"(?i)\banswer\b[* ]*(?:is\b[* ]*:?|:)[*\s]*(.+)", reply)
         reply = (stated or re.findall(r"\$([^$]+)\$", reply) or [reply])[-1]
@@ -90,7 +93,7 @@ def _stated_words(reply: str) -> str:
 
 
 def _folded(words: str) -> list[str]:
-    """Without case, spacing and styling. As in any list of answers, the order between commas does not count."""
+    """Normalise a text answer by dropping case, spacing, styling and the order of items between commas."""
     text = re.sub(r"\\(?:cdot|times|[ ,;!])|[\s*]", "", _STYLE.sub(r"\1", words)).casefold().replace("’", "'")
     return sorted(text.strip(".!?\"'“”`").split(","))
 

@@ -1,29 +1,33 @@
-"""The base of built-in environments that judge one reply at a time, in processes that can be killed."""
+"""The base class of the built-in environments that score one reply at a time in scorer processes."""
 
 import logging
 from abc import abstractmethod
 from typing import Any
 
 from nemo_rl.environments.interface import Episode, Scorer
-from nemo_rl.environments.pool import Lost, Pool
+from nemo_rl.environments.pool import Pool, ScoringFailure
 
 logger = logging.getLogger(__name__)
 
 
 class PerReplyScorer(Scorer):
+    """Sends each episode to the pool separately, so that a time-out or a crash costs only that episode's reward."""
+
     def __init__(self, key: str, pool: Pool) -> None:
         self._key, self._pool = key, pool
 
     @abstractmethod
     def item(self, episode: Episode) -> Any:
-        """What the pool's function is given. It returns the reward, or `Lost`."""
+        """Return the picklable input of the pool's function, which returns a reward or a `ScoringFailure`."""
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         results = self._pool.map([self.item(episode) for episode in episodes])
-        if lost := [(e.source, r.reason) for e, r in zip(episodes, results, strict=True) if isinstance(r, Lost)]:
+        if failed := [
+            (e.source, r.reason) for e, r in zip(episodes, results, strict=True) if isinstance(r, ScoringFailure)
+        ]:
             message = "%s could not score %d of %d replies; on one to %s the verifier %s"
-            logger.warning(message, self._key, len(lost), len(episodes), *lost[0])
-        return [None if isinstance(result, Lost) else result for result in results]
+            logger.warning(message, self._key, len(failed), len(episodes), *failed[0])
+        return [None if isinstance(result, ScoringFailure) else result for result in results]
 
     def close(self) -> None:
         self._pool.close()

@@ -1,4 +1,4 @@
-"""The `reasoning_gym` environment: the score that a row's own task gives the tagged answer."""
+"""The `reasoning_gym` environment: the reward is the score that a row's own task gives the tagged answer."""
 
 import ast
 import functools
@@ -27,6 +27,8 @@ _HARMLESS_NAME = re.compile(r"[A-Z]+|[a-z_]|a?(?:sin|cos|tan|cot|sec|csc)h?|exp|
 
 
 class ReasoningScorer(PerReplyScorer):
+    """Runs reasoning-gym's scoring functions in scorer processes."""
+
     def __init__(self, key: str, config: ScorerConfig) -> None:
         timeout = config.timeout_seconds or 10
         super().__init__(key, Pool(key, _load, config.num_workers or 2, timeout, config.startup_timeout_seconds))
@@ -36,10 +38,11 @@ class ReasoningScorer(PerReplyScorer):
 
 
 def _load() -> Callable[[_Item], float]:
+    """Set up a scorer process: limit its memory, and return the function that scores one answer."""
     warnings.simplefilter("ignore", SyntaxWarning)  # from its dependencies, and from the answers that it evaluates
     import reasoning_gym  # pyright: ignore[reportMissingImports]
 
-    # An answer such as `[0] * 10**10` gets evaluated.
+    # Some tasks evaluate the answer, and one such as `[0] * 10**10` would take all of the machine's memory.
     limit, (_, hard) = psutil.Process().memory_info().vms + _SPARE_BYTES, resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
 
@@ -61,12 +64,12 @@ def _load() -> Callable[[_Item], float]:
 
 
 def evaluates(score_answer: Any) -> bool:
-    """reasoning-gym 0.1.25 runs text as Python to score ten of its tasks, by `eval` or by sympy's parser."""
+    """Whether a task's scorer runs the answer as Python. Ten in reasoning-gym 0.1.25 do, by `eval` or by sympy."""
     return not _EVALUATORS.isdisjoint(score_answer.__code__.co_names)
 
 
 def _is_harmless(answer: str) -> bool:
-    """Whether it is a literal, or has no strings and no names but those of variables and of usual functions."""
+    """Whether an answer is safe to evaluate: a literal, or a formula of simple variables and common functions."""
     names = re.findall(r"[A-Za-z_]\w*", answer)
     if re.fullmatch(r"[\w\s+\-*/^().,\[\]]*", answer, re.ASCII) and all(map(_HARMLESS_NAME.fullmatch, names)):
         return True
@@ -78,4 +81,5 @@ def _is_harmless(answer: str) -> bool:
 
 
 def problems(key: str, config: ScorerConfig) -> list[str]:
+    """Report that the optional package is missing, if it is."""
     return [f"{key}: {missing}"] if (missing := reasoning.why_unavailable()) else []

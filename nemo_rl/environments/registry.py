@@ -1,4 +1,4 @@
-"""The environments of a run, by name."""
+"""Starts a run's environments by name, and checks a recipe's `env` section before the run."""
 
 import contextlib
 import difflib
@@ -38,24 +38,24 @@ BUILT_IN: dict[str, Callable[..., Scorer]] = {
     "exact_alnum": AlphanumericScorer,
     "math_expr": ExpressionScorer,
 }
-"""Each is called with its key and its config, and as a part of `reward_functions`, with its `kwargs`."""
+"""Factories by `env_name`. Each takes its recipe key and its config, and in `reward_functions` also its `kwargs`."""
 
 _NEED_NO_ANSWER = {*READERS, "format"}
 _CHECKS = {"code": code.problems, "reasoning_gym": reasoning.problems}
 _READ_BY = {"verifier_type": "math", "math_verify_impl": "math", "max_tests": "code", "sandbox": "code"}
 _INHERITED = ("num_workers", "timeout_seconds", "startup_timeout_seconds")
-"""The keys of an environment that are the defaults of its parts."""
+"""The keys that each of an environment's `reward_functions` inherits from it."""
 _OWN = ("reward_function", "class_path", "model_name")
-"""Each of these makes an environment of the recipe's own, whatever its name."""
+"""Any of these keys makes an environment the user's own, even if it has the name of a built-in one."""
 
 type StartModel = Callable[[str, ScorerConfig], Scorer]
-"""Starts a reward model, given its key and its config. That takes a Trainer, which this package may not import."""
+"""Starts a reward model from its key and config. It is passed in because this package may not import `Trainer`."""
 
 
 class Environments(contextlib.ExitStack):
-    """Starts the environments in `names`, and ends their processes when the `with` block does.
+    """A context manager that starts the environments in `names`, and ends their processes on exit.
 
-    Several threads may score at once, and share the processes. Closing raises RunError in those that are waiting.
+    Several threads may score at once, and share the processes. Closing raises `RunError` in those that are waiting.
     """
 
     def __init__(self, configs: dict[str, EnvConfig], names: set[str], start_model: StartModel | None = None) -> None:
@@ -89,11 +89,11 @@ class Environments(contextlib.ExitStack):
         return self._scorers[name]
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        """Each episode's reward from its own environment. None is a failure, for the caller to count."""
+        """Score each episode with its own environment. None marks a failure, which the caller counts."""
         return [reward.total for reward in self.score_parts(episodes)]
 
     def score_parts(self, episodes: list[Episode]) -> list[Reward]:
-        """As `score`, with the parts that each reward is combined from."""
+        """Like `score`, but with the parts that each reward is combined from."""
         rewards: dict[int, Reward] = {}
         for name in dict.fromkeys(episode.env_name for episode in episodes):
             indices = [index for index, episode in enumerate(episodes) if episode.env_name == name]
@@ -102,13 +102,14 @@ class Environments(contextlib.ExitStack):
 
 
 def _parts(key: str, config: EnvConfig) -> Iterator[tuple[str, RewardPart]]:
+    """Yield the recipe key and the config of each of `reward_functions`, with inherited defaults filled in."""
     for index, part in enumerate(config.reward_functions or ()):
         inherited = {name: getattr(config, name) for name in _INHERITED if name not in part.model_fields_set}
         yield f"{key}.reward_functions.{index}", part.model_copy(update=inherited)
 
 
 def reward_models(configs: dict[str, EnvConfig], names: set[str]) -> dict[str, ScorerConfig]:
-    """The environments in `names`, and their parts, that name a model, by key."""
+    """Return the configs of the reward models that the environments in `names` use, by recipe key."""
     scorers: dict[str, ScorerConfig] = {}
     for name in sorted(names & configs.keys()):
         scorers |= dict(_parts(f"env.{name}", configs[name])) or {f"env.{name}": configs[name]}
@@ -116,7 +117,7 @@ def reward_models(configs: dict[str, EnvConfig], names: set[str]) -> dict[str, S
 
 
 def own_rewards(configs: dict[str, EnvConfig]) -> dict[str, list[str]]:
-    """The environments that a recipe defines and whose rows need no answer, each with its built-in parts."""
+    """Return the recipe's own environments that need no reference answer, each with its built-in parts' names."""
     return {
         name: [part.name for part in config.reward_functions or () if not _is_users(part)]
         for name, config in configs.items()
@@ -127,9 +128,10 @@ def own_rewards(configs: dict[str, EnvConfig]) -> dict[str, list[str]]:
 def problems(
     configs: dict[str, EnvConfig], names: set[str], unanswered: Sequence[tuple[str, str, str]] = ()
 ) -> list[str]:
-    """What is wrong with the environments in `names`, as far as that shows without running anyone's code.
+    """Return what is wrong with the environments in `names`, as far as that shows without running the user's code.
 
-    `unanswered` is `Splits.unanswered`.
+    `unanswered` is `Splits.unanswered`: the recipe key, environment name and location of rows that have no reference
+    answer.
     """
     defined = {name for name, config in configs.items() if _is_users(config) or config.reward_functions}
     known = sorted(BUILT_IN.keys() | defined)
@@ -205,10 +207,12 @@ def _advice(key: str, name: str, known: list[str]) -> str:
 
 
 def _given(config: ScorerConfig) -> list[str]:
+    """The fields that the recipe has changed from their defaults."""
     return list(config.model_dump(exclude_defaults=True, exclude_none=True))
 
 
 def _is_users(config: ScorerConfig) -> bool:
+    """Whether the config names the user's own function, class or reward model."""
     return any(getattr(config, field) for field in _OWN)
 
 

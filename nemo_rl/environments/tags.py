@@ -6,13 +6,13 @@ from nemo_rl.environments.maths import MathScorer
 
 
 def tagged(reply: str, tag: str = "answer") -> str | None:
-    """What the last `<tag>…</tag>` holds."""
+    """Return the content of the reply's last `<tag>…</tag>`, or None if it has none."""
     _, opened, content = reply.rpartition(f"</{tag}>")[0].rpartition(f"<{tag}>")
     return content.strip() if opened else None
 
 
 class FormatScorer(Scorer):
-    """`format`: a quarter for reasoning in tags, and three quarters for an answer in tags."""
+    """The `format` reward: 0.25 for reasoning in tags, plus 0.75 for an answer in tags."""
 
     def __init__(self, key: str, config: ScorerConfig, *, think_tag: str = "think", answer_tag: str = "answer") -> None:
         self._shares = [(think_tag, 0.25), (answer_tag, 0.75)]
@@ -22,7 +22,7 @@ class FormatScorer(Scorer):
 
 
 class AlphanumericScorer(Scorer):
-    """`exact_alnum`: 1 when the tagged answer has the reference's letters and digits, in any case."""
+    """The `exact_alnum` reward: 1 when the tagged answer has the reference's letters and digits, ignoring case."""
 
     def __init__(self, key: str, config: ScorerConfig, *, answer_tag: str = "answer") -> None:
         self._tag = answer_tag
@@ -33,7 +33,7 @@ class AlphanumericScorer(Scorer):
 
 
 class ExpressionScorer(MathScorer):
-    """`math_expr`: as `math`, on the tagged answer alone."""
+    """The `math_expr` reward: the `math` reward of the tagged answer alone."""
 
     def __init__(self, key: str, config: ScorerConfig, *, tag: str = "answer") -> None:
         super().__init__(key, config)

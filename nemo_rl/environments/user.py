@@ -1,4 +1,4 @@
-"""A user's reward function or `EnvironmentInterface`, run in processes that can be killed."""
+"""Runs a user's reward function or `EnvironmentInterface` in scorer processes, and validates what it returns."""
 
 import asyncio
 import contextlib
@@ -14,22 +14,29 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nemo_rl import plugins
+from nemo_rl.cluster.ray_internals import undecorated
 from nemo_rl.config.schema.env import RewardPart, ScorerConfig
 from nemo_rl.environments.interface import Episode, Interactive, Outcome, Scorer
-from nemo_rl.environments.pool import MAX_LOST_BATCHES, Lost, Pool, Streak
+from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, Pool, ScoringFailure
 from nemo_rl.errors import UserError, shortened
 
 logger = logging.getLogger(__name__)
 
-MAX_LOST_STEPS = 20
-"""A rollout takes many steps, so an environment that always hangs must be caught before any rollout has ended."""
+MAX_FAILED_STEPS = 20
+"""This many failed steps in a row end the run, so an environment that always hangs is caught within one rollout."""
 _ROLES = ("environment", "user", "tool")
 
 
 class UserScorer(Scorer, Interactive):
+    """The `Scorer` for a recipe's `reward_function` or `class_path`. Only a class can take several turns.
+
+    If the user's code times out or crashes, the episodes of that call get no reward. When that goes on for too long, a
+    `UserError` ends the run.
+    """
+
     def __init__(self, key: str, config: ScorerConfig) -> None:
         self._key, self._is_class = key, not config.reward_function
-        self._lost_batches, self._lost_steps = Streak(), Streak()
+        self._failed_batches, self._failed_steps = ConsecutiveFailures(), ConsecutiveFailures()
         setup = functools.partial(_Environment if self._is_class else _RewardFunction, key, config)
         timeout = config.timeout_seconds or 600
         self._pool = Pool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
@@ -42,13 +49,13 @@ class UserScorer(Scorer, Interactive):
         parts = [list(itertools.chain(*part)) for part in itertools.batched(groups, size)]
         results = self._pool.map(parts)
 
-        rewards, lost = [], None
+        rewards, failure = [], None
         for part, result in zip(parts, results, strict=True):
-            if isinstance(result, Lost):
+            if isinstance(result, ScoringFailure):
                 self._warn(len(part), result)
-                lost, result = result, [None] * len(part)
+                failure, result = result, [None] * len(part)
             rewards += result
-        self.tally(rewards, lost)
+        self.tally(rewards, failure)
         return rewards
 
     def interactive(self) -> Interactive | None:
@@ -56,37 +63,39 @@ class UserScorer(Scorer, Interactive):
 
     def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
         (result,) = self._pool.map([_Step(episodes, states)])
-        if self._lost_steps.add(isinstance(result, Lost)) >= MAX_LOST_STEPS:
-            raise self._gives_up(f"{MAX_LOST_STEPS} steps", result)
-        if isinstance(result, Lost):
+        if self._failed_steps.add(isinstance(result, ScoringFailure)) >= MAX_FAILED_STEPS:
+            raise self._give_up_error(f"{MAX_FAILED_STEPS} steps", result)
+        if isinstance(result, ScoringFailure):
             self._warn(len(episodes), result)
             return [Outcome(None)] * len(episodes)
         return result
 
-    def tally(self, rewards: list[float | None], lost: Lost | None = None) -> None:
-        if self._lost_batches.add(all(reward is None for reward in rewards)) >= MAX_LOST_BATCHES:
-            raise self._gives_up(f"{MAX_LOST_BATCHES} batches", lost)
+    def tally(self, rewards: list[float | None], failure: ScoringFailure | None = None) -> None:
+        if self._failed_batches.add(all(reward is None for reward in rewards)) >= MAX_FAILED_BATCHES:
+            raise self._give_up_error(f"{MAX_FAILED_BATCHES} batches", failure)
 
     def close(self) -> None:
         self._pool.close()
 
-    def _warn(self, replies: int, lost: Lost) -> None:
-        logger.warning("%s could not score %d replies: the scorer %s", self._key, replies, lost.reason)
+    def _warn(self, replies: int, failure: ScoringFailure) -> None:
+        logger.warning("%s could not score %d replies: the scorer %s", self._key, replies, failure.reason)
 
-    def _gives_up(self, span: str, lost: Lost | None) -> UserError:
+    def _give_up_error(self, span: str, failure: ScoringFailure | None) -> UserError:
         why = "every reward was None, NaN or infinite; return a number, such as 0, for a reply that is only wrong"
-        if lost:
-            why = f"the scorer {lost.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
+        if failure:
+            why = f"the scorer {failure.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
         return UserError(f"{self._key} has scored nothing in {span} in a row: {why}")
 
 
 class _Step(NamedTuple):
+    """A request for one turn of a multi-turn environment, as opposed to the score of finished episodes."""
+
     episodes: list[Episode]
     states: list[bytes | None]
 
 
 class _UserCode:
-    """Calls a user's code in a scorer process, and words what goes wrong there."""
+    """Calls a user's code inside a scorer process, and turns its mistakes into `UserError`s that name the fix."""
 
     def __init__(self, key: str, name: str) -> None:
         self.label = f"{key}={name}"
@@ -94,6 +103,7 @@ class _UserCode:
         self._runner = asyncio.Runner()  # one loop for all calls, since async clients are tied to their first loop
 
     def call(self, function: Callable[[], Any], fix: str) -> Any:
+        """Call `function`, and await or exhaust its result. `fix` is the advice to give if it raises."""
         try:
             result = function()
             if inspect.iscoroutine(result):
@@ -168,6 +178,7 @@ class _RewardFunction(_UserCode):
         }
 
     def _accepted(self, arguments: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        """Keep the arguments that the function takes, and raise if it needs one that the data lacks."""
         for name, parameter in self._parameters.items():
             variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if not variadic and parameter.default is parameter.empty and name not in arguments:
@@ -181,12 +192,12 @@ class _RewardFunction(_UserCode):
 
 
 class _Environment(_UserCode):
-    """Takes one step of an `EnvironmentInterface`."""
+    """Calls the `step` method of a user's `EnvironmentInterface`."""
 
     def __init__(self, key: str, config: ScorerConfig) -> None:
         super().__init__(f"{key}.class_path", config.class_path or "")
-        # NeMo-RL's environments are decorated with `ray.remote`. This process already is their actor.
-        cls: Any = getattr(self.target, "__ray_actor_class__", self.target)
+        # NeMo-RL's environments are decorated with `ray.remote`. Here the scorer process takes the actor's place.
+        cls = undecorated(self.target)
         if not inspect.isclass(cls) or not hasattr(cls, "step"):
             raise UserError(
                 f"{self.label} is not a class with a `step` method; "
@@ -222,7 +233,7 @@ class _Environment(_UserCode):
     def _outcomes(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
         result, rewards, terminateds = self._step(episodes, states)
         outcomes = list(map(Outcome, rewards))
-        # A failure is the whole episode's, so further turns would be wasted.
+        # One failed step fails the whole episode, so further turns would be wasted.
         if going_on := [i for i, reward in enumerate(rewards) if reward is not None and not terminateds[i]]:
             observations, metadata, stop_strings = (
                 self.as_list(getattr(result, name, None), name, episodes)

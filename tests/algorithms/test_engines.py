@@ -124,7 +124,7 @@ def test_an_engine_that_is_killed_or_frozen_mid_rollout_ends_the_run(
     advance = HostWorker.advance
 
     def advance_and_die(worker, *args):
-        engine = psutil.Process(worker._process._process.pid)
+        engine = psutil.Process(worker._process.child.popen.pid)
         victim = next((child for child in engine.children() if "scheduler" in " ".join(child.cmdline())), engine)
         threading.Timer(0.3, os.kill, [victim.pid, how]).start()
         return advance(worker, *args)

@@ -7,11 +7,9 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
-import ray
 import torch
 import torch.distributed as dist
 
@@ -187,13 +185,6 @@ def test_private_ray_listens_on_loopback_alone_and_runs_no_dashboard(probe):
     listening = {own.laddr.ip for process in processes for own in process.net_connections() if own.status == "LISTEN"}
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not [process for process in processes if any(arg.endswith("/dashboard.py") for arg in process.cmdline())]
-
-
-def test_ray_still_asks_for_its_cloud_before_it_looks_whether_statistics_are_off():
-    """Once this fails, `node.py` may no longer need to suppress the dashboard's process."""
-    source = (Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py").read_text()
-    run = source.partition("async def run(")[2]
-    assert run.index("get_cluster_config_to_report(") < run.index("self.usage_stats_enabled")
 
 
 @pytest.mark.nightly

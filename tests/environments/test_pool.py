@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from nemo_rl import plugins
-from nemo_rl.environments.pool import Lost, Pool
+from nemo_rl.environments.pool import Pool, ScoringFailure
 from nemo_rl.errors import UserError
 
 SCORER = "import os, signal, subprocess, sys, time\n{start}\ndef run(code):\n    return eval(code)\n"
@@ -48,7 +48,14 @@ def test_the_time_out_leaves_out_queueing_and_start_up(pool):
 
 def test_a_time_out_or_a_crash_loses_one_item_only(pool):
     results = pool(timeout=1).map(["time.sleep(600)", "1", "os._exit(3)", "2", "os.kill(os.getpid(), 9)", "3"])
-    assert results == [Lost("took over 1 s"), 1, Lost("exited with status 3"), 2, Lost("died of signal 9"), 3]
+    assert results == [
+        ScoringFailure("took over 1 s"),
+        1,
+        ScoringFailure("exited with status 3"),
+        2,
+        ScoringFailure("died of signal 9"),
+        3,
+    ]
 
 
 def test_a_process_that_died_while_idle_loses_nothing(pool):

@@ -66,7 +66,7 @@ def test_an_engine_that_fails_mid_rollout_gives_its_own_error_to_every_caller(ti
 
 def test_an_engine_ends_with_a_worker_that_is_killed():
     script = "import time; from nemo_rl.generation.hosted.process import EngineProcess as P; "
-    script += "p = P('x', None, {}); print(p._process.pid, flush=True); time.sleep(600)"
+    script += "p = P('x', None, {}); print(p.child.popen.pid, flush=True); time.sleep(600)"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as worker:
         engine = psutil.Process(int(worker.stdout.readline()))
         os.kill(worker.pid, signal.SIGKILL)

@@ -1,1 +1,4 @@
-"""The Python environments of the back ends whose pins conflict with the driver's. tools/pins.py writes the lists."""
+"""Separate Python environments for the back ends whose pinned packages conflict with the driver's.
+
+Each `.txt` file here lists one environment's packages, and is written by `tools/pins.py`.
+"""

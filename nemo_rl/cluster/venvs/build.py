@@ -1,4 +1,4 @@
-"""Builds a worker environment on this node: once, under a lock, in a folder named after its contents."""
+"""Builds a worker environment on this node, once and under a file lock, in a folder named by a hash of its packages."""
 
 import contextlib
 import fcntl
@@ -29,14 +29,14 @@ _COMPLETE = "complete"
 
 @dataclass(frozen=True)
 class Interpreter:
-    """A built environment's Python, and the variables with which it imports the driver's `nemo_rl`."""
+    """A built environment's Python, and the environment variables that let it import the driver's `nemo_rl`."""
 
     python: str
     variables: dict[str, str]
 
 
 def ensure(venv: Venv) -> Interpreter:
-    """Build the environment unless this node has the whole of it."""
+    """Return the environment's interpreter, after building the environment if this node has no complete copy."""
     root = env_vars.venv_dir()
     folder = root / f"{venv.name}-{_digest(venv.wheels, venv.compiled, venv.checkout, sys.version_info[:3])}"
     try:
@@ -74,7 +74,7 @@ def _build(folder: Path, venv: Venv, lock: int) -> None:
     steps += [[*install, "--editable", str(venv.checkout)]] if venv.checkout else []
     for arguments in steps:
         _uv(arguments, folder, venv.name, lock)
-    os.sync()  # or a power cut could leave the mark without the packages
+    os.sync()  # or a power cut could leave the marker file without the packages
     (folder / _COMPLETE).write_text(venv.rebuild or "")
     logger.info("Built the `%s` environment in %.0f s", venv.name, time.monotonic() - started)
 
@@ -82,7 +82,7 @@ def _build(folder: Path, venv: Venv, lock: int) -> None:
 def _uv(arguments: list[str], folder: Path, name: str, lock: int) -> None:
     log, started = folder / "build.log", time.monotonic()
     with log.open("ab") as output:
-        # It holds the lock too, so that no second build starts beside one whose parent was killed.
+        # uv inherits the lock, so that no second build starts beside one whose parent was killed.
         process = subprocess.Popen(
             [find_uv_bin(), *arguments],
             cwd=folder,
@@ -111,6 +111,7 @@ def _tail(log: Path, lines: int) -> str:
 
 @contextlib.contextmanager
 def _locked(path: Path, name: str) -> Iterator[int]:
+    """Hold an exclusive lock on `path`, waiting for any other builder, and yield the lock's file descriptor."""
     deadline, told = time.monotonic() + BUILD_TIMEOUT_S, False
     with path.open("w") as file:
         while True:
@@ -128,7 +129,7 @@ def _locked(path: Path, name: str) -> Iterator[int]:
 
 
 def _package_alone(root: Path) -> Path:
-    """A folder that holds `nemo_rl` and nothing else. Its real folder may hold the driver's torch too."""
+    """Return a folder for PYTHONPATH with only a link to `nemo_rl`, whose real folder may hold the driver's torch."""
     package = Path(env_vars.__file__).resolve().parent
     folder = root / f"package-{_digest(package)}"
     if not (folder / package.name).exists():

@@ -1,4 +1,4 @@
-"""What each worker environment installs."""
+"""Lists the packages that each worker environment installs."""
 
 import secrets
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ _THIS_RUN = secrets.token_hex(8)
 
 @dataclass(frozen=True)
 class Venv:
-    """An environment, as the driver describes it to every node."""
+    """The specification of an environment, which the driver sends to every node. `wheels` are pinned requirements."""
 
     name: str
     wheels: tuple[str, ...]
@@ -39,11 +39,11 @@ class Venv:
     """Packages that are built against the torch among `wheels`."""
     checkout: Path | None = None
     rebuild: str | None = None
-    """Asks for a rebuild. The workers of one run carry the same text, so a node rebuilds once."""
+    """If set, a token that forces a rebuild. All workers of a run carry the same token, so a node rebuilds once."""
 
 
 def venv(name: str, device_type: str) -> Venv:
-    """The environment of the extra `name`. For CUDA it has every package of the extra."""
+    """Specify the environment of the extra `name`. For a CPU, packages that need CUDA are left out."""
     source = checkouts().get(name)
     left_out = {*(_LEFT_OUT_ON_A_CPU.get(name, ()) if device_type == "cpu" else ())}
     left_out |= {SUBMODULES[name][1]} if source else set()

@@ -1,7 +1,7 @@
-"""Runs in the sandbox, as source: loads a solution, and prints the value of one expression as a literal.
+"""The test harness, whose source runs in the sandbox. It loads a solution and prints an expression's value.
 
-The value is compared outside. So neither an early exit nor an object that equals everything passes a test. A remote
-sandbox may have another Python, so this keeps to the standard library and to older syntax.
+The value is compared outside the sandbox, so neither an early exit nor an object that equals everything passes a test.
+A remote sandbox may have another Python, so this file keeps to the standard library and to older syntax.
 """
 
 import numbers
@@ -26,7 +26,7 @@ from math import ceil, floor, gcd, inf, sqrt
 
 
 def literal(value: Any) -> str:
-    """Text for `ast.literal_eval`. A subclass, such as a Counter, stands as its built-in type."""
+    """Write a value as text for `ast.literal_eval`. A subclass, such as a Counter, is written as its built-in type."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
@@ -45,6 +45,7 @@ def literal(value: Any) -> str:
 
 
 def evaluate(solution: str, setup: str, expression: str) -> None:
+    """Run the solution and the tests' setup code, then print `MARK` and the value of `expression`."""
     stdout = sys.stdout
     module = sys.modules["solution"] = types.ModuleType("solution")  # not `__main__`, so that a demo does not run
     sys.setrecursionlimit(RECURSION_LIMIT)

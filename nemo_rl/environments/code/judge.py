@@ -1,4 +1,4 @@
-"""Turns a solution and a row's tests into programs, and judges what they print. No expected value enters a sandbox."""
+"""Turns a solution and a row's tests into programs, and checks their output. No expected value enters a sandbox."""
 
 import ast
 import functools
@@ -15,7 +15,7 @@ from nemo_rl.data.tasks import Assertions, CodeTests
 from nemo_rl.environments.code import harness
 
 TOLERANCE = 1e-6
-"""Relative or absolute, where the expected number has a fraction."""
+"""The relative or absolute tolerance for an expected number that has a fractional part."""
 
 _HARNESS = inspect.getsource(harness)
 _DECIMAL = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
@@ -23,14 +23,19 @@ _DECIMAL = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
 
 @dataclass(frozen=True)
 class Case:
+    """One test, as a program to run in the sandbox, its standard input, and a check of its output."""
+
     program: str
     stdin: str
     accepts: Callable[[str], bool]
-    """Given what the program printed."""
+    """Takes the program's standard output, and returns whether the test has passed."""
 
 
 def solution_of(reply: str) -> str:
-    """The last closed block of Python, or else the last with no language, or a reply that has no fences."""
+    """Extract a reply's program: its last closed Python block, or else its last block with no language.
+
+    Reasoning before `</think>` is ignored. A reply with no fences is taken whole.
+    """
     reply = reply.rpartition("</think>")[2]
     blocks: dict[str, str] = {}
     opening = None
@@ -47,6 +52,7 @@ def solution_of(reply: str) -> str:
 
 
 def cases(solution: str, tests: CodeTests) -> Iterator[Case]:
+    """Yield a program for each test, whether that is an assertion, a function call or a run on standard input."""
     if isinstance(tests, Assertions):
         for test in tests.conditions:
             expression, expected = _split(test)
@@ -67,6 +73,8 @@ def cases(solution: str, tests: CodeTests) -> Iterator[Case]:
 
 
 class _ReturnsToExits(ast.NodeTransformer):
+    """Replaces each `return` outside a function with an exit."""
+
     found = False
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
@@ -81,7 +89,7 @@ class _ReturnsToExits(ast.NodeTransformer):
 
 
 def _as_script(solution: str) -> str:
-    """APPS runs a program as a function's body, so its reference solutions end early by a `return` at the top level."""
+    """Make a top-level `return` exit. APPS runs a program as a function's body, and its solutions rely on that."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = (returns := _ReturnsToExits()).visit(ast.parse(solution))
@@ -91,19 +99,21 @@ def _as_script(solution: str) -> str:
 
 
 def _split(test: ast.expr) -> tuple[str, Any]:
-    """An assertion as an expression and the value that it must have."""
+    """Split an assertion into an expression and the value that it must have."""
     match test:
         case ast.Compare(left, [ast.Eq()], [right]):
             try:
                 return ast.unparse(left), ast.literal_eval(right)
             except (ValueError, TypeError):
                 pass
-    # Any other condition has to be decided inside, and passing it shows by a value that cannot be guessed.
+    # Any other condition has to be decided in the sandbox, which signals a pass with a value that cannot be guessed.
     token = secrets.token_hex(8)
     return f"{token!r} if ({ast.unparse(test)}) else None", token
 
 
 def _call(solution: str, setup: str, expression: str, expected: Any, same: Callable[[Any, Any], bool]) -> Case:
+    """Build a test that evaluates `expression` in the sandbox, and compares its value with `expected` by `same`."""
+
     def accepts(stdout: str) -> bool:
         _, marked, rest = stdout.rpartition(harness.MARK)
         text = rest.partition("\n")[0]
@@ -122,7 +132,7 @@ def _same_or_wrapped(value: Any, expected: list[Any]) -> bool:
 
 
 def _same_as_json(value: Any, expected: Any) -> bool:
-    """JSON has no tuples, and its keys are text."""
+    """Compare a value with one that was read from JSON, which has no tuples and only text as keys."""
     if isinstance(expected, list):
         same_length = isinstance(value, list | tuple) and len(value) == len(expected)
         return same_length and all(map(_same_as_json, value, expected))
@@ -135,6 +145,7 @@ def _same_as_json(value: Any, expected: Any) -> bool:
 
 
 def _with_number_keys(value: Any) -> Any:
+    """Restore the integer keys of a dict that was read from JSON."""
     if isinstance(value, dict) and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", str(key)) for key in value):
         return {int(key): item for key, item in value.items()}
     return value
@@ -158,5 +169,5 @@ def _close(value: float, expected: float) -> bool:
 
 
 def _text(value: Any) -> str:
-    """A few of APPS's tests are lists of lines."""
+    """A test's input or output as text. A few of APPS's are lists of lines."""
     return "".join(f"{line}\n" for line in value) if isinstance(value, list) else str(value)

@@ -1,4 +1,4 @@
-"""1 when the reply's program passes every test of its row, else 0. A fault of the sandbox is a failure."""
+"""The `code` reward: 1 when the reply's program passes every test of its row, and otherwise 0."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from nemo_rl.data.tasks import CodeTests, code_tests
 from nemo_rl.environments.code.judge import cases, solution_of
 from nemo_rl.environments.interface import Episode
 from nemo_rl.environments.per_reply import PerReplyScorer
-from nemo_rl.environments.pool import MAX_LOST_BATCHES, Lost, Pool, Streak
+from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, Pool, ScoringFailure
 from nemo_rl.environments.sandboxes import registry as sandboxes
 from nemo_rl.environments.sandboxes.interface import SandboxError
 from nemo_rl.errors import RunError
@@ -23,10 +23,12 @@ type _Item = tuple[str, CodeTests]
 
 _TEST_SECONDS = 10
 _SLACK_SECONDS = 120
-"""What a sandbox may add to a reply's tests before its scorer process is killed."""
+"""The sandbox's overhead that is allowed on top of a reply's tests, before its scorer process is killed."""
 
 
 class CodeScorer(PerReplyScorer):
+    """Runs each reply's tests from a scorer process. A fault of the sandbox is a scoring failure, and not a 0."""
+
     def __init__(self, key: str, config: ScorerConfig) -> None:
         if config.sandbox.backend == "none":
             logger.warning("%s.sandbox.backend=none: a model's code can reach this user's files and network", key)
@@ -40,7 +42,7 @@ class CodeScorer(PerReplyScorer):
             one_per_core=config.sandbox.url is None,  # a server's programs take none of our cores
         )
         super().__init__(key, pool)
-        self._lost_batches = Streak()
+        self._failed_batches = ConsecutiveFailures()
         pool.start()
 
     def item(self, episode: Episode) -> _Item:
@@ -50,17 +52,18 @@ class CodeScorer(PerReplyScorer):
         rewards = super().score(episodes)
         # A reply with no program scores 0 without the sandbox, and says nothing of its health.
         tried = [reward for reward, e in zip(rewards, episodes, strict=True) if solution_of(e.reply).strip()]
-        if tried and self._lost_batches.add(all(reward is None for reward in tried)) >= MAX_LOST_BATCHES:
-            raise RunError(f"{self._key}: the sandbox has run nothing in {MAX_LOST_BATCHES} batches in a row")
+        if tried and self._failed_batches.add(all(reward is None for reward in tried)) >= MAX_FAILED_BATCHES:
+            raise RunError(f"{self._key}: the sandbox has run nothing in {MAX_FAILED_BATCHES} batches in a row")
         return rewards
 
 
-def _load(key: str, config: ScorerConfig, seconds: float) -> Callable[[_Item], float | Lost]:
+def _load(key: str, config: ScorerConfig, seconds: float) -> Callable[[_Item], float | ScoringFailure]:
+    """Set up a scorer process: open its sandbox, and return the function that scores one reply."""
     with contextlib.suppress(OSError):  # Programs inherit this, so a machine short of memory kills them first.
         Path("/proc/self/oom_score_adj").write_text("1000")
     sandbox = sandboxes.open_sandbox(f"{key}.sandbox", config.sandbox)
 
-    def judge(item: _Item) -> float | Lost:
+    def judge(item: _Item) -> float | ScoringFailure:
         reply, tests = item
         if not (solution := solution_of(reply)).strip():
             return 0.0
@@ -68,7 +71,7 @@ def _load(key: str, config: ScorerConfig, seconds: float) -> Callable[[_Item], f
             try:
                 outcome = sandbox.run(case.program, case.stdin, seconds)
             except SandboxError as error:
-                return Lost(f"had no sandbox ({error})")
+                return ScoringFailure(f"had no sandbox ({error})")
             if not outcome.ok or not case.accepts(outcome.stdout):
                 return 0.0
         return 1.0
@@ -77,4 +80,5 @@ def _load(key: str, config: ScorerConfig, seconds: float) -> Callable[[_Item], f
 
 
 def problems(key: str, config: ScorerConfig) -> list[str]:
+    """Return what is wrong with the environment's `sandbox` section."""
     return sandboxes.problems(f"{key}.sandbox", config.sandbox)

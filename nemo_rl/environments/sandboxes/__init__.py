@@ -1,1 +1,1 @@
-"""Places to run a program that a model wrote."""
+"""Sandboxes in which to run a program that a model has written."""

@@ -8,12 +8,14 @@ import urllib.request
 from nemo_rl.environments.sandboxes.interface import MB, Outcome, Sandbox, SandboxError
 
 PAUSES = (0.25, 1.0)
-"""Seconds before each further try."""
+"""The seconds to wait before each retry."""
 REPLY_SECONDS = 30
-"""What the server may take on top of the program's time."""
+"""The seconds that the server may take on top of the program's time limit."""
 
 
 class SandboxFusion(Sandbox):
+    """Runs programs on a SandboxFusion server. A request that fails is tried twice more."""
+
     def run(self, program: str, stdin: str, seconds: float) -> Outcome:
         for pause in PAUSES:
             try:

@@ -1,4 +1,4 @@
-"""Sandboxes on this machine. util-linux's `prlimit` sets their limits."""
+"""Sandboxes on this machine, whose resource limits are set by util-linux's `prlimit`."""
 
 import contextlib
 import math
@@ -42,7 +42,10 @@ class _Local(Sandbox):
     def _execute(
         self, command: list[str], stdin: str, seconds: float, folder: str, files: Sequence[IO[bytes]] = ()
     ) -> tuple[Outcome, bool]:
-        """Also gives whether time ran out. Output goes to files, so that the limit on a file's size bounds it."""
+        """Run a command, and return its outcome and whether it timed out.
+
+        Output goes to files, so that the limit on a file's size bounds it.
+        """
         with _file(stdin) as given, _file() as stdout, _file() as stderr:
             try:
                 process = subprocess.Popen(
@@ -66,7 +69,7 @@ class _Local(Sandbox):
 
 
 class Bubblewrap(_Local):
-    """New namespaces, in which only the system's programs and Python can be read, and only `/tmp` written."""
+    """Runs a program in new namespaces, where it can read only the system's files and Python, and write only `/tmp`."""
 
     def run(self, program: str, stdin: str, seconds: float) -> Outcome:
         if not (bwrap := shutil.which("bwrap")):
@@ -95,7 +98,7 @@ class Bubblewrap(_Local):
 
 
 class Unisolated(_Local):
-    """An ordinary process in a temporary folder, with the run's own access to files and the network."""
+    """Runs a program as an ordinary process in a temporary folder, with the run's access to files and the network."""
 
     def run(self, program: str, stdin: str, seconds: float) -> Outcome:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -105,10 +108,10 @@ class Unisolated(_Local):
 
 
 def _as_ordinary_user() -> list[str]:
-    """The last of bwrap's options, and the start of its command.
+    """Return the last of bwrap's options and the start of its command, which together drop privileges.
 
-    The kernel exempts the machine's root from the limit on processes, even in a user namespace. So root's programs
-    run under an id that belongs to nobody, and each has its own, since processes are counted by user.
+    The kernel exempts the machine's root from the limit on processes, even in a user namespace. So root's programs run
+    under an unused user id, and each has its own, since processes are counted by user.
     """
     if os.getuid() != 0 or Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]:
         return ["--unshare-user", "--cap-drop", "ALL", "--"]
@@ -118,7 +121,7 @@ def _as_ordinary_user() -> list[str]:
 
 
 def _wait(process: subprocess.Popen[bytes], seconds: float) -> bool:
-    """End the process's group once it has exited or run out of time, and give whether it ran out."""
+    """Kill the process's group once the process has exited or timed out, and return whether it timed out."""
     late = threading.Event()
 
     def expire() -> None:

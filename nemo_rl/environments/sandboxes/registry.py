@@ -1,4 +1,4 @@
-"""Sandboxes by name."""
+"""Creates the sandbox that a recipe names, and checks its settings."""
 
 import inspect
 import re
@@ -30,7 +30,7 @@ _TRIAL_SECONDS = 60
 
 
 def open_sandbox(key: str, config: SandboxConfig) -> Sandbox:
-    """A sandbox that has just run a program, so that a broken one cannot pass for a model that is always wrong."""
+    """Create a sandbox and run a trial program, so that a broken one cannot pass for a model that is always wrong."""
     label = f"{key}.backend={config.backend}"
     cls = SANDBOXES.get(config.backend) or plugins.load(config.backend, f"{key}.backend")
     if not inspect.isclass(cls) or not issubclass(cls, Sandbox):
@@ -49,7 +49,7 @@ def open_sandbox(key: str, config: SandboxConfig) -> Sandbox:
 
 
 def problems(key: str, config: SandboxConfig) -> list[str]:
-    """Tries a local sandbox. A server and a user's class are tried when the run starts."""
+    """Return what is wrong with the settings. A local sandbox is tried now, and any other when the run starts."""
     backend, given = config.backend, config.model_dump(exclude_defaults=True)
     if backend not in SANDBOXES:
         problem = cannot_load(backend) if re.search("[.:]", backend) else f"use {', '.join(SANDBOXES)} or a class"

@@ -1,1 +1,1 @@
-"""Runs an `Engine` in a process beside each generation worker, from the back end's own environment."""
+"""Runs an `Engine`, such as vLLM, in a subprocess of each generation worker, in the back end's own environment."""

@@ -1,4 +1,4 @@
-"""What a recipe asks of a hosted engine, in the same terms for every back end."""
+"""Describes how to run a hosted engine, in the same terms for every back end, and has the checks that they share."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from nemo_rl.models import quirks
 
 @dataclass(frozen=True)
 class Setting:
-    """What a back end's `plan` reads."""
+    """The input of a back end's `plan` function: the recipe, the model's config, the device type and the workers."""
 
     policy: PolicyConfig
     config: PreTrainedConfig | None
@@ -21,20 +21,28 @@ class Setting:
     pool: Pool
 
     def load_format(self, asked: str | None) -> str:
-        """A refit comes before the first sample, so an engine need not read the model's files."""
+        """The engine's `load_format`. It is `dummy` where possible, since a refit comes before the first sample."""
         return asked or ("auto" if self.config and quirks.engine_reads_files(self.config) else "dummy")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """
+    """How to run a back end's engine for a recipe, and what that engine supports.
+
     Attributes:
+        title: the back end's name in messages.
         engine: the `Engine` class, by dotted path or `file.py:name`.
-        extra: its environment; None is the driver's.
-        size: the workers of one replica.
-        processes: which of them start a process. With `worker` all take every call, in lockstep; else only the first.
+        extra: the name of its Python environment, or None for the driver's.
+        size: the number of workers in one replica of the engine.
+        processes: with `node`, a replica has one process on each node, and only the first takes calls. With
+            `worker`, each worker has one, and all take every call in lockstep (SPMD).
+        precision: the engine's own precision, or None for the policy's.
+        max_length: the engine's own limit on a sample's tokens, if the recipe gives one.
         filters: whether its log-probs account for top-k and top-p.
-        tempers: whether they account for the temperature.
+        tempers: whether its log-probs account for the temperature.
+        options: the back end's own arguments, which reach the engine as `Launch.options`.
+        variables: environment variables for its process.
+        problems: a message for each reason why the recipe cannot run on it.
     """
 
     title: str
@@ -54,7 +62,10 @@ class Plan:
 
 
 def layout_problems(setting: Setting, keys: str, size: int, tp_key: str, tp: int) -> Iterator[str]:
-    """`keys` names the settings whose product is `size`."""
+    """Check that replicas of `size` workers fit the nodes, and that `tp` divides the attention heads.
+
+    For messages, `keys` names the recipe keys whose product is `size`, and `tp_key` names the one that holds `tp`.
+    """
     pool = setting.pool
     if pool.size % size:
         yield (
@@ -71,10 +82,12 @@ def layout_problems(setting: Setting, keys: str, size: int, tp_key: str, tp: int
 
 
 def half_precision_problems(setting: Setting, title: str, precision: str | None) -> Iterator[str]:
+    """Refuse float32 on a GPU, for a back end whose kernels have only half precision."""
     if setting.device == "cuda" and (precision or setting.policy.precision) == "float32":
         yield f"{title}'s kernels do not compute in float32; override with policy.generation.backend=vllm"
 
 
 def overridden(section: str, kwargs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
+    """Refuse the user's `kwargs` that would override an argument in `ours`."""
     for name in kwargs.keys() & ours.keys():
         yield f"policy.generation.{section}.{name} is set from other keys of the recipe, or is fixed; remove it"

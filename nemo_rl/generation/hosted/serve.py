@@ -1,12 +1,7 @@
-"""An engine's process: `python -m nemo_rl.generation.hosted.serve FD PARENT` answers calls on the socket FD."""
+"""The object inside an engine's process, which creates the `Engine` and runs the generation worker's calls on it."""
 
-import os
-import signal
-import sys
-import threading
 import time
 import traceback
-from multiprocessing.connection import Connection
 from typing import Any
 
 from nemo_rl import plugins
@@ -14,17 +9,33 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, Job, Launch, Output
 
 SLICE_S = 0.25
+"""How long an engine decodes before it answers its worker, and so can take new jobs or a refit."""
 _LOCKSTEP_STEPS = 8
 
 
-class Server:
-    def __init__(self, name: str, launch: Launch, lockstep: bool) -> None:
+class EngineServer:
+    """Runs one `Engine` on behalf of an `EngineProcess`."""
+
+    def dispatch(self, method: str, args: tuple[Any, ...]) -> tuple[Any, str | None]:
+        """Run a method of this class, or else of the engine. Returns its result, and the traceback if it raised."""
+        try:
+            return getattr(self if method in ("start", "advance") else self.engine, method)(*args), None
+        except UserError:
+            raise
+        except Exception:
+            return None, traceback.format_exc().rstrip()
+
+    def start(self, name: str, launch: Launch, lockstep: bool) -> None:
+        """Create the engine. `lockstep` means that it is one of several SPMD processes that must step together."""
         self.engine: Engine = plugins.load(name, "policy.generation.backend")(launch)
         self._lockstep = lockstep
         self._jobs: set[int] = set()
 
     def advance(self, jobs: list[Job], aborted: list[int]) -> list[Output]:
-        """Work for a moment. Processes in lockstep count steps, since their clocks would disagree."""
+        """Abort and add jobs, then step the engine for `SLICE_S` seconds or until it has no jobs left.
+
+        Processes in lockstep take a fixed number of steps instead, since their clocks would disagree.
+        """
         if aborted:
             self.engine.abort(aborted)
         for job in jobs:
@@ -36,32 +47,3 @@ class Server:
             self._jobs -= {output.id for output in new if output.done}
             steps += 1
         return outputs
-
-
-def _follow(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
-
-
-def main() -> None:
-    connection = Connection(int(sys.argv[1]))
-    os.set_inheritable(connection.fileno(), False)
-    threading.Thread(target=_follow, args=[int(sys.argv[2])], daemon=True).start()
-    server: Any = None
-    while True:
-        method, args = connection.recv()
-        try:
-            if server is None:
-                server, result = Server(*args), None
-            else:
-                result = getattr(server if method == "advance" else server.engine, method)(*args)
-            connection.send(("done", result))
-        except UserError as error:
-            connection.send(("refused", str(error)))
-        except Exception:
-            connection.send(("failed", traceback.format_exc().rstrip()))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Hands a bucket of weights from a worker to the engine's rank on the same device: shared memory, or CUDA IPC."""
+"""Hands a bucket of weights from a worker to the engine's rank on the same device, by shared memory or CUDA IPC."""
 
 import mmap
 import os
@@ -12,12 +12,12 @@ from torch import Tensor
 from nemo_rl.cluster.packed import Contents
 
 _HEADER = 256
-"""The shared file begins with a byte that the reader sets. On a CPU, the tensors follow."""
+"""The size of the shared file's header, whose first byte the reader sets when done. On a CPU, the tensors follow."""
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Where one worker has put a bucket."""
+class BufferRef:
+    """Tells another process how to open one worker's `StagingBuffer`."""
 
     contents: Contents
     path: str
@@ -26,17 +26,23 @@ class Slot:
 
 @dataclass(frozen=True)
 class Staged:
-    """A bucket, as each worker of a replica holds it. It is small, and can be pickled to the engine's own workers."""
+    """A bucket of new weights, of which each worker of a replica holds a copy on its device.
 
-    slots: list[Slot]
+    This object holds only references to those copies, so it can be pickled and sent to the engine's own workers.
+    """
+
+    refs: list[BufferRef]
 
     def open(self, rank: int) -> dict[str, Tensor]:
-        """Whole tensors, named as in a Hugging Face checkpoint's files, in the caller's memory on its device."""
-        slot = self.slots[rank]
-        with open(slot.path, "r+b") as file:
+        """Copy the bucket from worker `rank` into the caller's own memory, on the same device.
+
+        The tensors are unsharded, and named as in a Hugging Face checkpoint's files.
+        """
+        ref = self.refs[rank]
+        with open(ref.path, "r+b") as file:
             shared = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
-        if slot.cuda_handle:
-            _, handle, *rest = slot.cuda_handle  # its device index counts the worker's visible devices, not ours
+        if ref.cuda_handle:
+            _, handle, *rest = ref.cuda_handle  # its device index counts the worker's visible devices, not ours
             if torch.__version__ < "2.13" and handle[1:2] == b"c":
                 handle = b"\x02" + handle[1:]  # older torch refuses version 3, whose cudaMalloc handles are the same
             storage = torch.UntypedStorage._new_shared_cuda(torch.cuda.current_device(), handle, *rest)
@@ -45,11 +51,11 @@ class Staged:
         else:
             buffer = shared[_HEADER:].clone()
         shared[0] = 1
-        return slot.contents.views(buffer)
+        return ref.contents.views(buffer)
 
 
-class Stage:
-    """The worker's end. The memory has no name, so it needs no room in /dev/shm, and no crash leaves it behind."""
+class StagingBuffer:
+    """A worker's copy of a bucket. Its shared memory is anonymous, so it needs no room in /dev/shm and cannot leak."""
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         contents, cuda = Contents.of(tensors), device.type == "cuda"
@@ -61,10 +67,11 @@ class Stage:
         )
         contents.fill(self._buffer, tensors)
         handle = self._buffer.untyped_storage()._share_cuda_() if cuda else None
-        self.slot = Slot(contents, f"/proc/{os.getpid()}/fd/{self._file.fileno()}", handle)
+        self.ref = BufferRef(contents, f"/proc/{os.getpid()}/fd/{self._file.fileno()}", handle)
 
     @property
-    def taken(self) -> bool:
+    def was_read(self) -> bool:
+        """Whether the engine has copied the bucket, so that it may be freed."""
         return bool(self._shared[0])
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""SGLang. `plan` runs in the driver, and the other modules in the `sglang` environment."""
+"""The SGLang back end. `plan` runs in the driver, and the other modules run in the `sglang` environment."""

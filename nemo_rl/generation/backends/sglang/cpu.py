@@ -1,6 +1,7 @@
-"""What SGLang 0.5's wheel lacks on a CPU, in plain torch, for debugging and rehearsal. A CUDA run never imports it.
+"""Plain torch replacements for what SGLang 0.5's wheel lacks on a CPU, for debugging and rehearsal.
 
-Import it before SGLang. The scheduler, the cache, the models and the sampler are SGLang's own.
+Import this module before SGLang. A CUDA run never imports it. The scheduler, the cache, the models and the sampler are
+SGLang's own.
 """
 
 import importlib.machinery
@@ -17,6 +18,7 @@ from nemo_rl.generation.engine import Launch
 
 
 def options(launch: Launch) -> dict[str, Any]:
+    """Return the server arguments for a CPU, and bind each rank to a core if there are several ranks."""
     size, cores = launch.options["tp_size"] * launch.options["pp_size"], sorted(os.sched_getaffinity(0))
     if size > 1:  # it would ask for a NUMA node for each rank
         os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(str(cores[rank % len(cores)]) for rank in range(size))
@@ -29,6 +31,7 @@ def options(launch: Launch) -> dict[str, Any]:
 
 
 def _missing(name: str) -> Any:
+    """Stand in for a kernel of `sgl_kernel` with a function that can be imported, but raises when it is called."""
     if name.startswith("__"):
         raise AttributeError(name)
 
@@ -40,7 +43,7 @@ def _missing(name: str) -> Any:
 
 @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
 def _noise(seed: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
-    """Not SGLang's hash, so a seed draws other tokens here than on a GPU."""
+    """The sampler's random bits. They are not SGLang's hash, so a seed draws other tokens here than on a GPU."""
     keys = zip(seed.tolist(), positions.tolist(), strict=True)
     return torch.from_numpy(np.stack([np.random.default_rng(key).integers(2**32, size=len(columns)) for key in keys]))
 

@@ -1,4 +1,4 @@
-"""SGLang's offline engine. Its schedulers are processes of their own, and work on between our calls."""
+"""The `Engine` for SGLang. Its schedulers are processes of their own, and keep generating between our calls."""
 
 # pyright: reportMissingImports=false
 
@@ -28,11 +28,14 @@ _LOADER = f"{__name__}.refit"
 _UNWRITTEN = -24576.0
 _unpaired: dict[str, torch.Tensor] = {}
 _SPARE_TOKENS = 8
-"""SGLang keeps the end of its context to itself."""
+"""SGLang reserves the last few tokens of its context, so the context is made this much longer."""
 
 
 def _run_scheduler(*args: Any, **kwargs: Any) -> Any:
-    """SGLang 0.5 reads requests' seeds only in its deterministic mode, which also swaps in slower kernels."""
+    """Run a scheduler process, patched so that sampling follows each request's seed.
+
+    SGLang 0.5 reads requests' seeds only in its deterministic mode, which also swaps in slower kernels.
+    """
     build = SamplingBatchInfo.from_schedule_batch
 
     def seeded(batch: Any, *rest: Any) -> Any:
@@ -52,15 +55,16 @@ def _run_scheduler(*args: Any, **kwargs: Any) -> Any:
 
 
 def _run_detokenizer(*args: Any, **kwargs: Any) -> Any:
-    """Starting here makes the process import this module first."""
+    """Run the detokenizer process unchanged. Starting it here makes that process import this module first."""
     return offline.run_detokenizer_process(*args, **kwargs)
 
 
 @torch.no_grad()
 def refit(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
-    """Runs in each scheduler. The message comes as a tensor's name, as SGLang unpickles nothing else.
+    """The custom weight loader, which runs in each scheduler and receives `begin`, then the buckets, then `end`.
 
-    SGLang skips a tensor that it cannot place without an error, so each parameter is marked until it is written.
+    The message is encoded in a tensor's name, since SGLang unpickles nothing else. SGLang silently skips a tensor that
+    it cannot place, so `begin` writes a sentinel into each parameter and `end` checks that none is left.
     """
     message: Staged | str = pickle.loads(base64.b64decode(named[0][0]))
     firsts = {name: p[(0,) * p.ndim] for name, p in model.named_parameters() if p.ndim and p.numel()}
@@ -81,7 +85,10 @@ def refit(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
 
 
 def _partner(name: str) -> str:
-    """Latent attention's two input projections are fused only if they come in one call."""
+    """The name of the tensor that must be loaded in the same call as `name`, which for most tensors is `name` itself.
+
+    SGLang fuses the two input projections of multi-head latent attention only if they arrive together.
+    """
     one, other = ".q_a_proj.", ".kv_a_proj_with_mqa."
     return name.replace(one, other) if one in name else name.replace(other, one)
 
@@ -92,6 +99,8 @@ class _Offline(offline.Engine):
 
 
 class SglangEngine(TaskEngine):
+    """Drives SGLang's offline engine with token ids. Running samples are paused in place during a refit."""
+
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         size = launch.options["tp_size"] * launch.options["pp_size"]
@@ -121,7 +130,7 @@ class SglangEngine(TaskEngine):
             "sampling_seed": job.seed,
             "max_new_tokens": job.max_new_tokens,
             "stop_token_ids": job.stop_token_ids,
-            "ignore_eos": job.ignore_eos,  # and with it the stop tokens, so such a job is streamed
+            "ignore_eos": job.ignore_eos,  # this ignores the stop tokens too, so such a job is streamed
         }
         request = io_struct.GenerateReqInput(
             input_ids=job.prompt,
@@ -145,11 +154,11 @@ class SglangEngine(TaskEngine):
 
     def step(self) -> list[Output]:
         # The schedulers report every few tokens, streamed or not.
-        self.heard = max(self.heard, self._engine.tokenizer_manager.last_receive_tstamp)
+        self.last_activity = max(self.last_activity, self._engine.tokenizer_manager.last_receive_tstamp)
         return super().step()
 
     def begin_refit(self) -> None:
-        if self._refitting:  # an earlier one was given up half way
+        if self._refitting:  # an earlier refit was abandoned half way
             return
         if self._asleep:
             self._engine.resume_memory_occupation(["weights"])
@@ -172,11 +181,11 @@ class SglangEngine(TaskEngine):
     def end_refit(self) -> None:
         self._send("end")
         _check(self._engine.end_weight_update())
-        self.heard = time.time()
+        self.last_activity = time.time()
         if self._asleep:
             self._engine.resume_memory_occupation(["kv_cache"])
         self._asleep = self._refitting = False
-        if self._paused:  # the cache cannot be flushed while samples run, and the salt then protects us
+        if self._paused:  # the cache cannot be flushed while samples run, so `cache_salt` keeps stale entries unused
             self.run(self._engine.tokenizer_manager.continue_generation(io_struct.ContinueGenerationReqInput()))
         else:
             self._engine.flush_cache()
@@ -188,18 +197,18 @@ class SglangEngine(TaskEngine):
         self._asleep = True
 
     async def _drained(self) -> None:
-        """Aborted samples may still be running, and SGLang releases memory only when it is idle."""
+        """Wait for aborted samples to stop and flush the cache, since SGLang releases memory only when it is idle."""
         while self._engine.tokenizer_manager.rid_to_state:
             await asyncio.sleep(0.01)
         await self._engine.tokenizer_manager.flush_cache(timeout_s=60)
 
 
 def _name(number: int) -> str:
-    """An abort takes every request whose name starts with the one given."""
+    """A job's request id. It ends in a dot, because SGLang aborts every request whose id starts with the one given."""
     return f"{number}."
 
 
 def _check(answer: tuple[bool, str]) -> None:
-    """SGLang reports a failed update in its result, and goes on with the old weights."""
+    """Raise if an update failed. SGLang only reports that in its result, and goes on with the old weights."""
     if not answer[0]:
         raise RuntimeError(answer[1])

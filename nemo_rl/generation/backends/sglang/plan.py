@@ -1,4 +1,4 @@
-"""`sglang_cfg` and `sglang_kwargs` as SGLang's server arguments."""
+"""Translates the recipe's `sglang_cfg` and `sglang_kwargs` into SGLang's server arguments."""
 
 from nemo_rl.generation.hosted.plan import Plan, Setting, half_precision_problems, layout_problems, overridden
 
@@ -6,6 +6,7 @@ _FIXED = ("model_path", "dtype", "context_length", "enable_memory_saver", "custo
 
 
 def plan(setting: Setting) -> Plan:
+    """Return how to run SGLang for this recipe, with any problems that prevent it."""
     cfg, kwargs = setting.policy.generation.sglang_cfg, setting.policy.generation.sglang_kwargs
     options = {
         "tp_size": cfg.tp_size,

@@ -1,1 +1,1 @@
-"""TensorRT-LLM. `plan` runs in the driver, and `engine` in the `trtllm` environment."""
+"""The TensorRT-LLM back end. `plan` runs in the driver, and `engine` runs in the `trtllm` environment."""

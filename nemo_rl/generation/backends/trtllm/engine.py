@@ -1,4 +1,4 @@
-"""TensorRT-LLM's PyTorch back end. Written against its documentation, and not yet run."""
+"""The `Engine` for TensorRT-LLM's PyTorch back end. It was written against the documentation, and has not been run."""
 
 # pyright: reportMissingImports=false
 
@@ -22,9 +22,11 @@ _REST = [kind.value for kind in ExecutorMemoryType if kind.value not in _CACHE a
 
 
 class TrtllmEngine(TaskEngine):
+    """Drives TensorRT-LLM's `LLM` with token ids, streaming every job."""
+
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        # It updates weights and sleeps only under Ray. This node is private, and sees only the replica's GPUs.
+        # TensorRT-LLM can update weights and sleep only under Ray. This private node sees only the replica's GPUs.
         self._ray = ExitStack()
         self._ray.enter_context(connected(None))
         self._llm = LLM(
@@ -33,7 +35,7 @@ class TrtllmEngine(TaskEngine):
             max_seq_len=launch.max_length,
             enable_sleep=launch.sleeps,
             orchestrator_type="ray",
-            ray_worker_extension_cls=f"{__name__}.Refit",
+            ray_worker_extension_cls=f"{__name__}.{Refit.__name__}",
             **launch.options | {"kv_cache_config": KvCacheConfig(**launch.options["kv_cache_config"])},
         )
         self.loop = asyncio.new_event_loop()
@@ -79,7 +81,7 @@ class TrtllmEngine(TaskEngine):
     def end_refit(self) -> None:
         if self._asleep:
             self._llm._collective_rpc("wakeup", args=(_CACHE,))
-        self._asleep, self.heard = False, time.time()
+        self._asleep, self.last_activity = False, time.time()
         self._llm._collective_rpc("update_weights", args=(None,))  # finishes the layers, and resets the prefix cache
 
     def sleep(self) -> None:
@@ -89,13 +91,13 @@ class TrtllmEngine(TaskEngine):
 
 
 class Refit(WorkerExtension):
-    """Mixed into TensorRT-LLM's workers. Its `update_weights` first lets the running samples finish."""
+    """The refit method that TensorRT-LLM mixes into its workers. `update_weights` first lets running samples finish."""
 
     device_id: int
 
     def load_bucket(self, bucket: Staged) -> None:
         torch.cuda.set_device(self.device_id)
         tensors = bucket.open(torch.distributed.get_rank())
-        # It expects torch's recipe for rebuilding each tensor: a function, and arguments whose seventh is the device.
+        # `update_weights` expects IPC handles: a function that rebuilds the tensor, with the device as argument seven.
         recipes = [(name, (lambda tensor, *_: tensor, [tensor, *[None] * 6])) for name, tensor in tensors.items()]
         self.update_weights({get_device_uuid(self.device_id): recipes})

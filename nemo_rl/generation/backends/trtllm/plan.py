@@ -1,4 +1,4 @@
-"""`trtllm_cfg` and `trtllm_kwargs` as TensorRT-LLM's arguments."""
+"""Translates the recipe's `trtllm_cfg` and `trtllm_kwargs` into TensorRT-LLM's arguments."""
 
 from nemo_rl.generation.hosted.plan import Plan, Setting, half_precision_problems, layout_problems, overridden
 
@@ -6,6 +6,7 @@ _FIXED = ("model", "dtype", "max_seq_len", "enable_sleep", "orchestrator_type", 
 
 
 def plan(setting: Setting) -> Plan:
+    """Return how to run TensorRT-LLM for this recipe, with any problems that prevent it."""
     cfg, kwargs = setting.policy.generation.trtllm_cfg, dict(setting.policy.generation.trtllm_kwargs)
     tp, key = cfg.tensor_parallel_size, "trtllm_cfg.tensor_parallel_size"
     options = {

@@ -1,1 +1,1 @@
-"""vLLM. `plan` runs in the driver, and the other modules in the `vllm` environment."""
+"""The vLLM back end. `plan` runs in the driver, and the other modules run in the `vllm` environment."""

@@ -1,7 +1,10 @@
-"""What vLLM 0.35's wheel lacks on a CPU, in plain torch, for debugging and rehearsal. A CUDA run never imports it.
+"""Plain torch replacements for the CPU kernels that vLLM 0.35's wheel lacks, for debugging and rehearsal.
 
-The scheduler, the cache and the models are vLLM's own, and so is the runner that it has for CPUs without Triton.
-In the bookkeeping below, `states` has each request's row in the runner's tables, and `edges` its tokens in the batch.
+Importing this module patches them in, and a CUDA run never imports it. The scheduler, the cache and the models are
+vLLM's own, and so is the model runner, which is the one that it has for CPUs without Triton.
+
+In the functions below, `states` gives each request's row in the runner's tables, and `edges` gives the cumulative token
+counts of the batch's requests (vLLM's `query_start_loc`).
 """
 
 # pyright: reportMissingImports=false, reportAttributeAccessIssue=false
@@ -17,26 +20,28 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentio
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+
+class Worker(CPUWorker):
+    """vLLM's CPU worker, unchanged. Naming it as `worker_cls` makes each worker process import this module."""
+
+
 DEFAULTS = {"kv_cache_memory_bytes": 1 << 29, "block_size": 32}
-REQUIRED = {  # in place of a recipe's own, which tune GPU kernels
-    "worker_cls": f"{__name__}.Worker",
+REQUIRED = {  # these replace the recipe's own values, which tune GPU kernels
+    "worker_cls": f"{__name__}.{Worker.__name__}",
     "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
 }
 
 
-class Worker(CPUWorker):
-    """Naming it makes each of vLLM's worker processes import this module."""
-
-
 def _store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any, **__: Any) -> None:
-    """The caches are [blocks, heads, block size, head size]."""
+    """Write new keys and values into the paged caches, which are [blocks, heads, block size, head size]."""
     rows = (slots >= 0).nonzero()[:, 0]
     block, place = slots[rows] // keys.shape[2], slots[rows] % keys.shape[2]
     keys[block, :, place], values[block, :, place] = key[rows], value[rows]
 
 
 def _attend(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Tensor, **call: Any) -> None:
+    """Causal attention over the paged cache, one request at a time. Within an image it is bidirectional."""
     if call["alibi_slopes"] is not None or call["s_aux"] is not None or call["causal"] is not True:
         raise NotImplementedError("on a CPU, vLLM has only causal attention, with no ALiBi and no sinks")
     edges, size, window = call["query_start_loc"].tolist(), key_cache.shape[2], call["sliding_window"]
@@ -63,14 +68,14 @@ def _attend(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Te
 
 
 def _with_images(builder: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
-    """Pass on which tokens attend both ways, in the argument that only the real kernel would read."""
+    """Pass the images' token ranges to `_attend` in `scheduler_metadata`, which only the real kernel would read."""
     metadata = _build(builder, common_prefix_len, common_attn_metadata, **options)
     metadata.mm_prefix_range, metadata.scheduler_metadata = common_attn_metadata.mm_req_doc_ranges, metadata
     return metadata
 
 
 def _tokens(states: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token of the batch, its request's row and its offset among that request's tokens."""
+    """For each token of the batch, return its request's row and its offset among that request's tokens."""
     counts = edges[: len(states) + 1].diff()
     starts = edges[: len(states)].repeat_interleave(counts)
     return states.long().repeat_interleave(counts), torch.arange(len(starts)) - starts
@@ -105,6 +110,7 @@ def _positions(states: Tensor, edges: Tensor, done: Tensor, positions: Tensor, l
 def _positions_on_axes(
     positions: Tensor, prompts: Tensor, shifts: Tensor, states: Tensor, edges: Tensor, lengths: Tensor, done: Tensor
 ) -> None:
+    """Fill in the M-RoPE positions, which have one row for each axis."""
     rows, offsets = _tokens(states, edges)
     plain = done[rows] + offsets
     given = prompts.unflatten(0, (-1, len(positions)))[rows, :, plain].T
@@ -114,7 +120,7 @@ def _positions_on_axes(
 def _decode_inputs(
     ids: Tensor, states: Tensor, last: Tensor, edges: Tensor, lengths: Tensor, prompts: Tensor, *rest: Any
 ) -> Tensor:
-    """Returns where in the batch logits are needed."""
+    """Feed each decoding request its last sampled token, and return the indices in the batch that need logits."""
     if rest[2] != len(states):
         raise NotImplementedError("on a CPU, vLLM has no speculative decoding")
     ends, decoding = edges[1 : len(states) + 1].long() - 1, lengths[: len(states)] > prompts[states]
@@ -125,6 +131,7 @@ def _decode_inputs(
 def _record(
     states: Tensor, done: Tensor, last: Tensor, _: Any, tokens: Tensor, counts: Tensor, __: Tensor, *rest: Any
 ) -> None:
+    """Append the sampled tokens to their requests, and advance each request's count of computed tokens."""
     edges, known, totals = rest
     live = states >= 0
     drew = live & (counts > 0)
@@ -141,7 +148,7 @@ def _record(
 def _draw(
     logits: Tensor, states: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, divide: bool, *_: Any
 ) -> Tensor:
-    """Not vLLM's hash, so a seed draws other tokens here than on a GPU."""
+    """Gumbel-max sampling. The noise is not vLLM's hash, so a seed draws other tokens here than on a GPU."""
     tokens = []
     for row, state, position in zip(logits.double(), states.tolist(), positions.tolist(), strict=True):
         if temperature := float(temperatures[state]):

@@ -1,4 +1,4 @@
-"""vLLM's engine core, stepped in this process."""
+"""The `Engine` for vLLM. Its engine core runs in this process, and advances only when `step` is called."""
 
 # pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 
@@ -16,6 +16,8 @@ from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
 
 
 class VllmEngine(Engine):
+    """Drives vLLM's `LLMEngine` with token ids. Refits go through a worker extension, and `sleep` is vLLM's level 2."""
+
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         options: dict[str, Any] = {
@@ -23,7 +25,7 @@ class VllmEngine(Engine):
             "dtype": launch.dtype,
             "max_model_len": launch.max_length,
             "enable_sleep_mode": launch.sleeps and launch.device == "cuda",
-            "worker_extension_cls": f"{__name__}.Refit",
+            "worker_extension_cls": f"{__name__}.{Refit.__name__}",
             "disable_log_stats": True,
         }
         options |= launch.options
@@ -60,7 +62,7 @@ class VllmEngine(Engine):
         self._engine.add_request(str(job.id), prompt | (self._images(job) if job.pictures else {}), parameters)
 
     def _images(self, job: Job) -> dict[str, Any]:
-        """As vLLM's processor would leave them. It is passed by, so that ids and pixels are the trainer's own."""
+        """Build the multimodal inputs without vLLM's processor, so that the ids and pixels are the trainer's own."""
         items, places = [], []
         for picture in job.pictures:
             pixels = {name: torch.from_numpy(values) for name, values in picture.pixels.items()}
@@ -108,7 +110,8 @@ class VllmEngine(Engine):
         if self._asleep:
             self._engine.wake_up(["kv_cache"])
         self._asleep = False
-        # vLLM keeps the cache through an update. It declines this while samples run, and the salt then protects us.
+        # vLLM keeps its prefix cache through an update, and declines to reset it while samples run. In that case
+        # `cache_salt` keeps new jobs from reusing stale entries.
         self._engine.reset_prefix_cache()
 
     def sleep(self) -> None:
@@ -118,7 +121,11 @@ class VllmEngine(Engine):
 
 
 class Refit:
-    """Mixed into vLLM's workers. Its reload hooks restore the layouts that kernels have given the weights."""
+    """The refit methods that vLLM mixes into its workers, as its `worker_extension_cls`.
+
+    Kernels may store weights in layouts of their own. vLLM's reload hooks restore those layouts after the new weights
+    have been loaded.
+    """
 
     model_runner: Any
     vllm_config: Any
@@ -127,7 +134,7 @@ class Refit:
 
     def begin_refit(self) -> None:
         self._refit_missing = {name for name, _ in self.model_runner.get_model().named_parameters()}
-        if not getattr(self, "_refit_open", False):  # else an earlier one was given up half way
+        if not getattr(self, "_refit_open", False):  # else an earlier refit was abandoned half way
             with set_current_vllm_config(self.vllm_config):
                 start_reload(self.model_runner.get_model())
         self._refit_open = True
@@ -135,7 +142,7 @@ class Refit:
     def load_bucket(self, bucket: Staged) -> None:
         with set_current_vllm_config(self.vllm_config):
             loaded = self.model_runner.get_model().load_weights(bucket.open(self.rank).items())
-        self._refit_missing = set() if loaded is None else self._refit_missing - loaded  # a few models do not say
+        self._refit_missing = set() if loaded is None else self._refit_missing - loaded  # a few models return None
 
     def end_refit(self) -> None:
         with set_current_vllm_config(self.vllm_config):

@@ -1,4 +1,4 @@
-"""`vllm_cfg` and `vllm_kwargs` as vLLM's arguments."""
+"""Translates the recipe's `vllm_cfg` and `vllm_kwargs` into vLLM's engine arguments."""
 
 import logging
 from functools import cache
@@ -10,7 +10,10 @@ _FIXED = ("model", "dtype", "max_model_len", "enable_sleep_mode", "worker_extens
 
 @cache  # a run makes its plan several times
 def _announce_experts(asked: int, tp: int) -> None:
-    """More would take vLLM's data parallelism, whose replicas must all step and be refitted together."""
+    """Warn that expert parallelism is taken to be the tensor-parallel size.
+
+    More would need vLLM's data parallelism, whose replicas must all step and be refitted together.
+    """
     logging.getLogger(__name__).warning(
         f"policy.generation.vllm_cfg.expert_parallel_size={asked} is taken as {tp}, the tensor_parallel_size. The "
         f"model is the same, but each worker holds {asked / tp:g} times as many experts; "
@@ -19,6 +22,7 @@ def _announce_experts(asked: int, tp: int) -> None:
 
 
 def plan(setting: Setting) -> Plan:
+    """Return how to run vLLM for this recipe, with any problems that prevent it."""
     policy = setting.policy
     cfg, kwargs = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
     tp, size = cfg.tensor_parallel_size, cfg.tensor_parallel_size * cfg.pipeline_parallel_size
@@ -37,7 +41,7 @@ def plan(setting: Setting) -> Plan:
         "generation_config": "vllm",  # the model's own sampling defaults and end tokens must not apply
         "skip_tokenizer_init": not policy.is_vlm,  # vLLM's processor needs it, to size the memory for images
         "language_model_only": not policy.is_vlm,
-        "mm_device_do_normalize": False,  # pixels come as the trainer has them
+        "mm_device_do_normalize": False,  # the pixels arrive already normalised, as for the trainer
     }
     for_images = {
         "tokenizer": policy.tokenizer.name or policy.model_name,
