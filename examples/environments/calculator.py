@@ -25,6 +25,7 @@ TOOL = {
 
 
 def problems() -> list[dict[str, Any]]:
+    """Generate the dataset: questions that need the calculator, each with its tool definition and its answer."""
     draw, rows = random.Random(0), []
     for _ in range(2000):
         a, b, c = (draw.randrange(100, 1000) for _ in range(3))
@@ -51,7 +52,7 @@ class Calculator(EnvironmentInterface[dict[str, Any]]):
 
 
 def run(call: str) -> str:
-    """A call's result. A bad call gets a message, which the model can learn from."""
+    """Return the result of one tool call. A bad call gets an error message, which the model can learn from."""
     try:
         parsed = json.loads(call)
     except (ValueError, RecursionError):
@@ -77,7 +78,7 @@ def calculate(expression: str) -> str:
 
 
 def value(node: ast.expr) -> Fraction:
-    """The model's text is parsed and never run."""
+    """Evaluate a parsed expression exactly. The model's text is never executed."""
     match node:
         case ast.Constant(value=int(number) | float(number)):
             return Fraction(str(number))

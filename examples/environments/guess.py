@@ -1,4 +1,4 @@
-"""A puzzle: find a secret number from hints. The state of a game travels in its metadata."""
+"""A multi-turn game: find a secret number from hints. A game's state is carried from turn to turn in its metadata."""
 
 import random
 import re
@@ -11,12 +11,13 @@ HIGHEST = 7
 
 
 def games() -> list[dict[str, Any]]:
+    """Generate the dataset. A row's columns become the metadata of its game's first step."""
     draw, prompt = random.Random(0), f"I am thinking of a number from 1 to {HIGHEST}. Guess it. Reply with one number."
     return [{"prompt": prompt, "secret": draw.randint(1, HIGHEST), "low": 1, "high": HIGHEST} for _ in range(1000)]
 
 
 class Guess(EnvironmentInterface[dict[str, Any]]):
-    """The secret earns 1. A reply with no number, or one that the hints have ruled out, costs `cfg.penalty`."""
+    """The right guess earns 1. A reply with no number, or one that the hints have ruled out, costs `cfg.penalty`."""
 
     def __init__(self, cfg: dict[str, Any]) -> None:
         self.penalty = cfg.get("penalty", 0.0)

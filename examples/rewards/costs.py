@@ -1,4 +1,4 @@
-"""A cost for Safe RLHF: any reward function will do, and higher is worse."""
+"""A cost function for Safe RLHF. It is written like a reward function, but a higher value is worse."""
 
 
 def writes_an_equals_sign(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
