@@ -86,13 +86,18 @@ class Output:
 
 
 class Engine(ABC):
-    """Calls come one at a time, and any exception ends the run. A refit comes before the first job."""
+    """The base class of a generation back end.
+
+    Calls come one at a time, and any exception ends the run. A refit, which is `begin_refit`, `load` for each bucket
+    and `end_refit`, comes before the first job.
+    """
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
 
     @abstractmethod
-    def add(self, job: Job) -> None: ...
+    def add(self, job: Job) -> None:
+        """Queue a job. It may join those under way at the next `step`."""
 
     @abstractmethod
     def abort(self, ids: list[int]) -> None:
@@ -100,7 +105,7 @@ class Engine(ABC):
 
     @abstractmethod
     def step(self) -> list[Output]:
-        """Work for a moment. It is called only while there are jobs."""
+        """Generate for a short time, and return the jobs' new tokens. It is called only while there are jobs."""
 
     def begin_refit(self) -> None:  # noqa: B027
         """Hold any jobs where they are, and after `sleep` take back the memory for the weights."""

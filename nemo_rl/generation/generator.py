@@ -1,4 +1,4 @@
-"""Every engine as the driver sees it: requests are spread over replicas, and weights are sent to them."""
+"""The driver's client for every engine. It spreads requests over the engine's replicas, and sends them weights."""
 
 import itertools
 import threading
@@ -20,10 +20,11 @@ class Traits:
     """What the driver must know of an engine.
 
     Attributes:
+        vocabulary: how many token ids the model has.
         replica_size: the adjacent workers that make one copy of the model.
         max_length: the most tokens in a sample, if the engine has a limit.
         takes_turns: whether it shares devices with a trainer that must make room for it.
-        interruptible: whether workers come back every moment, for other threads' requests and weights.
+        interruptible: whether workers return at short intervals, to take other threads' requests and weights.
         reads_in_place: whether it generates from the trainer's own model, if the whole of that is in this process.
     """
 
@@ -75,7 +76,7 @@ class WorkerGenerator:
                 self._sizes = self._remote.call("sizes")[0]
 
     def _refit(self, weights: Weights) -> None:
-        """On shared devices, the engine's cache and the trainer's weights are never there together."""
+        """Send the weights bucket by bucket. On a shared device, the trainer's leave before the KV cache returns."""
         if self._traits.takes_turns:
             weights.offload(keep_weights=True)
         self._remote.call("begin_refit")
@@ -108,7 +109,8 @@ class WorkerGenerator:
                     return
 
     def _drive_until(self, answered: Callable[[], bool]) -> None:
-        """One caller drives. If all took turns at it, each would wait a lap of the others to enter and to leave."""
+        """Drive the workers until `answered`, or wait while another thread does. If callers took turns at driving, each
+        would have to wait for all the others before it could add a request or return."""
         with self._news:
             # The driver itself comes here again when a future's callback calls `generate`.
             self._news.wait_for(lambda: answered() or self._driver in (None, threading.current_thread()))
@@ -146,7 +148,7 @@ class WorkerGenerator:
 
     @contextmanager
     def _taking_turns(self) -> Iterator[None]:
-        """A lock alone is unfair: the thread that drives the workers would take it again at once."""
+        """Hold the right to call the workers. With one lock alone, the driving thread would take it again at once."""
         with self._next_in_line:
             self._turn.acquire()
         try:
@@ -201,6 +203,7 @@ class WorkerGenerator:
                 self._news.notify_all()
 
     def _checked(self, request: Request) -> Request:
+        """Refuse a request that no engine can serve, and cut its `max_new_tokens` to this engine's length limit."""
         vocabulary, limit, room = self._traits.vocabulary, self._traits.max_length, request.max_new_tokens
         if request.images and not self._traits.takes_images:
             raise UserError("a prompt has images, but the engine was built for text; set policy.is_vlm=true")
@@ -221,7 +224,7 @@ class WorkerGenerator:
 
 
 def spread(requests: Sequence[Request], loads: Sequence[int]) -> list[list[int]]:
-    """For each replica, the indices of its requests: the one with most tokens goes to the least loaded, and so on."""
+    """Return each replica's request indices. The largest request goes to the least loaded replica, and so on."""
     shares: list[list[int]] = [[] for _ in loads]
     loads = list(loads)
     for index in sorted(range(len(requests)), key=lambda index: -_tokens(requests[index])):

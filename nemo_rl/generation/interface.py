@@ -1,4 +1,4 @@
-"""The Generator as rollouts see it."""
+"""The `Generator` protocol, through which rollouts sample from any engine, and its requests and results."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -55,14 +55,14 @@ class Ticket:
 
 
 class Generator(Protocol):
-    """An engine. Stop tokens and strings come from the recipe that it was built with. Any thread may call it."""
+    """The driver's client for an engine. Stop tokens and strings come from the recipe. Any thread may call it."""
 
     def submit(self, request: Request, sampling: Sampling) -> Future[list[Completion]]:
         """Return at once, with a future of one completion for each seed. The request joins those under way."""
         ...
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """For each request, one completion for each seed. Calls that overlap share the engine."""
+        """Block, and return one completion for each seed of each request. Calls that overlap share the engine."""
         ...
 
     def load_weights(self, weights: "Weights") -> None:

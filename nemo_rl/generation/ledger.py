@@ -1,4 +1,4 @@
-"""Holds a refit to the model's own list of tensors."""
+"""Checks the tensors of a refit against those that the model has."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from nemo_rl.errors import RunError
 
 
 class Ledger:
-    """One refit's account: each tensor comes once, in its shape. `expected` may be on the meta device."""
+    """Raises unless every tensor arrives exactly once and in the right shape. `expected` may be on the meta device."""
 
     def __init__(self, expected: Mapping[str, Tensor]) -> None:
         self._expected = expected

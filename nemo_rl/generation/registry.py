@@ -1,4 +1,4 @@
-"""Chooses the engine that a recipe names."""
+"""Chooses the engine that a recipe names, checks that it can run, and builds its `Generator`."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -63,7 +63,7 @@ def _suits_builtin(setting: Setting) -> bool:
 
 
 def problems(setting: Setting, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterator[str]:
-    """Why the recipe's engine cannot run on these workers."""
+    """Yield a message for each reason why the recipe's engine cannot run on these workers."""
     generation = setting.policy.generation
     if (hosted := plan(setting)) is None:
         if _recomputes(asynchrony) and setting.config and not only_attends(setting.config):
@@ -107,9 +107,9 @@ def build_generator(
     asynchrony: AsyncConfig = _SYNCHRONOUS,
     interruptible: bool = False,
 ) -> Generator:
-    """The engine of `policy.generation.backend` on `workers`. It has no weights until `load_weights`.
+    """Start the engine of `policy.generation.backend` on `workers`. It has no weights until `load_weights`.
 
-    `beside` are the weights of a trainer on the same workers, with which it takes turns. An `interruptible` or
+    `beside` are the weights of a colocated trainer, which are offloaded for a hosted engine. An `interruptible` or
     asynchronous engine takes requests while it works on others.
     """
     cluster, config = cluster or ClusterConfig(), load_config(policy)

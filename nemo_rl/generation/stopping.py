@@ -1,4 +1,4 @@
-"""What ends a sample before its length does, and what it may not say."""
+"""Stop tokens and stop strings, which end a sample before its length limit, and bad words, which it may not say."""
 
 import json
 from collections.abc import Iterable, Sequence
