@@ -135,7 +135,7 @@ def test_other_environments_end_after_the_reply_of_a_single_turn(play, shared):
 
 
 def test_one_turn_is_one_call_on_this_thread_and_is_scored_later(shared, monkeypatch):
-    calls, prompts = [], [prompt(env="arithmetic"), prompt(env="arithmetic"), prompt({"reward": 5}, {})]
+    calls, prompts = [], [prompt(env="arithmetic"), prompt(env="arithmetic"), prompt({"reward": 5})]
     generator = Says(by_seed, before=calls.append)
     with monkeypatch.context() as patch:
         patch.delattr(Environments, "score_parts")
