@@ -12,7 +12,7 @@ from nemo_rl.config.tree import KEY_START
 
 _RENAMED = {
     rf"{KEY_START}policy\.(?=generation\.|tokenizer\.)": "",
-    rf"{KEY_START}policy\.(?=model_name|precision|max_total_sequence_length)": "generation.",
+    rf"{KEY_START}policy\.(?=model_name|is_vlm|precision|max_total_sequence_length)": "generation.",
 }
 
 
