@@ -17,20 +17,27 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import PreTrainedConfig
 
-from nemo_rl.cluster.interface import Rank
-from nemo_rl.config.schema.policy import DTensorConfig, PolicyConfig
-from nemo_rl.models import quirks
-from nemo_rl.models.loading import skeleton
-from nemo_rl.models.parallel.local import fill, local
-from nemo_rl.training.forward import Forward, Pass
-from nemo_rl.training.initial import InitialWeights
-from nemo_rl.training.layout import Layout
-from nemo_rl.training.mesh import Mesh
-from nemo_rl.training.optimizer import build_optimizer, build_scheduler
-from nemo_rl.training.registry import Backend
-from nemo_rl.training.saving import Snapshot, read_scalars, read_tensors
-from nemo_rl.training.spec import ModelSpec, TensorKind
-from nemo_rl.training.worker import Worker
+from nemo_rl.backend import (
+    Backend,
+    Forward,
+    InitialWeights,
+    Layout,
+    Mesh,
+    ModelSpec,
+    Pass,
+    PolicyConfig,
+    Rank,
+    Snapshot,
+    TensorKind,
+    Worker,
+    build_optimizer,
+    build_scheduler,
+    fill,
+    local,
+    read_scalars,
+    read_tensors,
+    skeleton,
+)
 
 EMBEDDING, MOMENTS = "model.embed_tokens.weight", ("exp_avg", "exp_avg_sq")
 
@@ -85,7 +92,7 @@ class TitanWorker(Worker):
 
         model = skeleton(spec.config, scalar_head=spec.scalar_head)  # on the meta device
         head = "score" if spec.scalar_head else "lm_head"
-        self.tied = quirks.is_tied(spec.config) and not spec.scalar_head
+        self.tied = spec.config.tie_word_embeddings and not spec.scalar_head
         apply_pp(model, mesh, head, self.tied)
         if mesh.tp:
             apply_tp(model, self.devices["tp"])
@@ -106,7 +113,7 @@ class TitanWorker(Worker):
     def blocks(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.module.named_modules() if name.endswith(("self_attn", "mlp"))}
 
-    def whole(self, kind: TensorKind, name: str) -> Tensor:
+    def full_tensor(self, kind: TensorKind, name: str) -> Tensor:
         return gathered(self.tensors[name].grad if kind == "gradients" else self.tensors[name])
 
     def finish_gradients(self) -> None:
@@ -160,10 +167,11 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type: str | None) -> Iterator[str]:
-    """A key is honoured or refused."""
-    cfg, plain = policy.dtensor_cfg, DTensorConfig()
-    for name in DTensorConfig.model_fields.keys() - {"tensor_parallel_size", "pipeline_parallel_size"}:
-        if cfg.lora_cfg.enabled if name == "lora_cfg" else getattr(cfg, name) != getattr(plain, name):
+    """Yield a message for each setting that this back end cannot honour, so that none is ignored in silence."""
+    cfg = policy.dtensor_cfg
+    defaults = type(cfg)()
+    for name in type(cfg).model_fields.keys() - {"tensor_parallel_size", "pipeline_parallel_size"}:
+        if cfg.lora_cfg.enabled if name == "lora_cfg" else getattr(cfg, name) != getattr(defaults, name):
             yield f"policy.dtensor_cfg.{name} is set, but this back end has only DP, TP and PP; remove it"
     if policy.precision == "bfloat16":
         yield "policy.precision=bfloat16, but this back end computes in float32; use that"
@@ -172,8 +180,8 @@ def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type:
         yield f"policy.optimizer={name} {kwargs} has state that this back end cannot save; use torch.optim.AdamW"
     if config and config.model_type not in ("llama", "qwen2", "qwen3"):
         yield f"policy.model_name is a `{config.model_type}`, and this back end takes Llama, Qwen2 and Qwen3"
-    elif config and quirks.heads(config)[1] % cfg.tensor_parallel_size:
-        yield f"policy.dtensor_cfg.tensor_parallel_size must divide the model's {quirks.heads(config)[1]} KV heads"
+    elif config and config.num_key_value_heads % cfg.tensor_parallel_size:
+        yield f"policy.dtensor_cfg.tensor_parallel_size must divide the model's {config.num_key_value_heads} KV heads"
 
 
 BACKEND = Backend("the Titan example", TitanWorker, problems)

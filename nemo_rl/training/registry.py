@@ -56,5 +56,5 @@ def backend_of(policy: PolicyConfig) -> Backend:
         return MEGATRON if policy.megatron_cfg.enabled else AUTOMODEL
     backend = plugins.load(policy.trainer, "policy.trainer")
     if not isinstance(backend, Backend):
-        raise UserError(f"policy.trainer={policy.trainer} must name a nemo_rl.training.registry.Backend")
+        raise UserError(f"policy.trainer={policy.trainer} must name a nemo_rl.backend.Backend")
     return backend
