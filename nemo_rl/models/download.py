@@ -33,7 +33,7 @@ def download(name: str, *, weights: bool) -> Path:
         except Exception as error:  # the Hub client raises several unrelated families, its HTTP library's among them
             # The client reports most failures as a file that is not in the cache, with the true one as the cause.
             cause = unreachable or error.__cause__ or error
-            if not required and (unreachable or _is_not_found(cause)):
+            if not required and (unreachable or _is_not_found(error) or _is_not_found(cause)):
                 return None
             raise UnavailableError(
                 f"policy.model_name={name} is not a folder, and its {file} could not be fetched from the Hugging Face "
@@ -67,12 +67,12 @@ def _why_unreachable(name: str) -> Exception | None:
 
 
 def _is_not_found(error: BaseException) -> bool:
-    """A mirror may answer 404 without the header by which the client recognises a file that does not exist."""
+    """The client raises the Hub's own 404 directly. A mirror's may lack the Hub's header, and is then only a cause."""
     return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
 
 
 def _shards(index: Path) -> list[str]:
     try:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{index} cannot be read ({error}); delete it, so that it is downloaded again") from error

@@ -1,4 +1,4 @@
-"""Against a stand-in for a mirror of the Hub on loopback, which serves files by name and lists none."""
+"""Against a stand-in for the Hub, or for a mirror of it, on loopback, which serves files by name and lists none."""
 
 import hashlib
 import json
@@ -21,9 +21,9 @@ SHARDED = {
 }
 
 
-@pytest.fixture
-def served(monkeypatch, tmp_path):
-    """Each file's bytes, or the status with which it is refused. Any other gets a bare 404."""
+@pytest.fixture(params=["mirror", "hub"])
+def served(request, monkeypatch, tmp_path):
+    """Each file's bytes, or the status with which it is refused. Any other gets a 404, which only the Hub explains."""
     files = dict(CONFIGS)
 
     class Mirror(BaseHTTPRequestHandler):
@@ -35,6 +35,9 @@ def served(monkeypatch, tmp_path):
             if status == 200:
                 self.send_header("X-Repo-Commit", COMMIT)
                 self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            elif status == 404 and request.param == "hub":
+                self.send_header("X-Repo-Commit", COMMIT)
+                self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body)
