@@ -19,17 +19,20 @@ from nemo_rl.training.spec import ModelSpec, OutOfMemory
 logger = logging.getLogger(__name__)
 
 MOST_TOKENS = 32768
-"""On each context-parallel rank. More would be no faster, and would need kernels with 64-bit indices."""
+"""The largest automatic size on each CP rank. More would be no faster, and would need kernels with 64-bit indices."""
 _ROUNDING = 1024
 # The share of the free memory that a micro-batch is planned to take. The rest is for fragmentation and for errors of
 # the estimate, which several workers cannot recover from.
 _SHARE_ALONE, _SHARE_AMONG_OTHERS = 0.8, 0.65
+_AFFECT_MEMORY = ("expert_parallel_size", "dp_replicate_size", "sequence_parallel", "cpu_offload")
+_AFFECT_MEMORY += ("activation_checkpointing", "enable_compile", "use_flex_attention")
 
 
 def is_automatic(policy: PolicyConfig, config: PreTrainedConfig | None, *, gradient: bool) -> bool:
-    """Whether an accelerator's free memory decides the size of these micro-batches.
+    """Whether the size of these micro-batches is chosen from an accelerator's free memory.
 
-    It does not for a vision tower or recurrent state, whose memory the number of tokens in a row does not tell.
+    It is not if the recipe sets it, nor for a model with a vision tower or recurrent state, whose memory cannot be
+    estimated from the number of packed tokens.
     """
     cfg = policy.token_budget
     if cfg is None or cfg.train_mb_tokens or "train_micro_batch_size" in policy.model_fields_set:
@@ -40,8 +43,8 @@ def is_automatic(policy: PolicyConfig, config: PreTrainedConfig | None, *, gradi
 
 
 @dataclass
-class Chosen:
-    """The automatic sizes of a trainer and of the other models that it has made, which its checkpoints keep."""
+class SavedSizes:
+    """The micro-batch sizes chosen for a trainer and its colocated models, which are stored in its checkpoints."""
 
     device: str = ""
     tokens: dict[str, int] = field(default_factory=dict)
@@ -60,14 +63,17 @@ class Chosen:
 
 
 class Sizing:
-    """One model's budgets. `role` names it in messages and in `chosen`."""
+    """One model's micro-batch budgets, with and without a gradient. `role` names the model in messages and keys."""
 
-    def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote, role: str, chosen: Chosen) -> None:
+    def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote, role: str, chosen: SavedSizes) -> None:
         self._spec, self._workers, self._remote, self._role, self.chosen = spec, workers, remote, role, chosen
         self._budgets: dict[bool, Budget] = {}
 
     def budget(self, gradient: bool) -> Budget:
-        """It is chosen at its first use, when the run's other models are there and an engine has freed its cache."""
+        """Return the budget for passes with or without a gradient.
+
+        It is chosen at its first use, when the run's other models have been built and an engine has freed its cache.
+        """
         if gradient not in self._budgets:
             if not quirks.takes_flat_rows(self._spec.config):
                 self._budgets[gradient] = Budget(units=1)
@@ -78,7 +84,7 @@ class Sizing:
         return self._budgets[gradient]
 
     def retrying[T](self, attempt: Callable[[], T]) -> T:
-        """Call `attempt`, which plans with `budget`, until its micro-batches fit in memory."""
+        """Call `attempt`, which plans with `budget`, and halve that budget each time that it runs out of memory."""
         while True:
             try:
                 return attempt()
@@ -110,16 +116,14 @@ class Sizing:
         return tokens
 
     def _entry(self, gradient: bool) -> str:
-        """A size is kept under all that it depends on, so a resume that changes any of that sizes itself again."""
+        """The key of a saved size. It names the settings that affect memory, so changing one sizes the run again."""
         policy, layout = self._spec.policy, Layout.of(self._spec.policy, self._workers.size)
-        cfg = policy.parallelism
-        settings = [
-            name for name in ("activation_checkpointing", "sequence_parallel", "cpu_offload") if getattr(cfg, name)
-        ]
+        settings = [f"{name}={getattr(policy.parallelism, name)}" for name in _AFFECT_MEMORY]
         settings += ["megatron"] * policy.megatron_cfg.enabled
         return ", ".join([self._role, self._key(gradient), str(layout), f"precision {policy.precision}", *settings])
 
     def _key(self, gradient: bool) -> str:
+        """The recipe key with which the user sets this size."""
         policy = self._spec.policy
         if policy.token_budget is None:
             return "train_micro_batch_size" if gradient else "logprob_batch_size"

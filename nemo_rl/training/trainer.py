@@ -1,4 +1,4 @@
-"""The Trainer on the driver: it plans micro-batches, hands them to workers and reduces their sums."""
+"""The trainer on the driver. It plans micro-batches, hands them to the workers and adds up their results."""
 
 import logging
 import math
@@ -29,7 +29,7 @@ from nemo_rl.objectives.interface import Head, Loss, Reader, denominators
 from nemo_rl.training import layout, optimizer, shards
 from nemo_rl.training.packing import Budget, MicroBatch, plan
 from nemo_rl.training.registry import backend_of
-from nemo_rl.training.sizing import Chosen, Sizing
+from nemo_rl.training.sizing import SavedSizes, Sizing
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.work import Cost, Work
 
@@ -40,12 +40,12 @@ SAVE_TIMEOUT_S = 7200
 
 
 def training_extra(policy: PolicyConfig) -> str:
-    """The environment that the recipe's training workers need."""
+    """Return the package extra whose environment the recipe's training workers run in."""
     return backend_of(policy).extra
 
 
 def build_trainer(policy: PolicyConfig, workers: WorkerGroup, **settings: Any) -> "MeshTrainer":
-    """`settings` are those of `ModelSpec`."""
+    """Check the recipe against the model and build a trainer on `workers`. `settings` go to `ModelSpec`."""
     return MeshTrainer(_checked_spec(policy, workers, settings), workers)
 
 
@@ -62,6 +62,8 @@ def _checked_spec(policy: PolicyConfig, workers: WorkerGroup, settings: dict[str
 
 @dataclass(frozen=True)
 class _Weights:
+    """Implements `Weights` for a `MeshTrainer`."""
+
     trainer: "MeshTrainer"
     model: nn.Module | None
 
@@ -76,9 +78,11 @@ class _Weights:
 
 
 class MeshTrainer:
-    """Implements `Trainer`. Given another's `remote`, it is that model with its adapter switched off.
+    """Implements `Trainer` on a group of workers with any back end and parallel layout.
 
-    A model that another has made gets a `role` of its own, and the `chosen` sizes that the other's checkpoints keep.
+    Given another trainer's `remote`, it uses that trainer's workers with the LoRA adapter switched off, which is how
+    LoRA's reference model is made. A reference or colocated model has its own `role` in messages, and shares the
+    `chosen` micro-batch sizes with the trainer that made it, whose checkpoints store them.
     """
 
     def __init__(
@@ -87,7 +91,7 @@ class MeshTrainer:
         workers: WorkerGroup,
         remote: Remote | None = None,
         role: str = "model",
-        chosen: Chosen | None = None,
+        chosen: SavedSizes | None = None,
     ) -> None:
         self._spec, self.workers, self._policy = spec, workers, spec.policy
         self._layout = layout.Layout.of(spec.policy, workers.size)
@@ -96,7 +100,7 @@ class MeshTrainer:
         self.work = Work()
         self.guests: weakref.WeakSet[MeshTrainer] = weakref.WeakSet()  # other models, which are offloaded with this one
         self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
-        self._sizing = Sizing(spec, workers, self.remote, role, chosen or Chosen())
+        self._sizing = Sizing(spec, workers, self.remote, role, chosen or SavedSizes())
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batch.mask)))
@@ -123,19 +127,19 @@ class MeshTrainer:
         return parts
 
     def trace(self, batch: Batch, head: Head) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """(module, tokens of the batch, a fingerprint of its output at each) from every rank, in order of execution."""
+        """Yield (module name, token indices, a fingerprint of its output at each token), in order of execution."""
         for tokens, trace in self._by_micro_batch("trace", batch, head):
             yield from ((name, tokens[at], values) for name, at, values in trace)
 
     def _by_micro_batch(self, method: str, batch: Batch, *args: Any) -> Iterator[tuple[Tensor, Any]]:
-        """Each rank's result for each of its micro-batches but fillers, after where that one's tokens are."""
+        """Yield (token indices in `batch`, a rank's result) for every micro-batch that is not a dummy."""
         work, results = self._without_gradient(method, batch, *args)
         for micro, result in zip(chain(*work), chain(*results), strict=True):
             if micro.indices:
                 yield batch.token_indices(micro.indices), result
 
     def _without_gradient(self, method: str, batch: Batch, *args: Any) -> tuple[list[list[MicroBatch]], list[Any]]:
-        """Each rank's micro-batches, and what the workers' `method` made of them."""
+        """Call the workers' `method` on `batch`. Returns each rank's micro-batches and each rank's results."""
 
         def attempt() -> tuple[list[list[MicroBatch]], list[Any]]:
             work = self._plan(batch, batch.units(), gradient=False)
@@ -158,9 +162,12 @@ class MeshTrainer:
         return merge(steps)
 
     def backward(self, batch: Batch, loss: Loss) -> Metrics:
-        """Leave the batch's gradient on the workers, without a step."""
+        """Compute the batch's gradient and leave it on the workers, without an optimizer step.
+
+        Groups whose gradient is known to be zero get only a forward pass.
+        """
         groups = batch.samples["group"]
-        balances = bool(self._policy.megatron_cfg.balancing_weight(self._spec.config))  # a loss on every sample
+        balances = bool(self._policy.megatron_cfg.balancing_weight(self._spec.config))  # trains every sample
         moved = torch.isin(groups, groups[loss.needs_gradient(batch) | balances]).tolist()
         units: dict[bool, list[list[int]]] = {False: [], True: []}
         for unit in batch.units():
@@ -198,7 +205,7 @@ class MeshTrainer:
         totals: Counter[tuple[str, Any]] = Counter()
         for sums in self.remote.scatter("sums", [(*own, loss, counts) for own in zip(*plans, strict=True)]):
             totals.update(sums)
-        # A loss may add up terms with different denominators. Its first gives the weight among other batches.
+        # A loss may add up terms with different denominators. The first term's count weighs it against other batches.
         metrics: dict[str, Mean] = {}
         for (name, per), total in totals.items():
             mean = metrics.get(name, Mean(0.0, counts[per]))
@@ -206,7 +213,7 @@ class MeshTrainer:
         return dict(metrics)
 
     def _plan(self, batch: Batch, units: list[list[int]], *, gradient: bool) -> list[list[MicroBatch]]:
-        """Each worker's micro-batches."""
+        """Pack `units` into micro-batches, and return the list of them for each worker."""
         if self._spec.frozen:  # its routers choose for themselves
             batch = replace(batch, tokens={name: v for name, v in batch.tokens.items() if name != "routed_experts"})
         vocabulary = quirks.setting(self._spec.config, "vocab_size")
@@ -239,16 +246,16 @@ class MeshTrainer:
         return _Weights(self, self.remote.local.model if self.remote.local else None)
 
     def buckets(self, kind: TensorKind) -> Iterator[tuple[int, list[str]]]:
-        """(the rank that will return them, names) for each bucket. A tensor too large for one goes alone."""
+        """Yield (the rank that returns it, tensor names) for each bucket. An oversized tensor gets its own."""
         limit = self._policy.refit_buffer_size_gb * 2**30
-        seen: set[str] = set()  # a vision tower stands on every stage
+        seen: set[str] = set()  # several stages may list a tensor, such as a vision tower's
         for rank, sizes in enumerate(self.remote.call("sizes", kind)):
             for names in shards.bucketed({name: size for name, size in sizes.items() if name not in seen}, limit):
                 yield rank, names
             seen.update(sizes)
 
     def tensors(self, kind: TensorKind) -> Iterator[dict[str, Tensor]]:
-        """Whole tensors on the driver, a bucket at a time."""
+        """Gather the full tensors to the driver, one bucket at a time."""
         return (self.remote.call("gather", kind, names)[rank] for rank, names in self.buckets(kind))
 
     def export(self, folder: Path) -> None:

@@ -120,6 +120,7 @@ def test_a_resume_reuses_the_sizes_on_the_same_kind_of_device_alone(tiny_model, 
     assert "as in the checkpoint" in caplog.text
     assert resumed(sequence_packing={"train_mb_tokens": 77}) == ([77, 77], 77)
     assert resumed(precision="bfloat16")[0][0] < chosen[0][0]
+    assert resumed(dtensor_cfg={"enable_compile": False})[0][0] < chosen[0][0]
     assert resumed(device_type="cpu") == ([2048, 2048], 2048)
     gpu.kind = "A100, 40 GiB"
     assert (smaller := resumed())[0][0] < chosen[0][0] and smaller[1] < chosen[1]
@@ -127,6 +128,15 @@ def test_a_resume_reuses_the_sizes_on_the_same_kind_of_device_alone(tiny_model, 
     gpu.kind = "H100, 79 GiB"
     (tmp_path / "sizes.json").unlink()  # as in a checkpoint from a CPU, or from an older release
     assert resumed() == smaller
+
+
+@pytest.mark.parametrize("key", ["expert_parallel_size", "dp_replicate_size"])
+def test_a_size_is_not_reused_when_the_same_workers_shard_the_weights_differently(tiny_model, key):
+    def entry(**cfg):
+        spec = SimpleNamespace(policy=oracle.policy_config(tiny_model(), dtensor_cfg=cfg))
+        return sizing.Sizing(spec, SimpleNamespace(size=4), None, "model", sizing.SavedSizes())._entry(True)
+
+    assert entry(**{key: 2}) != entry()
 
 
 def test_a_cpus_checkpoint_has_no_sizes(tiny_model, tmp_path):
