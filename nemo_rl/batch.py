@@ -1,4 +1,4 @@
-"""Ragged samples: what algorithms, trainers and rollouts pass to each other. There is no padding."""
+"""The batch of variable-length samples that algorithms, trainers and rollouts pass to each other, with no padding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, but the host does not wait for a copy to an accelerator, nor for the work ahead of it."""
+    """Like `tensor.to(device)`, but a copy to an accelerator is asynchronous, so the host does not wait for it."""
     if device.type == "cpu" or not tensor.is_cpu:
         return tensor.to(device)
     # CUDA may wait for the stream before it copies from memory that is not pinned.
@@ -19,12 +19,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class Image:
-    """An image in a sample. It travels as its file, and becomes pixels on the worker that encodes it.
+    """An image in a sample. It is passed around as its encoded file, and decoded on the worker that needs its pixels.
 
     Attributes:
-        places: the positions of the tokens that stand for it.
+        places: the positions of its placeholder tokens in the sample.
         grid: those tokens' rows and columns, for a model whose positions have several axes.
-        process: from a file to the vision tower's arguments.
+        process: turns the file into the vision tower's arguments.
     """
 
     file: bytes = field(repr=False)
@@ -37,20 +37,20 @@ class Image:
 
     @property
     def spared(self) -> int:
-        """How many more tokens than rotary positions it takes: a grid takes as many as its longer side."""
+        """The number of its tokens minus the rotary positions that it takes, which is the longer side of its grid."""
         return len(self.places) - max(self.grid) if self.grid else 0
 
 
 @dataclass
 class Batch:
-    """Samples laid end to end.
+    """Samples of different lengths, with their tokens concatenated along one axis.
 
     Attributes:
         lengths: [samples] the number of tokens in each sample.
         tokens: [tokens, ...] fields, where entry i describes token i. `token_ids` and `token_loss_mask` are always
             there. A sample's first token is predicted from nothing, so its mask is false.
         samples: [samples, ...] fields. Samples with one `group` answer one prompt. Samples with one `unit` (a
-            preference pair) are adjacent, count as one in batch sizes, and are never parted.
+            preference pair) are adjacent, count as one in batch sizes, and are never split up.
         images: each sample's, in order. The list is empty if no sample has any.
     """
 
@@ -113,47 +113,47 @@ class Batch:
 
     @property
     def mask(self) -> Tensor:
-        """[tokens] true where a token is trained on."""
+        """A [tokens] mask that is true where a token is trained on."""
         return self.tokens["token_loss_mask"]
 
     @property
     def starts(self) -> Tensor:
-        """[samples] the index of each sample's first token."""
+        """The index of each sample's first token, as [samples]."""
         return self.lengths.cumsum(0) - self.lengths
 
     @property
     def trained(self) -> Tensor:
-        """[samples] the number of tokens that are trained on."""
-        seen = self.mask.int().cumsum_(0)  # `per_sample` would make several times this of a whole step's batch
+        """The number of tokens that are trained on in each sample, as [samples]."""
+        seen = self.mask.int().cumsum_(0)  # `per_sample` would allocate several times as much memory
         return seen[self.lengths.cumsum(0) - 1].long().diff(prepend=self.lengths.new_zeros(1))
 
     def rows(self, name: str) -> tuple[Tensor, ...]:
-        """A per-token field, cut into one tensor for each sample."""
+        """Split a per-token field into one tensor for each sample."""
         return self.tokens[name].split(self.lengths.tolist())
 
     def per_token(self, values: Tensor) -> Tensor:
-        """[samples] -> [tokens], by repeating."""
+        """Expand [samples] values to [tokens], by repeating each for its sample's tokens."""
         return values.repeat_interleave(self.lengths, dim=0, output_size=len(self.tokens["token_ids"]))
 
     def per_sample(self, values: Tensor) -> Tensor:
-        """[tokens] -> [samples], by summing over the tokens that are trained on."""
+        """Reduce [tokens] values to [samples], by summing over each sample's trained tokens."""
         owner = self.per_token(torch.arange(len(self), device=values.device))
         return values.new_zeros(len(self)).index_add(0, owner, values.where(self.mask, 0))
 
     def units(self) -> list[list[int]]:
-        """The sample indices of each unit, in order."""
+        """List the sample indices of each unit, in order."""
         sizes = self.samples["unit"].unique_consecutive(return_counts=True)[1]
         return [part.tolist() for part in torch.arange(len(self)).split(sizes.tolist())]
 
     def token_indices(self, indices: Sequence[int] | Tensor) -> Tensor:
-        """Where the tokens of the given samples stand in the per-token fields."""
+        """Return the indices of the given samples' tokens in the per-token fields."""
         indices = torch.as_tensor(indices, dtype=torch.long, device=self.lengths.device)
         lengths = self.lengths[indices]
         shift = (self.starts[indices] - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
         return shift + torch.arange(len(shift), device=shift.device)
 
     def select(self, indices: Sequence[int] | Tensor) -> "Batch":
-        """A copy of the given samples, in the given order."""
+        """Copy the given samples, in the given order, into a new batch."""
         indices = torch.as_tensor(indices, dtype=torch.long, device=self.lengths.device)
         where = self.token_indices(indices)
         return Batch(

@@ -43,7 +43,7 @@ EMBEDDING, MOMENTS = "model.embed_tokens.weight", ("exp_avg", "exp_avg_sq")
 
 
 def apply_pp(model: Any, mesh: Mesh, head: str, tied: bool) -> None:
-    """Keep this stage's modules. In a ModuleDict, a layer keeps its name. A tied embedding stays on every stage."""
+    """Drop the other stages' modules. A ModuleDict keeps the layers' names. A tied embedding stays on every stage."""
     body, count = model.model, len(model.model.layers)
     first, last = (count * stage // mesh.stages for stage in (mesh.stage, mesh.stage + 1))
     body.layers = nn.ModuleDict({str(index): body.layers[index] for index in range(first, last)})
@@ -99,7 +99,7 @@ class TitanWorker(Worker):
         self.tensors: dict[str, Any] = dict(model.requires_grad_(not spec.frozen).named_parameters())
         for tensor in self.tensors.values():
             real = nn.Parameter(torch.empty_like(tensor, device=rank.device), tensor.requires_grad)
-            torch.utils.swap_tensors(tensor, real)  # in place, so what is tied stays so
+            torch.utils.swap_tensors(tensor, real)  # in place, so that tied weights stay tied
         model.model.rotary_emb.to(rank.device)
         for name, whole in InitialWeights(spec).read(self.tensors):
             fill(self.tensors[name], whole)
@@ -163,7 +163,8 @@ class TitanWorker(Worker):
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type: str | None) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Keeps what `torch.compile` builds from one run to the next."""
+"""Keeps the code that `torch.compile` builds in a cache folder that lasts from one run to the next."""
 
 import os
 

@@ -1,1 +1,1 @@
-"""What is particular to a model: loading its config, its quirks, and attention over our token layout."""
+"""Everything that depends on the model: loading its config and weights, its quirks, LoRA and image inputs."""

@@ -1,4 +1,4 @@
-"""Calls `torch.compile` so that one graph serves rows of every length."""
+"""Calls `torch.compile` so that one graph serves packed sequences of every length."""
 
 from collections.abc import Callable
 from functools import cache
@@ -32,14 +32,14 @@ def run_compiled(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def of_any_length(tensor: Tensor, dim: int) -> Tensor:
-    """The tensor as an input of compiled code, which must not depend on the size of `dim`, or compiling raises."""
+    """Prepare an input of compiled code whose size along `dim` is dynamic. Compiling raises if it fixes that size."""
     plain: Any = _Plain.apply(tensor)
     torch._dynamo.mark_dynamic(plain, dim)
     return plain
 
 
 class _Plain(torch.autograd.Function):
-    """The identity. It drops what else a graph would be specialised to: odd strides, and being a view of something."""
+    """The identity, but the result has standard strides and is not a view. Dynamo would specialise on either."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fetches a model's files from the Hugging Face Hub by name, as transformers does. A mirror may not list them."""
+"""Fetches a model's files from the Hugging Face Hub by name, as transformers does, since a mirror may not list them."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -21,9 +21,9 @@ _COMPANIONS = (
 
 
 def download(name: str, *, weights: bool) -> Path:
-    """The folder in the Hub's cache that holds the model's config, and with `weights` any safetensors that it has.
+    """Download a model's config, and with `weights` its safetensors, and return their folder in the Hub's cache.
 
-    If the Hub does not answer, the cache alone is used.
+    If the Hub does not answer, only the files that are already cached are used.
     """
     unreachable = _why_unreachable(name)
 
@@ -54,7 +54,7 @@ def download(name: str, *, weights: bool) -> Path:
 
 
 def _why_unreachable(name: str) -> Exception | None:
-    """Ask once, with a deadline, since a download retries for long before it gives up."""
+    """Probe the Hub once with a timeout and return any error, since a download would retry for a long time."""
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_TIMEOUT_S)
     except errors.HFValidationError:

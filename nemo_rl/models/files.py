@@ -1,6 +1,7 @@
 """Reads and writes a Hugging Face model's weights one tensor at a time, so that no process holds them all.
 
-Some models are stored in another form than they run in (experts one by one, say). transformers' conversions translate.
+Some models store their weights in another form than they run in, such as a tensor for each expert. transformers' own
+conversion rules translate between the two.
 """
 
 import copy
@@ -29,18 +30,18 @@ _INDEX = "model.safetensors.index.json"
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
-    """The parameters and buffers that a saved model holds. A tied one stands once, under its first name."""
+    """Return the parameters and buffers that a saved model holds. A tied one appears once, under its first name."""
     names = model.state_dict().keys()
     return {name: tensor for name, tensor in [*model.named_parameters(), *model.named_buffers()] if name in names}
 
 
 def read_weights(folder: Path, model: Any, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-    """The tensors with these `state_dict` names that the folder holds. `model` may be on the meta device."""
+    """Yield those tensors of the folder that have these `state_dict` names. `model` may be on the meta device."""
     return _converted(model, {key: partial(_read, file, key) for key, file in _stored(folder).items()}, names)
 
 
 def as_loaded(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of `as_stored`."""
+    """Convert tensors from their stored names and form to those of `state_dict`. It is the inverse of `as_stored`."""
     return dict(_converted(model, {key: tensor.detach for key, tensor in tensors.items()}, model.state_dict().keys()))
 
 
@@ -70,7 +71,7 @@ def _converted(
 
 
 def _stored(folder: Path) -> dict[str, Path]:
-    """The file that holds each stored tensor."""
+    """Map the name of each stored tensor to the file that holds it."""
     file = folder / _INDEX
     try:
         names = set(json.loads(file.read_text())["weight_map"].values()) if file.exists() else {"model.safetensors"}
@@ -89,7 +90,7 @@ def _read(file: Path, key: str) -> Tensor:
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Under the names, and in the form, that the model's published files have. Engines know no others."""
+    """Convert tensors to the names and form of the model's published files, which is what engines load."""
     stored = revert_weight_conversion(model, tensors)
     if model.config.model_type != "gemma3":
         return stored

@@ -1,4 +1,4 @@
-"""Top-k and top-p, defined once for the sampler and the trainer."""
+"""Top-k and top-p filtering, defined once for both the sampler and the trainer."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,10 @@ _USUALLY_ENOUGH = 1024
 
 
 def cutoff(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
-    """[rows, vocabulary] fp32 logits, after temperature -> [rows, 1] the smallest logit that is kept.
+    """Return the [rows, 1] smallest logit that is kept, from [rows, vocabulary] fp32 logits after temperature.
 
-    Top-k comes first; top-p then keeps the fewest of the rest whose probability reaches `top_p`. Ties are all kept.
+    Top-k is applied first. Top-p then keeps the fewest remaining tokens whose probability reaches `top_p`. Ties are all
+    kept.
     """
     size = logits.shape[-1]
     looks = logits.is_cpu and not top_k  # elsewhere, finding out whether those were enough would make the host wait

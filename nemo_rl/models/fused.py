@@ -1,4 +1,4 @@
-"""Llama's norm, gate and rotation on a CPU, each as one kernel where torch would make several passes over memory."""
+"""RMSNorm, SwiGLU and RoPE as fused C kernels for a CPU, where torch would make several passes over memory."""
 
 from functools import partial
 from typing import Any
@@ -9,12 +9,13 @@ from torch import Tensor
 from nemo_rl.models import native
 from nemo_rl.models.linear import derivable
 
-# A narrower layer is a toy's, which gains nothing and keeps transformers' own rounding.
+# Only toy models have narrower layers. They would gain nothing, so they keep transformers' own code and rounding.
 NARROWEST = 128
 _SUMMED_ROWS = 32
 
 
 def fits(x: Tensor, *others: Tensor) -> bool:
+    """Whether the RMSNorm and SwiGLU kernels take these tensors."""
     return x.shape[-1] >= NARROWEST and x.shape[-1] % native.WIDEST == 0 and native.takes(x, *others)
 
 
@@ -24,6 +25,7 @@ def _run(function: Any, kernel: Any, *inputs: Tensor) -> Tensor:
 
 
 def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Compute RMSNorm over the last dimension."""
     return _run(partial(_Norm.apply, float(epsilon)), partial(_norm, float(epsilon)), x, weight)
 
 
@@ -50,7 +52,7 @@ class _Norm(torch.autograd.Function):
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) × up, of one shape."""
+    """Compute SwiGLU's `silu(gate) * up`, for two tensors of the same shape."""
     return _run(_Gated.apply, _gated, gate, up)
 
 
@@ -74,12 +76,13 @@ class _Gated(torch.autograd.Function):
 
 
 def rotates(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    """For [batch, heads, tokens, size] x."""
+    """Whether the RoPE kernel takes `x`, which is [batch, heads, tokens, size]."""
     whole = x.dim() == 4 and cos.shape == sin.shape == (len(x), *x.shape[2:])
     return whole and x.shape[3] % (2 * native.WIDEST) == 0 and not cos.requires_grad and native.takes(x, cos, sin)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply RoPE to [batch, heads, tokens, size] `x`, with [batch, tokens, size] `cos` and `sin`."""
     by_token: Any = (_Rotate.apply if torch.is_grad_enabled() else _rotate)(x.transpose(1, 2), cos, sin)
     return by_token.transpose(1, 2)
 

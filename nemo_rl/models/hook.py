@@ -1,7 +1,8 @@
-"""The one place where our code enters a Hugging Face model, so that no model code is forked.
+"""Hooks our attention into Hugging Face models, so that no model code has to be forked.
 
-A model built with `attn_implementation=ATTENTION` and called with `attender=...` hands every attention layer's
-queries, keys and values to that attender: the trainer's flat row, or the engine's KV cache.
+A model that is built with `attn_implementation=ATTENTION` and called with `attender=...` hands every attention layer's
+queries, keys and values to that attender. The trainer's attender works on a packed sequence, and the engine's on its KV
+cache.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ ATTENTION = "nemo_rl"
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One layer's attention. A query sees keys up to `window - 1` positions back; scores are capped at `softcap`."""
+    """One layer's attention. A query sees keys up to `window - 1` positions back, and `softcap` caps the scores."""
 
     layer: int
     scale: float
@@ -28,11 +29,17 @@ class AttentionSpec:
 
 
 class Attender(Protocol):
-    """Knows who attends to whom. Not a dataclass or container: FSDP rebuilds those when it casts a layer's inputs."""
+    """Computes attention for a model's layers, and so decides which tokens see which.
+
+    It must not be a dataclass or a container, because FSDP rebuilds those when it casts a layer's inputs.
+    """
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """[batch, heads, tokens, dim] queries and [batch, kv_heads, tokens, dim] keys and values, after rotation,
-        to [batch, tokens, heads, dim]."""
+        """Return the [batch, tokens, heads, dim] output of attention.
+
+        Queries are [batch, heads, tokens, dim], and keys and values are [batch, kv_heads, tokens, dim]. RoPE has
+        already been applied.
+        """
         ...
 
 
@@ -48,12 +55,12 @@ def _window(module: Any, kwargs: dict[str, Any]) -> int | None:
 
 
 def spec_of(module: Any) -> AttentionSpec:
-    """The attention of a Hugging Face layer that has no soft cap, for a model that stands in for it."""
+    """Read the settings of a Hugging Face attention module, for another library's layer. It ignores any soft cap."""
     return AttentionSpec(module.layer_idx, module.scaling, _window(module, {}))
 
 
 class _PlainCausal:
-    """For a call with no attender: unpadded rows whose queries are the last of the keys, as with a cache."""
+    """Causal attention for a call with no attender. Rows have no padding, and the queries are the last of the keys."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         if spec.softcap:
@@ -76,7 +83,7 @@ def _attention(
 
 
 def hook_recurrent_layers(model: nn.Module) -> None:
-    """Have linear-attention layers, which no attention function reaches, run through the attender's `per_sample`."""
+    """Route linear-attention layers, which call no attention function, through the attender's `per_sample`."""
     for name, module in model.named_modules():
         if name.endswith(".linear_attn"):
             module.forward = partial(_recurrent, module.forward)

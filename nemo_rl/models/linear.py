@@ -1,4 +1,4 @@
-"""A linear layer that keeps less for its backward pass, and adds its weight's gradient in place."""
+"""A linear layer that saves less for its backward pass than torch's, and accumulates its weight's gradient in place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,17 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.models.native import dense
 from nemo_rl.models.products import add_outer, product
 
 
 def derivable(tensor: Tensor, derive: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """Tell linear layers that `tensor` is `derive(*sources)`. They then keep the sources, which are kept anyway."""
+    """Mark `tensor` as equal to `derive(*sources)`, so that a linear layer recomputes it in the backward pass.
+
+    The layer then saves the sources in its place, which costs nothing if their own backward pass saves them too.
+    """
     vars(tensor)["derivation"] = tensor._version, derive, [source.detach() for source in sources]
     return tensor
 
 
 def running_gradient(weight: Tensor) -> Tensor | None:
-    """The gradient that earlier micro-batches left, if a backward pass may add to it and return none of its own."""
+    """Return `weight.grad` if a backward pass may add to it directly. Hooks, such as FSDP's, rule that out."""
     plain = type(weight) is nn.Parameter and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
     return weight.grad if plain else None
 
@@ -28,13 +32,13 @@ class _Linear(torch.autograd.Function):
         if version != x._version:
             ctx.derive, sources = lambda x: x, [x]
         ctx.save_for_backward(weight, *(sources if weight.requires_grad else ()))
-        ctx.weight = weight  # the parameter itself: under activation checkpointing, the saved one is a stand-in
+        ctx.weight = weight  # the parameter itself: under activation checkpointing, the saved one is an alias
         return product(x, weight, bias).detach()  # with a bias it is a view, which could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         weight, *sources = ctx.saved_tensors
-        grad = grads[0].reshape(-1, len(weight)).contiguous()
+        grad = dense(grads[0]).view(-1, len(weight))
         for_x, for_weight, for_bias = ctx.needs_input_grad
         grad_weight = None
         if for_weight:
@@ -48,7 +52,7 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The same as `torch.nn.functional.linear`."""
+    """Compute the same as `torch.nn.functional.linear`."""
     if torch.compiler.is_compiling():
         return nn.functional.linear(x, weight, bias)
     if not torch.is_grad_enabled():

@@ -1,4 +1,4 @@
-"""Finds a model on disk or on the Hub, and reads its config."""
+"""Finds a model on disk or on the Hub, reads its config, and builds its Hugging Face modules."""
 
 import copy
 from pathlib import Path
@@ -29,7 +29,7 @@ from nemo_rl.models.vision import hook_images
 
 
 def model_folder(name: str, *, weights: bool = True) -> Path:
-    """The local folder of a model, downloaded if need be."""
+    """Return the local folder of a model, after downloading it if `name` is a Hub name."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = download(name, weights=weights)
@@ -43,7 +43,7 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
 
 
 def load_config(policy: PolicyConfig) -> PreTrainedConfig:
-    """The model's config, with the recipe's overrides. No weights are fetched."""
+    """Load the model's config and apply the recipe's overrides. No weights are fetched."""
     folder = model_folder(policy.model_name, weights=False)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -54,15 +54,15 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         raise UserError(f"policy.model_name={policy.model_name}: transformers refuses its config: {reason}") from error
-    sighted = config.model_type in VISION_FAMILIES and getattr(config, "vision_config", None)
-    if policy.is_vlm and not sighted:
+    has_tower = config.model_type in VISION_FAMILIES and getattr(config, "vision_config", None)
+    if policy.is_vlm and not has_tower:
         raise UserError(
             f"policy.is_vlm=true, but policy.model_name={policy.model_name} is a `{config.model_type}`; "
             f"images need a model with a vision tower, of the type {', '.join(VISION_FAMILIES)}"
         )
     vars(config).pop("is_vlm", None)
     vars(config).update({"is_vlm": True} if policy.is_vlm else {})
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not sighted:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_tower:
         raise UserError(
             f"policy.model_name={policy.model_name} is a `{config.model_type}`, not a causal language model"
         )
@@ -84,7 +84,7 @@ def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str = "p
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """What `policy.precision` means on a device."""
+    """Return the dtype that `policy.precision` means on a device. `auto` is bf16 on an accelerator that has it."""
     checks: Any = torch.get_device_module(device)
     options = {"including_emulation": False} if device.type == "cuda" else {}
     native_bf16 = device.type != "cpu" and checks.is_bf16_supported(**options)
@@ -92,7 +92,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head: bool = False) -> Any:
-    """The Hugging Face model in fp32, with `attention` in its language model."""
+    """Build the Hugging Face model in fp32, with the implementation `attention` in its language model."""
     config, auto_class, attentions = copy.deepcopy(config), AutoModelForCausalLM, attention
     if scalar_head:
         config.num_labels, auto_class = 1, AutoModelForSequenceClassification
@@ -106,19 +106,22 @@ def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head:
 
 
 def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
-    """The model with fp32 parameters on the meta device and real buffers, for a language head or a scalar one."""
+    """Build the model with fp32 parameters on the meta device and real buffers.
+
+    With `scalar_head` it is a reward or value model, whose head is `score`.
+    """
     if scalar_head and takes_images(config):
         raise UserError("policy.is_vlm=true, but reward and value models take no images; set it to false")
     if scalar_head and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise UserError(f"transformers has no scalar head for `{config.model_type}`; choose another policy.model_name")
     with init_empty_weights(include_buffers=False), no_init_weights():
         model = instantiate(config, ATTENTION if takes_flat_rows(config) else None, scalar_head=scalar_head)
-    model.tie_weights()  # moving to the meta device parted them
+    model.tie_weights()  # moving to the meta device untied them
     return model.eval()  # never dropout: it would make the result depend on the layout
 
 
 def decoder(model: Any) -> Any:
-    """The language model without its head: token ids in, hidden states out."""
+    """Return the language model without its head, which maps token ids to hidden states."""
     found = model.get_decoder()
     if found is model or not isinstance(found, PreTrainedModel):  # transformers guesses it from names
         found = next(child for child in model.children() if isinstance(child, PreTrainedModel))
@@ -126,12 +129,12 @@ def decoder(model: Any) -> Any:
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
-    """The language model's stack of layers, whatever it is called."""
+    """Return the language model's list of decoder layers, whatever its attribute is called."""
     return max((module for module in decoder(model).modules() if isinstance(module, nn.ModuleList)), key=len)
 
 
 def decoder_blocks(model: Any) -> dict[str, nn.Module]:
-    """The embedding, each layer's blocks and norms, and the last norm, by name."""
+    """Return by name the embedding, each layer's attention, MLP and norms, and the final norm."""
     blocks = {module for layer in decoder_layers(model) for module in layer.children()}
     blocks |= {module for module in decoder(model).children() if any(True for _ in module.parameters())}
     return {name: module for name, module in model.named_modules() if module in blocks}

@@ -1,4 +1,4 @@
-"""Matrix products, each by the fastest kernel for its shape. Only large fp32 weights on an x86 CPU have a choice."""
+"""Matrix multiplication by the fastest kernel for each shape. Only large fp32 weights on an x86 CPU have a choice."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -18,17 +18,17 @@ FEW_ROWS = range(3, 65)
 _TILE_ROWS = 6
 # With a shorter side, splitting the operands into bf16 terms costs more than AMX saves.
 SHORTEST_AMX_SIDE = 65
-# The AMX kernel splits its right operand while it waits, and its left one while it multiplies. So with fewer rows than
-# this, the weight goes on the left.
+# The AMX kernel splits its right operand up front, but overlaps the splitting of its left one with the arithmetic. So
+# with fewer rows than this, the weight goes on the left.
 _AMX_FEW_ROWS = 256
 
 
-def _has_choice(weight: Tensor, *others: Tensor) -> bool:
+def _suits_own_kernels(weight: Tensor, *others: Tensor) -> bool:
     return weight.numel() >= SMALLEST_WEIGHT and len(weight) >= _TILE_ROWS and native.takes(weight, *others)
 
 
 def _operands(a: Tensor, b: Tensor, c: Tensor) -> tuple[list[int], int, int, int]:
-    """What the kernels take for c[m, n] = a[m, k] · b[k, n]: each matrix's address and strides, then m, n and k."""
+    """Return a kernel's arguments for c[m, n] = a[m, k] · b[k, n]: the addresses and strides, then m, n and k."""
     (m, k), n = a.shape, c.shape[1]
     assert b.shape == (k, n) and len(c) == m >= _TILE_ROWS, (a.shape, b.shape, c.shape)
     return [number for x in (a, b, c) for number in (x.data_ptr(), *x.stride())], m, n, k
@@ -67,8 +67,8 @@ def amx_works() -> bool:
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, for use outside autograd."""
-    if _has_choice(weight, x) and x.shape[-1] == weight.shape[1]:
+    """Compute `torch.nn.functional.linear` outside autograd."""
+    if _suits_own_kernels(weight, x) and x.shape[-1] == weight.shape[1]:
         rows = x.reshape(-1, x.shape[-1])
         few = len(rows) in FEW_ROWS and weight.is_contiguous()
         if few or (ALL_SHAPES and len(rows) >= _TILE_ROWS) or _suits_amx(rows, weight):
@@ -82,10 +82,10 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_outer(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add [tokens, a]ᵀ · [tokens, b] to the [a, b] `total`, without a second tensor of its size."""
-    if ALL_SHAPES and _has_choice(total, left, right):
+    """Add `left.T @ right` to the [a, b] `total` in place, for [tokens, a] and [tokens, b], with no full temporary."""
+    if ALL_SHAPES and _suits_own_kernels(total, left, right):
         _multiply(left.T, right, total, add=True)
-    elif _has_choice(total, left, right) and _suits_amx(total, left, right):
+    elif _suits_own_kernels(total, left, right) and _suits_amx(total, left, right):
         _multiply_on_amx(left.T, right, total, add=True)
     elif total.dtype == left.dtype:
         total.addmm_(left.T, right)

@@ -1,4 +1,4 @@
-"""What is particular to a model, read from its config, and what is done about it."""
+"""Reads from a model's config the features that need special treatment, such as soft caps or tied embeddings."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -12,7 +12,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _HOOKED_RECURRENT = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 # They take a custom attention function, but need more of it than `AttentionSpec` says: sinks or a mask.
 _OWN_ATTENTION = {"gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash", "deepseek_v4", "hy_v4", "doge"}
-# These say that they take one, but their layers drop the arguments that would carry the attender.
+# These declare that they take a custom attention function, but their layers do not pass the attender on.
 _OWN_ATTENTION |= {"moshi", "nemotron"}
 _QK_NORMS = ("qwen3", "gemma3", "gemma4")
 VISION_FAMILIES = ("gemma3", "gemma4", "idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
@@ -20,42 +20,42 @@ VISION_FAMILIES += ("qwen3_vl_moe", "qwen3_5_moe")
 
 
 def text_config(config: PreTrainedConfig) -> Any:
-    """The language model's part of a config."""
+    """Return the language model's part of a config."""
     return config.get_text_config(decoder=True)
 
 
 def setting(config: PreTrainedConfig, *names: str) -> Any:
-    """The first of these settings that the language model has and switches on, or None."""
+    """Return the first of these settings of the language model that has a truthy value, or None."""
     text = text_config(config)
     values = text.to_dict()  # not attributes: transformers refuses to read one that differs between layers
     return next(filter(None, (values.get(text.attribute_map.get(name, name)) for name in names)), None)
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
-    """`load_config` notes `policy.is_vlm` in the config, which is all that workers and checkpoints know of a model."""
+    """Whether the run uses images. `load_config` records `policy.is_vlm` in the config, for workers and checkpoints."""
     return getattr(config, "is_vlm", False)
 
 
 def model_class(config: PreTrainedConfig) -> Any:
-    """The class with a language head. Qwen3.5 has one with its vision tower, and one without."""
+    """Return the model's class with a language head. Qwen3.5 has one with its vision tower, and one without."""
     whole = takes_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
     return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if whole else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
 
 
 def looks_ahead(config: PreTrainedConfig) -> Literal["always", "in windows"] | None:
-    """In which layers an image's tokens also see the later ones of that image."""
+    """Say in which layers an image's tokens attend both ways: all, those with a sliding window, or none."""
     if config.model_type == "gemma3":
         return "always"
     return "in windows" if setting(config, "use_bidirectional_attention") == "vision" else None
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
-    """`ATTENTION` where our hook can stand in for the model's attention, else None for transformers' own choice."""
+    """Return `ATTENTION` if our hook can replace the model's attention, or None to let transformers choose."""
     return ATTENTION if only_attends(config) else None
 
 
 def only_attends(config: PreTrainedConfig) -> bool:
-    """Whether tokens meet only in attention layers that our hook reaches, so that a KV cache is all the state."""
+    """Whether tokens interact only in attention layers that our hook reaches, so that a KV cache is the only state."""
     kind = model_class(config)
     return (
         kind._supports_attention_backend
@@ -71,13 +71,13 @@ def takes_flat_rows(config: PreTrainedConfig) -> bool:
 
 
 def heads(config: PreTrainedConfig) -> tuple[int, int]:
-    """The numbers of query heads and of key-value heads."""
+    """Return the numbers of query heads and of key-value heads."""
     query = setting(config, "num_attention_heads") or 1
     return query, setting(config, "num_key_value_heads") or query
 
 
 def experts(config: PreTrainedConfig) -> int:
-    """The number of routed experts in a layer; 0 for a dense model."""
+    """Return the number of routed experts in a layer, which is 0 for a dense model."""
     return setting(config, "num_experts", "num_local_experts", "n_routed_experts") or 0
 
 
@@ -90,7 +90,7 @@ def has_qk_norms(config: PreTrainedConfig) -> bool:
 
 
 def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
-    """The factor and the soft cap that the model applies to its head's output, in that order."""
+    """Return the scale factor and the soft cap that the model applies to its logits, in that order."""
     text = text_config(config)
     factor = setting(config, "logit_scale", "lm_head_multiplier") or 1.0
     scaling = getattr(text, "logits_scaling", None) or setting(config, "logits_mup_width_multiplier") or 1.0
@@ -99,7 +99,7 @@ def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
 
 
 def fixed_rope_limit(config: PreTrainedConfig) -> int | None:
-    """The length past which the model's rotary frequencies depend on the input, if there is one."""
+    """Return the length past which the model's rotary frequencies depend on the input, if there is one."""
     rope, longest = setting(config, "rope_parameters") or {}, setting(config, "max_position_embeddings")
     for kind in [rope, *(value for value in rope.values() if isinstance(value, dict))]:  # or one for each layer type
         if kind.get("rope_type") == "longrope":
@@ -110,7 +110,7 @@ def fixed_rope_limit(config: PreTrainedConfig) -> int | None:
 
 
 def engine_reads_files(config: PreTrainedConfig) -> bool:
-    """Whether an engine that started from dummy weights might keep one that no refit replaces."""
+    """Whether an engine must load the model's files, because a refit would not replace all of its dummy weights."""
     return text_config(config).model_type.startswith("gemma")
 
 
@@ -120,7 +120,7 @@ def _window(config: PreTrainedConfig) -> int | None:
 
 
 def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterator[str]:
-    """One line for each quirk that the model has, with its treatment."""
+    """Yield one line for each quirk that the model has, which says how it is handled."""
     factor, cap = logit_transform(config)
     if is_tied(config):
         yield "tied embeddings: one tensor; across pipeline stages, two with summed gradients"

@@ -1,4 +1,4 @@
-"""The configs of the bundled recipes' models, for estimates and rehearsals when the Hub is away."""
+"""Bundled configs of the recipes' models, for memory estimates and rehearsals when the Hub cannot be reached."""
 
 import json
 import tempfile
@@ -15,12 +15,12 @@ from nemo_rl.models.loading import load_config
 
 @cache
 def bundled() -> dict[str, dict[str, Any]]:
-    """By Hub name."""
+    """Return the bundled configs by Hub name."""
     return yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
 
 
 def stand_in(policy: PolicyConfig) -> PreTrainedConfig | None:
-    """What `load_config` would give, as far as shapes go. None for a model that is not bundled."""
+    """Return a config with the same shapes as `load_config` would give, or None if the model is not bundled."""
     if policy.model_name not in bundled() or Path(policy.model_name).is_dir():
         return None
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,7 @@
-"""How images enter a language model: a tower's features take the place of some tokens' embeddings.
+"""Feeds images to a language model, by replacing placeholder tokens' embeddings with the vision tower's features.
 
-transformers does this for whole padded samples. Here it is done for any part of a flat row, so the model's own
-`get_image_features` and its decoder are called, and what stands between them is not.
+transformers does this for whole padded samples. Here it is done for any part of a packed sequence, so we call the
+model's `get_image_features` and its decoder directly, and skip its code between them.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from nemo_rl.models.quirks import looks_ahead
 
 
 def towers(model: Any) -> dict[str, nn.Module]:
-    """The modules that turn pixels into embeddings: the tower, and whatever projects its output."""
+    """Return by name the modules that turn pixels into embeddings: the vision tower and any projection after it."""
     beside = dict(model.model.named_children())
     return {
         name: module for name, module in beside.items() if module is not model.get_decoder() and "audio" not in name
@@ -28,7 +28,10 @@ def towers(model: Any) -> dict[str, nn.Module]:
 
 
 def rotary_positions(length: int, images: Sequence[Image]) -> Tensor:
-    """One sample's [3, length] positions in time, height and width (Wang et al., 2024), or 3 × the plain ones."""
+    """Return one sample's [3, length] M-RoPE positions in time, height and width (Wang et al., 2024).
+
+    Without an image on a grid, all three are the plain positions.
+    """
     positions = torch.arange(length).repeat(3, 1)
     for image in images:
         if image.grid:
@@ -41,17 +44,17 @@ def rotary_positions(length: int, images: Sequence[Image]) -> Tensor:
 
 
 def _runs(offsets: Iterable[int]) -> list[range]:
-    """Ascending offsets as stretches of adjacent ones."""
+    """Group ascending offsets into ranges of consecutive ones."""
     stretches = (list(run) for _, run in itertools.groupby(enumerate(offsets), lambda pair: pair[1] - pair[0]))
     return [range(run[0][1], run[-1][1] + 1) for run in stretches]
 
 
 class Scene:
-    """The images of a row of `ids`. A model that `hook_images` has prepared takes one as its `scene` argument.
+    """The images of a packed sequence, as an input for a model that `hook_images` has prepared.
 
     Args:
-        ids: [row] token ids.
-        samples: for each sample, its images and the row offset of each of its tokens. Samples may share offsets.
+        ids: the sequence's token ids.
+        samples: for each sample, its images and its tokens' offsets in the sequence. Samples may share offsets.
         held: the offsets that this rank attends from; by default, all.
         embedded: those of `held` whose embeddings it has, which are fewer under sequence parallelism.
     """
@@ -73,15 +76,15 @@ class Scene:
             self._positions[:, offsets] = rotary_positions(len(offsets), images).to(ids.device)
             on_grids |= any(image.grid for image in images)
         self.positions = {"position_ids": self._positions[:, None, self._held]} if on_grids else {}
-        """The decoder's argument, if it is not the usual one."""
+        """The decoder's `position_ids` argument under M-RoPE. It is empty for a model with plain positions."""
 
     def ahead(self, config: PreTrainedConfig) -> list[Reach]:
-        """What this model's attention adds to the causal one: within each image, or each of its tiles."""
+        """Return the spans that make attention bidirectional within each image or tile, if the model has that."""
         layers = looks_ahead(config)
         return [Reach(span, span, layers) for offsets in self._placed for span in _runs(offsets)] if layers else []
 
     def inputs(self, model: Any) -> dict[str, Any]:
-        """The decoder's arguments. Only the images of which this rank has a token are encoded, each once."""
+        """Compute the decoder's arguments. Only the images of which this rank has a token are encoded, each once."""
         decoder, ids = model.get_decoder(), self._ids.clone()
         ids[[offset for offsets in self._placed for offset in offsets]] = decoder.config.pad_token_id or 0
         ids = ids[None, self._held]
@@ -108,7 +111,7 @@ class Scene:
 
 
 def _encode(model: Any, images: Iterable[Image], device: torch.device) -> dict[bytes, Tensor]:
-    """Each file's [depths, tokens, hidden] features. Those of one shape go through the tower together."""
+    """Compute each image file's [depths, tokens, hidden] features. Images of one shape are batched together."""
     alike: dict[object, list[tuple[Image, dict[str, Tensor]]]] = {}
     for image in {image.file: image for image in images}.values():
         pixels = image.pixels()
@@ -130,7 +133,7 @@ def _encode(model: Any, images: Iterable[Image], device: torch.device) -> dict[b
 
 
 def hook_images(model: Any) -> None:
-    """Let the model, and its decoder alone, take a `scene`. The tower then runs within FSDP's hooks on the model."""
+    """Let the model, or its decoder alone, take a `scene` argument. The tower then runs inside FSDP's hooks."""
     model.get_decoder().register_forward_pre_hook(partial(_enter, model), with_kwargs=True)
     if model.config.model_type == "gemma4":  # it would embed a placeholder that was sampled as the padding token
         model.model.get_placeholder_mask = lambda ids, _: (torch.zeros_like(ids, dtype=torch.bool),) * 3

@@ -1,1 +1,1 @@
-"""Losses and advantage estimators: pure tensor functions that know nothing of ranks or micro-batches."""
+"""Losses and advantage estimators. They are pure functions of tensors, and know nothing of ranks or micro-batches."""

@@ -1,4 +1,4 @@
-"""From rewards to what the policy learns from: advantages for each sample or token, or pairs."""
+"""Turns rewards into what a policy learns from: advantages for each sample or token, or preference pairs."""
 
 import torch
 from torch import Tensor
@@ -13,13 +13,13 @@ SMALLEST_SPREAD = 0.01
 
 
 def group_advantages(rewards: Tensor, group: Tensor, *, leave_one_out: bool, normalize: bool) -> Tensor:
-    """Each reward less its group's mean, over the group's standard deviation.
+    """Compute GRPO's advantages: each reward minus its group's mean, divided by the group's standard deviation.
 
     Args:
         rewards: [samples] NaN marks a failed score, which enters no statistic and gets advantage 0.
         group: [samples] any integer ids, in any order.
         leave_one_out: leave each sample out of its own mean and standard deviation.
-        normalize: divide by the standard deviation (n - 1), unless that is next to nothing.
+        normalize: divide by the sample standard deviation (with n - 1), unless that is almost zero.
 
     Returns:
         [samples] fp32. A group whose scored rewards are all equal gets exact zeros.
@@ -50,7 +50,7 @@ def group_advantages(rewards: Tensor, group: Tensor, *, leave_one_out: bool, nor
 
 
 def whiten(values: Tensor, batch: Batch) -> Tensor:
-    """[tokens] with mean 0 and standard deviation 1 over the batch's trained tokens, and 0 for the others."""
+    """Normalise [tokens] values to mean 0 and standard deviation 1 over the trained tokens. The others become 0."""
     trained = values[batch.mask].double()
     centred = (trained - trained[:1]) - (trained - trained[:1]).mean()  # equal values come to exactly zero
     deviation = centred.std() if len(centred) > 1 else 0.0
@@ -58,17 +58,18 @@ def whiten(values: Tensor, batch: Batch) -> Tensor:
 
 
 def token_rewards(batch: Batch, rewards: Tensor) -> Tensor:
-    """[samples] -> [tokens], with each reward on its sample's last trained token."""
+    """Spread [samples] rewards to [tokens], with each on its sample's last trained token and 0 elsewhere."""
     seen = batch.mask.cumsum(0)
     last = batch.mask & (seen == batch.per_token(seen[batch.starts + batch.lengths - 1]))
     return batch.per_token(rewards.float()).where(last, 0)
 
 
 def gae(batch: Batch, rewards: Tensor, values: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
-    """Generalised advantage estimation (Schulman et al., 2016) over each sample's trained tokens.
+    """Compute generalised advantage estimates (Schulman et al., 2016) over each sample's trained tokens.
 
-    `rewards`, `values` and the result are [tokens]; `lam` may be [samples]. An observation between two turns takes no
-    time. With values of zero and `lam` 1, the result is the discounted return.
+    `rewards`, `values` and the result are [tokens], and `lam` may be [samples]. Untrained tokens, such as an
+    observation between two turns, are not time steps. With values of zero and `lam=1`, the result is the discounted
+    return.
     """
     counts = batch.trained
     live = torch.arange(int(counts.max()) + 1) < counts[:, None]  # the spare column is the value after the end
@@ -80,7 +81,7 @@ def gae(batch: Batch, rewards: Tensor, values: Tensor, gamma: float, lam: float 
 
 
 def gae_targets(batch: Batch, rewards: Tensor, values: Tensor, config: GAEConfig) -> tuple[Tensor, Tensor]:
-    """[tokens] advantages for the policy, and returns for the value model."""
+    """Return the policy's [tokens] advantages, and the [tokens] returns that the value model is trained on."""
     for_policy, for_value = (
         config.gae_lambda if own is None else own for own in (config.gae_lambda_policy, config.gae_lambda_value)
     )
@@ -92,7 +93,10 @@ def gae_targets(batch: Batch, rewards: Tensor, values: Tensor, config: GAEConfig
 
 
 def whitened_returns(batch: Batch, penalties: Tensor, *, minus_baseline: bool) -> Tensor:
-    """[tokens] REINFORCE++'s advantages: each sample's reward, less the `penalties` from that token on, whitened."""
+    """Compute REINFORCE++'s [tokens] advantages: a sample's reward minus the `penalties` from a token on, whitened.
+
+    With `minus_baseline`, the group's mean is first subtracted from each reward.
+    """
     rewards = batch.samples["rewards"]
     if minus_baseline:
         rewards = group_advantages(rewards, batch.samples["group"], leave_one_out=False, normalize=False)
@@ -100,14 +104,15 @@ def whitened_returns(batch: Batch, penalties: Tensor, *, minus_baseline: bool) -
 
 
 def baseline_advantages(rewards: Tensor, group: Tensor, baselines: Tensor) -> Tensor:
-    """[samples] each reward less its group's entry of `baselines`, or 0 where either score failed."""
+    """Subtract from each of the [samples] rewards its group's entry of `baselines`. A failed score gives 0."""
     return (rewards - baselines[group]).nan_to_num(nan=0).float()
 
 
 def ranked_pairs(batch: Batch) -> Batch:
-    """Preference pairs: in each group the best sample over the worst, the second over the second worst, and so on.
+    """Pair each group's best sample with its worst, the second best with the second worst, and so on.
 
-    Ties, failed scores and masked samples make no pair. With none at all, one masked pair keeps the step a step.
+    Ties, failed scores and fully masked samples are not paired. If no pair is left, the result is one masked pair, so
+    that the step still runs.
     """
     rewards, groups, order = batch.samples["rewards"], batch.samples["group"], []
     usable = ~rewards.isnan() & (batch.trained > 0)

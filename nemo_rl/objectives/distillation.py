@@ -1,7 +1,10 @@
-"""Distillation on a teacher's top-k: with one vocabulary (Agarwal et al., 2024, "GKD"), or through shared classes.
+"""Distillation losses on a teacher's top-k, with one vocabulary (Agarwal et al., 2024, "GKD") or across tokenizers.
 
-A batch for these losses has `lesson` [samples], which numbers a sample as its teachers saw it, and
-`teacher_positions` [tokens, teachers]: where the same text is predicted in each teacher's sample, or 0 for nowhere.
+Across tokenizers, each token of either vocabulary is mapped to a class, and the models are compared on the classes.
+
+A batch for these losses has two more fields. `lesson` [samples] is each sample's index in the batch that the teachers
+ran on. `teacher_positions` [tokens, teachers] is the position at which each teacher predicts the same text, or 0 if it
+has none.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,15 +23,15 @@ LOG_ZERO = -100.0
 """The teacher's log-prob outside its top-k under `zero_outside_topk`, where −∞ would make the reverse KL infinite."""
 
 type Part = Callable[[], dict[str, Tensor]]
-"""Fetches what one rank computed of one sample: `positions`, and the head's outputs at those."""
+"""Fetches one teacher rank's share of a sample: its `positions`, and the head's outputs at those."""
 
 
 @dataclass(frozen=True)
 class TopK(Reader):
-    """A teacher's head: the [tokens, k] `ids` of its likeliest tokens among the first `below`, and their `logprobs`.
+    """The head that a teacher runs. It outputs the [tokens, k] `ids` of the likeliest tokens and their `logprobs`.
 
-    With [vocabulary] `classes`, the ids are those tokens' classes, with 0 in place of a repeat, and the log-probs are
-    those of `Prediction.class_logprobs`.
+    Only ids less than `below` are candidates. Given [vocabulary] `classes`, the ids are those tokens' classes, with 0
+    in place of a repeated class, and the log-probs are those of `Prediction.class_logprobs`.
     """
 
     k: int
@@ -48,16 +51,20 @@ class TopK(Reader):
 
 @dataclass(frozen=True)
 class Lessons:
-    """What `Trainer.hold` gave for a teacher's `head`, and the student's classes if that has any."""
+    """One teacher's outputs for a batch, which stay on its workers.
+
+    `parts` has the handles to each sample's outputs of `head`. Across tokenizers, `classes` has the class of each token
+    in the student's vocabulary.
+    """
 
     head: TopK
     parts: Sequence[Sequence[Part]]
     classes: Tensor | None = None
 
     def at(self, batch: Batch, tokens: Tensor, teacher: int) -> tuple[Tensor, Tensor, Tensor]:
-        """For some of a batch's tokens, on the host: whether the teacher has anything there, its ids and log-probs."""
+        """Fetch, for `tokens` of the batch, whether the teacher has a prediction there, its ids and its log-probs."""
         samples = positions = tokens
-        if len(tokens):  # a filler has none, and nor has it these fields
+        if len(tokens):  # a dummy micro-batch has no trained tokens, and lacks these fields
             samples = batch.per_token(batch.samples["lesson"])[tokens]
             positions = batch.tokens["teacher_positions"][tokens, teacher]
         ids = torch.zeros(len(tokens), self.head.k, dtype=torch.int)
@@ -71,15 +78,15 @@ class Lessons:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Student(Reader):
-    """A head that compares the student with its teachers. `_taught` is `Lessons.at` for each."""
+class _StudentHead(Reader):
+    """A head that compares the student with its teachers. `_fetched` holds the result of `Lessons.at` for each."""
 
     lessons: Sequence[Lessons]
-    _taught: Sequence[tuple[Tensor, Tensor, Tensor]] = ()
+    _fetched: Sequence[tuple[Tensor, Tensor, Tensor]] = ()
     plans_on_host = True
 
     def at(self, batch: Batch, tokens: Tensor) -> Self:
-        return replace(self, _taught=[own.at(batch, tokens, index) for index, own in enumerate(self.lessons)])
+        return replace(self, _fetched=[own.at(batch, tokens, index) for index, own in enumerate(self.lessons)])
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
@@ -87,12 +94,12 @@ def _kl(first: Tensor, second: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OneVocabulary(_Student):
+class _SameVocabularyHead(_StudentHead):
     temperature: float
     zero_outside_topk: bool
 
     def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
-        _, ids, teacher = (to_device(field[rows], targets.device) for field in self._taught[0])
+        _, ids, teacher = (to_device(field[rows], targets.device) for field in self._fetched[0])
         both = prediction.logprobs(torch.cat([targets[:, None], ids], 1), self.temperature)
         teacher, student = teacher.log_softmax(1), both[:, 1:]
         if self.zero_outside_topk:
@@ -105,10 +112,10 @@ class _OneVocabulary(_Student):
 
 
 class DistillationLoss(Loss):
-    """The KL between the two models on the teacher's top-k, averaged over the trained tokens."""
+    """The forward, reverse or mixed KL between student and teacher on the teacher's top-k, per trained token."""
 
     def __init__(self, config: DistillationLossConfig, lessons: Lessons, temperature: float = 1.0) -> None:
-        self.head = _OneVocabulary(
+        self.head = _SameVocabularyHead(
             lessons=[lessons], temperature=temperature, zero_outside_topk=config.zero_outside_topk
         )
         self._forward = {"forward": 1.0, "reverse": 0.0, "mixed": config.mixed_kl_weight}[config.kl_type]
@@ -122,14 +129,14 @@ class DistillationLoss(Loss):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SharedClasses(_Student):
+class _CrossTokenizerHead(_StudentHead):
     config: CrossTokenizerLossConfig
 
     def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
         outputs, temperature = {"logprobs": prediction.logprobs(targets[:, None], 1.0)[:, 0]}, self.config.temperature
-        for index, (own, taught) in enumerate(zip(self.lessons, self._taught, strict=True)):
+        for index, (own, fetched) in enumerate(zip(self.lessons, self._fetched, strict=True)):
             assert own.classes is not None
-            aligned, ids, teacher = (to_device(field[rows], targets.device) for field in taught)
+            aligned, ids, teacher = (to_device(field[rows], targets.device) for field in fetched)
             student = prediction.class_logprobs(own.classes, ids.long(), temperature)
             kl = _kl(student, teacher) if self.config.reverse_kl else _kl(teacher, student)
             outputs[f"kl/{index}"] = kl.where(aligned, 0) * temperature**2  # Hinton et al., 2015
@@ -137,13 +144,14 @@ class _SharedClasses(_Student):
 
 
 class CrossTokenizerLoss(Loss):
-    """The teachers' weighted KLs over their top-k classes and the rest, and the student's negative log-likelihood.
+    """A weighted sum of the KLs to teachers with other tokenizers, plus the student's negative log-likelihood.
 
-    Both are averaged over the student's trained tokens, of which one that is not aligned has no KL.
+    Each KL is taken over the teacher's top-k classes and one more class for all the rest. Both terms are averaged over
+    the student's trained tokens. A token that is not aligned with one of the teacher's has a KL of 0.
     """
 
     def __init__(self, config: CrossTokenizerLossConfig, lessons: Sequence[Lessons], weights: Sequence[float]) -> None:
-        self.head = _SharedClasses(lessons=lessons, config=config)
+        self.head = _CrossTokenizerHead(lessons=lessons, config=config)
         self._weights = weights
         self.kl_weight, self.ce_weight = config.kl_loss_weight, config.ce_loss_scale
 

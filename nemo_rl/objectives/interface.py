@@ -1,4 +1,4 @@
-"""What a loss asks of the model, and what it gives back."""
+"""The interface between losses and the trainer: a head says what to compute, and a loss returns sums over it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ from nemo_rl.batch import Batch
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """A head: each trained token's log-prob, in fp32, and 0 for the other tokens.
+    """A head that outputs each trained token's log-prob in fp32, and 0 for the other tokens.
 
-    `logprobs` is taken under the sampler's temperature, top-k and top-p, with the token itself always kept.
-    `unfiltered_logprobs` is taken under the temperature alone, and so is `entropy`, if it is asked for.
+    `logprobs` is computed with the sampler's temperature, top-k and top-p, where the token itself is never filtered
+    out. `unfiltered_logprobs` uses the temperature alone, and so does `entropy`, which is computed only on request.
     """
 
     temperature: float = 1.0
@@ -26,35 +26,38 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class Values:
-    """A head: `values` holds a scalar read from each trained token's own hidden state, and 0 for the other tokens."""
+    """A head that outputs `values`: a scalar from each trained token's own hidden state, and 0 for other tokens."""
 
 
 class Prediction(Protocol):
-    """The model's distributions over the next token at n positions, in fp32, however the vocabulary is sharded."""
+    """The model's next-token distributions at n positions, in fp32. It hides how the vocabulary is sharded."""
 
     def likeliest(self, k: int, below: int) -> Tensor:
-        """[n, k] the likeliest ids under `below`."""
+        """Return the [n, k] likeliest token ids among those less than `below`."""
         ...
 
     def logprobs(self, ids: Tensor, temperature: float) -> Tensor:
-        """[n, k] for [n, k] ids."""
+        """Return the [n, k] log-probs of [n, k] token ids."""
         ...
 
     def class_logprobs(self, classes: Tensor, wanted: Tensor, temperature: float) -> Tensor:
-        """[n, k + 1] for [n, k] distinct classes and, last, for all other tokens. `classes` has each token's.
+        """Return the [n, k + 1] log-probs of the [n, k] distinct classes `wanted` and, last, of all other tokens.
 
-        Class 0, to which tokens past the end of `classes` belong too, is always among the others. Keep `classes` in
-        host memory, so that the host does not wait for the device.
+        `classes` gives each token's class. Class 0, which includes the tokens past the end of `classes`, always counts
+        among the others. Keep `classes` in host memory, so that the host does not wait for the device.
         """
         ...
 
     def entropy(self, temperature: float) -> Tensor:
-        """[n]"""
+        """Return the [n] entropies."""
         ...
 
 
 class Reader(ABC):
-    """A head that computes what it likes from the prediction of each trained token: [tokens] scalars, as a rule."""
+    """The base class of a head that computes its outputs from each trained token's whole next-token distribution.
+
+    The outputs are [tokens] scalars, unless the head `stays_sharded`.
+    """
 
     stays_sharded: ClassVar[bool] = False
     """If true, the outputs may have any shape but no gradient, and are for `Trainer.hold`."""
@@ -63,12 +66,12 @@ class Reader(ABC):
     """If true, `at` gets its arguments in host memory, where it can read them without waiting for the device."""
 
     def at(self, batch: Batch, tokens: Tensor) -> Self:
-        """The head for those of a micro-batch's tokens that this rank predicts."""
+        """Return the head specialised to `tokens`, the indices of the micro-batch's tokens that this rank predicts."""
         return self
 
     @abstractmethod
     def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
-        """The outputs for some `rows` of those tokens, whose ids are `targets`."""
+        """Compute the outputs for the chunk `rows` of those tokens, whose ids are `targets`."""
 
 
 type Head = TokenLogprobs | Values | Reader
@@ -78,14 +81,14 @@ type Denominator = Literal["tokens", "samples", "units"]
 
 @dataclass(frozen=True)
 class Sum:
-    """A sum over part of a batch, and what the whole batch's sum is to be divided by."""
+    """A sum over part of a batch. `per` names the count of the whole batch by which the trainer divides it."""
 
     total: Tensor
     per: Denominator
 
     @classmethod
     def over_tokens(cls, values: Tensor, batch: Batch) -> Self:
-        """Of [tokens] values, for their mean over the trained ones."""
+        """Sum [tokens] values over the trained tokens, so that the trainer reports their mean."""
         return cls(values.float().where(batch.mask, 0).sum(), "tokens")
 
 
@@ -98,19 +101,19 @@ class LossOutput:
 
 
 class Loss(ABC):
-    """A loss on a head's outputs. It returns sums, so that no split of the batch can change its value."""
+    """The base class of a loss on a head's outputs. It returns sums, so that splitting the batch cannot change it."""
 
     head: Head
 
     @abstractmethod
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
-        """Sum over `batch`, which is any set of whole units. `outputs` holds the head's [tokens] fields."""
+        """Compute the sums for one micro-batch, which never splits a pair. `outputs` has the head's [tokens] fields."""
 
     def check(self, batch: Batch) -> None:  # noqa: B027
         """Raise if the loss cannot take this batch. It runs on the driver, where reading values costs no wait."""
 
     def needs_gradient(self, batch: Batch) -> Tensor:
-        """[samples] false where the gradient is known to be zero, so that the backward pass can be left out."""
+        """Return a [samples] mask that is false where the gradient is known to be zero, to skip the backward pass."""
         return torch.ones(len(batch), dtype=torch.bool)
 
 

@@ -19,11 +19,12 @@ KL_ESTIMATORS = {
 
 
 class PolicyGradientLoss(Loss):
-    """Reads `advantages` for each token or else each sample, and `generation_logprobs` for each token.
+    """The policy-gradient loss, with the clipping, importance sampling and KL term that `config` chooses.
 
-    With a KL term it also reads `reference_logprobs`, which are unfiltered. `prev_logprobs` are the policy's from
-    before the rollout's first optimizer step. With one step for each rollout they equal the current ones, and may
-    be left out.
+    The batch needs `advantages`, for each token or for each sample, and `generation_logprobs` for each token. A KL term
+    also needs `reference_logprobs`, computed without top-k or top-p. `prev_logprobs` are the policy's log-probs before
+    the first optimizer step on this rollout. With one step for each rollout they equal the current ones, and may be
+    left out.
     """
 
     def __init__(self, config: PolicyLossConfig, head: TokenLogprobs) -> None:
@@ -90,7 +91,7 @@ class PolicyGradientLoss(Loss):
         return LossOutput(terms, metrics)
 
     def reward_penalty(self, batch: Batch) -> Tensor:
-        """[tokens] what `use_kl_in_reward` takes off the rewards. It reads `prev_unfiltered_logprobs`."""
+        """Return the [tokens] KL penalty of `use_kl_in_reward`. It needs `prev_unfiltered_logprobs` in the batch."""
         weight = self.config.reference_policy_kl_penalty * self.config.use_kl_in_reward
         if not weight:
             return torch.zeros(len(batch.mask))
@@ -104,7 +105,7 @@ class PolicyGradientLoss(Loss):
         return moved | self._kl_in_loss | (self.config.entropy_bonus > 0)
 
     def _importance(self, log_weights: Tensor, batch: Batch) -> Tensor:
-        """[tokens] the trainer's probability over the sampler's, within the recipe's bounds (Yao et al., 2025)."""
+        """Return [tokens] weights: the trainer's probability over the sampler's, truncated (Yao et al., 2025)."""
         config, kind = self.config, self.config.truncated_importance_sampling_type
         whole = config.sequence_level_importance_ratios
         weights = (batch.per_token(batch.per_sample(log_weights)) if whole else log_weights).exp()
@@ -116,7 +117,7 @@ class PolicyGradientLoss(Loss):
         return weights.nan_to_num(nan=0, posinf=0)
 
     def _clip(self, ratio: Tensor, advantages: Tensor) -> Tensor:
-        """PPO's pessimistic bound: the ratio stops once it has moved far enough the way the advantage points."""
+        """Apply PPO's clipping, which stops the ratio once it has moved far enough in the advantage's direction."""
         config = self.config
         return torch.where(
             advantages >= 0,
@@ -125,7 +126,7 @@ class PolicyGradientLoss(Loss):
         )
 
     def _kl(self, logprobs: Tensor, reference: Tensor) -> Tensor:
-        """[tokens] estimates of KL(policy || reference). A token that a clamp has caught gives no gradient."""
+        """Return [tokens] estimates of KL(policy || reference). A clamped token gives no gradient."""
         config = self.config
         # The weight is 1. Its gradient is the part that comes from the tokens being drawn from the policy itself;
         # without it, k3 would descend KL(reference || policy) and k1 nothing at all.
@@ -139,7 +140,7 @@ class PolicyGradientLoss(Loss):
 
 
 def sampler_errors(logprobs: Tensor, batch: Batch) -> dict[str, Sum]:
-    """How far the sampler was from the policy, whose log-probs are `prev_logprobs` or else these."""
+    """Measure the gap between the engine's log-probs and the policy's: `prev_logprobs`, or else `logprobs`."""
     previous = batch.tokens.get("prev_logprobs", logprobs).detach().float()
     gap = (previous - batch.tokens["generation_logprobs"]).abs()
     return {"token_mult_prob_error": Sum.over_tokens(gap.exp(), batch), "logprob_drift": Sum.over_tokens(gap, batch)}
@@ -154,5 +155,5 @@ def _lengths(batch: Batch) -> Tensor:
 
 
 def _sample_mean(values: Tensor, batch: Batch) -> Tensor:
-    """[tokens] each replaced by the mean over its sample's trained tokens."""
+    """Replace each of the [tokens] values by the mean over its sample's trained tokens."""
     return batch.per_token(batch.per_sample(values) / _lengths(batch))

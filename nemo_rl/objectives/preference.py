@@ -15,7 +15,7 @@ class _PairLoss(Loss):
 
 
 class BradleyTerryLoss(_PairLoss):
-    """Trains a reward model. A sample's reward is the value at its one trained token, the last."""
+    """The Bradley–Terry loss of a reward model. A sample's reward is the value at its last, and only trained, token."""
 
     head = Values()
 
@@ -25,10 +25,10 @@ class BradleyTerryLoss(_PairLoss):
 
 
 class CostLoss(_PairLoss):
-    """Trains Safe-RLHF's cost model (Dai et al., 2023), whose score is above 0 for a harmful reply.
+    """The loss of Safe-RLHF's cost model (Dai et al., 2023), whose score is above 0 for a harmful reply.
 
-    The chosen sample is the safer. Bradley–Terry ranks the other above it, and a logistic term for each sample, which
-    reads `harmful`, puts the boundary at 0.
+    The chosen sample is the safer one, so the Bradley–Terry term gives the rejected one the higher cost. A logistic
+    term on each sample's `harmful` label puts the boundary at 0.
     """
 
     head = Values()
@@ -48,9 +48,9 @@ class CostLoss(_PairLoss):
 
 
 class DPOLoss(_PairLoss):
-    """Bradley–Terry on log(policy / reference), plus a likelihood term on the chosen sample.
+    """DPO: the Bradley–Terry loss on log(policy / reference), plus a likelihood term on the chosen sample.
 
-    Reads `reference_logprobs` for each token.
+    The batch needs `reference_logprobs` for each token.
     """
 
     head = TokenLogprobs()
@@ -80,7 +80,7 @@ class DPOLoss(_PairLoss):
 
 
 class OnlineDPOLoss(DPOLoss):
-    """DPO on the policy's own samples. With the sampler's head, it also tells how far the sampler was off."""
+    """DPO on the policy's own samples. `head` has the sampling settings, to report the engine's log-prob error."""
 
     def __init__(self, beta: float, head: TokenLogprobs) -> None:
         super().__init__(DPOConfig(reference_policy_kl_penalty=beta))
@@ -97,7 +97,7 @@ def _require_pairs(batch: Batch) -> None:
 
 
 def _compare(rewards: Tensor, batch: Batch, beta: float) -> tuple[Tensor, dict[str, Sum]]:
-    """The sum over pairs of -log sigmoid(beta * margin), and its metrics, from [samples] rewards."""
+    """Return the sum over pairs of -log sigmoid(beta * margin), and its metrics, from [samples] rewards."""
     if batch.lengths.is_cpu:  # on an accelerator the host would wait, and the trainer has already called `check`
         _require_pairs(batch)
     # A pair with no trained token is not in the denominator, so it must not add its ln 2.

@@ -8,9 +8,10 @@ from nemo_rl.objectives.interface import Loss, LossOutput, Sum, Values
 
 
 class ProcessLoss(Loss):
-    """Math-Shepherd's binary cross-entropy (Wang et al., 2023), as a mean over steps.
+    """Math-Shepherd's binary cross-entropy (Wang et al., 2023), averaged over the reasoning steps.
 
-    The trained tokens are the steps' last. At each, the value is the logit of `step_labels`, 1 for a right step.
+    The trained tokens are the last token of each step. The model's value there is the logit of the step being correct,
+    and `step_labels` is 1 if it is.
     """
 
     head = Values()

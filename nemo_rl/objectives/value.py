@@ -9,18 +9,21 @@ from nemo_rl.objectives.interface import Loss, LossOutput, Sum, Values
 
 
 def states(batch: Batch, **fields: Tensor) -> Batch:
-    """The batch with its mask and these [tokens] fields one token earlier: on the state that a token was drawn in."""
+    """Build the value model's batch, by shifting the loss mask and the [tokens] `fields` one token earlier.
+
+    The state in which a token was sampled ends at the token before it, so that is where its value is read.
+    """
     earlier = {name: values.roll(-1) for name, values in {"token_loss_mask": batch.mask, **fields}.items()}
     return Batch(batch.lengths, {"token_ids": batch.tokens["token_ids"], **earlier}, dict(batch.samples))
 
 
 def drawn_in(values: Tensor) -> Tensor:
-    """[tokens] from a batch of `states`, one token later: each token gets the value of the state it was drawn in."""
+    """Undo the shift of `states`, so that each token gets the value of the state in which it was sampled."""
     return values.roll(1)
 
 
 class ValueLoss(Loss):
-    """Reads `returns` and `prev_values` for each token of a batch of `states`."""
+    """The clipped squared error of a value model. Its batch comes from `states`, with `returns` and `prev_values`."""
 
     head = Values()
 

@@ -1,1 +1,1 @@
-"""The Trainer: packing, heads and back ends."""
+"""The trainer: it packs batches into micro-batches, runs them on a back end's workers and applies the heads."""

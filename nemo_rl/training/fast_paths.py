@@ -1,4 +1,4 @@
-"""Where the trainer's fast paths apply, and how ranks agree on whether one has passed its trial."""
+"""Decides on which devices the trainer tries its fast paths, and lets the ranks agree on a trial's result."""
 
 import torch
 import torch.distributed as dist

@@ -1,8 +1,8 @@
-"""Log-probs on a GPU: the head's matrix product in large blocks, each of which one fused kernel then reads.
+"""Computes log-probs on a GPU, from large blocks of logits that one fused Triton kernel each reduces.
 
-A block has all the tokens and some of the vocabulary. Each row of the weight's gradient is therefore written once, by
-one product, where chunks of tokens would each add to the whole table. Top-k and top-p need whole rows of logits, and
-are left to `heads`.
+A block covers all the tokens and a slice of the vocabulary. Each row of the weight's gradient is therefore written
+once, by one matmul, whereas chunks of tokens would each add to the whole gradient. Top-k and top-p need a token's whole
+row of logits, so they use the plain head.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def _kernels() -> Any:
 def token_logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary, head: TokenLogprobs
 ) -> dict[str, Tensor]:
-    """As `heads.token_logprobs`, for one or more tokens and a head with no top-k or top-p."""
+    """The fused version of the plain head's function of this name. It needs a token, and no top-k or top-p."""
     if group := vocabulary.group:
         hidden, targets = fan_out(hidden, group), targets - group.rank() * vocabulary.shard_size
     rows: Any = _FusedLogprobs.apply(hidden, weight, bias, targets, vocabulary, head.temperature)
@@ -42,14 +42,14 @@ def token_logprobs(
 
 
 def _blocks(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> list[slice]:
-    """Ranges of the weight's rows. `chunk_tokens` allows as many logits at a time as that many tokens have."""
+    """Split the weight's rows into blocks. `chunk_tokens` limits a block to the logits of that many tokens."""
     logits = (vocabulary.chunk_tokens or 0) * len(weight) or BLOCK_BYTES // hidden.itemsize
     width = max(1, logits // len(hidden) // _ALIGNMENT) * _ALIGNMENT
     return [slice(start, start + width) for start in range(0, len(weight), width)]
 
 
 def _merged(parts: Tensor) -> Tensor:
-    """[tokens, parts, 3] statistics of parts of the vocabulary -> [tokens, 3] those of their union."""
+    """Merge [tokens, parts, 3] log-sum-exps, entropies and target logits into the [tokens, 3] of all the parts."""
     lse, entropy, picked = parts.unbind(2)
     shares = lse.log_softmax(1)
     return torch.stack([lse.logsumexp(1), (shares.exp() * (entropy - shares)).sum(1), picked.sum(1)], 1)
@@ -70,7 +70,7 @@ class _FusedLogprobs(torch.autograd.Function):
         vocabulary: Vocabulary,
         temperature: float,
     ) -> Tensor:
-        """[2, tokens]: the targets' log-probs and the entropy."""
+        """Return [2, tokens]: the targets' log-probs and the entropy."""
         softcap = float(vocabulary.softcap) if vocabulary.softcap else None
         ctx.transform = float(vocabulary.factor), softcap, float(temperature)
         ctx.blocks, parts, raw = _blocks(hidden, weight, vocabulary), [], None
@@ -104,7 +104,7 @@ class _FusedLogprobs(torch.autograd.Function):
 
 
 def passes_trial(vocabulary: Vocabulary, dtype: torch.dtype, device: torch.device) -> bool:
-    """Hold the kernels to the plain head on random weights, with the model's scale and soft cap."""
+    """Compare the fused head with the plain one on random weights, with the model's logit scale and soft cap."""
     # Two blocks: one that takes a kernel several steps, and one of an odd width.
     tokens, width, small = 48, 64, replace(vocabulary, size=9001, chunk_tokens=32, group=None)
 

@@ -1,6 +1,6 @@
-"""Log-probs from hidden states, in chunks of tokens and on one shard of the vocabulary.
+"""Computes log-probs from hidden states, in chunks of tokens and on this TP rank's shard of the vocabulary.
 
-The [tokens, vocabulary] logits never exist: the backward pass computes each chunk of them again, but for the first.
+The full [tokens, vocabulary] logits are never held in memory. The backward pass recomputes every chunk but the first.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from nemo_rl.models.products import add_outer
 from nemo_rl.objectives.interface import TokenLogprobs
 
 CHUNK_BYTES = 128 << 20
-# A GPU needs more tokens at a time, or adding each chunk's share to the weight's gradient outweighs the products.
+# A GPU needs larger chunks, or adding each chunk's share to the weight's gradient costs more than the matmuls.
 GPU_CHUNK_BYTES = 512 << 20
 # On a CPU, `logsumexp` takes this many rows at a time, so that its temporary stays in the cache.
 _ROWS = 16
@@ -28,7 +28,10 @@ _ROWS = 16
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A model's head. With a `group`, each rank holds `ceil(size / ranks)` rows of it, and the last what is left."""
+    """Describes a model's output layer: its size, its logit scale and soft cap, and how it is chunked and sharded.
+
+    With a TP `group`, each rank holds `ceil(size / ranks)` rows of the weight, and the last rank holds the remainder.
+    """
 
     size: int
     factor: float = 1.0
@@ -46,14 +49,14 @@ class Vocabulary:
         return (slice(start, start + size) for start in range(0, tokens, size))
 
     def gather(self, values: Tensor) -> Tensor:
-        """[tokens, n] on each rank -> [tokens, n × ranks]."""
+        """All-gather each TP rank's [tokens, n] values into [tokens, n × ranks]."""
         return gather_replicated(values, self.group, 1) if self.group else values
 
 
 def token_logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary, head: TokenLogprobs
 ) -> dict[str, Tensor]:
-    """[tokens, hidden] states and the [tokens] ids that they predict -> the head's [tokens] outputs."""
+    """Compute the head's [tokens] outputs from [tokens, hidden] states and the [tokens] ids that they predict."""
     if vocabulary.group:
         hidden = fan_out(hidden, vocabulary.group)
     rows: Any = _TokenLogprobs.apply(hidden, weight, bias, targets, vocabulary, head)
@@ -64,6 +67,7 @@ def token_logprobs(
 def logits_of(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, temperature: float
 ) -> Tensor:
+    """Compute this shard's [tokens, columns] logits in fp32, after the scale, the soft cap and the temperature."""
     logits = linear(hidden, weight, bias).float()
     if vocabulary.factor != 1:
         logits.mul_(vocabulary.factor)
@@ -73,7 +77,7 @@ def logits_of(
 
 
 class HeadGradients:
-    """The gradients of a head's hidden states, weight and bias, from those of its logits, a chunk at a time."""
+    """Accumulates the gradients of a head's hidden states, weight and bias from chunks of the logits' gradient."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needed: Sequence[bool]) -> None:
         self._hidden, self._weight = hidden, weight
@@ -95,13 +99,13 @@ class HeadGradients:
 
 
 def _own_columns(targets: Tensor, rows: int, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
-    """[tokens, 1] each target's column in this shard, and whether it has one."""
+    """Return each target's column in this shard and whether the shard holds it, both as [tokens, 1]."""
     columns = targets[:, None] - (vocabulary.group.rank() * vocabulary.shard_size if vocabulary.group else 0)
     return columns.clamp(0, rows - 1), (columns >= 0) & (columns < rows)
 
 
 def _dropped(logits: Tensor, floor: Tensor, columns: Tensor, here: Tensor) -> Tensor:
-    """What top-k and top-p leave out. The target stays, though rounding or an update may have pushed it under."""
+    """Mask what top-k and top-p leave out. The target stays, even if rounding or an update put it under the cutoff."""
     dropped = logits < floor
     return dropped.scatter_(1, columns, dropped.gather(1, columns) & ~here)
 
@@ -117,7 +121,7 @@ class _TokenLogprobs(torch.autograd.Function):
         vocabulary: Vocabulary,
         head: TokenLogprobs,
     ) -> Tensor:
-        """[3, tokens]: filtered, unfiltered, and the entropy if the head asks for it."""
+        """Return [3, tokens]: the filtered log-probs, the unfiltered ones, and the entropy or zeros."""
         filtered = head.top_k is not None or head.top_p < 1
         columns, here = _own_columns(targets, len(weight), vocabulary)
         picked, floor, lse, kept_lse, entropy = (
@@ -165,7 +169,7 @@ class _TokenLogprobs(torch.autograd.Function):
             else:
                 logits = logits_of(hidden[at], weight, bias, vocabulary, head.temperature)
             slope = 1 - (logits * (head.temperature / vocabulary.softcap)).square_() if vocabulary.softcap else None
-            # The entropy's slope is -p (log p + entropy).
+            # The entropy's derivative is -p (log p + entropy).
             spread = (logits - lse[at]).exp_().mul_(lse[at] - entropy[at] - logits) if head.entropy else None
             if ctx.filtered:
                 kept = logits.masked_fill(_dropped(logits, floor[at], columns[at], here[at]), -torch.inf)

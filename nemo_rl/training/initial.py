@@ -14,6 +14,8 @@ from nemo_rl.training.spec import ModelSpec
 
 
 class InitialWeights:
+    """Reads a model's starting weights one tensor at a time, so that no process holds them all."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._folder = spec, model_folder(spec.policy.model_name)
         self._model = skeleton(spec.config, scalar_head=spec.scalar_head)
@@ -24,7 +26,10 @@ class InitialWeights:
         self._tied = {name: names for names in by_tensor.values() for name in names}
 
     def read(self, wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """The whole value of each tensor, one at a time. A buffer that no file holds is left out."""
+        """Yield (name, full tensor) for each name in `wanted`, whose values give the expected shapes.
+
+        A buffer that no file holds is left out.
+        """
         aliases = {alias for name in wanted for alias in self._tied.get(name, [name])}  # a file holds any of them
         missing, first_of_tied = dict(wanted), {}
         for stored, whole in files.read_weights(self._folder, self._model, aliases):
@@ -47,7 +52,7 @@ class InitialWeights:
                 yield name, self._new(name, tensor.shape)
 
     def _new(self, name: str, shape: torch.Size) -> Tensor:
-        """A weight that no file holds. Its value depends on the seed and its name, not on the layout."""
+        """Initialise an adapter or a scalar head. The value depends on the seed and name, not on the layout."""
         spec = self._spec
         generator = torch.Generator().manual_seed(zlib.crc32(f"{spec.seed} {name}".encode()))
         if lora.is_adapter(name):

@@ -1,4 +1,4 @@
-"""The Trainer as algorithms see it."""
+"""The interface through which algorithms use a trainer."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,56 +21,60 @@ class Weights(Protocol):
 
     @property
     def model(self) -> nn.Module | None:
-        """The live Hugging Face model, when the whole of it is in this process."""
+        """The live Hugging Face model if all of it is in this process, and otherwise None."""
 
     def buckets(self, workers: WorkerGroup) -> Iterator[Any]:
-        """Every tensor once, whole, in the compute precision and under its `state_dict` name in the Hugging Face
-        model; tied tensors come under their first name. A bucket is of bounded size. Each of `workers` must pass it
-        to `cluster.transfer.receive` before the next is asked for."""
+        """Yield the weights in buckets of bounded size, for a refit of `workers`.
+
+        Every tensor comes once, unsharded, in the compute precision and under its Hugging Face `state_dict` name. A
+        tied tensor comes under its first name. Each worker must pass a bucket to `cluster.transfer.receive` before the
+        next one is requested.
+        """
         ...
 
     def offload(self, *, keep_weights: bool) -> None:
-        """Make room on the trainer's devices for an engine. The trainer takes back what it needs when it needs it."""
+        """Free the trainer's device memory for an engine. The trainer reloads its tensors when it next needs them."""
         ...
 
 
 class Trainer(Protocol):
-    """A model on any number of workers. No result depends on micro-batch size, packing or layout."""
+    """A model on any number of workers. No result depends on the micro-batch size, packing or parallel layout."""
 
     work: Work
-    """What `train` has done since this was last set."""
+    """The tokens and FLOPs of the calls of `train` since this was last reset."""
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
-        """The head's [tokens] outputs, with no gradient.
+        """Compute the head's [tokens] outputs without a gradient.
 
-        With router replay, a policy also notes the experts that it chose in the batch, where `train` finds them.
+        With router replay, a policy also records its choice of experts in `batch`, from which `train` replays it.
         """
         ...
 
     def hold(self, batch: Batch, head: Reader) -> list[list[Held[dict[str, Tensor]]]]:
-        """For each sample, the outputs of a head that `stays_sharded`, in parts that never reach the driver.
+        """Run a head that `stays_sharded`, and return for each sample the handles to its outputs.
 
-        A part has some of the sample's trained `positions`, in order, and the outputs at those.
+        The outputs stay on the workers and never reach the driver. Each handle refers to some of the sample's trained
+        `positions`, in ascending order, and to the outputs at those.
         """
         ...
 
     def train(self, batch: Batch, loss: Loss) -> Metrics:
-        """One optimizer step for each `train_global_batch_size` units, then one scheduler step.
+        """Take one optimizer step for each `train_global_batch_size` samples or pairs, and then one scheduler step.
 
         Returns `loss`, `grad_norm` (before clipping), `lr`, `skipped_updates` and the loss's own metrics.
         """
         ...
 
     def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
-        """`loss` and the loss's own metrics. Nothing changes."""
+        """Return `loss` and the loss's own metrics, without changing the model."""
         ...
 
     def reference(self) -> "Trainer":
-        """The model as it was before training, frozen, on the same workers. It is for `infer`."""
+        """Return a frozen copy of the model as it was before training, on the same workers, for `infer`."""
         ...
 
     def guest(self, config: PolicyConfig, **settings: Any) -> "Trainer":
-        """Another model on the same workers, with the `settings` of `ModelSpec`. It is offloaded with this one."""
+        """Build another model on the same workers, which is offloaded with this one. `settings` go to `ModelSpec`."""
         ...
 
     def weights(self) -> Weights: ...
@@ -80,12 +84,13 @@ class Trainer(Protocol):
         ...
 
     def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
-        """Copy weights and optimizer state now, and write them in the background while training goes on.
+        """Copy the weights and optimizer state now, and write them in the background while training goes on.
 
-        The function returned waits, from any thread, until they are durable. It lists the files, or raises `OSError`.
+        It returns a function that any thread may call to wait until they are safely on disk. That function returns the
+        files' fingerprints by name, or raises `OSError`.
         """
         ...
 
     def load(self, folder: Path, steps: int) -> None:
-        """Go on from what any layout saved after `steps` calls of `train`."""
+        """Restore a checkpoint that any parallel layout saved after `steps` calls of `train`."""
         ...

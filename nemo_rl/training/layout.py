@@ -1,4 +1,4 @@
-"""How workers are divided among the kinds of parallelism, and whether a model allows it."""
+"""Divides the workers among the kinds of parallelism, and checks that the model allows that layout."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ _KEY = "policy.dtensor_cfg"
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered with `tp` changing fastest, then `cp`, `dp` and `pp`."""
+    """The data, tensor, context and pipeline parallel sizes. In a rank's number `tp` varies fastest, then `cp`, `dp`
+    and `pp`.
+    """
 
     dp: int
     tp: int
@@ -29,6 +31,7 @@ class Layout:
         return cls(max(1, workers // (tp * cp * pp)), tp, cp, pp)
 
     def data_rank(self, rank: int) -> int:
+        """Return the index of the data-parallel replica that a global rank belongs to."""
         return rank // (self.tp * self.cp) % self.dp
 
     def __str__(self) -> str:
@@ -36,6 +39,7 @@ class Layout:
 
 
 def uses_ulysses(policy: PolicyConfig, config: PreTrainedConfig) -> bool:
+    """Whether context parallelism uses Ulysses (an all-to-all over heads) rather than ring attention."""
     cfg = policy.parallelism
     if cfg.context_parallel_attention == "auto":
         return quirks.heads(config)[0] % (cfg.tensor_parallel_size * cfg.context_parallel_size) == 0
@@ -45,7 +49,7 @@ def uses_ulysses(policy: PolicyConfig, config: PreTrainedConfig) -> bool:
 def problems(
     policy: PolicyConfig, workers: int, config: PreTrainedConfig | None, device_type: str | None = None
 ) -> list[str]:
-    """Everything that is wrong with the layout, or that the back end cannot do, as far as the arguments tell."""
+    """List what is wrong with the layout or unsupported by the back end. Without `config`, fewer checks run."""
     try:
         own = list(backend_of(policy).problems(policy, config, device_type))
     except UserError as error:

@@ -1,4 +1,4 @@
-"""An estimate of a training worker's peak memory, from the model's shapes and the layout."""
+"""Estimates a training worker's peak memory from the model's shapes and the parallel layout."""
 
 import re
 
@@ -16,11 +16,11 @@ from nemo_rl.training.registry import AUTOMODEL, backend_of
 # What the built-in tensor-parallel plan shards.
 _SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
 LASTING = ("weights", "master weights", "gradients", "optimizer state")
-"""The parts of an estimate that a trained model holds whatever the size of its micro-batches."""
+"""The parts of an estimate that do not depend on the size of the micro-batches."""
 
 
 def chunk_bytes(on_gpus: bool) -> int:
-    """The fp32 logits that a head which is not fused has at one time."""
+    """Return the size of the chunk of fp32 logits that the plain head holds at one time."""
     return GPU_CHUNK_BYTES if on_gpus else CHUNK_BYTES
 
 
@@ -36,7 +36,7 @@ def estimate(
     on_gpus: bool = False,
     gradient: bool = True,
 ) -> dict[str, int]:
-    """Bytes by purpose on the fullest worker, for a micro-batch of `tokens` tokens with or without a gradient."""
+    """Estimate the fullest worker's memory in bytes, by purpose, for a micro-batch of `tokens` tokens."""
     cfg, layout, size = policy.parallelism, Layout.of(policy, workers), dtype.itemsize
     model = skeleton(config, scalar_head=scalar_head)
     if cfg.lora_cfg.enabled:
@@ -46,8 +46,8 @@ def estimate(
     stage_layers = -(-len(layers) // layout.pp)
     shards = layout.dp * layout.cp // cfg.dp_replicate_size
 
-    held = trained = layer = root = 0.0  # numbers: in this rank's shards, and in what FSDP gathers
-    copied = copied_trained = 0.0  # and with no sharding over the data-parallel workers
+    held = trained = layer = root = 0.0  # element counts of this rank's shards, and of what FSDP gathers
+    copied = copied_trained = 0.0  # the same if data-parallel workers do not shard the weights
     for name, parameter in model.named_parameters():
         expert = ".experts." in name and cfg.expert_parallel_size > 1
         gathered = parameter.numel() / (cfg.expert_parallel_size if expert else layout.tp if _SPLIT.search(name) else 1)
@@ -95,7 +95,7 @@ def estimate(
 
 
 def _activations(policy: PolicyConfig, config: PreTrainedConfig, layout: Layout, size: int) -> tuple[float, float]:
-    """Bytes for each token that a layer keeps for its backward pass, and that pass between layers."""
+    """Return the bytes per token that a layer saves for its backward pass, and those of a layer's input."""
     hidden = quirks.setting(config, "hidden_size")
     heads, kv_heads = quirks.heads(config)
     head_size = quirks.setting(config, "head_dim") or hidden // heads
@@ -116,7 +116,10 @@ def _activations(policy: PolicyConfig, config: PreTrainedConfig, layout: Layout,
 
 
 def _more_when_compiled(policy: PolicyConfig, config: PreTrainedConfig, layout: Layout, size: int) -> float:
-    """The compiler also keeps each projection's input, and flex attention the whole ring's keys and values."""
+    """Return the further bytes per token that a compiled layer saves.
+
+    The compiler also saves each projection's input. Under ring CP, flex attention saves all ranks' keys and values.
+    """
     hidden, (heads, kv_heads) = quirks.setting(config, "hidden_size"), quirks.heads(config)
     head_size = quirks.setting(config, "head_dim") or hidden // heads
     inner = 0 if quirks.experts(config) else quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden

@@ -1,4 +1,4 @@
-"""Measures a worker: the rate at which it can multiply matrices, and a profile of what it does in a step."""
+"""Measures a worker's matmul throughput, and records profiles of its steps."""
 
 import time
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from nemo_rl.models.products import product
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, tries: int = 5) -> float:
-    """FLOP/s in the median of some products that are large enough to fill the device."""
+    """Measure the median FLOP/s of a few matmuls that are large enough to saturate the device."""
     rows, inputs, outputs = (600, 576, 1536) if device.type == "cpu" else (4096, 4096, 4096)
     x, weight = (torch.linspace(-1, 1, size * inputs, device=device).sin().view(size, -1) for size in (rows, outputs))
     x, weight, seconds = x.to(dtype), weight.to(dtype), []
@@ -25,6 +25,8 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, tries: int = 5) -> flo
 
 
 class Meter:
+    """Runs on each worker, where it measures the device and records the traces and memory snapshots of `config`."""
+
     def __init__(self, rank: Rank, config: ProfileConfig) -> None:
         self._rank, self._config, self._recording = rank, config, ExitStack()
 

@@ -10,7 +10,7 @@ from nemo_rl.cluster.devices import release_cache
 
 
 class Offload:
-    """It empties storages and fills them again, so every view, optimizer and FSDP's own records stay as they are."""
+    """Offloads tensors by resizing their storages, so that views, optimizers and FSDP's references all stay valid."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -18,11 +18,11 @@ class Offload:
 
     @property
     def nbytes(self) -> int:
-        """What `come_back` will take of the device."""
+        """The device memory that `come_back` will allocate."""
         return sum(kept.nbytes() for _, kept in self._away)
 
     def leave(self, tensors: Iterable[Tensor]) -> None:
-        """The tensors must not be read until `come_back`."""
+        """Copy the tensors to the host and free their device memory. They must not be read until `come_back`."""
         for tensor in tensors:
             storage = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
             if storage.device == self._device and storage.nbytes() and storage.resizable():
@@ -31,6 +31,7 @@ class Offload:
         release_cache(self._device)
 
     def come_back(self) -> None:
+        """Move all offloaded tensors back to the device."""
         while self._away:
             storage, kept = self._away[-1]
             storage.resize_(kept.nbytes())  # if this runs out of memory, the copy is still there for another try

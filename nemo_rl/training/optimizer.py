@@ -1,4 +1,4 @@
-"""The optimizer and scheduler that a recipe names."""
+"""Builds the optimizer and the LR scheduler that a recipe names, and checks them before a run starts."""
 
 import inspect
 import warnings
@@ -67,7 +67,8 @@ def step_scheduler(scheduler: LRScheduler) -> None:
         ) from error
 
 
-def _stepped_stand_in(config: OptimizerConfig) -> tuple[Optimizer, nn.Parameter]:
+def _dummy_optimizer(config: OptimizerConfig) -> tuple[Optimizer, nn.Parameter]:
+    """Build the optimizer on a dummy parameter, and take one step so that its state exists."""
     parameter = nn.Parameter(torch.ones(64, 64))
     parameter.grad = torch.ones(64, 64)
     optimizer = build_optimizer(config, [parameter])
@@ -79,17 +80,17 @@ def _stepped_stand_in(config: OptimizerConfig) -> tuple[Optimizer, nn.Parameter]
 
 
 def state_bytes(config: OptimizerConfig) -> float:
-    """The optimizer's state for each trained number."""
-    optimizer, parameter = _stepped_stand_in(config)
+    """Return the bytes of optimizer state for each trained element."""
+    optimizer, parameter = _dummy_optimizer(config)
     return sum(v.nbytes for v in optimizer.state[parameter].values() if torch.is_tensor(v)) / parameter.numel()
 
 
 def problems(policy: PolicyConfig, steps: int | None = 1) -> list[str]:
-    """Try the optimizer, and the scheduler for a run of `steps` steps, on a stand-in parameter."""
+    """Try the optimizer and `steps` steps of the scheduler on a dummy parameter, and return any error's message."""
     try:
-        optimizer, _ = _stepped_stand_in(policy.optimizer)
+        optimizer, _ = _dummy_optimizer(policy.optimizer)
         if scheduler := build_scheduler(policy, optimizer):
-            with warnings.catch_warnings(action="ignore"):  # that it is stepped without the optimizer
+            with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler step with no optimizer step
                 for _ in range(min(steps or _TRIED_STEPS, _TRIED_STEPS)):
                     step_scheduler(scheduler)
     except UserError as error:

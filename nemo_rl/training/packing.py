@@ -1,4 +1,8 @@
-"""Cuts a batch into micro-batches for each data-parallel rank: balanced by tokens, with groups kept together."""
+"""Packs a batch into micro-batches for each data-parallel rank, balancing tokens and keeping groups together.
+
+A group's samples share their common prefix, which is computed once. The trunk is a further prefix that all samples of
+the batch share, such as a system prompt. A unit is a sample, or a preference pair, and is never split.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,19 +13,20 @@ from nemo_rl.batch import Batch, Image
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.attention.row import Tree
 
-# A shorter start that all samples have in common saves less than its block of attention costs.
+# Sharing a shorter trunk would save less than its extra block of attention costs.
 SHORTEST_TRUNK = 8
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What one micro-batch may hold. A single unit is always let through."""
+    """The most tokens and units that one micro-batch may hold. A unit that exceeds it gets a micro-batch of its own."""
 
     tokens: float = float("inf")
     units: float = float("inf")
 
     @classmethod
     def of(cls, policy: PolicyConfig, *, gradient: bool) -> "Budget":
+        """Return the budget that the recipe sets, or else the fixed default."""
         samples = policy.train_micro_batch_size
         if not gradient:
             samples = policy.logprob_batch_size or samples
@@ -35,7 +40,11 @@ class Budget:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Samples for one pass. `indices` says which of the batch they are, and is empty in a filler."""
+    """The samples of one forward pass.
+
+    `indices` are their places in the whole batch. It is empty in a dummy micro-batch, which only keeps a rank in step
+    with the others.
+    """
 
     batch: Batch
     trees: list[Tree]
@@ -43,7 +52,7 @@ class MicroBatch:
 
     @property
     def tokens(self) -> int:
-        """What it takes of a `Budget`, in which a shared token counts once."""
+        """The number of tokens to compute, in which a shared token counts once."""
         shared = sum((tree.samples - 1) * tree.prefix + tree.trunk for tree in self.trees) - self.trees[0].trunk
         return len(self.batch.mask) - shared
 
@@ -60,12 +69,12 @@ class _Piece:
 def plan(
     batch: Batch, units: Sequence[list[int]], ranks: int, budget: Budget, share_prefixes: bool
 ) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches for the given units. Ranks work in step, so fillers make their numbers equal."""
+    """Return each rank's micro-batches for `units`. Dummies give all ranks the same number, as collectives require."""
     lengths: list[int] = batch.lengths.tolist()
     trunk, groups = _groups(batch, units, share_prefixes)
     budget = Budget(budget.tokens - trunk, budget.units)
     total = sum(prefix - trunk + sum(lengths[i] - prefix for unit in group for i in unit) for prefix, group in groups)
-    most = min(budget.tokens, total / ranks)  # a group is parted rather than leave a rank idle
+    most = min(budget.tokens, total / ranks)  # a group is split rather than leave a rank idle
 
     pieces: list[_Piece] = []
     for prefix, group in groups:
@@ -76,7 +85,7 @@ def plan(
             pieces[-1].tokens += own
             pieces[-1].units.append(unit)
 
-    # Largest first: to the rank with the fewest tokens, and there to the first micro-batch with room.
+    # First-fit decreasing: each piece goes to the rank with the fewest tokens, and to its first micro-batch with room.
     loads = [0] * ranks
     bins: list[list[list[_Piece]]] = [[] for _ in range(ranks)]
     room: list[list[Budget]] = [[] for _ in range(ranks)]
@@ -104,14 +113,17 @@ def _micro_batch(batch: Batch, pieces: list[_Piece], trunk: int) -> MicroBatch:
 
 
 def segments(batch: Batch, units: Sequence[list[int]], less_last: bool = False) -> list[tuple[int, int]]:
-    """(first position, end) of each stretch of tokens that has to be computed, if all that can be shared is."""
+    """Return (start position, end position) of each run of tokens that must be computed if all prefixes are shared.
+
+    With `less_last`, each sample's last token is left out, since it predicts nothing.
+    """
     lengths, (trunk, groups) = batch.lengths.tolist(), _groups(batch, units, True)
     own = [(prefix, lengths[i] - less_last) for prefix, group in groups for unit in group for i in unit]
     return [(0, trunk), *((trunk, prefix) for prefix, _ in groups), *own]
 
 
 def _groups(batch: Batch, units: Sequence[list[int]], share: bool) -> tuple[int, list[tuple[int, list[list[int]]]]]:
-    """The trunk's length, and (prefix length, units) for each group."""
+    """Return the trunk's length, and (prefix length, units) for each group."""
     if not (share and units):
         return 0, [(0, [unit]) for unit in units]
     by_group: dict[int, list[list[int]]] = {}
@@ -122,22 +134,25 @@ def _groups(batch: Batch, units: Sequence[list[int]], share: bool) -> tuple[int,
     members = [[index for unit in group for index in unit] for group in by_group.values()]
     prefixes = [_common_prefix([ids[i] for i in indices], [masks[i] for i in indices]) for indices in members]
     if batch.images:
-        prefixes = [_alike([batch.images[i] for i in own], size) for own, size in zip(members, prefixes, strict=True)]
+        prefixes = [_cut_at_images([batch.images[i] for i in g], n) for g, n in zip(members, prefixes, strict=True)]
     everyone = [index for indices in members for index in indices]
     trunk = 0 if batch.images else _common_prefix([ids[i] for i in everyone], [masks[i] for i in everyone])
     trunk = trunk if trunk >= SHORTEST_TRUNK else 0
     return trunk, [(max(prefix, trunk), group) for prefix, group in zip(prefixes, by_group.values(), strict=True)]
 
 
-def _alike(images: list[tuple[Image, ...]], prefix: int) -> int:
-    """`prefix`, up to the first image that it would cut or that a sample lacks. Unlike images have like token ids."""
+def _cut_at_images(images: list[tuple[Image, ...]], prefix: int) -> int:
+    """Shorten `prefix` so that it splits no image and holds none that differs between the samples.
+
+    Comparing token ids is not enough, because different images have the same placeholder ids.
+    """
     common = set(images[0]).intersection(*images)
     own = (image for sample in images for image in sample if image not in common or image.places[-1] >= prefix)
     return min([prefix, *(image.places[0] for image in own)])
 
 
 def _common_prefix(ids: list[Tensor], masks: list[Tensor]) -> int:
-    """How many leading tokens are the same in all samples and trained in none. Group ids alone are not trusted."""
+    """Count the leading tokens that are equal in all samples and trained in none. Group ids are not trusted."""
     if len(ids) == 1:
         return 0
     common = min(map(len, ids)) - 1

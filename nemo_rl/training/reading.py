@@ -1,6 +1,7 @@
-"""Runs a `Reader` on hidden states, in chunks of tokens and on one shard of the vocabulary.
+"""Runs a head that reads the whole next-token distribution (a `Reader`), such as distillation's.
 
-As in `heads`, the [tokens, vocabulary] logits never exist: the backward pass computes each chunk of them again.
+It works in chunks of tokens and on this TP rank's shard of the vocabulary. The full [tokens, vocabulary] logits are
+never held in memory, and the backward pass recomputes each chunk.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from nemo_rl.training.heads import HeadGradients, Vocabulary, logits_of
 _LEAST = 1e-30
 
 
-class _Shard:
+class _ShardedPrediction:
     """Implements `Prediction` on this rank's [n, columns] logits. Only [n, k] numbers cross between ranks."""
 
     def __init__(self, logits: Tensor, vocabulary: Vocabulary) -> None:
@@ -54,7 +55,7 @@ class _Shard:
     def class_logprobs(self, classes: Tensor, wanted: Tensor, temperature: float) -> Tensor:
         rows, width = self._logits.shape
         own = classes[self._first : self._first + width]
-        # With class 0 always first, it is where every class that this shard lacks is looked up.
+        # Class 0 is always the first slot. Every class that this shard lacks is looked up there.
         found = pad(own, (1, width - len(own))).unique(return_inverse=True)
         present, slots = (to_device(part, wanted.device) for part in found)
         probabilities = self._logprobs(temperature).exp()
@@ -73,10 +74,10 @@ class _Shard:
 def read(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary, head: Reader
 ) -> dict[str, Tensor]:
-    """[tokens, hidden] states and the [tokens] ids that they predict -> the head's outputs."""
+    """Compute the head's outputs from [tokens, hidden] states and the [tokens] ids that they predict."""
 
     def of_logits(logits: Tensor, at: slice) -> dict[str, Tensor]:
-        return head.read(_Shard(logits, vocabulary), targets[at], at)
+        return head.read(_ShardedPrediction(logits, vocabulary), targets[at], at)
 
     with torch.no_grad():
         chunks = list(vocabulary.chunks(len(hidden))) or [slice(0)]  # with no tokens, the outputs still have names
@@ -86,12 +87,12 @@ def read(
         return outputs
     if vocabulary.group:
         hidden = fan_out(hidden, vocabulary.group)
-    rows: Any = _Again.apply(hidden, weight, bias, vocabulary, of_logits, outputs)
+    rows: Any = _Recomputed.apply(hidden, weight, bias, vocabulary, of_logits, outputs)
     return {name: rows[index].clone() for index, name in enumerate(outputs)}
 
 
-class _Again(torch.autograd.Function):
-    """Gives outputs that were computed with no graph their gradient."""
+class _Recomputed(torch.autograd.Function):
+    """Attaches a gradient to outputs that were computed without a graph, by recomputing them chunk by chunk."""
 
     @staticmethod
     def forward(

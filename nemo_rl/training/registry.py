@@ -15,13 +15,14 @@ from nemo_rl.training.spec import ModelSpec
 
 @dataclass(frozen=True)
 class Backend:
-    """What `policy.trainer` names.
+    """Describes a training back end. The recipe's `policy.trainer` can name one.
 
     Attributes:
-        name: for messages.
+        name: what messages call it.
         worker: makes one rank's `Worker`. It runs on the workers, so only it should import the back end's library.
-        problems: what the back end cannot do of a recipe, given the model's config and the device type where known.
-        extra: the environment that its workers need.
+        problems: yields a message for each setting that the back end cannot honour. It gets the model's config and the
+            device type, each of which is None if it is not yet known.
+        extra: the package extra whose environment its workers run in.
         shards_weights: whether data-parallel workers divide the weights and gradients, for the memory estimate.
     """
 

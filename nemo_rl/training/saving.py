@@ -1,4 +1,4 @@
-"""A worker's share of a checkpoint, under Hugging Face's names, which no layout or back end changes."""
+"""Writes and reads a worker's share of a checkpoint. Tensors have Hugging Face's names on every back end."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -17,9 +17,9 @@ _READ_BYTES = 1 << 30
 
 @dataclass
 class Snapshot:
-    """Copies in host memory of what one rank writes: whole tensors or DTensor shards, none of them on two ranks.
+    """Host copies of what one rank writes to a checkpoint: full tensors or DTensor shards, each on one rank only.
 
-    The optimizer's tensors and scalars are named `<parameter>.<key>`. A stage's first rank writes its scalars.
+    The optimizer's tensors and scalars are named `<parameter>.<key>`. Only a stage's first rank writes its scalars.
     """
 
     weights: dict[str, Tensor] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Snapshot:
 
 
 def begin_writing(snapshot: Snapshot, folder: Path, mesh: Mesh) -> Future[dict[str, Fingerprint]]:
-    """Write durably, in the background. The result lists this rank's files."""
+    """Write and sync the snapshot on a background thread. The future gives the fingerprints of this rank's files."""
 
     def write() -> dict[str, Fingerprint]:
         files = []
@@ -50,11 +50,15 @@ def begin_writing(snapshot: Snapshot, folder: Path, mesh: Mesh) -> Future[dict[s
 
 
 def read_scalars(folder: Path) -> dict[str, float]:
+    """Read the optimizer's scalars of all stages, such as Adam's step counts, from a checkpoint."""
     files = (folder / "optimizer").glob("scalars-*.json")
     return {name: value for file in files for name, value in json.loads(file.read_text()).items()}
 
 
 def read_tensors(folder: Path, like: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors of `weights` or `optimizer`, with a bounded number in memory. `like` gives plain ones' shapes."""
+    """Yield full tensors from a checkpoint's `weights` or `optimizer` folder, reading about 1 GiB at a time.
+
+    `like` gives the name, shape and dtype of each. Its values must be plain tensors, and may be on the meta device.
+    """
     for names in shards.bucketed({name: tensor.nbytes for name, tensor in like.items()}, _READ_BYTES):
         yield from shards.read_whole(folder, like, names).items()

@@ -1,4 +1,4 @@
-"""The order of forward and backward passes: 1F1B (Narayanan et al., 2021), which on one stage is a plain loop."""
+"""The 1F1B pipeline schedule (Narayanan et al., 2021). With one stage it is a plain loop over the micro-batches."""
 
 from collections import deque
 from collections.abc import Callable
@@ -17,14 +17,15 @@ def run_schedule(
     forward: Callable[[int, Tensor | None], Tensor],
     backward: bool,
 ) -> None:
-    """Run micro-batches 0 to `count`.
+    """Run the forward passes of `count` micro-batches, and with `backward` their backward passes too.
 
-    `forward(index, received)` gives the hidden states to send on, or the loss on the last stage. `boundary(index)`
-    gives an empty tensor in which to receive them: micro-batches differ in length, so no buffer is fixed.
+    `forward(index, received)` returns the hidden states for the next stage, or the loss on the last stage.
+    `boundary(index)` returns an empty tensor in which to receive hidden states, since micro-batches differ in length
+    and cannot share a buffer.
     """
 
     def exchange(step: int, send: Tensor | None, receive: Tensor | None) -> Tensor | None:
-        """With the next (1) or previous (-1) stage, both ways in one batch, since NCCL would deadlock on two."""
+        """Send to and receive from the next (1) or previous (-1) stage in one batch. Two would deadlock NCCL."""
         peer = mesh.stage + step
         if mesh.pp is None or not 0 <= peer < mesh.stages:
             return None

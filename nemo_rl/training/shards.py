@@ -1,6 +1,6 @@
-"""Sharded tensors on disk, through `torch.distributed.checkpoint` in its safetensors form, which unpickles nothing.
+"""Stores sharded tensors with `torch.distributed.checkpoint`, as safetensors, so that loading unpickles nothing.
 
-Each rank writes its own shards with their offsets, and no collective. Any other layout can read them back.
+Each rank writes its own shards with their offsets, and runs no collective. Any other layout can read them back.
 """
 
 import dataclasses
@@ -22,11 +22,11 @@ from nemo_rl.models.parallel.local import local
 # The writer holds one file's bytes in memory.
 _FILE_BYTES = 512 << 20
 
-warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # said of `no_dist`, which is meant
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # we pass `no_dist` on purpose
 
 
 def bucketed(sizes: Mapping[str, int], limit: float) -> Iterator[list[str]]:
-    """Names in order, in lists whose sizes add up to at most `limit`. One that is larger goes alone."""
+    """Group the names, in order, into lists whose sizes add up to at most `limit`. A larger item gets its own list."""
     names, used = [], 0
     for name, size in sizes.items():
         if names and used + size > limit:
@@ -77,9 +77,9 @@ def read(tensors: dict[str, Tensor], folder: Path) -> None:
 
 
 def stored(folder: Path) -> dict[str, Tensor]:
-    """What a folder holds, as whole tensors on the meta device."""
+    """List the tensors in a folder, as meta tensors with their full shapes."""
     entries: dict[str, Any] = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
-    for name, entry in entries.items():  # the reader would leave a gap as it finds it, in silence
+    for name, entry in entries.items():  # torch's reader would silently leave a missing shard's part unfilled
         if sum({chunk.offsets: math.prod(chunk.sizes) for chunk in entry.chunks}.values()) != math.prod(entry.size):
             raise UserError(f"the shards in {folder} do not make up the whole of {name}; use another checkpoint")
     return {
@@ -88,6 +88,7 @@ def stored(folder: Path) -> dict[str, Tensor]:
 
 
 def read_whole(folder: Path, like: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
+    """Read the named tensors in full into host memory. `like` gives their shapes and dtypes."""
     tensors = {name: torch.empty_like(like[name], device="cpu") for name in names}
     read(tensors, folder)
     return tensors

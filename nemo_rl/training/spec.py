@@ -1,4 +1,4 @@
-"""What passes between a Trainer and its workers."""
+"""The data that passes between a trainer on the driver and its workers."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,9 +12,11 @@ from nemo_rl.errors import RunError
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`seed` decides weights that no file holds. A `frozen` model has no optimizer and no fp32 masters.
+    """Describes the model that a worker builds.
 
-    With `random_adapters`, LoRA's B does not start at zero, where it would hide any fault in the adapter.
+    `seed` initialises the weights that no file holds. A model with a `scalar_head` is a reward or value model. A
+    `frozen` model has no optimizer and no fp32 master weights. With `random_adapters`, LoRA's B matrix starts at random
+    values, because zeros would hide any fault in the adapter from a parity check.
     """
 
     policy: PolicyConfig
@@ -25,13 +27,14 @@ class ModelSpec:
     random_adapters: bool = False
 
 
-# `refit` is in the compute precision and `export` in fp32, both with any adapter merged in.
+# Which tensors a worker is asked for. `refit` is the weights in the compute precision and `export` the weights in fp32,
+# both with any LoRA adapter merged in. `masters` is the fp32 weights as they are trained, with adapters kept apart.
 type TensorKind = Literal["refit", "export", "masters", "gradients"]
 
 
 @dataclass(frozen=True)
 class Route:
-    """The [n, k] experts that a layer's router chose for n tokens of a micro-batch."""
+    """The [n, k] `experts` that one layer's router chose for the [n] `tokens` of a micro-batch."""
 
     layer: int
     tokens: Tensor
@@ -40,20 +43,21 @@ class Route:
 
 @dataclass(frozen=True)
 class Inference:
-    """What one rank knows of one micro-batch."""
+    """One rank's results for one micro-batch: the head's outputs, and the choices of its routers."""
 
     outputs: dict[str, Tensor]
     routes: list[Route]
 
 
 class OutOfMemory(RunError):
-    """A worker ran out of memory in a micro-batch of so many tokens and units, with or without a gradient.
+    """A worker ran out of memory in a micro-batch with this many `tokens` and `units` (samples or pairs).
 
-    If it has `recovered`, it has dropped what the pass left and can be called again. `report` is torch's message.
+    `gradient` says whether the pass had a backward half. If the worker has `recovered`, it has discarded the pass's
+    state and can be called again. `report` is torch's message.
     """
 
     def __init__(self, tokens: int, units: int, gradient: bool, recovered: bool, report: str) -> None:
-        super().__init__(tokens, units, gradient, recovered, report)  # from which pickle builds it again
+        super().__init__(tokens, units, gradient, recovered, report)  # pickle rebuilds the error from these
         self.tokens, self.units, self.gradient, self.recovered = tokens, units, gradient, recovered
         self.report = report
 

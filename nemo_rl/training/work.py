@@ -1,4 +1,4 @@
-"""The arithmetic that a batch needs, whatever the layout. What could be shared counts once."""
+"""Counts the FLOPs that a batch needs, in any parallel layout. A prefix that could be shared counts once."""
 
 import re
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ _KEYS = re.compile(r"\.(k|v|qkv)_proj\.|\.c_attn\.")
 
 @dataclass
 class Work:
-    """The tokens of all samples that were trained on, and the floating-point operations that this needed."""
+    """The number of tokens in the samples that were trained on, and the FLOPs that training on them needed."""
 
     tokens: int = 0
     flops: float = 0.0
 
 
 class Cost:
-    """Counts the language model's matrix products. A vision tower and recurrent state are left out."""
+    """Counts the FLOPs of the language model's matmuls. A vision tower and recurrent layers' state are left out."""
 
     def __init__(self, spec: ModelSpec) -> None:
         config, layers = spec.config, decoder_layers(skeleton(spec.config))
@@ -40,9 +40,10 @@ class Cost:
         kinds = kinds or ["sliding_attention" if window else "full_attention"] * len(layers)
         self._layers = {None: kinds.count("full_attention"), window or 0: kinds.count("sliding_attention")}
         self.backward = 1 if spec.policy.parallelism.lora_cfg.enabled else 2
-        """In forward passes."""
+        """The cost of a backward pass, as a multiple of the forward pass's."""
 
     def forward(self, batch: Batch, units: Sequence[list[int]]) -> float:
+        """Count the FLOPs of a forward pass over these units of the batch."""
         stretches, trained = segments(batch, units, self._unread), batch.trained.tolist()
         scores = sum(
             layers * (_scores(end, window) - _scores(first, window))
@@ -57,6 +58,6 @@ class Cost:
 
 
 def _scores(tokens: int, window: int | None) -> int:
-    """Pairs of a query and a key among a sample's first tokens."""
+    """Count the query-key pairs among a sample's first `tokens` tokens, under a causal mask and any window."""
     seen = min(tokens, window or tokens)
     return seen * (seen + 1) // 2 + (tokens - seen) * seen

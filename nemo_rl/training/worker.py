@@ -1,4 +1,4 @@
-"""One rank of a Trainer: the verbs that `MeshTrainer` calls, and the few things that a back end fills in."""
+"""One rank of a trainer: the methods that `MeshTrainer` calls on it, and the few that a back end implements."""
 
 import gc
 import math
@@ -38,15 +38,17 @@ _IN_THIS_PROCESS: "weakref.WeakSet[Worker]" = weakref.WeakSet()  # the models th
 
 
 class Worker(ABC):
-    """`module` is what this rank holds of the model. `own` has its stage's tensors, under their `state_dict` names in
-    the Hugging Face model and in their whole shapes, with a tied one only on the stage that has its first name. Their
-    values are never read, so they may be on the meta device.
+    """The base class of one rank of a training back end.
+
+    `module` is the part of the model that this rank holds. `own` maps the Hugging Face `state_dict` names of this
+    pipeline stage's tensors to tensors with their full, unsharded shapes. A tied tensor appears only on the stage that
+    has its first name. The values in `own` are never read, so they may be on the meta device.
     """
 
     model: nn.Module | None = None
-    """A Hugging Face model, if an engine in this process may run it in place."""
+    """The Hugging Face model, if an engine in this process may generate with it directly."""
     optimizer: Any = None
-    """Has `step`, `zero_grad` and `param_groups`. A frozen model has none."""
+    """Any object with `step`, `zero_grad` and `param_groups`, or None for a frozen model."""
     scheduler: Any = None
 
     def __init__(self, spec: ModelSpec, forward: Forward, module: nn.Module, own: dict[str, Tensor]) -> None:
@@ -59,35 +61,38 @@ class Worker(ABC):
     # What a back end supplies.
 
     @abstractmethod
-    def whole(self, kind: TensorKind, name: str) -> Tensor:
+    def full_tensor(self, kind: TensorKind, name: str) -> Tensor:
         """One of `own`, or its gradient. All ranks of the stage ask together, and only the first's answer is used."""
 
     @abstractmethod
     def finish_gradients(self) -> None:
-        """Turn what the backward passes left into the gradient that one device would have."""
+        """Reduce the partial gradients across ranks, so that they equal those of a single device."""
 
     @abstractmethod
     def clip_gradients(self) -> float:
-        """Scale the gradient down to the recipe's limit. Returns its norm before that, the same on every rank."""
+        """Clip the gradient to the recipe's limit, and return its norm before clipping, the same on every rank."""
 
     @abstractmethod
     def snapshot(self) -> Snapshot:
-        """What this rank writes of a checkpoint. With LoRA, only the weights that are trained are saved."""
+        """Copy this rank's share of a checkpoint to the host. With LoRA, only the trained weights are included."""
 
     @abstractmethod
     def restore(self, folder: Path) -> None:
-        """Read weights and optimizer state, whichever layout wrote them."""
+        """Read the weights and optimizer state from a checkpoint, whichever parallel layout wrote it."""
 
     @abstractmethod
     def blocks(self) -> dict[str, nn.Module]:
-        """The modules whose outputs `nemo-rl verify` compares, by the name of the same one in Hugging Face's model."""
+        """Return the modules whose outputs `nemo-rl verify` compares, under their Hugging Face names."""
 
     def optimizer_state(self) -> Iterable[Tensor]:
-        """What can leave the device between optimizer steps."""
+        """Return the optimizer's tensors, which can be offloaded between optimizer steps."""
         return [value for own in self.optimizer.state.values() for value in own.values() if isinstance(value, Tensor)]
 
     def abandon_pass(self) -> bool:
-        """Drop what an interrupted pass has left on the only worker. Returns whether another pass can now run."""
+        """Discard the state of a pass that ran out of memory, and return whether another pass can run.
+
+        It is called only when there is a single worker.
+        """
         return True
 
     # Memory.
@@ -96,7 +101,10 @@ class Worker(ABC):
         return sizes.device_kind(self.device)
 
     def tokens_that_fit(self, gradient: bool, most: int) -> float:
-        """How large a micro-batch the device has room for, once all its models hold all that they will."""
+        """Estimate how many tokens of a micro-batch fit once every model on the device has allocated its state.
+
+        The estimate is made for `most` tokens and scaled. The result is negative if the models alone do not fit.
+        """
         parts = self._estimate(most, gradient)
         room = sizes.free_bytes(self.device) - sum(worker._bytes_to_come() for worker in _IN_THIS_PROCESS)
         return most * (room - parts.get("gathered weights", 0) - parts.get("head", 0)) / parts["activations"]
@@ -109,7 +117,7 @@ class Worker(ABC):
         )
 
     def _bytes_to_come(self) -> int:
-        """What is offloaded, and the gradients and optimizer state that only the first step allocates."""
+        """Count what this model has yet to allocate: offloaded tensors, or its gradients and optimizer state."""
         away = self._weights_away.nbytes + self._state_away.nbytes
         if self.optimizer is None or self.spec.policy.parallelism.cpu_offload:
             return away
@@ -123,6 +131,7 @@ class Worker(ABC):
     # Passes.
 
     def infer(self, micro_batches: list[MicroBatch], head: Head, adapter: bool) -> list[Inference]:
+        """Compute the head's outputs for each micro-batch without a gradient. `adapter=False` switches LoRA off."""
         results = [Inference({}, []) for _ in micro_batches]
 
         def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
@@ -136,7 +145,10 @@ class Worker(ABC):
         return results
 
     def hold(self, micro_batches: list[MicroBatch], head: Reader) -> list[tuple[int, Held[dict[str, Tensor]]]]:
-        """(a sample's index, the `positions` in it that this rank computed and the outputs there)."""
+        """Run a head whose outputs stay on this rank, and return (sample index, handle) for each sample.
+
+        A handle refers to the `positions` of the sample that this rank computed, and to the head's outputs at those.
+        """
         kept: list[tuple[MicroBatch, dict[str, Tensor]]] = []
 
         def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
@@ -157,7 +169,7 @@ class Worker(ABC):
         return parts
 
     def trace(self, micro_batches: list[MicroBatch], head: Head) -> list[list[tuple[str, Tensor, Tensor]]]:
-        """For each micro-batch, `Forward.fingerprints` of the output of each block and norm."""
+        """Return, for each micro-batch, the `Forward.fingerprints` of each block's and each norm's output."""
         seen: dict[str, Any] = {}
         traces = []
         with ExitStack() as hooks:
@@ -171,13 +183,17 @@ class Worker(ABC):
     def sums(
         self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
     ) -> dict[tuple[str, Denominator], float]:
-        """Sum the loss and its metrics, and add the gradient over `trained` to the parameters'."""
+        """Run the forward and backward passes of a step, and return the sums of the loss and of its metrics.
+
+        Only the micro-batches in `trained` get a backward pass, which adds to the parameters' gradients. `counts` has
+        the whole batch's denominators, by which the loss is divided.
+        """
         totals: dict[tuple[str, Denominator], Tensor] = {}
 
         def objective(micro: MicroBatch, work: Pass, outputs: dict[str, Tensor]) -> Tensor | None:
             if not self.mesh.last_stage:
                 return None
-            if not micro.indices:  # a filler goes through every collective, and adds nothing
+            if not micro.indices:  # a dummy micro-batch joins every collective but adds nothing
                 return torch.stack(list(outputs.values())).sum() * 0
             result = loss(outputs, work.batch)
             for name, part in [*(("loss", term) for term in result.terms), *result.metrics.items()]:
@@ -203,7 +219,10 @@ class Worker(ABC):
         finish: Callable[[int, Pass, dict[str, Tensor]], Tensor | None],
         backward: bool,
     ) -> None:
-        """Raises `OutOfMemory` if a micro-batch does not fit, after which the step's gradients are worthless."""
+        """Run the micro-batches through the pipeline, and pass each one's outputs to `finish`, which gives the loss.
+
+        It raises `OutOfMemory` if a micro-batch does not fit. The step's gradients must then be discarded.
+        """
         self._weights_away.come_back()
         begun: list[MicroBatch] = []
 
@@ -241,7 +260,7 @@ class Worker(ABC):
         self.optimizer.zero_grad()
 
     def step(self) -> tuple[float, float]:
-        """Clip and update, unless the gradient is not finite. Returns its norm before clipping, and the rate."""
+        """Clip the gradient and, if it is finite, update the weights. Returns its unclipped norm and the LR."""
         norm = self.clip_gradients()
         if math.isfinite(norm):
             self.come_back()
@@ -254,48 +273,51 @@ class Worker(ABC):
             step_scheduler(self.scheduler)
 
     def offload(self, keep_weights: bool) -> None:
+        """Move the optimizer's state to the host, and the weights too unless `keep_weights` is set."""
         if self.optimizer:
             self._state_away.leave(self.optimizer_state())
         if not keep_weights:
             self._weights_away.leave(self.module.parameters())
 
     def come_back(self) -> None:
+        """Move everything that was offloaded back to the device."""
         self._weights_away.come_back()
         self._state_away.come_back()
 
     # Checkpoints.
 
     def begin_save(self, folder: Path) -> None:
+        """Take a snapshot and start writing it in the background. `saved` reports the outcome."""
         self.come_back()
         self._saving = begin_writing(self.snapshot(), folder, self.mesh)
 
     def saved(self) -> dict[str, Fingerprint] | OSError | None:
-        """This rank's files, the reason why it could not write them, or None while it is still writing."""
+        """Return the files that this rank wrote, the error that stopped it, or None while it is still writing."""
         if not self._saving.done():
             return None
         return error if isinstance(error := self._saving.exception(), OSError) else self._saving.result()
 
     def load(self, folder: Path, steps: int) -> None:
-        """The scheduler is replayed rather than stored, so a changed rate or schedule takes effect."""
+        """Restore a checkpoint, and step the scheduler `steps` times, so that a changed LR schedule takes effect."""
         self.come_back()
         self.restore(folder)
-        with warnings.catch_warnings(action="ignore"):  # that it is stepped without the optimizer
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler step with no optimizer step
             for _ in range(steps):
                 self.step_scheduler()
 
     # Whole tensors.
 
     def sizes(self, kind: TensorKind) -> dict[str, int]:
-        """The bytes of each whole tensor of this stage, from one of its ranks."""
+        """Return the size in bytes of each full tensor of this stage. Only the stage's first rank lists any."""
         tensors = self._tensors(kind) if self.mesh.leads_stage else {}
         return {name: tensor.numel() * self._dtype(kind, tensor).itemsize for name, tensor in tensors.items()}
 
     def gather(self, kind: TensorKind, names: list[str]) -> dict[str, Tensor]:
-        """The named tensors, whole, from the first rank of the stage that has them."""
+        """Gather the named tensors to host memory. Only the first rank of the stage that has them returns any."""
         return self._gather(kind, names, torch.device("cpu"))
 
     def send(self, names: list[str], link: transfer.Link) -> transfer.Bucket | None:
-        """Start the named tensors on their way to an engine."""
+        """Gather the named weights and start sending them to an engine, for a refit."""
         tensors = self._gather("refit", names, self.device)
         return transfer.send(link, tensors, self.device) if self.mesh.rank == link.source else None
 
@@ -303,11 +325,11 @@ class Worker(ABC):
         self._weights_away.come_back()
 
         def fetch(name: str) -> Tensor | None:
-            return self.whole(kind, name).float() if name in self.own else None
+            return self.full_tensor(kind, name).float() if name in self.own else None
 
         tensors, gathered = self._tensors(kind), {}
         for name in filter(tensors.__contains__, names):
-            value = self.whole(kind, name)
+            value = self.full_tensor(kind, name)
             if self.lora.enabled and kind in ("refit", "export"):
                 value = lora.merged(name, value, fetch, self.lora)
             if self.mesh.leads_stage:
@@ -316,7 +338,7 @@ class Worker(ABC):
         return gathered
 
     def _dtype(self, kind: TensorKind, tensor: Tensor) -> torch.dtype:
-        """Buffers keep theirs: training does not cast them, so the engine must not get a router's bias rounded."""
+        """A refit casts parameters to the compute dtype. Buffers, such as a router's bias, stay as in training."""
         return self.forward.dtype if kind == "refit" and isinstance(tensor, nn.Parameter) else tensor.dtype
 
     def _tensors(self, kind: TensorKind) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
 # ruff: noqa: ANN001, ANN202
 # pyright: reportCallIssue=false, reportGeneralTypeIssues=false
-"""The two passes over a block of logits that log-probs need, as Triton kernels.
+"""Triton kernels for the forward and the backward pass of log-probs over one block of logits.
 
-Both take contiguous [tokens, columns] raw outputs of the head's matrix product, and [tokens] `targets` that count from
-the block's first column and may lie outside it. A logit is `factor × raw`, soft-capped, over the temperature.
+Both take `raw`, the contiguous [tokens, columns] output of the head's matmul, and [tokens] `targets`, which count from
+the block's first column and may lie outside the block. A logit is `factor × raw`, soft-capped and then divided by the
+temperature.
 """
 
 import torch
@@ -16,7 +17,7 @@ BLOCK, WARPS = 4096, 8
 
 @triton.jit
 def _logits(raw, factor, softcap, temperature):
-    """The logits in fp32, and their derivative in `raw`."""
+    """Return the logits in fp32, and their derivative with respect to `raw`."""
     x = raw.to(tl.float32) * factor
     slope = factor / temperature
     if softcap is not None:
@@ -50,7 +51,7 @@ def _statistics(Raw, Targets, Output, columns, factor, softcap, temperature, BLO
 
 
 def statistics(raw: Tensor, targets: Tensor, factor: float, softcap: float | None, temperature: float) -> Tensor:
-    """[tokens, 3] in fp32: the block's log-sum-exp, the entropy of its own softmax, and the target's logit or 0."""
+    """Return [tokens, 3] in fp32: the block's log-sum-exp, its own softmax's entropy, and the target's logit or 0."""
     (tokens, columns), output = raw.shape, raw.new_empty(len(raw), 3, dtype=torch.float32)
     _statistics[(tokens,)](raw, targets, output, columns, factor, softcap, temperature, BLOCK, num_warps=WARPS)
     return output

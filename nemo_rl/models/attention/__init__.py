@@ -1,1 +1,1 @@
-"""Attention over a flat row of tokens, block by block, on one worker or across context-parallel ones."""
+"""Attention over a packed sequence, on one worker or across context-parallel ones."""

@@ -1,4 +1,4 @@
-"""Cuts "who attends to whom" into rectangles that an attention kernel can take, so that no mask spans the row."""
+"""Cuts a packed sequence's attention pattern into blocks that a kernel can take, so that no full mask is built."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,11 @@ TILE = 512
 
 @dataclass(frozen=True)
 class Reach:
-    """Queries at some row offsets may see keys at others, where their positions allow it.
+    """A range of queries and the range of keys that they attend to, causally by position.
 
-    With `ahead` they see only the keys after them, which no window limits. That is the other half of an image whose
-    tokens attend both ways.
+    The ranges are offsets in the packed sequence. With `ahead`, the queries see only the keys after them, and no window
+    applies. That adds the non-causal half of an image whose tokens attend both ways, either in all layers or only in
+    those with a sliding window.
     """
 
     queries: range
@@ -24,18 +25,23 @@ class Reach:
 
 @dataclass(frozen=True)
 class Shard:
-    """The tokens that one rank holds: their offsets in the row, ascending, and their positions in their samples."""
+    """The tokens on one rank: their ascending offsets in the packed sequence, and their positions in their samples."""
 
     offsets: Sequence[int]
     positions: Sequence[int]
 
     def within(self, offsets: range) -> slice:
+        """Return the slice of this shard whose offsets lie in a range."""
         return slice(bisect_left(self.offsets, offsets.start), bisect_left(self.offsets, offsets.stop))
 
 
 @dataclass(frozen=True)
 class Block:
-    """Slices of a query shard and a key shard. A `masked` or `ahead` block needs its positions compared one by one."""
+    """A rectangle of attention scores, as slices of a query shard and a key shard.
+
+    A `full` block needs no mask, and a `causal` one needs the kernel's own. A `masked` or `ahead` block needs an
+    explicit mask, made by comparing positions.
+    """
 
     queries: slice
     keys: slice
@@ -45,8 +51,11 @@ class Block:
 def blocks(
     reaches: Sequence[Reach], queries: Shard, keys: Shard, window: int | None, tiled: bool, slides: bool = False
 ) -> list[Block]:
-    """The blocks between two shards. With `tiled`, none is larger than a tile. If the kernel `slides` a window by
-    itself, a causal block may be longer than the window."""
+    """List the non-empty blocks between a shard of queries and a shard of keys.
+
+    With `tiled`, no block is larger than a tile. `slides` says that the kernel applies a sliding window itself, so that
+    a causal block may be longer than the window.
+    """
     limit = window or float("inf")
 
     def cut(q: slice, k: slice) -> Iterator[Block]:
@@ -79,7 +88,7 @@ def blocks(
 
 
 def bundles(unmasked: Sequence[Block]) -> list[list[Block]]:
-    """The blocks in few lists, each of one kind and with no query or key twice, so that one call can take a list."""
+    """Group the blocks into few lists that one varlen call can take: of one kind, and with no query or key twice."""
     found: list[list[Block]] = []
     for block in sorted(unmasked, key=lambda block: block.queries.start):
         for bundle in found:
@@ -97,7 +106,7 @@ def bundles(unmasked: Sequence[Block]) -> list[list[Block]]:
 
 
 def staircase(block: Block, side: int) -> list[Block]:
-    """A causal block as causal ones of at most `side` tokens, and the full ones below them."""
+    """Split a causal block into causal blocks of at most `side` tokens and the full blocks below them."""
     span = block.queries
     if block.kind != "causal" or span.stop - span.start <= side:
         return [block]

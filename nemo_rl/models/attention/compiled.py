@@ -1,6 +1,7 @@
-"""The CPU kernel that takes all of a layer's unmasked blocks in one call, and adds to its results in place.
+"""Calls the C attention kernel for CPUs, which takes all of a layer's unmasked blocks at once.
 
-Tensors are [rows, heads, tokens, dim] in fp32. Keys and values may have many rows, and the others have one.
+Tensors are [rows, heads, tokens, dim] in fp32. Keys and values may have many rows, and the others have one. The kernel
+accumulates into its outputs in place.
 """
 
 import math
@@ -16,24 +17,25 @@ _MOST_PARTS = 8
 
 
 def fits(query: Tensor, value: Tensor) -> bool:
+    """Whether the kernel is available and takes this head size and these tensors."""
     dim = query.shape[-1]
     return dim % (2 * native.WIDEST) == 0 and dim <= 512 and native.takes(query, value)
 
 
 def table(blocks: Sequence[tuple[int, int, int, int, int, bool]]) -> Tensor:
-    """From each block's first query and their end, its row of the keys, first key and end, and whether it is causal."""
+    """Build the kernel's table from (query start, query end, key row, key start, key end, causal) tuples."""
     return torch.tensor([block for block in blocks if block[0] < block[1] and block[3] < block[4]], dtype=torch.long)
 
 
 def forward(
     query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, blocks: Tensor, scale: float
 ) -> None:
-    """Merge the blocks into `output` and its [1, heads, tokens] log-sum-exp, which begin as 0 and -inf."""
+    """Merge the blocks' attention into `output` and its [1, heads, tokens] `lse`, which start as 0 and -inf."""
     _attend([*map(_dense, (query, key, value)), output, lse], blocks, scale, parts_of(key))
 
 
 def backward(saved: Sequence[Tensor], grad: Tensor, totals: Sequence[Tensor], blocks: Tensor, scale: float) -> None:
-    """`saved` is what `forward` took. Adds the gradients of the query, key and value to `totals`."""
+    """Add the gradients of the query, key and value to `totals`. `saved` has the five tensors of `forward`."""
     query, key, value, output, lse = saved
     parts = min(parts_of(key), _MOST_PARTS)
     copies = [x.new_zeros(parts, *x.shape[1:]) for x in (key, value)]
@@ -50,12 +52,12 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def parts_of(key: Tensor) -> int:
-    """Into how many tasks a KV head is cut, so that all threads get the same number."""
+    """Return the number of tasks to cut each KV head into, so that all threads get equally many."""
     return torch.get_num_threads() // math.gcd(torch.get_num_threads(), key.shape[1])
 
 
 def views(tensors: list[Tensor]) -> list[int]:
-    """The kernel's `views`: each tensor's address and strides, and zeros for those that only a backward pass has."""
+    """List each tensor's address and strides for the kernel, with zeros for those that only a backward pass has."""
     assert native.takes(*tensors)
     return [number for x in tensors for number in (x.data_ptr(), *x.stride()[:3])] + [0] * 4 * (9 - len(tensors))
 

@@ -1,7 +1,7 @@
-"""Attention on blocks of a row, returning the log-sum-exp with which blocks are merged.
+"""Attention on blocks of a packed sequence. Each call also returns the log-sum-exp by which blocks are merged.
 
-Queries are [1, heads, q, dim]; keys and values are [1, kv_heads, k, dim]. The backward pass takes the output and
-log-sum-exp of the merged attention, and gives these blocks' share of the gradients.
+Queries are [1, heads, q, dim], and keys and values are [1, kv_heads, k, dim]. The backward pass takes the output and
+log-sum-exp of the merged attention, and returns these blocks' share of the gradients.
 """
 
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ _aten: Any = torch.ops.aten
 _HIDDEN = -1e30
 
 type Kernel = Literal["varlen", "efficient", "compiled", "cpu", "tiles"]
-"""Flash attention over many blocks at once; SDPA's memory-efficient kernel; our CPU one or SDPA's; plain products."""
+"""In order: varlen flash attention, SDPA's memory-efficient kernel, our C kernel, SDPA's CPU kernel, plain matmuls."""
 
 
 def choose(query: Tensor, value: Tensor, spec: AttentionSpec) -> Kernel:
-    """The kernel for this layer's unmasked blocks."""
+    """Choose the kernel for a layer's unmasked blocks."""
     dim = query.shape[-1]
     if spec.softcap or dim != value.shape[-1]:
         return "tiles"
@@ -40,7 +40,11 @@ def choose(query: Tensor, value: Tensor, spec: AttentionSpec) -> Kernel:
 
 @dataclass(frozen=True)
 class Call:
-    """Which queries and keys a kernel gets. `keep` is a [q, k] mask, and `bounds` say where its blocks lie."""
+    """One call of a kernel: which queries and keys it gets, and any [q, k] mask `keep`.
+
+    `bounds` describes a call with several blocks: it has flash attention's `cu_seqlens` and longest lengths, or the C
+    kernel's table.
+    """
 
     queries: slice | Tensor
     keys: slice | Tensor
@@ -51,6 +55,8 @@ class Call:
 
     @classmethod
     def of(cls, bundle: Sequence[Block], device: torch.device) -> "Call":
+        """Build the varlen flash attention call for one of the lists from `bundles`."""
+
         def joined(spans: list[slice]) -> tuple[slice | Tensor, Tensor, int]:
             sizes, whole = [span.stop - span.start for span in spans], slice(spans[0].start, spans[-1].stop)
             if sum(sizes) < whole.stop - whole.start:
@@ -71,12 +77,12 @@ def _varlen_options(call: Call, spec: AttentionSpec) -> dict[str, Any]:
 
 
 def _ungrouped(*tensors: Tensor) -> list[Tensor]:
-    """For the efficient kernel, which takes no grouped heads, and before Ampere no bf16."""
+    """Repeat the KV heads and cast to fp32. The efficient kernel has no GQA, and no bf16 before Ampere."""
     return [tensor.float().repeat_interleave(tensors[0].shape[1] // tensor.shape[1], dim=1) for tensor in tensors]
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, call: Call, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
-    """The [1, heads, q, dim] output and the [1, heads, q] fp32 log-sum-exp."""
+    """Return the [1, heads, q, dim] output and the [1, heads, q] log-sum-exp, which is in fp32."""
     if call.kernel == "cpu":
         return _aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, call.causal, scale=spec.scale)
     if call.kernel == "varlen":
@@ -98,7 +104,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, call: Call, spec: Attenti
 def backward(
     grad: Tensor, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor, lse: Tensor, call: Call, spec: AttentionSpec
 ) -> Sequence[Tensor]:
-    """The gradients of the queries, keys and values in `inputs`."""
+    """Return the gradients of the queries, keys and values in `inputs`."""
     query, key, value = inputs
     if call.kernel == "cpu":
         return _aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -134,7 +140,7 @@ def backward(
 
 
 def _scores(query: Tensor, key: Tensor, call: Call, spec: AttentionSpec) -> tuple[Tensor, Tensor | float]:
-    """[1, kv_heads, group, q, k] fp32 scores, and their derivative in the dot products."""
+    """Return the [1, kv_heads, group, q, k] fp32 scores, and their derivative with respect to the dot products."""
     scores = query.float().unflatten(1, (key.shape[1], -1)) @ key.float().unsqueeze(2).mT * spec.scale
     slope = spec.scale
     if spec.softcap:

@@ -1,4 +1,4 @@
-"""`kernels.paged_attention.attend` on our C kernel, which reads the pages where they lie."""
+"""Paged attention for the engine on a CPU, by a C kernel that reads the KV cache's pages in place."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def takes(key: Tensor, value: Tensor, softcap: float | None) -> bool:
 
 
 def attend(query: Tensor, cache: LayerCache, batch: PagedBatch, scale: float, softcap: float | None) -> Tensor:
-    """The kernel merges a query's tiles as it goes, so it needs no room for parts."""
+    """The C version of `kernels.paged_attention.attend`. It merges tiles as it goes, so it needs no scratch memory."""
     (tokens, heads, size), kv_heads = query.shape, cache.keys.shape[1]
     query = native.dense(query)
     output, lse = torch.zeros_like(query), query.new_full((tokens, heads), -torch.inf)

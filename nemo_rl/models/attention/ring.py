@@ -1,4 +1,4 @@
-"""Blockwise attention in which keys and values travel round a ring of ranks. One worker is a ring of one."""
+"""Ring attention: keys and values are passed round the context-parallel ranks. One worker is a ring of one."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _CPU_CAUSAL = 160
 
 
 class Ring:
-    """Attention from this rank's shard of a row to every rank's."""
+    """Computes attention from this rank's queries to the keys of every rank's shard of a packed sequence."""
 
     def __init__(
         self, reaches: Sequence[Reach], shards: Sequence[Shard], group: ProcessGroup | None, device: torch.device
@@ -29,12 +29,12 @@ class Ring:
         self.size = len(shards)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """[1, heads, tokens, dim] in and out."""
+        """Attend with [1, heads, tokens, dim] inputs, and return an output of that layout."""
         output: Any = _RingAttention.apply(query, key, value, self, spec)
         return output
 
     def calls(self, hop: int, spec: AttentionSpec, kernel: kernels.Kernel) -> Iterator[kernels.Call]:
-        """The kernel's calls for the keys that are here after `hop` hops. Masks are made as they are needed."""
+        """Yield the kernel calls for the keys that this rank has after `hop` hops. Masks are made on demand."""
         source = (self._rank - hop) % self.size
         if (name := (source, spec.window, kernel)) not in self._planned:
             own, other = self._shards[self._rank], self._shards[source]
@@ -77,13 +77,13 @@ class Ring:
 
 
 class _RingAttention(torch.autograd.Function):
-    """Keeps only this rank's keys and values for the backward pass, where they travel again with their gradients."""
+    """Saves only this rank's keys and values. The backward pass sends them round again, with their gradients."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, ring: Ring, spec: AttentionSpec) -> Tensor:
         kernel = kernels.choose(query, value, spec)
         _, heads, tokens, _ = query.shape
-        # Laid out as the output projection reads it, so that the two keep one tensor between them.
+        # This is the layout that the output projection reads, so both save the same tensor for the backward pass.
         output = query.new_zeros(1, tokens, heads, value.shape[-1], dtype=torch.float32).transpose(1, 2)
         lse = query.new_full((1, heads, tokens), -torch.inf, dtype=torch.float32)
         keys, values = key, value
@@ -122,5 +122,5 @@ class _RingAttention(torch.autograd.Function):
                 grad_keys[:, :, k] += parts[1]
                 grad_values[:, :, k] += parts[2]
             keys, values = arrived()
-            grad_keys, grad_values = ring.pass_on([grad_keys, grad_values])()  # the last hop takes them home
+            grad_keys, grad_values = ring.pass_on([grad_keys, grad_values])()  # the last hop returns them
         return grad_query.to(query.dtype), grad_keys.to(keys.dtype), grad_values.to(values.dtype), None, None

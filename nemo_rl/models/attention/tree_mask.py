@@ -1,7 +1,7 @@
-"""A row's mask for flex attention, which is worked out on the host from a few numbers for each token.
+"""Builds flex attention's block mask for a packed sequence, on the host and from a few numbers for each token.
 
-A row is a tree in depth-first order, so a key is seen by the queries from itself to the end of its subtree. That one
-range for each key describes packing and shared prefixes together.
+A packed sequence is a prefix tree in depth-first order, so a key is seen by the queries from itself to the end of its
+subtree. That one range for each key describes both packing and shared prefixes.
 """
 
 from collections.abc import Sequence
@@ -18,9 +18,10 @@ BLOCK = 128
 
 
 class TreeMask:
-    """Which of the row offsets `queries` see which of the offsets `keys`. All arguments are in host memory.
+    """The mask between the tokens at the offsets `queries` and those at the offsets `keys` of a packed sequence.
 
-    `positions` are those of the whole row, in which a sliding `window` is counted.
+    `positions` covers the whole sequence, and a sliding `window` is counted in positions. All arguments are in host
+    memory.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class TreeMask:
         self._tables = [_varying(x, device) for x in tables]
 
     def block_mask(self, queries: int, keys: int) -> BlockMask:
-        """Call it in the compiled code, with that code's lengths, so that they do not become constants."""
+        """Build the `BlockMask`. Call this inside the compiled code, so that the lengths stay symbolic."""
         offsets, firsts, ends, query_positions, key_positions = self._by_token
         window = self._window
 
@@ -53,7 +54,7 @@ class TreeMask:
 
 
 def _seen_by(reaches: Sequence[Reach], length: int, window: int | None) -> tuple[Tensor, Tensor]:
-    """For each offset, the first query that sees its key and the end of those that do."""
+    """Return, for each key, the start and the end of the range of queries that see it."""
     firsts, ends = torch.arange(length), torch.zeros(length, dtype=torch.long)
     for reach in reaches:
         keys = slice(reach.keys.start, reach.keys.stop)
@@ -65,7 +66,7 @@ def _seen_by(reaches: Sequence[Reach], length: int, window: int | None) -> tuple
 
 
 def _squares(by_token: Sequence[Tensor], window: int | None) -> tuple[Tensor, Tensor]:
-    """[query blocks, key blocks]: the squares that need the mask, and those in which every query sees every key."""
+    """Return two [query blocks, key blocks] masks: the partly visible squares, and the fully visible ones."""
     offsets, firsts, ends, query_positions, key_positions = (x.view(-1, BLOCK).aminmax(dim=1) for x in by_token)
     some = (firsts.min <= offsets.max[:, None]) & (offsets.min[:, None] < ends.max)
     full = (firsts.max <= offsets.min[:, None]) & (offsets.max[:, None] < ends.min)
@@ -76,12 +77,12 @@ def _squares(by_token: Sequence[Tensor], window: int | None) -> tuple[Tensor, Te
 
 
 def _listed(squares: Tensor) -> tuple[Tensor, Tensor]:
-    """As `BlockMask` wants them: how many squares each row has, and their columns in front of the others."""
+    """Convert to `BlockMask`'s format: each row's number of squares, and its column indices with those first."""
     return squares.sum(1)[None, None], (~squares).to(torch.uint8).argsort(dim=1, stable=True)[None, None]
 
 
 def _varying(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy on the device, whose sizes other than its batch's and its heads' `torch.compile` will not fix."""
+    """Copy to the device as int32, and mark the sizes that depend on the sequence's length as dynamic."""
     tensor = to_device(torch.empty(tensor.shape, dtype=torch.int32).copy_(tensor), device)
     torch._dynamo.mark_dynamic(tensor, list(range(2, tensor.dim())) or [0])
     return tensor

@@ -1,4 +1,4 @@
-"""Kernels and an allocator that make a CPU faster. They are built on first use, and neither is required."""
+"""C kernels and an allocator that make a CPU faster. They are compiled on first use, and a run works without them."""
 
 import ctypes
 import hashlib
@@ -23,12 +23,13 @@ logger = logging.getLogger(__name__)
 VECTORS = torch.backends.cpu.get_cpu_capability()
 CAPABILITIES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 WIDEST = 16
-"""Floats in the widest vector. The kernels for attention and layers take only sizes that it divides."""
+"""The number of floats in the widest SIMD vector. The attention and pointwise kernels need multiples of it."""
 _PASSED: dict[type, Any] = {int: ctypes.c_long, float: ctypes.c_double, list: lambda v: (ctypes.c_long * len(v))(*v)}
 
 
 @cache
 def kernels() -> ctypes.CDLL | None:
+    """Build and load the kernels. Returns None on a CPU without AVX2, or if they cannot be compiled."""
     if VECTORS not in ("AVX2", "AVX512"):
         return None
     flags = ["-mavx2", "-mfma", *["-mavx512f"] * (VECTORS == "AVX512"), "-ffp-contract=fast", "-fopenmp", "-lm"]
@@ -37,7 +38,7 @@ def kernels() -> ctypes.CDLL | None:
 
 @cache
 def amx_kernel() -> ctypes.CDLL | None:
-    """The product on Intel's AMX. It is built apart from the others, which an assembler without AMX can still build."""
+    """Build and load the matmul for Intel's AMX. It is a library of its own, since older assemblers reject it."""
     if VECTORS != "AVX512" or not CAPABILITIES.get("amx_bf16") or platform.system() != "Linux":
         return None
     library = _load("AMX kernel", "amx/*.c", "CC", "cc", ["-mavx512f", "-fopenmp"], "training is slower")
@@ -48,13 +49,13 @@ def amx_kernel() -> ctypes.CDLL | None:
 
 
 def takes(*tensors: Tensor) -> bool:
-    """Whether the kernels exist, and can read these."""
+    """Whether the kernels are available and can read these tensors, which must be plain, fp32 and on the CPU."""
     plain = (type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32 and x.numel() for x in tensors)
     return all(plain) and kernels() is not None
 
 
 def dense(x: Tensor) -> Tensor:
-    """A gradient as a kernel can read it. One that a collective has yet to deliver has no memory of its own."""
+    """Make a gradient contiguous for a kernel. An asynchronous collective's result has no memory until it is cloned."""
     return x.contiguous() if type(x) is Tensor else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -64,7 +65,7 @@ def call(name: str, *arguments: Tensor | float | list[int]) -> None:
 
 
 def call_in(library: ctypes.CDLL | None, name: str, *arguments: Tensor | float | list[int]) -> int:
-    """The same for a kernel of any library. The result has a meaning only if the kernel returns an int."""
+    """Like `call`, for a kernel in any library. The result is meaningful only if the kernel returns an int."""
     passed = [_PASSED.get(type(value), _address)(value) for value in (*arguments, torch.get_num_threads())]
     return getattr(library, name)(*passed)
 
@@ -76,7 +77,7 @@ def _address(tensor: Tensor) -> ctypes.c_void_p:
 
 @cache
 def reuse_memory() -> None:
-    """From now on, this process keeps the memory that tensors have freed for the next ones."""
+    """Install a caching allocator, so that this process reuses freed tensors' memory from now on."""
     if platform.machine() != "x86_64":  # elsewhere, torch does not allocate through glibc
         return
     home = Path(torch.__file__).parent

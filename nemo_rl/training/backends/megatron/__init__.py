@@ -1,1 +1,1 @@
-"""Training on Megatron, whose workers run in the `mcore` environment. Only `limits` is imported by the driver."""
+"""The Megatron back end, whose workers run in the `mcore` environment. The driver imports only `limits`."""

@@ -1,4 +1,4 @@
-"""LoRA on Megatron's linear layers, with the adapters that Automodel and PEFT have: q, k and v each get their own."""
+"""LoRA for Megatron's linear layers. As in Automodel and PEFT, q, k and v each get an adapter of their own."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from nemo_rl.training.backends.megatron.pieces import Piece
 
 
 class Adapter(nn.Module):
-    """Adds to one piece of a layer's output. It is small, so each tensor-parallel rank holds all of it."""
+    """A LoRA adapter for one `Piece` of a fused layer, such as its q part. It is small, so TP does not shard it."""
 
     def __init__(self, base: Piece, shape: torch.Size, config: LoRAConfig, mesh: MegatronMesh) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class Adapter(nn.Module):
             vars(parameter)["sum_gradients_across_tp_domain"] = sharded or mesh.sequence_parallel
 
     def hook(self, layer: nn.Module, inputs: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-        """[tokens, 1, features] in and out."""
+        """Add the adapter's output to the layer's, as a forward hook. Both are [tokens, 1, features]."""
         if not self.lora_scale:
             return result
         (output, bias), base, tp, parted = result, self._base, self._mesh.tp, self._mesh.sequence_parallel
@@ -46,7 +46,7 @@ def add_adapters(
     config: LoRAConfig,
     mesh: MegatronMesh,
 ) -> None:
-    """Adapt those of Hugging Face's `targets` that this stage has, and add the new parameters to `pieces`."""
+    """Add an adapter for each of the Hugging Face `targets` on this stage, and list its weights in `pieces`."""
     owners = {parameter: module for module in model.modules() for parameter in module.parameters(recurse=False)}
     for name, target in targets.items():
         for base in pieces.get(f"{name}.weight", ()):

@@ -1,7 +1,7 @@
 # pyright: reportMissingImports=false
-"""The routers' balancing loss (Fedus et al., 2022, equation 4), for each sample and each layer.
+"""The routers' load-balancing loss (Fedus et al., 2022, equation 4), computed for each sample and each layer.
 
-Megatron's own counts the tokens of a micro-batch, so it changes with the packing and the layout.
+Megatron's own version pools the tokens of a micro-batch, so its value depends on the packing and the layout.
 """
 
 import torch
@@ -14,7 +14,10 @@ from nemo_rl.training.forward import Pass
 
 
 class Balance:
-    """One micro-batch's losses, times `scale`. This rank routes the row's `offsets`, and `group` all of the row."""
+    """Computes one micro-batch's load-balancing losses, whose gradients are multiplied by `scale`.
+
+    This rank routes the tokens at `offsets` of the packed sequence, and the ranks of `group` together route them all.
+    """
 
     def __init__(self, work: Pass, offsets: Tensor, group: dist.ProcessGroup, scale: float) -> None:
         batch, row = work.batch, work.attender.row
@@ -26,7 +29,10 @@ class Balance:
         self.losses: dict[TopKRouter, Tensor] = {}  # this rank's part, unscaled; a recomputed layer counts once
 
     def attach(self, router: TopKRouter, hidden: Tensor) -> Tensor:
-        """`hidden` as it is, but a backward pass through it takes the loss along, on any pipeline stage."""
+        """Return `hidden` unchanged, but so that its backward pass also backpropagates this router's loss.
+
+        That works on every pipeline stage, although only the last one has the main loss.
+        """
         probs = router.gating(hidden)[:, 0].softmax(-1, dtype=torch.float32)
         loads = self._means @ torch.zeros_like(probs).scatter_(1, probs.topk(router.topk).indices, 1 / router.topk)
         dist.all_reduce(loads, group=self._group)

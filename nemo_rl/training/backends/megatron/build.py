@@ -31,14 +31,14 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 @dataclass(frozen=True)
 class Part:
-    """What one rank holds.
+    """The part of the model that one rank holds, and its mapping to Hugging Face's tensors.
 
     Attributes:
         model: Megatron's `GPTModel`, for this stage.
-        twin: the whole Hugging Face model, with its parameters on the meta device.
-        pieces: where the twin's tensors lie in the model. A tied head on its own stage has the embedding's name.
-        shapes: the twin's tensor for each name of `pieces`.
-        mirror: the name of that tied head, which is neither saved nor counted.
+        twin: the equivalent Hugging Face model, with its parameters on the meta device.
+        pieces: where each Hugging Face tensor lies in `model`. A tied head on its own stage has the embedding's name.
+        shapes: the meta tensor of `twin` for each name in `pieces`.
+        mirror: the name of that tied head, if any. It is neither saved nor counted in the gradient's norm.
     """
 
     model: Any
@@ -84,18 +84,20 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Part:
 
 
 def has_post_norms(twin: Any) -> bool:
+    """Whether the Hugging Face model has a norm after its attention and after its MLP, as Gemma does."""
     return hasattr(twin.model.layers[0], "post_feedforward_layernorm")
 
 
 def _bridge(spec: ModelSpec) -> Any:
     config: Any = copy.deepcopy(spec.config)
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]  # a reward model's files name another
-    if "rope_type" in config.rope_parameters:  # the twin rotates, so the bridge need not know every kind of scaling
+    if "rope_type" in config.rope_parameters:  # we use transformers' RoPE, so the bridge need not know its scaling
         config.rope_parameters = {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]}
     return AutoBridge.from_hf_config(config)
 
 
 def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Any:
+    """Configure the bridge's model provider for the recipe's layout, precision and recomputation."""
     cfg, dtype = spec.policy.megatron_cfg, compute_dtype(spec.policy.precision, device)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Gemma has no other route in Bridge 0.8
         provider = bridge.to_megatron_provider(load_weights=False)
@@ -142,7 +144,7 @@ def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.de
     if cfg.fp8_cfg.enabled:
         settings |= {"fp8": cfg.fp8_cfg.fp8, "fp8_recipe": cfg.fp8_cfg.fp8_recipe}
     for name, value in settings.items():
-        getattr(provider, name)  # a name that Megatron has dropped must not be set in vain
+        getattr(provider, name)  # raises if Megatron has dropped the setting
         setattr(provider, name, value)
     provider.finalize()
     return provider

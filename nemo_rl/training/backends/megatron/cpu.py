@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""Importing this lets megatron-core 0.21 run on a CPU, where it takes CUDA for granted. A CUDA run never imports it."""
+"""Importing this patches megatron-core 0.21, which assumes CUDA, to run on a CPU. A CUDA run never imports it."""
 
 import sys
 from collections.abc import Callable
@@ -25,12 +25,12 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The optimizers tell dtypes apart by the names of CUDA's tensor types."""
+    """Report CUDA's names for tensor types, by which Megatron's optimizers tell dtypes apart."""
     found = _real_type(tensor, *args, **kwargs)
     return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
 
-# Megatron's modules alone see these. Replaced in torch itself, they make transformers skip its rotary frequencies.
+# Only Megatron's modules get these patched functions. Patching torch would make transformers skip its RoPE frequencies.
 _torch = ModuleType("torch")
 vars(_torch).update({name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones")})
 vars(_torch)["__getattr__"] = lambda name: getattr(torch, name)

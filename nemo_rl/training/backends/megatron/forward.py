@@ -18,8 +18,8 @@ class MegatronForward(Forward):
     def __init__(self, part: Part, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> None:
         super().__init__(spec, mesh, device)
         self._model, self._spec, self._row_group = part.model, spec, mesh.groups.tp_cp
-        self.balancing = 0.0  # the weight of each sample's balancing loss, while a loss is being taken
-        self.imbalances: list[Tensor] = []  # that loss, for each layer and micro-batch since
+        self.balancing = 0.0  # the weight of each sample's load-balancing loss; 0 in inference
+        self.imbalances: list[Tensor] = []  # that loss for each layer and micro-batch of the current step
         self._specs = [spec_of(layer.self_attn) for layer in part.twin.model.layers]
         self._padding: int | None = part.twin.get_input_embeddings().padding_idx
         self._rotary = part.twin.model.rotary_emb.to(device)
@@ -28,10 +28,10 @@ class MegatronForward(Forward):
         self._kinds = [(spec.config.layer_types[at],) if by_kind else () for at in range(len(self._specs))]
 
     def decode(self, work: Pass, received: Tensor | None) -> Tensor:
-        row, held = work.attender.row, work.attender.held
-        positions = row.positions[None, held]
+        row, indices = work.attender.row, work.attender.local_token_indices
+        positions = row.positions[None, indices]
         if received is None:
-            hidden = as_column(self._model.embedding(row.token_ids[None, held], positions))
+            hidden = as_column(self._model.embedding(row.token_ids[None, indices], positions))
             if self._padding is not None:  # Hugging Face's embedding gives that row no gradient
                 ids = row.token_ids[self.offsets(work.attender), None, None]
                 hidden = hidden.where(ids != self._padding, hidden.detach())

@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""The parts of a Megatron layer. Transformer Engine's and the local ones fill the same slots, under the same names."""
+"""Assembles Megatron's layers. Transformer Engine's modules and the local ones have the same places and names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ from nemo_rl.models.hook import AttentionSpec
 from nemo_rl.training.backends.megatron.balance import Balance
 
 CARRIER = "attention_bias"
-"""The one argument that reaches each layer's attention untouched, also when the layer is computed again."""
+"""The argument that carries a `RowContext`. No other reaches each layer's attention untouched under recomputation."""
 
 
 @dataclass(frozen=True)
 class RowContext:
-    """What the layers need to know of a micro-batch. For each layer, its attention and its rotary (cos, sin)."""
+    """What the layers need to know of a micro-batch. `specs` and the rotary (cos, sin) are listed by layer."""
 
     attender: RowAttender
     specs: list[AttentionSpec]
@@ -41,15 +41,16 @@ class RowContext:
 
 
 def as_column(hidden: Tensor) -> Tensor:
-    """One row of states as [tokens, 1, features], with plain strides.
+    """Reshape a packed sequence's states to [tokens, 1, features] with standard strides.
 
-    A transposed row counts as contiguous, but torch multiplies it by a frozen weight one token at a time.
+    A transposed [1, tokens, features] tensor counts as contiguous, but torch would multiply it by a frozen weight one
+    token at a time.
     """
     return hidden.flatten(0, 1).contiguous().unsqueeze(1)
 
 
 class RowAttention(nn.Module):
-    """Attention over the flat row. Megatron's own rotates by row offset, and has no notion of a shared prefix."""
+    """Attention over a packed sequence. Megatron's own applies RoPE by offset, and cannot share a prefix."""
 
     def __init__(self, layer_number: int, **_: Any) -> None:
         super().__init__()
@@ -58,7 +59,7 @@ class RowAttention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attention_bias: RowContext, **_: Any
     ) -> Tensor:
-        """[tokens, 1, heads, dim] each -> [tokens, 1, heads × dim]."""
+        """Map [tokens, 1, heads, dim] queries, keys and values to [tokens, 1, heads × dim]."""
         context = attention_bias
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         query, key = apply_rotary_pos_emb(query, key, *context.rotations[self._index])
@@ -67,7 +68,7 @@ class RowAttention(nn.Module):
 
 
 class LocalNorm(nn.Module):
-    """RMSNorm. Megatron's local one refuses sequence parallelism, and Gemma's weights, which are centred on zero."""
+    """An RMSNorm. Megatron's local one supports neither sequence parallelism nor Gemma's zero-centred weights."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
@@ -87,7 +88,7 @@ def _norm(config: Any) -> Callable[..., nn.Module]:
 
 
 def block_spec(config: Any) -> Any:
-    """This stage's layers. No norm is fused into a linear layer, since an adapter needs the norm's output."""
+    """Specify this stage's layers. No norm is fused into a linear layer, since LoRA needs the norm's output."""
     backend, norm = get_backend(config.transformer_impl), _norm(config)
     column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
     qk_norms = {"q_layernorm": norm, "k_layernorm": norm} if config.qk_layernorm else {}
@@ -109,7 +110,11 @@ def block_spec(config: Any) -> Any:
 
 
 def add_balancing_loss(layer: Any) -> None:
-    """Before the experts' block, which selective recomputation runs again without the layer's arguments."""
+    """Attach the load-balancing loss to the input of the layer's MoE block.
+
+    The loss is taken from the layer's arguments beforehand, since selective recomputation reruns the block without
+    them.
+    """
     balance: Balance | None = None
 
     def enter(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -121,7 +126,7 @@ def add_balancing_loss(layer: Any) -> None:
 
 
 def add_post_norms(layer: Any, config: Any) -> None:
-    """Gemma's norm after each block, where the bridge looks for it. Its own layer for that needs Transformer Engine."""
+    """Add Gemma's post-norms where the bridge expects them. The bridge's own layer needs Transformer Engine."""
     for linear in (layer.self_attention.linear_proj, layer.mlp.linear_fc2):
         linear.post_layernorm = _norm(config)(
             config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon

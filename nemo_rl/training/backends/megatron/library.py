@@ -1,4 +1,4 @@
-"""Imports Megatron, with what it lacks on this worker. Every other module here that uses it comes after."""
+"""Imports Megatron with the patches that this worker needs. It must run before any module that imports Megatron."""
 
 import gc
 import importlib
@@ -31,7 +31,7 @@ def import_megatron(device: torch.device) -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Megatron prints a traceback for each optional package that it misses, and takes over the root logger."""
+    """Silence the import, which prints a traceback for each missing optional package and reconfigures logging."""
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
     logging.disable(logging.WARNING)

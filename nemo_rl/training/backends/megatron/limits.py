@@ -1,4 +1,4 @@
-"""What the Megatron back end cannot do of a recipe, found without importing Megatron."""
+"""Finds the settings of a recipe that the Megatron back end cannot honour, without importing Megatron."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ _UNMAPPED = ("attention_bias", "mlp_bias", "mlp_only_layers", "use_bidirectional
 
 
 def optimizer_of(policy: PolicyConfig) -> MegatronOptimizerConfig:
-    """`megatron_cfg.optimizer`, or else `policy.optimizer` in its terms."""
+    """Return `megatron_cfg.optimizer` if it is set, and otherwise `policy.optimizer` translated into that form."""
     if policy.megatron_cfg.optimizer:
         return policy.megatron_cfg.optimizer
     kwargs, adam = policy.optimizer.kwargs, policy.optimizer.name.endswith("AdamW")
@@ -52,7 +52,7 @@ def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type:
 
 
 def _unread(policy: PolicyConfig) -> Iterator[str]:
-    """A layout that was meant for Automodel must not be dropped in silence."""
+    """Refuse settings under `policy.dtensor_cfg`, which Megatron would otherwise silently ignore."""
     given, plain = policy.dtensor_cfg.model_dump(), DTensorConfig().model_dump()
     given["lora_cfg"], plain["lora_cfg"] = policy.dtensor_cfg.lora_cfg.enabled, False
     for name in given if policy.dtensor_cfg.enabled else ():

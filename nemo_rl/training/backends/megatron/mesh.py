@@ -12,13 +12,13 @@ from torch import nn
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.training.mesh import Mesh
 
-_TIMEOUT_MINUTES = 7 * 24 * 60  # the driver times hangs
+_TIMEOUT_MINUTES = 7 * 24 * 60  # in effect none, since the driver detects hangs
 _FP8_TOKENS = 128  # the largest block that shares a scale
 
 
 @lru_cache(maxsize=1)
 def _groups(tp: int, cp: int, pp: int, ep: int) -> Any:
-    """Cached, so that a policy and its reference share them. Megatron's order of ranks is that of `Layout`."""
+    """Create the process groups, cached so that all of a worker's models share them. Ranks follow `Layout`."""
     if parallel_state.model_parallel_is_initialized():
         parallel_state.destroy_model_parallel()
     groups = parallel_state.initialize_model_parallel(
@@ -53,5 +53,5 @@ class MegatronMesh(Mesh):
 
 
 def is_spread_expert(parameter: nn.Parameter) -> bool:
-    """Such a parameter's copies are those of `expt_dp`, which takes in the tensor-parallel ranks."""
+    """Whether this is an expert's parameter under EP. Its replicas are in `expt_dp`, which includes the TP ranks."""
     return not getattr(parameter, "allreduce", True)

@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""Megatron's gradient buffers, optimizer and scheduler, behind the verbs of a torch optimizer."""
+"""Wraps Megatron's gradient buffers, optimizer and scheduler in the interface of a torch optimizer."""
 
 import logging
 import math
@@ -27,7 +27,10 @@ _NORM_CHUNK = 1 << 16
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's fp32 master of the numbers `span` of a flattened parameter. Of its copies, one is `first`."""
+    """This rank's fp32 master copy of the elements `span` of a flattened parameter.
+
+    Where several ranks hold the same shard, `first` is true on exactly one of them.
+    """
 
     master: Tensor
     span: slice
@@ -40,6 +43,8 @@ class Shard:
 
 
 class MegatronOptimizer:
+    """Megatron's DDP gradient buffers and its optimizer, which by default shards its state over DP ranks."""
+
     def __init__(self, policy: PolicyConfig, model: Any, mesh: MegatronMesh) -> None:
         self._cfg = cfg = optimizer_of(policy)
         self._mesh = mesh
@@ -93,7 +98,7 @@ class MegatronOptimizer:
 
     @property
     def state_keys(self) -> list[str]:
-        """The tensors that are kept for each parameter, once it has been updated."""
+        """The names of the state tensors that each parameter has once it has been updated."""
         if self._cfg.optimizer == "adam":
             return ["exp_avg", "exp_avg_sq"]
         return ["momentum_buffer"] if self._cfg.sgd_momentum else []
@@ -104,13 +109,13 @@ class MegatronOptimizer:
         self._chain.zero_grad()
 
     def finish_gradients(self) -> None:
-        """Sum over data-parallel ranks, tensor-parallel copies and tied stages, and hand the masters their share."""
+        """Sum the gradients over DP ranks, TP replicas and tied stages, and copy them to the master shards."""
         finalize_model_grads([self.buffered], pg_collection=self._mesh.groups)
         self._chain.prepare_grads()
 
     @torch.no_grad()
     def clip_gradients(self, counted: Callable[[nn.Parameter], bool], device: torch.device) -> float:
-        """Megatron's own step would apply a gradient that is not finite."""
+        """Clip the gradient and return its norm. Megatron's own step would apply a non-finite gradient."""
         gradients: dict[nn.Parameter, Any] = {parameter: shard.master.grad for parameter, shard in self.shards.items()}
         squares = torch.zeros((), dtype=torch.float64, device=device)
         for parameter, gradient in gradients.items():
@@ -130,14 +135,14 @@ class MegatronOptimizer:
         self._chain.step_with_ready_grads()
 
     def make_state(self) -> None:
-        """By a step with no gradient. Whatever that does to the weights is about to be overwritten."""
+        """Allocate the state by a step with zero gradients. The caller then overwrites the weights."""
         self.zero_grad()
         self._chain.prepare_grads()
         self.step()
         self.zero_grad()
 
     def set_updates(self, count: int) -> None:
-        """Adam's step. Megatron's own loading gives all parameters one tensor for it, which each then adds to."""
+        """Set Adam's step count. Megatron's own loading shares one tensor, which every parameter then increments."""
         for group in self.param_groups:
             if "step" in group:  # Transformer Engine's
                 group["step"] = count
@@ -147,7 +152,10 @@ class MegatronOptimizer:
 
 
 class Scheduler:
-    """`megatron_cfg.scheduler`, or else `policy.scheduler`, which steers a stand-in whose settings are copied over."""
+    """Follows `megatron_cfg.scheduler` if it is set, and otherwise `policy.scheduler`.
+
+    The latter is a torch scheduler, so it drives a dummy torch optimizer whose settings are copied to Megatron's.
+    """
 
     def __init__(self, policy: PolicyConfig, optimizer: MegatronOptimizer) -> None:
         cfg, schedule = optimizer_of(policy), policy.megatron_cfg.scheduler
@@ -180,7 +188,7 @@ class Scheduler:
         if self._megatron:
             self._megatron.step(1)
         elif self._torch:
-            with warnings.catch_warnings(action="ignore"):  # that it is stepped without its optimizer
+            with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler step with no optimizer step
                 step_scheduler(self._torch)
             self._copy()
 

@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""Where each Hugging Face tensor lies in a rank's Megatron parameters, as the bridge's mapping has it.
+"""Maps each Hugging Face tensor to the parts of a rank's Megatron parameters that hold it, by the bridge's rules.
 
 Import, refit, export, gradients and optimizer state all go through this one table, in both directions. The bridge's
 own conversion takes only a model's weights, and needs every pipeline stage at once.
@@ -23,9 +23,10 @@ _LOCAL_EXPERT = re.compile(r"(?<=\.local_experts\.)\d+|(?<=\.experts\.linear_fc[
 
 @dataclass(frozen=True)
 class Piece:
-    """Along `dim`, the entries `here` of a parameter are the entries `there` of a whole tensor, or of one expert's.
+    """The part of a Megatron parameter that holds part of a Hugging Face tensor.
 
-    A piece is `counted` unless another tensor-parallel rank or pipeline stage stands for it.
+    Along `dim`, the indices `here` of the parameter hold the indices `there` of the full tensor, or of its slice for
+    one `expert`. Where TP ranks or pipeline stages replicate a piece, only one copy is `counted` in gathers and norms.
     """
 
     parameter: nn.Parameter
@@ -41,17 +42,18 @@ class Piece:
         return cls(parameter, 0, rows, rows, is_spread_expert(parameter) or mesh.groups.tp.rank() == 0, expert)
 
     def take(self, whole: Tensor, local: Tensor) -> None:
-        """From a whole tensor into one of the parameter's shape."""
+        """Copy this piece from the full tensor into `local`, which has the parameter's shape."""
         part = (whole if self.expert is None else whole[self.expert]).to(local.device)
         local.index_copy_(self.dim, self.here, part.index_select(self.dim, self.there).to(local.dtype))
 
     def give(self, local: Tensor, whole: Tensor) -> None:
+        """Copy this piece from `local`, which has the parameter's shape, into the full tensor."""
         part = whole if self.expert is None else whole[self.expert]
         part.index_copy_(self.dim, self.there, local.index_select(self.dim, self.here).to(whole.dtype))
 
 
 def find_pieces(model: Any, registry: Any, shapes: Mapping[str, Tensor], mesh: MegatronMesh) -> dict[str, list[Piece]]:
-    """By `state_dict` name, for the tensors of this stage. `shapes` is the whole Hugging Face model's."""
+    """List the pieces of this stage's tensors by Hugging Face name. `shapes` has the whole model's tensors."""
     pieces: dict[str, list[Piece]] = {}
     for local_name, parameter in model.named_parameters():
         if local_name == "output_layer.weight":  # the bridge knows neither a scalar head nor a tied one's second copy
@@ -65,7 +67,7 @@ def find_pieces(model: Any, registry: Any, shapes: Mapping[str, Tensor], mesh: M
 
 
 def _global_name(name: str, model: Any, mesh: MegatronMesh) -> str:
-    """Layers and experts are numbered from 0 on every rank."""
+    """Convert a parameter's name to the whole model's numbering. Each rank numbers its layers and experts from 0."""
     layers, experts = model.decoder.layers, mesh.groups.ep
     first_expert = (model.config.num_moe_experts or 0) // experts.size() * experts.rank()
     name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda found: str(layers[int(found[0])].layer_number - 1), name)
@@ -104,7 +106,10 @@ def _plain(
 
 
 def _parted(parameter: nn.Parameter, dim: int, order: Tensor, sizes: dict[str, int]) -> Iterator[tuple[str, Piece]]:
-    """`order` gives each entry's place in the whole tensors laid end to end. One past them pads the vocabulary."""
+    """Split a parameter among the tensors in `sizes`, which are thought of as concatenated along `dim`.
+
+    `order` gives each index of the parameter its place in that concatenation. Places past its end pad the vocabulary.
+    """
     order = order.to(parameter.device)
     for name, size in sizes.items():
         here = ((order >= 0) & (order < size)).nonzero().squeeze(1)

@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""Importing this imports Megatron-Bridge 0.8 where Transformer Engine is not installed, on a CPU or a GPU."""
+"""Importing this imports Megatron-Bridge 0.8 with a mock in place of Transformer Engine, for workers that lack it."""
 
 import builtins
 import importlib
@@ -8,7 +8,7 @@ from unittest import mock
 
 from megatron.core.extensions import transformer_engine as extension
 
-# They import it unguarded, and nothing that we build uses them.
+# These modules import Transformer Engine unconditionally, and nothing that we build uses them.
 _IMPORTERS = ("lora_layers", "gpt_full_te_layer_autocast_spec", "modeling_muse_glimmer")
 _real_import, _absent = builtins.__import__, mock.MagicMock()
 

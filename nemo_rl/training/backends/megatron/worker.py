@@ -1,4 +1,4 @@
-"""One rank of a Trainer on Megatron. Outside it, tensors have Hugging Face's names and shapes."""
+"""One rank of a trainer on Megatron. The tensors that it takes and returns have Hugging Face's names and shapes."""
 
 from collections.abc import Callable, Iterable
 from itertools import cycle
@@ -23,7 +23,7 @@ from nemo_rl.training.saving import Snapshot, read_scalars, read_tensors
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.worker import Worker
 
-# One of the tensors that the optimizer has for a shard.
+# Selects one of a shard's tensors: its master weight, its gradient or a moment.
 type _Field = Callable[[Shard], Any]
 
 _BLOCKS = ("input_layernorm", "self_attention", "pre_mlp_layernorm", "mlp")
@@ -117,7 +117,7 @@ class MegatronWorker(Worker):
 
     # Between Hugging Face's tensors and Megatron's.
 
-    def whole(self, kind: TensorKind, name: str) -> Tensor:
+    def full_tensor(self, kind: TensorKind, name: str) -> Tensor:
         if kind != "refit" and self.own[name].requires_grad:
             self.come_back()
             return self._join(name, (lambda shard: shard.master.grad) if kind == "gradients" else _master)
@@ -128,7 +128,7 @@ class MegatronWorker(Worker):
 
     @torch.no_grad()
     def _join(self, name: str, field: _Field | None, to: int = 0) -> Tensor:
-        """On the stage's rank `to`, the whole of a field of the optimizer's, or with None of the model's own weight."""
+        """Gather a full tensor on the stage's rank `to`: an optimizer `field`, or with None the model's weight."""
         dtype = torch.float32 if field else self.forward.dtype
         whole = torch.zeros_like(self._part.shapes[name], dtype=dtype, device=self.device)
         for piece in filter(lambda piece: piece.counted, self._part.pieces[name]):
@@ -160,7 +160,7 @@ class MegatronWorker(Worker):
     # Checkpoints.
 
     def snapshot(self) -> Snapshot:
-        """The ranks of a stage take turns to keep a whole tensor, so they share the host memory and the writing."""
+        """The stage's ranks take turns to keep a full tensor, so that they share the host memory and the writing."""
         snapshot, turns = Snapshot(), cycle(range(self.mesh.stage_size))
 
         def keep(into: dict[str, Tensor], key: str, name: str, field: _Field) -> None:
@@ -176,7 +176,7 @@ class MegatronWorker(Worker):
                     keep(snapshot.optimizer, f"{name}.{key}", name, _state(key))
                     snapshot.scalars[f"{name}.step"] = float(self._updates)
             elif not self.lora.enabled:  # a frozen router
-                whole = self.whole("masters", name)
+                whole = self.full_tensor("masters", name)
                 snapshot.weights |= {name: whole.float().cpu()} if self.mesh.leads_stage else {}
         return snapshot
 
@@ -197,7 +197,7 @@ class MegatronWorker(Worker):
 
 
 def _spread(parameter: nn.Parameter, shard: Shard, field: _Field) -> Tensor:
-    """A shard's field in the parameter's shape, with zeros where other ranks' shards go."""
+    """Expand a shard's `field` to the parameter's shape, with zeros in place of the other ranks' shards."""
     local = torch.zeros_like(parameter, dtype=torch.float32)
     local.view(-1)[shard.span] = field(shard).view(-1)
     return local
