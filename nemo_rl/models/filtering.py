@@ -5,6 +5,8 @@ from torch import Tensor
 
 # On a CPU, top-p looks at this many tokens first, since sorting the whole vocabulary would double a decoding step.
 _USUALLY_ENOUGH = 1024
+# Sorting takes about 40 bytes for each logit, so no more than this many are sorted at a time.
+_MOST_SORTED = 2**24
 
 
 def cutoff(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
@@ -14,6 +16,8 @@ def cutoff(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
     kept.
     """
     size = logits.shape[-1]
+    if not top_k and len(logits) > (rows := max(1, _MOST_SORTED // size)):
+        return torch.cat([cutoff(part, top_k, top_p) for part in logits.split(rows)])
     looks = logits.is_cpu and not top_k  # elsewhere, finding out whether those were enough would make the host wait
     best = logits.topk(min(top_k or (_USUALLY_ENOUGH if looks or top_p >= 1 else size), size), dim=-1).values
     if top_p >= 1:
