@@ -1,28 +1,32 @@
-"""Llama's norm, gated MLP and rotation with the same arithmetic, keeping half as much for the backward pass.
+"""Faster versions of Llama's RMSNorm, gated MLP and rotary embedding, which keep half as much for the backward pass.
 
-transformers copies them into most families, so a layer is recognised by its code and not by its name. Under
-`torch.compile` they step aside for transformers' own code, since the compiler fuses that and chooses what to keep.
+transformers copies these layers into most model families, so a layer is recognised by its source and not by its name.
+Under `torch.compile`, transformers' own code runs instead, since the compiler fuses it and chooses what to keep.
 """
 
+import ast
+import inspect
+import textwrap
 from collections.abc import Callable
-from functools import partial
-from types import FunctionType, MethodType
+from contextvars import ContextVar
+from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers.activations import SiLUActivation
-from transformers.models.llama import modeling_llama
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb, rotate_half
 
 from nemo_rl.models import fused
 from nemo_rl.models.linear import derivable, linear
 
-_ROTATION = "apply_rotary_pos_emb", "rotate_half"
+_fuse_rotation = ContextVar("fuse_rotation", default=False)
 
 
 def use_lean_layers(model: nn.Module) -> None:
+    """Give the faster `forward` to each module of `model` that has one. Other models of its class run as before."""
     # Methods and not partials, which `torch.compile` tells apart by identity, and so would compile each layer anew.
     for module in model.modules():
         if type(module) is nn.Linear:
@@ -31,12 +35,15 @@ def use_lean_layers(model: nn.Module) -> None:
             module.forward = MethodType(_norm, module)
         elif _same_code(module, LlamaMLP) and not any(True for _ in module.get_submodule("act_fn").parameters()):
             module.forward = MethodType(_mlp, module)
-        elif _rotates_as_llama(own := type(module).forward):
-            module.forward = MethodType(_with_fused_rotation(own), module)
+        elif _hook_rotation(type(module).forward):
+            module.forward = MethodType(_attention, module)
 
 
 def narrow_frozen_mlps(model: nn.Module) -> None:
-    """Store in bf16 the fp32 weights that lose nothing by it, as those from bf16 files do. Products stay in fp32."""
+    """Store a frozen model's MLP weights in bf16 where that loses nothing, as with weights read from bf16 files.
+
+    The matrix products still run in fp32.
+    """
     for mlp in (module for module in model.modules() if _same_code(module, LlamaMLP)):
         for layer in mlp.children():
             if type(layer) is nn.Linear and torch.equal((narrow := layer.weight.bfloat16()).float(), layer.weight):
@@ -48,31 +55,52 @@ def _same_code(module: nn.Module, known: type[nn.Module]) -> bool:
 
 
 def _same_function(function: object, known: object) -> bool:
-    own, theirs = (getattr(each, "__code__", None) for each in (function, known))
-    return all(getattr(own, part, 0) == getattr(theirs, part, 1) for part in ("co_code", "co_names", "co_consts"))
+    return _statements(function) == _statements(known) != ""
 
 
-def _rotates_as_llama(forward: Any) -> bool:
-    calls = isinstance(forward, FunctionType) and _ROTATION[0] in forward.__code__.co_names
-    return calls and all(_same_function(forward.__globals__.get(n), vars(modeling_llama)[n]) for n in _ROTATION)
+@cache
+def _statements(function: Any) -> str:
+    """Return a function's body without its docstring, comments or layout, or "" if it is wrapped or has no source."""
+    try:
+        (node,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    except (OSError, SyntaxError, TypeError):
+        return ""
+    if not isinstance(node, ast.FunctionDef) or hasattr(function, "__wrapped__"):
+        return ""
+    return "\n".join(map(ast.unparse, node.body[ast.get_docstring(node) is not None :]))
 
 
-def _with_fused_rotation(own: FunctionType) -> Callable[..., Any]:
-    # Its own code under other globals, so that other models of the class are left as they are.
-    names = own.__globals__ | {_ROTATION[0]: _rotated}
-    rebound = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
-    rebound.__kwdefaults__ = own.__kwdefaults__
+@cache
+def _hook_rotation(forward: Any) -> bool:
+    """If an attention's `forward` calls Llama's rotary embedding, route that call through `_rotated` and return true.
 
-    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return (own if is_compiling() else rebound)(layer, *args, **kwargs)
+    transformers 5 looks `apply_rotary_pos_emb` up in the family's module, so there is no hook for a single model. The
+    replacement therefore calls transformers' function, except inside an `_attention`.
+    """
+    family: Any = inspect.getmodule(forward)
+    rotation = getattr(family, "apply_rotary_pos_emb", None)
+    same = rotation is _rotated or _same_function(rotation, apply_rotary_pos_emb)
+    same = same and _same_function(getattr(family, "rotate_half", None), rotate_half)
+    if hooked := same and "apply_rotary_pos_emb(" in _statements(forward):
+        family.apply_rotary_pos_emb = _rotated
+    return hooked
 
-    return forward
+
+def _attention(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling():
+        return type(layer).forward(layer, *args, **kwargs)
+    token = _fuse_rotation.set(True)
+    try:
+        return type(layer).forward(layer, *args, **kwargs)
+    finally:
+        _fuse_rotation.reset(token)
 
 
 def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
-    if unsqueeze_dim == 1 and fused.rotates(q, cos, sin) and fused.rotates(k, cos, sin):
+    wanted = not is_compiling() and _fuse_rotation.get() and unsqueeze_dim == 1
+    if wanted and fused.rotates(q, cos, sin) and fused.rotates(k, cos, sin):
         return fused.rotate(q, cos, sin), fused.rotate(k, cos, sin)
-    return modeling_llama.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim)
+    return apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim)
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
@@ -101,7 +129,7 @@ def _normed(x: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Norm(torch.autograd.Function):
-    """`scale` is the inverse root mean square of `x`, and the backward pass treats it as a function of `x`."""
+    """RMSNorm, given `scale`, the inverse root mean square of `x`. The gradient of `x` includes that of `scale`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
@@ -135,6 +163,8 @@ def _gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> 
 
 
 class _Gated(torch.autograd.Function):
+    """Computes `activation(gate) * up`, and recomputes the activation in the backward pass instead of keeping it."""
+
     @staticmethod
     def forward(ctx: Any, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)

@@ -1,12 +1,14 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from transformers import Gemma2Config, Qwen3Config
+from transformers import AutoConfig, AutoModel, Gemma2Config, Qwen3Config
 from transformers.models.gemma2.modeling_gemma2 import Gemma2MLP, Gemma2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
 
+from nemo_rl.models import fused, native
 from nemo_rl.models.lean import narrow_frozen_mlps, use_lean_layers
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 96}
@@ -62,3 +64,18 @@ def test_a_norm_and_an_mlp_keep_only_their_input_and_two_projections():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
         lean(torch.randn(7, 32, requires_grad=True))
     assert sorted(t.shape[1] for t in kept.values() if len(t) == 7) == [1, 32, 96, 96]
+
+
+@pytest.mark.parametrize(("family", "rotations"), [("llama", 2), ("qwen3", 2), ("gemma3_text", 2), ("cohere", 0)])
+def test_the_rotation_is_fused_only_where_it_is_llamas_and_only_in_our_model(monkeypatch, family, rotations):
+    if native.kernels() is None:
+        pytest.skip("needs the CPU's kernels")
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    plain = AutoModel.from_config(AutoConfig.for_model(family, vocab_size=8, **SHAPE, **sizes))
+    use_lean_layers(lean := copy.deepcopy(plain))
+    monkeypatch.setattr(fused, "rotate", rotate := mock.Mock(wraps=fused.rotate))
+    ids = torch.arange(8)[None]
+    ours = lean(ids)[0]
+    assert rotate.call_count == rotations
+    torch.testing.assert_close(ours, plain(ids)[0])
+    assert rotate.call_count == rotations
