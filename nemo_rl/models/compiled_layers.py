@@ -17,7 +17,7 @@ from nemo_rl.models.parallel.local import local_parameters
 
 
 def hook_layer(layer: nn.Module) -> None:
-    """Let an attender that has a `run_layer` decide how the layer runs. With any other, it runs as it did."""
+    """Route the layer's calls through `attender.run_layer`, if the attender has one, which may compile the layer."""
     layer.forward = partial(_dispatch, layer, layer.forward)
 
 
@@ -27,7 +27,7 @@ def _dispatch(layer: nn.Module, eager: Callable[..., Any], *args: Any, **kwargs:
 
 
 def obstacle(layer: nn.Module) -> str | None:
-    """What keeps a layer from being one graph, if anything is known to."""
+    """Return the reason why a layer cannot be compiled as one graph, or None if none is known."""
     names = {name.rpartition(".")[2] for name, _ in layer.named_modules()}
     if "experts" in names:
         return "a mixture of experts has shapes that depend on the routing"
@@ -37,7 +37,10 @@ def obstacle(layer: nn.Module) -> str | None:
 
 
 def run_compiled_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The layer's output. `args` begin with the [1, tokens, hidden] states, and the attender must be traceable."""
+    """Run the layer as a compiled graph.
+
+    `args` begin with the [1, tokens, hidden] states, and the attender in `kwargs` must be one that Dynamo can trace.
+    """
     hidden, *others = args
     if torch.is_grad_enabled() and not hidden.requires_grad:  # or the first layer under LoRA would need its own graph
         hidden = hidden.detach().requires_grad_()
@@ -47,7 +50,7 @@ def run_compiled_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str
 
 
 def _by_tokens(tensor: Tensor) -> Tensor:
-    """States and rotations are [..., tokens, features], and positions are [..., tokens]."""
+    """Mark the token axis as dynamic. States and rotations are [..., tokens, features], positions [..., tokens]."""
     return of_any_length(tensor, tensor.dim() - (2 if tensor.is_floating_point() else 1))
 
 

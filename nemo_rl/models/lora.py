@@ -19,11 +19,15 @@ from nemo_rl.models.loading import decoder
 
 
 def is_adapter(name: str) -> bool:
+    """Return whether a parameter's name is that of an adapter's A or B matrix."""
     return name.endswith((".lora_A", ".lora_B"))
 
 
 def targets(model: Any, config: LoRAConfig, key: str = "policy.dtensor_cfg.lora_cfg") -> dict[str, nn.Linear]:
-    """The linear layers of the language model that get an adapter. The head never does."""
+    """Return, by name, the language model's linear layers that get an adapter. The output head never does.
+
+    `key` is the recipe key that an error names.
+    """
     inside = set(decoder(model).modules())
     linears = {name: m for name, m in model.named_modules() if type(m) is nn.Linear and m in inside}
 
@@ -42,7 +46,7 @@ def targets(model: Any, config: LoRAConfig, key: str = "policy.dtensor_cfg.lora_
 
 
 def add_adapters(model: nn.Module, config: LoRAConfig) -> None:
-    """Freeze the model and add the adapters' parameters, which have no values yet."""
+    """Freeze the model and add uninitialised `lora_A` [rank, in] and `lora_B` [out, rank] to each target layer."""
     model.requires_grad_(False)
     for layer in targets(model, config).values():
         layer.lora_A = nn.Parameter(layer.weight.new_empty(config.dim, layer.in_features))
@@ -57,13 +61,14 @@ def _adapted(layer: Any, input: Tensor) -> Tensor:
 
 
 def random_value(shape: torch.Size, config: LoRAConfig, generator: torch.Generator) -> Tensor:
+    """Draw the initial value of an adapter's matrix, by the method that `lora_A_init` names."""
     if config.lora_A_init == "xavier":
         return nn.init.xavier_normal_(torch.empty(shape), generator=generator)
     return nn.init.kaiming_uniform_(torch.empty(shape), a=5**0.5, generator=generator)
 
 
 def merged(name: str, value: Tensor, fetch: Callable[[str], Tensor | None], config: LoRAConfig) -> Tensor:
-    """A tensor in fp32, with its adapter added if `fetch` finds one."""
+    """Return the weight `name` in fp32, plus its scaled B × A if `fetch` finds an adapter's matrices by name."""
     a, b = (fetch(f"{name.removesuffix('weight')}lora_{side}") for side in "AB")
     value = value.float() if value.is_floating_point() else value
     return value if a is None or b is None else torch.addmm(value, b, a, alpha=config.alpha / config.dim)
@@ -71,7 +76,7 @@ def merged(name: str, value: Tensor, fetch: Callable[[str], Tensor | None], conf
 
 @contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
-    """Run the model as it was before training."""
+    """Disable the adapters within the context, so that the model serves as its own reference policy."""
     scales = [(state, state["lora_scale"]) for state in map(vars, model.modules()) if "lora_scale" in state]
     for state, _ in scales:
         state["lora_scale"] = 0.0

@@ -1,4 +1,4 @@
-"""One micro-batch through this rank's part of the model, from token ids to a head's outputs."""
+"""Runs one micro-batch through this rank's part of the model, from token ids to a head's outputs."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -26,10 +26,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Pass:
-    """A micro-batch on the device, whole, and the description of this rank's share of it.
+    """A full micro-batch on the device, with the attender that describes this rank's share of its tokens.
 
-    `host_batch` is the same batch in host memory. Whatever decides a shape is read from there, and never from the
-    device, for which the host would have to wait.
+    `host_batch` is the same batch in host memory. Whatever decides a shape is read from there, because reading it from
+    the device would make the host wait.
     """
 
     batch: Batch
@@ -38,7 +38,10 @@ class Pass:
 
 
 class Forward(ABC):
-    """A back end supplies the layers and the head's weight. Laying out tokens and reading the head are the same."""
+    """The forward pass that all back ends share. It packs the tokens and applies the head.
+
+    A back end supplies the layers, in `decode`, and the head's weights, in `head_weights`.
+    """
 
     def __init__(self, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
         self.mesh, self.device = mesh, device
@@ -58,46 +61,52 @@ class Forward(ABC):
 
     @abstractmethod
     def decode(self, work: Pass, received: Tensor | None) -> Tensor:
-        """This stage's layers, on the row's ids or on what the previous stage sent. [1, tokens, hidden] in and out."""
+        """Run this stage's layers on the packed ids, or on the hidden states `received` from the previous stage.
+
+        `received` and the result are [1, local tokens, hidden].
+        """
 
     @abstractmethod
     def head_weights(self) -> tuple[Tensor, Tensor | None, bool]:
-        """The head's weight and bias as plain tensors, and whether they are this TP rank's rows of the vocabulary."""
+        """Return the head's weight and bias as plain tensors, and whether TP has sharded them by vocabulary."""
 
     def prepare(self, micro: MicroBatch) -> Pass:
+        """Pack a micro-batch and start copying it to the device, with any routing that is to be replayed."""
         batch, attender = micro.batch.to(self.device), self.attender(micro)
         if (routes := batch.tokens.get("routed_experts")) is not None:
             attender.routes.update(enumerate(routes[attender.row.owners[self.offsets(attender)]].long().unbind(1)))
         return Pass(batch, attender, micro.batch)
 
     def attender(self, micro: MicroBatch) -> RowAttender:
+        """Pack a micro-batch on the host, and return the attender for it."""
         row = Row.of(micro.batch, micro.trees, self.mesh.row_multiple)
         return RowAttender(row, self.mesh.shards(len(row.token_ids)), self.device, self.mesh.cp, self._ulysses)
 
     def offsets(self, attender: RowAttender) -> Tensor:
-        """The row offsets of the hidden states that this rank has between blocks."""
-        return self._between_blocks(attender.held)
+        """Return the packed offsets of the hidden states that this rank has between blocks, after CP and SP."""
+        return self._between_blocks(attender.local_token_indices)
 
-    def _between_blocks(self, held: Tensor) -> Tensor:
+    def _between_blocks(self, indices: Tensor) -> Tensor:
         tp = self.mesh.tp
-        return held.chunk(tp.size())[tp.rank()] if tp and self.mesh.sequence_parallel else held
+        return indices.chunk(tp.size())[tp.rank()] if tp and self.mesh.sequence_parallel else indices
 
     def routes(self, work: Pass) -> list[Route]:
-        """The experts that this rank's routers chose in a pass that replayed nothing. They are still on the device."""
+        """Return the experts that this rank's routers chose, still on the device, unless the pass replayed them."""
         attender = work.attender
         if not attender.routes or "routed_experts" in work.batch.tokens:
             return []
-        tokens, at = _lookup(self._between_blocks(attender.host_held), attender.host_row.offsets)
+        tokens, at = _lookup(self._between_blocks(attender.host_token_indices), attender.host_row.offsets)
         at = to_device(at, self.device)
         return [Route(layer, tokens, chosen[at].short()) for layer, chosen in attender.routes.items()]
 
     def fingerprints(self, work: Pass, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
-        """(module, tokens of the micro-batch, a number for each) for the outputs that are hidden states.
+        """Summarise those of the modules' `outputs` that are hidden states, so that `verify` can compare layouts.
 
-        The number is the state's product with a fixed vector, which is the same in every layout that is right.
+        Each entry is (module name, indices of tokens in the micro-batch, one number for each token). The number is the
+        state's dot product with a fixed vector, and so is the same in every correct layout.
         """
         probe = torch.randn(self._hidden_size, generator=torch.Generator().manual_seed(0)).to(self.device)
-        by_length = {len(offsets): offsets for offsets in (work.attender.held, self.offsets(work.attender))}
+        by_length = {len(each): each for each in (work.attender.local_token_indices, self.offsets(work.attender))}
         found = []
         for name, output in outputs.items():
             output = output[0] if isinstance(output, tuple) else output
@@ -108,42 +117,56 @@ class Forward(ABC):
         return found
 
     def boundary(self, work: Pass) -> Tensor:
-        """An empty tensor like those that pass between pipeline stages."""
+        """Return an empty tensor with the shape and dtype of those that pass between pipeline stages."""
         shape = (1, len(self.offsets(work.attender)), self._hidden_size)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def __call__(self, work: Pass, head: Head, received: Tensor | None) -> dict[str, Tensor]:
-        """On the last stage, the head's [tokens] outputs for the whole micro-batch. Before it, `hidden`."""
+        """Return the head's [tokens] outputs for the full micro-batch or, before the last stage, `hidden`."""
         hidden = self.decode(work, received)
         if not self.mesh.last_stage:
             return {"hidden": hidden}
         if isinstance(hidden, DTensor):
             hidden = hidden.full_tensor()
-        elif self.mesh.tp and hidden.shape[1] < len(work.attender.held):
+        elif self.mesh.tp and hidden.shape[1] < len(work.attender.local_token_indices):
             hidden = collectives.gather_replicated(hidden, self.mesh.tp, 1)
         return self._read(work, head, hidden[0])
 
     def _read(self, work: Pass, head: Head, hidden: Tensor) -> dict[str, Tensor]:
-        """Apply the head to the states that this rank holds. Only per-token scalars cross between ranks."""
+        """Apply the head to this rank's hidden states. Only per-token scalars are exchanged between CP ranks."""
         row, batch = work.attender.host_row, work.host_batch
-        tokens = batch.mask.nonzero().squeeze(1)
-        here, at = _lookup(work.attender.host_held, row.offsets[tokens if isinstance(head, Values) else tokens - 1])
-        plan = torch.stack([tokens[here], batch.tokens["token_ids"][tokens[here]], at])
+        plan = self._local_targets(row, batch, shift=0 if isinstance(head, Values) else 1)
         tokens, targets, at = to_device(plan, self.device)
         if isinstance(head, Reader):
             head = head.at(batch, plan[0]) if head.plans_on_host else head.at(work.batch, tokens)
         outputs = self.apply_head(head, hidden.index_select(0, at), targets)
         if isinstance(head, Reader) and head.stays_sharded:
             return outputs | {"tokens": tokens}
-        whole = torch.stack(list(outputs.values()))
-        whole = whole.new_zeros(len(outputs), len(row.offsets)).index_copy(1, tokens, whole)
+        full = torch.stack(list(outputs.values()))
+        full = full.new_zeros(len(outputs), len(row.offsets)).index_copy(1, tokens, full)
         if self.mesh.cp:
-            whole = collectives.sum_parts(whole, self.mesh.cp)
+            full = collectives.sum_parts(full, self.mesh.cp)
         # Not views: a loss that changed one in place would drop the hook by which FSDP starts its backward pass.
-        return {name: values.clone() for name, values in zip(outputs, whole, strict=True)}
+        return {name: values.clone() for name, values in zip(outputs, full, strict=True)}
+
+    def _local_targets(self, row: Row, batch: Batch, shift: int) -> Tensor:
+        """Shard the targets like the inputs, on the host. A target is read from the state `shift` tokens before it.
+
+        Returns [3, local targets]: each one's index in the batch (ascending), its id, and its state's local index.
+        """
+        tokens = batch.mask.nonzero().squeeze(1)
+        states, order = row.offsets[tokens - shift].sort(stable=True)
+        # The last state of a shared prefix has a target in each of its samples, so a state has several slots for them.
+        targets = tokens.new_full((len(row.token_ids), int(states.bincount(minlength=1).max()), 2), -1)
+        slots = torch.arange(len(states)) - torch.searchsorted(states, states)
+        targets[states, slots] = torch.stack([tokens, batch.tokens["token_ids"][tokens]], dim=1)[order]
+        targets = self.mesh.shard_tokens(targets)
+        at, slots = (targets[..., 0] >= 0).nonzero().unbind(1)
+        plan = torch.cat([targets[at, slots].T, at[None]])
+        return plan[:, plan[0].argsort()]
 
     def apply_head(self, head: Head, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """[tokens, hidden] states and the [tokens] ids that they predict -> the head's [tokens] outputs."""
+        """Compute the head's [tokens] outputs from [tokens, hidden] states and the [tokens] ids that they predict."""
         weight, bias, by_rows = self.head_weights()
         vocabulary = replace(self._vocabulary, group=self.mesh.tp if by_rows else None)
         if self.fused_head and len(hidden):
@@ -159,8 +182,8 @@ class Forward(ABC):
         return {"values": hidden.float() @ weight[0].float() + (0 if bias is None else bias.float())}
 
 
-def _lookup(held: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Which of `offsets` are among the ascending `held`, and where they stand there."""
-    at = torch.searchsorted(held, offsets).clamp(max=len(held) - 1)
-    found = (held[at] == offsets).nonzero().squeeze(1)
+def _lookup(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return which of `offsets` are among the ascending `indices`, and where in `indices` they are."""
+    at = torch.searchsorted(indices, offsets).clamp(max=len(indices) - 1)
+    found = (indices[at] == offsets).nonzero().squeeze(1)
     return found, at[found]

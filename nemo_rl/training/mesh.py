@@ -1,4 +1,4 @@
-"""A worker's place among the others, in terms that every back end shares."""
+"""A training worker's process groups and its place in them, in terms that every back end shares."""
 
 import torch
 import torch.distributed as dist
@@ -7,7 +7,11 @@ from torch.distributed import ProcessGroup
 
 
 class Mesh:
-    """Ranks must be numbered as `Layout` says. An axis of size 1 has no group, and so costs nothing."""
+    """This rank's tensor-, context- and pipeline-parallel groups. A group is None where its size is 1.
+
+    Ranks must be numbered as `Layout` says. `stage_size` is the number of ranks in a pipeline stage, and a packed
+    sequence is padded to a multiple of `row_multiple` so that CP and SP can divide it.
+    """
 
     averaged = 1
     """The back end averages gradients over this many ranks, where the loss wants their sum."""
@@ -35,6 +39,7 @@ class Mesh:
 
     @property
     def leads_stage(self) -> bool:
+        """Whether this is the first rank of its pipeline stage."""
         return self.rank % self.stage_size == 0
 
     @property
@@ -43,9 +48,13 @@ class Mesh:
         return self.last_stage and not any(axis.rank() for axis in (self.tp, self.cp) if axis)
 
     def shards(self, length: int) -> list[Tensor]:
-        """The offsets of a row that each CP rank computes: a chunk from each end, to even out causal work."""
+        """Return each CP rank's token indices in a packed sequence: a chunk from each end, to even out causal work."""
         offsets = torch.arange(length)
         if self.cp is None:
             return [offsets]
         chunks = offsets.chunk(2 * self.cp.size())
         return [torch.cat([chunks[rank], chunks[-1 - rank]]) for rank in range(self.cp.size())]
+
+    def shard_tokens(self, tensor: Tensor) -> Tensor:
+        """Return this CP rank's share of a [packed tokens, ...] host tensor. An override must agree with `shards`."""
+        return tensor[self.shards(len(tensor))[self.cp.rank()]] if self.cp else tensor

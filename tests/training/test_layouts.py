@@ -4,10 +4,13 @@ import json
 from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.tensor.parallel import parallelize_module
 
+from nemo_rl.batch import Batch
 from nemo_rl.cli.main import main
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -15,6 +18,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
+from nemo_rl.models.parallel import tensor
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.supervised import NLLLoss
@@ -108,6 +112,66 @@ def test_a_system_prompt_that_groups_share_may_be_cut_by_a_shards_edge(clusters,
     trainer, _ = trainer_on(clusters, tiny_model("gemma3"), layout)
     trainer.backward(batch, NLLLoss())
     assert_gradients(trainer, model, oracle.sft_loss(model, batch))
+
+
+class _Spy(ExitStack):
+    """On each worker, records what Automodel's sharder returns and which styles `parallelize_module` is given."""
+
+    def __init__(self, rank):
+        from nemo_automodel.components.distributed.context_parallel.sharder import ContextParallelSharder
+
+        super().__init__()
+        self._shards, shard = [], ContextParallelSharder.shard_token_tensor
+
+        def recording(*args, **kwargs):
+            self._shards.append(shard(*args, **kwargs))
+            return self._shards[-1]
+
+        self.enter_context(mock.patch.object(ContextParallelSharder, "shard_token_tensor", recording))
+        self._plans = self.enter_context(mock.patch.object(tensor, "parallelize_module", wraps=parallelize_module))
+
+    def shards(self):
+        return [shard.tolist() for shard in self._shards]
+
+    def styles(self):
+        """For the last part of each module's name, the first class of torch's that its style derives from."""
+        return {
+            name.rpartition(".")[2]: next(c.__name__ for c in type(style).__mro__ if c.__module__.startswith("torch."))
+            for name, style in self._plans.call_args.args[2].items()
+        }
+
+
+@pytest.fixture
+def spy(clusters):
+    """`spy(n)` watches the cluster of n workers until the test ends."""
+
+    def start(size):
+        stack.callback((remote := clusters(size).training.create(_Spy)).call, "close")
+        return remote
+
+    with ExitStack() as stack:
+        yield start
+
+
+def test_ids_positions_and_targets_pass_through_automodels_sharder(clusters, spy, tiny_model):
+    watched, (trainer, _) = spy(2), trainer_on(clusters, tiny_model("llama"), "CP 2 ring")
+    batch = Batch.from_lists([list(range(10, 18))], [[False] * 2 + [True] * 6])
+    trainer.backward(batch, NLLLoss())
+    first, second = watched.call("shards")  # a target is its index in the batch and its id
+    assert first == [[10, 11, 16, 17], [0, 1, 6, 7], [[[-1, -1]], [[2, 12]], [[7, 17]], [[-1, -1]]]]
+    assert second == [[12, 13, 14, 15], [2, 3, 4, 5], [[[3, 13]], [[4, 14]], [[5, 15]], [[6, 16]]]]
+    model = tiny.plain(tiny_model("llama"))
+    assert_gradients(trainer, model, oracle.sft_loss(model, batch))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3"])
+def test_tp_and_sp_are_a_plan_of_torchs_styles_also_with_lora_and_pp(clusters, spy, tiny_model, family):
+    watched = spy(4)
+    assert_case(Case(family, "TP+SP×PP", "sft", lora=True), tiny_model(family), clusters(4).training)
+    expected = dict.fromkeys(["q_proj", "gate_proj", "up_proj"], "ColwiseParallel")
+    expected |= dict.fromkeys(["o_proj", "down_proj"], "RowwiseParallel")
+    expected |= {"self_attn": "PrepareModuleInput", "mlp": "PrepareModuleInput", "input_layernorm": "SequenceParallel"}
+    assert all(expected.items() <= styles.items() for styles in watched.call("styles"))
 
 
 def test_the_covering_cases_are_in_the_matrix():

@@ -1,4 +1,4 @@
-"""Attention over a whole row, with its shared prefixes, in one call of torch's flex attention."""
+"""Attention over a packed sequence, with its shared prefixes, in one call of torch's flex attention."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,7 +22,7 @@ SMALLEST_HEAD = 16
 
 
 class FlexAttender(RowAttender):
-    """For a row of which each rank holds a multiple of `BLOCK` tokens, and at least `SHORTEST`."""
+    """Attends with flex attention. Each rank must have a multiple of `BLOCK` tokens, and at least `SHORTEST`."""
 
     compiled: Mapping[nn.Module, AttentionSpec] = {}
     """The layers that run under `torch.compile`, each with its attention. The others compile only their attention."""
@@ -32,12 +32,13 @@ class FlexAttender(RowAttender):
         self._masks: dict[int | None, TreeMask] = {}
 
     def for_layer(self, spec: AttentionSpec) -> "LayerAttender":
+        """Return the attender that one layer's compiled code takes. Layers with the same window share a mask."""
         if spec.window not in self._masks:
-            positions = self.host_row.positions
-            whole = torch.arange(len(positions))
-            queries, keys = (whole, whole) if self._ulysses else (self.host_held, torch.cat(list(self._shards)))
-            self._masks[spec.window] = TreeMask(self._reaches, positions, queries, keys, spec.window, self.held.device)
-        orders = [of_any_length(order, 0) for order in (self._all_held, self._in_row_order) if self._ulysses]
+            positions, device = self.host_row.positions, self.local_token_indices.device
+            full = torch.arange(len(positions))
+            queries, keys = (full, full) if self._ulysses else (self.host_token_indices, torch.cat(list(self._shards)))
+            self._masks[spec.window] = TreeMask(self._reaches, positions, queries, keys, spec.window, device)
+        orders = [of_any_length(order, 0) for order in (self._gathered_indices, self._in_row_order) if self._ulysses]
         return LayerAttender(spec, self._masks[spec.window], self._group, orders)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
@@ -45,13 +46,14 @@ class FlexAttender(RowAttender):
         return run_compiled(_attend_by_token, self.for_layer(spec), *by_token)
 
     def run_layer(self, layer: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a decoder layer as a compiled graph if it is among `compiled`, and with `eager` otherwise."""
         if layer not in self.compiled:
             return eager(*args, **kwargs)
         return run_compiled_layer(layer, args, kwargs | {"attender": self.for_layer(self.compiled[layer])})
 
 
 class LayerAttender:
-    """One layer's attention in compiled code. It has nothing by which two layers of one kind could be told apart."""
+    """One layer's attention inside compiled code. It omits the layer's identity, so similar layers share a graph."""
 
     def __init__(self, spec: AttentionSpec, mask: TreeMask, group: ProcessGroup | None, orders: list[Tensor]) -> None:
         self.known_spec, self._mask, self._group, self._orders = spec, mask, group, orders

@@ -1,4 +1,8 @@
-"""The flat token layout: one row, and one description of it that serves packing, sharing and context parallelism."""
+"""Packs a micro-batch into one sequence, and attends over it.
+
+One description of the packed sequence serves sequence packing, prefix sharing and context parallelism (CP). An offset
+is an index into the packed sequence, and a position is an index into a token's own sample.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,9 +25,9 @@ _LONGEST_PADDING = 128
 
 @dataclass(frozen=True)
 class Tree:
-    """The next `samples` samples of a batch begin with the same `prefix` tokens, which stand once in the row.
+    """A run of `samples` consecutive samples that begin with the same `prefix` tokens, which are packed only once.
 
-    The first `trunk` of them, such as a system prompt, are those of every other tree in the row as well.
+    The first `trunk` of those tokens, such as a system prompt, are also shared with every other tree of the sequence.
     """
 
     samples: int
@@ -33,7 +37,11 @@ class Tree:
 
 @dataclass(frozen=True)
 class Row:
-    """Samples as one row: the trunk; the rest of each tree's prefix, then its samples' own tokens; and padding."""
+    """A micro-batch as one packed sequence.
+
+    The trunk comes first. Each tree then has the rest of its prefix, followed by each of its samples' own tokens.
+    Padding comes last. In the shapes below, `row` is the packed length and `tokens` is the batch's number of tokens.
+    """
 
     token_ids: Tensor  # [row]
     positions: Tensor  # [row] each token's position in its sample
@@ -44,7 +52,7 @@ class Row:
 
     @classmethod
     def of(cls, batch: Batch, trees: Sequence[Tree], multiple: int = 1, shortest: int = 0) -> "Row":
-        """Lay a batch out in a row of at least `shortest` tokens, whose length `multiple` divides."""
+        """Pack a batch, and pad it to a length that `multiple` divides and that is at least `shortest`."""
         lengths: list[int] = batch.lengths.tolist()
         offsets: list[int] = []
         owners: list[int] = []
@@ -87,11 +95,13 @@ class Row:
 
 
 class RowAttender:
-    """Attention over a row that the ranks of `group` divide among them. It is planned on the host.
+    """Blockwise attention over a packed sequence, which the CP ranks of `group` divide. It is planned on the host.
 
     Args:
-        row: in host memory. The attribute `row` is its copy on `device`, and `held` has this rank's offsets there.
-        shards: for each rank of `group`, the ascending offsets that it holds, in host memory.
+        row: the packed sequence, in host memory. It is kept as `host_row`, and `row` is its copy on `device`.
+        shards: for each rank of `group`, the ascending offsets of its tokens, in host memory. This rank's are kept as
+            `host_token_indices`, and `local_token_indices` is their copy on `device`.
+        ulysses: whether CP exchanges heads (Ulysses) instead of passing keys and values round a ring.
     """
 
     def __init__(
@@ -102,22 +112,22 @@ class RowAttender:
         group: ProcessGroup | None = None,
         ulysses: bool = False,
     ) -> None:
-        self.host_row, self.host_held = row, shards[group.rank() if group else 0]
-        self.row, self.held = row.to(device), to_device(self.host_held, device)
-        self.routes: dict[int, Tensor] = {}  # by layer: [held tokens, k] experts to replay, or those that were chosen
+        self.host_row, self.host_token_indices = row, shards[group.rank() if group else 0]
+        self.row, self.local_token_indices = row.to(device), to_device(self.host_token_indices, device)
+        self.routes: dict[int, Tensor] = {}  # by layer: the [local tokens, k] experts to replay, or those just chosen
         self.received: Tensor | None = None  # the hidden states that the previous pipeline stage sent
         self._shards, self._reaches = shards, list(row.reaches)
         self._group, self._ulysses = group, group is not None and ulysses
-        all_held = torch.cat(list(shards))  # in the order of a gather
-        self._all_held, self._in_row_order = to_device(all_held, device), to_device(all_held.argsort(), device)
+        gathered = torch.cat(list(shards))
+        self._gathered_indices, self._in_row_order = to_device(gathered, device), to_device(gathered.argsort(), device)
 
     def extend(self, reaches: Sequence[Reach]) -> None:
-        """Let tokens see more than the row says. It must come before the first layer."""
+        """Add attention spans, such as those of images that attend both ways. Call it before the first layer runs."""
         self._reaches += reaches
 
     @cached_property
     def _ring(self) -> Ring:
-        positions, device = self.host_row.positions, self.held.device
+        positions, device = self.host_row.positions, self.local_token_indices.device
         parts = [torch.arange(len(positions))] if self._ulysses else self._shards
         shards = [Shard(offsets.tolist(), positions[offsets].tolist()) for offsets in parts]
         return Ring(self._reaches, shards, None if self._ulysses else self._group, device)
@@ -125,28 +135,33 @@ class RowAttender:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         attend = partial(self._ring.attend, spec=spec)
         if self._group and self._ulysses:
-            return ulysses(attend, (query, key, value), self._group, self._all_held, self._in_row_order)
+            return ulysses(attend, (query, key, value), self._group, self._gathered_indices, self._in_row_order)
         return attend(query, key, value).transpose(1, 2)
 
     def per_sample(self, layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """Run a recurrent layer on each whole sample, so that no state crosses between them. [1, held, hidden]."""
+        """Run a recurrent layer on each full sample, so that no state passes between samples.
+
+        `hidden` and the result are [1, local tokens, hidden].
+        """
         if self._group:
             hidden = gather_for_parts(hidden, self._group, 1).index_select(1, self._in_row_order)
         samples = hidden.index_select(1, self.row.offsets).split(self.row.lengths, dim=1)
-        return torch.cat([layer(sample) for sample in samples], dim=1).index_select(1, self.row.owners[self.held])
+        outputs = torch.cat([layer(sample) for sample in samples], dim=1)
+        return outputs.index_select(1, self.row.owners[self.local_token_indices])
 
 
 def ulysses(
     attend: Callable[[Tensor, Tensor, Tensor], Tensor],
     inputs: tuple[Tensor, Tensor, Tensor],
     group: ProcessGroup,
-    all_held: Tensor,
+    gathered_indices: Tensor,
     in_row_order: Tensor,
 ) -> Tensor:
-    """Swap a shard of the tokens under all heads for all the tokens under a shard of the heads, attend, and swap back.
+    """Ulysses attention: exchange a shard of the tokens for a shard of the heads, attend, and exchange back.
 
-    `inputs` are [1, heads, tokens, dim] queries, keys and values, and the result is [1, tokens, heads, dim]. `all_held`
-    has the row offsets of all ranks' tokens in the order of a gather, and `in_row_order` is its inverse.
+    `inputs` are [1, heads, local tokens, dim] queries, keys and values, and the result is [1, local tokens, heads,
+    dim]. `gathered_indices` has the offsets of all ranks' tokens in rank order, and `in_row_order` is the inverse
+    permutation.
     """
     (query, key, value), size = inputs, group.size()
     even = [1] * size
@@ -158,5 +173,5 @@ def ulysses(
 
     key, value = (x.repeat_interleave(copies, dim=1) for x in (key, value))
     output = attend(to_heads(query), to_heads(key), to_heads(value))[0]
-    output = output.index_select(1, all_held).unflatten(1, (size, -1)).transpose(0, 1)
+    output = output.index_select(1, gathered_indices).unflatten(1, (size, -1)).transpose(0, 1)
     return all_to_all(output, group, even, even).flatten(0, 1).transpose(0, 1)[None]

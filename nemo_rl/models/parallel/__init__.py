@@ -1,1 +1,1 @@
-"""Parallelism applied to a plain Hugging Face model from outside, one file for each technique."""
+"""Parallelism that is applied to a plain Hugging Face model from outside, with one module for each technique."""

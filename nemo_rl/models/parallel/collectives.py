@@ -1,8 +1,7 @@
-"""Collectives that autograd can go through, each named with its adjoint.
+"""Differentiable collectives on plain tensors, for the heads, context and expert parallelism, and Megatron's adapters.
 
-These are written out because the differentiable ones in torch 2.13 either fail on a gloo group that leaves out rank 0
-or have only one of the adjoints needed here. Under `torch.compile`, each is the functional collective that the compiler
-knows, with the same adjoint.
+The differentiable collectives of torch 2.13 either fail on a gloo group that leaves out rank 0, or have only one of the
+backward passes needed here. So each function pairs two of torch's functional collectives, which `torch.compile` traces.
 """
 
 from collections.abc import Callable
@@ -12,13 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
 _functional: Any = torch.ops._c10d_functional
-# torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class _Paired(torch.autograd.Function):
@@ -42,68 +37,50 @@ def _same(x: Tensor) -> Tensor:
 
 
 def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
-    if is_compiling():
-        return _functional.wait_tensor(_functional.all_reduce(x.contiguous(), "sum", group.group_name))
-    x = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(x, group=group)
-    return x
+    return _functional.wait_tensor(_functional.all_reduce(x.contiguous(), "sum", group.group_name))
 
 
 def _gather(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    x = x.movedim(dim, 0).contiguous()
-    if is_compiling():
-        whole = _functional.all_gather_into_tensor(x, group.size(), group.group_name)
-        return _functional.wait_tensor(whole).movedim(0, dim)
-    whole = x.new_empty(len(x) * group.size(), *x.shape[1:])
-    _all_gather(whole, x, group=group)
-    return whole.movedim(0, dim)
+    full = _functional.all_gather_into_tensor(x.movedim(dim, 0).contiguous(), group.size(), group.group_name)
+    return _functional.wait_tensor(full).movedim(0, dim)
 
 
 def _scatter_sum(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    x = x.movedim(dim, 0).contiguous()
-    if is_compiling():
-        part = _functional.reduce_scatter_tensor(x, "sum", group.size(), group.group_name)
-        return _functional.wait_tensor(part).movedim(0, dim)
-    part = x.new_empty(len(x) // group.size(), *x.shape[1:])
-    _reduce_scatter(part, x, group=group)
-    return part.movedim(0, dim)
+    part = _functional.reduce_scatter_tensor(x.movedim(dim, 0).contiguous(), "sum", group.size(), group.group_name)
+    return _functional.wait_tensor(part).movedim(0, dim)
 
 
 def _exchange(x: Tensor, group: ProcessGroup, send: list[int], receive: list[int]) -> Tensor:
-    if is_compiling():
-        return _functional.wait_tensor(_functional.all_to_all_single(x.contiguous(), receive, send, group.group_name))
-    result = x.new_empty(sum(receive), *x.shape[1:])
-    dist.all_to_all_single(result, x.contiguous(), receive, send, group=group)
-    return result
+    return _functional.wait_tensor(_functional.all_to_all_single(x.contiguous(), receive, send, group.group_name))
 
 
 def fan_out(x: Tensor, group: ProcessGroup) -> Tensor:
-    """A replicated tensor enters work that the ranks divide. Backward: sum."""
+    """Return `x` unchanged, and all-reduce its gradient in the backward pass (Megatron's f)."""
     return _paired(x, _same, partial(_sum, group=group))
 
 
 def sum_parts(x: Tensor, group: ProcessGroup) -> Tensor:
-    """The ranks' parts add up to a tensor that all of them go on to use alike. Backward: nothing."""
+    """All-reduce `x`, and pass its gradient on unchanged (Megatron's g). Every rank must use the sum alike."""
     return _paired(x, partial(_sum, group=group), _same)
 
 
 def gather_for_parts(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    """Shards are joined for work that the ranks divide. Backward: sum and scatter."""
+    """All-gather along `dim` for work that differs between the ranks. The backward pass is a reduce-scatter."""
     return _paired(x, partial(_gather, group=group, dim=dim), partial(_scatter_sum, group=group, dim=dim))
 
 
 def gather_replicated(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    """Shards are joined into a tensor that all ranks go on to use alike. Backward: take one's own shard."""
+    """All-gather along `dim` for work that every rank repeats. The backward pass keeps this rank's slice."""
     return _paired(x, partial(_gather, group=group, dim=dim), lambda grad: grad.chunk(group.size(), dim)[group.rank()])
 
 
 def scatter_sum(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    """The ranks' parts add up, and each keeps a shard of the sum. Backward: gather."""
+    """Reduce-scatter along `dim`. The backward pass is an all-gather."""
     return _paired(x, partial(_scatter_sum, group=group, dim=dim), partial(_gather, group=group, dim=dim))
 
 
 def all_to_all(x: Tensor, group: ProcessGroup, send: list[int], receive: list[int]) -> Tensor:
-    """`send[r]` rows go to rank r and `receive[r]` come from it. Backward: the way back."""
+    """Send `send[r]` rows of `x` to rank r and receive `receive[r]` rows from it. The backward pass reverses that."""
     there = partial(_exchange, group=group, send=send, receive=receive)
     return _paired(x, there, partial(_exchange, group=group, send=receive, receive=send))
 

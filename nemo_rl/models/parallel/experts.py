@@ -1,4 +1,4 @@
-"""Mixtures of experts: sending tokens to the ranks that hold their experts, and replaying a router's choices."""
+"""Expert parallelism, which sends tokens to the ranks that hold their experts, and router replay."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from nemo_rl.models.parallel.local import run_locally
 
 
 def expert_modules(model: nn.Module) -> list[Any]:
-    """The modules that hold a layer's experts, stacked along their parameters' first axis."""
+    """Return the modules that hold a layer's experts, which are stacked along their parameters' first axis."""
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
@@ -26,15 +26,18 @@ def dispatch_tokens(experts: Any, group: ProcessGroup) -> None:
 
 
 def _dispatch(
-    forward: Callable[..., Tensor], held: int, group: ProcessGroup, hidden: Tensor, chosen: Tensor, weights: Tensor
+    forward: Callable[..., Tensor], per_rank: int, group: ProcessGroup, hidden: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
-    """[tokens, hidden] states, and [tokens, k] experts and weights."""
+    """Send each token to its experts' ranks, run the experts there, and return the weighted sum of their outputs.
+
+    `hidden` is [tokens, hidden], and `chosen` and `weights` are [tokens, k]. Each rank has `per_rank` experts.
+    """
     expert, order = chosen.flatten().sort(stable=True)
-    counts = torch.bincount(expert // held, minlength=group.size())
+    counts = torch.bincount(expert // per_rank, minlength=group.size())
     even = [1] * group.size()
     send, receive = counts.tolist(), all_to_all(counts, group, even, even).tolist()
     inputs = all_to_all(hidden.index_select(0, order // chosen.shape[1]), group, send, receive)
-    expert = all_to_all(expert % held, group, send, receive)
+    expert = all_to_all(expert % per_rank, group, send, receive)
     # One row of zeros keeps a rank that was sent nothing in the graph, and so in the backward pass's collectives.
     inputs, expert = nn.functional.pad(inputs, (0, 0, 0, 1)), nn.functional.pad(expert, (0, 1))
     outputs = forward(inputs, expert[:, None], weights.new_ones(len(expert), 1))[:-1]
@@ -66,7 +69,7 @@ def replay_routes(layer: nn.Module, index: int, experts: int, keyword: str = "at
 
 
 class _Replay(TorchFunctionMode):
-    """Every router ends in a top-k over its experts' scores, whatever it does before and after."""
+    """Records or replaces the result of the top-k over the experts' scores, which every router computes."""
 
     def __init__(self, index: int, experts: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Lets a module's own code run on its shard of its parameters."""
+"""Helpers for DTensor parameters: shard them, fill them, and run a module's own code on its local shards."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,26 +11,26 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, through which gradients flow back."""
+    """Return this rank's shard of a DTensor, differentiably, or a plain tensor as it is."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def fill(tensor: Tensor, whole: Tensor) -> None:
-    """Give a tensor, or this rank's shard of it, the value of a whole one that every rank has."""
+def fill(tensor: Tensor, full: Tensor) -> None:
+    """Copy into a tensor, or into this rank's shard of a DTensor, a full tensor that every rank has."""
     if isinstance(tensor, DTensor):
-        whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
-    local(tensor.detach()).copy_(local(whole))
+        full = distribute_tensor(full, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    local(tensor.detach()).copy_(local(full))
 
 
 def shard(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -> None:
-    """Shard one of a module's parameters, if it has it."""
+    """Replace the module's parameter `name`, if it has one, by a DTensor that is sharded along `dim`."""
     if (parameter := getattr(module, name, None)) is not None:
         sharded = distribute_tensor(parameter, mesh, [Shard(dim)], src_data_rank=None)
         module.register_parameter(name, nn.Parameter(sharded, requires_grad=parameter.requires_grad))
 
 
 def run_locally(module: nn.Module, view: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor) -> None:
-    """During `forward`, show the module `view(name, local part)` in place of each of its own parameters."""
+    """Make the module's `forward` see `view(name, local shard)` in place of each of its own parameters."""
     forward, vars(module)["local_view"] = module.forward, view
 
     def forward_on_shards(*args: Any, **kwargs: Any) -> Any:
@@ -44,13 +44,13 @@ def run_locally(module: nn.Module, view: Callable[[str, Tensor], Tensor] = lambd
 
 @contextmanager
 def local_parameters(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Swap in the views of their parameters that `run_locally` has given to any of these modules."""
-    whole: list[Any] = [(module, dict(module._parameters)) for module in modules if "local_view" in vars(module)]
+    """Within the context, each of `modules` that went through `run_locally` has its local views as parameters."""
+    saved: list[Any] = [(module, dict(module._parameters)) for module in modules if "local_view" in vars(module)]
     try:
-        for module, parameters in whole:
+        for module, parameters in saved:
             view = module.local_view
             module._parameters.update({name: view(name, local(p)) for name, p in parameters.items() if p is not None})
         yield
     finally:
-        for module, parameters in whole:
+        for module, parameters in saved:
             module._parameters.update(parameters)

@@ -1,4 +1,7 @@
-"""Builds a rank's part of a model, by the same route on a CPU and on CUDA: cut on the meta device, then read."""
+"""Builds a rank's part of a model, in the same way on a CPU and on CUDA.
+
+The model is created on the meta device, split into pipeline stages and sharded. Only then are its weights read.
+"""
 
 import logging
 from fnmatch import fnmatchcase
@@ -38,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> Part:
+    """Apply PP, TP, EP and FSDP2 to the model that `spec` describes, and load this rank's shards of its weights."""
     policy, cfg = spec.policy, spec.policy.dtensor_cfg
     dtype = compute_dtype(policy.precision, device)
     model = skeleton(spec.config, scalar_head=spec.scalar_head)
@@ -78,8 +82,8 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> Part:
     _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
 
     part = Part(model, head if mesh.last_stage else None, files.stored_tensors(model), tied if mirrored else None)
-    for name, whole in InitialWeights(spec).read(part.tensors):
-        fill(part.tensors[name], whole)
+    for name, full in InitialWeights(spec).read(part.tensors):
+        fill(part.tensors[name], full)
     return part
 
 
@@ -88,10 +92,10 @@ def _name_of(model: nn.Module, wanted: nn.Module) -> str:
 
 
 def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch.dtype) -> None:
-    model.requires_grad_(False)  # a tower that no input reaches stays so
+    model.requires_grad_(False)  # a tower that no input reaches stays frozen
     if spec.frozen:
         for parameter in model.parameters():
-            parameter.data = parameter.data.to(dtype)  # nothing to accumulate, so no masters
+            parameter.data = parameter.data.to(dtype)  # a frozen model needs no fp32 master weights
     elif spec.policy.dtensor_cfg.lora_cfg.enabled:
         lora.add_adapters(model, spec.policy.dtensor_cfg.lora_cfg)
         if spec.scalar_head:
@@ -110,7 +114,7 @@ def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch
 
 
 def _place_towers(model: Any, mesh: AutomodelMesh, recompute: bool) -> None:
-    """Each rank of the first stage runs whole towers, on the images of its own tokens."""
+    """Keep the vision towers, unsplit by TP, on the first stage. Each rank encodes the images of its own tokens."""
     for name, tower in vision.towers(model).items():
         if mesh.stage > 0:
             setattr(model.model, name, None)
@@ -121,8 +125,8 @@ def _place_towers(model: Any, mesh: AutomodelMesh, recompute: bool) -> None:
                 layer.forward = partial(_checkpointed, layer.forward)
 
 
-class _Elsewhere(nn.Module):
-    """Stands for a module on another pipeline stage, so that the model's own forward still runs."""
+class _OtherStage(nn.Module):
+    """A placeholder for a module of another pipeline stage, so that the model's own `forward` still runs."""
 
     def __init__(self, first: bool) -> None:
         super().__init__()
@@ -134,7 +138,7 @@ class _Elsewhere(nn.Module):
 
 
 def _keep_stage(model: Any, head_name: str, mesh: AutomodelMesh) -> dict[int, nn.Module]:
-    """Drop what other pipeline stages hold. Returns this stage's layers by their index."""
+    """Drop the modules of the other pipeline stages, and return this stage's layers by their index."""
     body, layers = decoder(model), decoder_layers(model)
     if mesh.stages > 1:
         if not all(hasattr(body, name) for name in ("embed_tokens", "layers", "norm")):
@@ -145,12 +149,12 @@ def _keep_stage(model: Any, head_name: str, mesh: AutomodelMesh) -> dict[int, nn
         stages = generate_hf_model_fqn_per_model_part(mesh.stages, len(layers), fqn_prefix="")
         for name in ("norm", *(f"layers.{index}" for index in range(len(layers)))):
             if name not in stages[mesh.stage]:
-                body.set_submodule(name, _Elsewhere(first=name == "layers.0"))
+                body.set_submodule(name, _OtherStage(first=name == "layers.0"))
         if mesh.stage > 0:
             body.embed_tokens = None
         if not mesh.last_stage:
             setattr(model, head_name, None)
-    return {index: layer for index, layer in enumerate(layers) if not isinstance(layer, _Elsewhere)}
+    return {index: layer for index, layer in enumerate(layers) if not isinstance(layer, _OtherStage)}
 
 
 def _apply_custom_plan(model: nn.Module, name: str, mesh: AutomodelMesh) -> None:
@@ -169,7 +173,7 @@ def _apply_custom_plan(model: nn.Module, name: str, mesh: AutomodelMesh) -> None
 
 
 def _retie(embedding: Any, head: Any, policy: PolicyConfig) -> bool:
-    """Sharding made two parameters of one. Join them again, if they are sharded alike."""
+    """Tie the head to the embedding again after TP has replaced both weights. Returns false if they cannot be tied."""
     placements = [getattr(module.weight, "placements", "not sharded") for module in (embedding, head)]
     if placements[0] == placements[1]:
         head.weight = embedding.weight
@@ -197,11 +201,11 @@ class _Parallelizer(ModelParallelizer):
         pass
 
     def _apply_fsdp_sharding(self, module: Any, *args: Any, **kwargs: Any) -> None:
-        """A tower stays in the root's unit. Ranks run it unequally often, so its layers must need no collective."""
+        """Leave a vision tower in the root's FSDP unit: ranks run it unequally often, so it can have no collective."""
         super()._apply_fsdp_sharding(decoder(module) if quirks.takes_images(module.config) else module, *args, **kwargs)
 
     def _fully_shard_module(self, module: nn.Module, **kwargs: Any) -> nn.Module:
-        return module if isinstance(module, _Elsewhere) else super()._fully_shard_module(module, **kwargs)
+        return module if isinstance(module, _OtherStage) else super()._fully_shard_module(module, **kwargs)
 
 
 def _shard(model: nn.Module, mesh: AutomodelMesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
@@ -228,7 +232,7 @@ def _shard(model: nn.Module, mesh: AutomodelMesh, precision: MixedPrecisionPolic
 
 
 def _materialise(model: Any, storage: torch.device, device: torch.device) -> None:
-    """Give the parameters memory, keeping their identity and the buffers' values."""
+    """Allocate the meta parameters on `storage`, keeping their identity, and move the buffers to `device`."""
     buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
     swap = torch.__future__.get_swap_module_params_on_conversion()
     torch.__future__.set_swap_module_params_on_conversion(True)

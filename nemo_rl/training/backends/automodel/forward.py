@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, to_device
 from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
 from nemo_rl.models.attention.flex import SHORTEST, FlexAttender
@@ -29,6 +29,8 @@ from nemo_rl.training.spec import ModelSpec
 
 
 class AutomodelForward(Forward):
+    """Runs a `Part` on ids and positions that Automodel's `ContextParallelSharder` has sharded."""
+
     def __init__(self, part: Part, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
         super().__init__(spec, mesh, device)
         self._part, self._decoder = part, decoder(part.model)
@@ -55,7 +57,7 @@ class AutomodelForward(Forward):
         return attender
 
     def padded_attender[T: FlexAttender](self, kind: type[T], micro: MicroBatch) -> T:
-        """An attender for the row as flex attention needs it. Under CP, no block lies across two of a rank's chunks."""
+        """Pack a micro-batch with flex attention's padding. Under CP, no block straddles two chunks of a rank."""
         cp = self.mesh.cp
         multiple = math.lcm(self.mesh.row_multiple, 2 * cp.size() * BLOCK if cp else BLOCK)
         row = Row.of(micro.batch, micro.trees, multiple, -(-SHORTEST // multiple) * multiple)
@@ -66,19 +68,20 @@ class AutomodelForward(Forward):
             raise UserError("a batch has images, but one of the run's models was built for text; set its is_vlm=true")
         if not self._flat:
             return self._decode_padded(work.batch)
-        row, held = work.attender.row, work.attender.held
+        row, host = work.attender.row, work.attender.host_row
+        ids, positions = (to_device(self.mesh.shard_tokens(x), self.device) for x in (host.token_ids, host.positions))
         work.attender.received = received
-        inputs: dict[str, Any] = {"position_ids": row.positions[None, held]}
-        inputs |= {"input_ids": row.token_ids[None, held]} if received is None else {"inputs_embeds": received}
+        inputs: dict[str, Any] = {"position_ids": positions[None]}
+        inputs |= {"input_ids": ids[None]} if received is None else {"inputs_embeds": received}
         if quirks.takes_images(self._config):
             samples = zip(work.batch.images, row.offsets.split(row.lengths), strict=False)
-            scene = Scene(row.token_ids, samples, held, self.offsets(work.attender))
+            scene = Scene(row.token_ids, samples, work.attender.local_token_indices, self.offsets(work.attender))
             work.attender.extend(scene.ahead(self._config))
             inputs |= {"scene": scene} if received is None else scene.positions
         return self._decoder(**inputs, attender=work.attender, use_cache=False)[0]
 
     def _decode_padded(self, batch: Batch) -> Tensor:
-        """With the model's own attention, a row for each sample. Padding comes last, so no token sees it."""
+        """Run the model's own attention on a right-padded batch, in which no real token attends to padding."""
         ids = nn.utils.rnn.pad_sequence(list(batch.rows("token_ids")), batch_first=True)
         real = torch.arange(ids.shape[1], device=ids.device) < batch.lengths[:, None]
         return self._decoder(input_ids=ids, use_cache=False)[0][real][None]

@@ -1,4 +1,4 @@
-"""Turns what the backward passes left into the gradient that one device would have, and measures it."""
+"""Reduces the ranks' gradients to the gradient that one device would have computed, and clips it."""
 
 import math
 
@@ -14,8 +14,8 @@ from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
 from nemo_rl.training.backends.automodel.part import Part
 
 
-def whole(tensor: Tensor, device: torch.device) -> Tensor:
-    """Gather a tensor's shards. An offloaded one goes to the device first, where the collective runs."""
+def full_tensor(tensor: Tensor, device: torch.device) -> Tensor:
+    """Gather a tensor from its shards. It is a collective, so an offloaded tensor first moves to `device`."""
     tensor = tensor.detach().to(device)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -26,7 +26,10 @@ def _gradients(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def finish_gradients(part: Part, mesh: AutomodelMesh, device: torch.device) -> None:
-    """Call once for each optimizer step: a second call would count the partial gradients twice."""
+    """Complete what FSDP leaves out: sum over TP replicas, rescale the experts, and sum tied embeddings.
+
+    Call it once for each optimizer step. A second call would count the partial gradients twice.
+    """
     for tensor in part.tensors.values():
         if tensor.requires_grad and tensor.grad is None:  # every backward pass was skipped; momentum still moves it
             tensor.grad = torch.zeros_like(tensor)
@@ -45,7 +48,7 @@ def finish_gradients(part: Part, mesh: AutomodelMesh, device: torch.device) -> N
 
 def _sum_tied(gradients: list[Tensor], mesh: AutomodelMesh, device: torch.device) -> None:
     if mesh.pp is None:
-        total = whole(gradients[0], device) + whole(gradients[1], device)
+        total = full_tensor(gradients[0], device) + full_tensor(gradients[1], device)
         for gradient in gradients:
             fill(gradient, total)
         return
@@ -58,7 +61,7 @@ def _sum_tied(gradients: list[Tensor], mesh: AutomodelMesh, device: torch.device
 
 @torch.no_grad()
 def clip_gradients(part: Part, mesh: AutomodelMesh, device: torch.device, max_norm: float | None) -> float:
-    """Scale the gradient down to `max_norm`. Returns its norm before that, the same on every rank."""
+    """Scale the gradient down to `max_norm`, and return its norm before clipping, which is the same on every rank."""
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for gradient in _gradients(part.own).values():
         shards = 1

@@ -1,4 +1,4 @@
-"""What one rank holds of a model."""
+"""The part of a model that one rank holds."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +8,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Part:
-    """A model after it has been cut and sharded.
+    """A model after it has been split into pipeline stages and sharded.
 
     Attributes:
-        model: the Hugging Face model, less the modules of other pipeline stages.
-        head: its output layer, on the last stage.
-        tensors: master weights and stored buffers, each once, by `state_dict` name.
-        tied: the names of an embedding and of a head that should be one tensor with it but cannot be. That head is a
-            mirror: it gets the embedding's gradient and so its value, and is neither saved nor counted.
+        model: the Hugging Face model, without the modules of other pipeline stages.
+        head: its output layer on the last stage, and None on the others.
+        tensors: the master weights and stored buffers, each once, by `state_dict` name.
+        tied: the names of an embedding and a head that should be one tensor but cannot be, as under PP. The head is
+            then a mirror: it gets the same gradient, and so keeps the same value, but is neither saved nor counted.
     """
 
     model: Any
@@ -25,5 +25,5 @@ class Part:
 
     @property
     def own(self) -> dict[str, Tensor]:
-        """`tensors` without the mirror."""
+        """`tensors` without the mirror of a tied embedding."""
         return {name: tensor for name, tensor in self.tensors.items() if not (self.tied and name == self.tied[1])}

@@ -1,4 +1,4 @@
-"""At the start of a run, holds our forward pass against the model's own, for families that no test covers."""
+"""Compares the trainer's forward pass with the model's own at the start, for model families that no test covers."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
 @torch.no_grad()
 def probe(model: Any, forward: Forward) -> None:
-    """A model may do something to its attention or its logits that its config does not tell. Refuse it if so."""
+    """Raise a `UserError` if the log-probs differ, as when a model alters its logits in a way its config omits."""
     if quirks.text_config(model.config).model_type in TESTED:
         return
     ids = torch.randint(10, 100, (2, 12), generator=torch.Generator().manual_seed(0))

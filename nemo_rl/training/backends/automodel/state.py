@@ -1,4 +1,4 @@
-"""Saves and restores a rank's weights and optimizer state, under names that no layout changes."""
+"""Saves and restores a rank's weights and optimizer state, under names that are the same in every layout."""
 
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,14 @@ _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum",
 
 
 def _split_state(tensors: dict[str, Tensor], optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The optimizer's tensors and its scalars, such as Adam's step, as `<parameter>.<key>`."""
+    """Return the optimizer's tensors and its scalars, such as Adam's step, each named `<parameter>.<key>`."""
     state = {f"{name}.{key}": value for name, t in tensors.items() for key, value in optimizer.state.get(t, {}).items()}
     large = {name: value for name, value in state.items() if torch.is_tensor(value) and value.ndim}
     return large, {name: v.item() if torch.is_tensor(v) else v for name, v in state.items() if name not in large}
 
 
 def _group_state(optimizer: Optimizer) -> dict[str, Any]:
-    """The numbers that some optimizers keep for a whole group, such as a step count, but not the recipe's own."""
+    """Return the numbers that some optimizers keep per group, such as a step count, but not the recipe's settings."""
     return {
         f"{_GROUP}.{key}": value
         for key, value in optimizer.param_groups[0].items()
@@ -50,7 +50,7 @@ def _writes(tensor: Tensor, mesh: Mesh) -> bool:
 
 
 def snapshot(part: Part, optimizer: Optimizer, mesh: Mesh, adapters_only: bool) -> Snapshot:
-    """Each rank copies its own shards, so nothing is gathered."""
+    """Copy this rank's shards of the weights and the optimizer state to host memory. Nothing is gathered."""
     large, scalars = _split_state(part.own, optimizer)
     weights, state = (
         {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if _writes(t, mesh)}
@@ -61,6 +61,7 @@ def snapshot(part: Part, optimizer: Optimizer, mesh: Mesh, adapters_only: bool) 
 
 @torch.no_grad()
 def load(part: Part, optimizer: Optimizer, folder: Path, adapters_only: bool) -> None:
+    """Read this rank's shards of the weights and the optimizer state from a checkpoint of any layout."""
     scalars = read_scalars(folder)
     mirror = {part.tied[0]: part.tensors[part.tied[1]]} if part.tied and part.tied[1] in part.tensors else {}
     # A parameter has no state until it has had a gradient.

@@ -39,7 +39,7 @@ type _Pairs = Iterator[tuple[Tensor, Tensor]]
 
 
 def choose_fast_paths(forward: AutomodelForward, spec: ModelSpec) -> None:
-    """Switch on in `forward` what the recipe allows and every rank has proved. It is a collective."""
+    """Turn on in `forward` the fast paths that the recipe allows and that pass on every rank. It is a collective."""
     cfg, name = spec.policy.dtensor_cfg, spec.policy.model_name
     if not cfg.use_flex_attention:
         return
@@ -79,7 +79,7 @@ def _against_compiling(spec: ModelSpec) -> str | None:
 
 
 def _run[T: "_Trial"](kind: type[T], forward: AutomodelForward, spec: ModelSpec) -> T | None:
-    """The trial, if all ranks have passed it."""
+    """Run a trial on a made-up micro-batch, and return it if every rank has passed."""
     lengths = [_PROMPT + length for length in _COMPLETIONS] * _GROUPS
     batch = Batch.from_lists([[0] * length for length in lengths], [[False] * length for length in lengths])
     micro = MicroBatch(batch, [Tree(len(_COMPLETIONS), _PROMPT)] * _GROUPS, [])
@@ -93,7 +93,7 @@ def _run[T: "_Trial"](kind: type[T], forward: AutomodelForward, spec: ModelSpec)
 
 
 class _Trial(FlexAttender):
-    """The attender of a trial's pass. `FlexAttender`'s methods are on trial, and `RowAttender`'s are the plain ones."""
+    """The attender of a trial's forward pass. It compares `FlexAttender`'s methods with `RowAttender`'s plain ones."""
 
     def begin(self, forward: AutomodelForward, spec: ModelSpec) -> None:
         self._forward, self._spec, self.passed = forward, spec, True
@@ -101,7 +101,7 @@ class _Trial(FlexAttender):
         self._gradients = [False] if spec.frozen else [True, False]
 
     def _prove(self, name: str, key: str, results: Callable[[], _Pairs]) -> None:
-        """Ranks that share a layer's collectives stop trying at the same layer."""
+        """Compare the pairs of `results`. TP and CP ranks agree on the verdict, so all stop at the same layer."""
         forward = self._forward
         if self.passed:
             self.passed = proves_itself(name, f"policy.dtensor_cfg.{key}=false", results, TOLERANCE[forward.dtype])
@@ -115,7 +115,7 @@ class _Trial(FlexAttender):
         return tensor
 
     def _compare(self, runs: list[Callable[[], Any]], inputs: list[Tensor]) -> _Pairs:
-        """The outputs of the fast run and the plain one and, in grad mode, the gradients of `inputs`."""
+        """Yield (fast, plain) pairs of the runs' outputs and, in grad mode, of the gradients of `inputs`."""
         fast, plain = (output[0] if isinstance(output := run(), tuple) else output for run in runs)
         yield fast, plain
         if torch.is_grad_enabled():
@@ -124,13 +124,15 @@ class _Trial(FlexAttender):
 
 
 def _gradients(output: Tensor, inputs: list[Tensor], slope: Tensor) -> list[Tensor]:
-    """Those of vectors are joined, since one alone may be nothing but rounding, as that of a key's bias is."""
+    """Return the gradients of `inputs`. Vectors are joined, since one alone (a key's bias) may be all rounding."""
     grads = [local(grad) for grad in torch.autograd.grad(output, inputs, slope, materialize_grads=True)]
     vectors = [grad for grad in grads if grad.dim() == 1]
     return [grad for grad in grads if grad.dim() != 1] + ([torch.cat(vectors)] if vectors else [])
 
 
 class _AttentionTrial(_Trial):
+    """Tries flex attention alone, in layers that are not compiled."""
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         def results() -> _Pairs:
             for gradient in self._gradients:
@@ -148,6 +150,8 @@ class _AttentionTrial(_Trial):
 
 
 class _LayerTrial(_Trial):
+    """Tries each compiled layer, and collects in `obstacles` the reasons why others cannot be compiled."""
+
     def begin(self, forward: AutomodelForward, spec: ModelSpec) -> None:
         super().begin(forward, spec)
         self.compiled, self.obstacles = {}, set()
@@ -172,7 +176,7 @@ class _LayerTrial(_Trial):
         return output
 
     def _layer(self, layer: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> _Pairs:
-        """Each way in which a run calls the layer. With LoRA, the reference is the adapter switched off."""
+        """Compare the layer in each way that a run calls it: with a gradient, without, and with LoRA switched off."""
         ways: list[tuple[bool, Any]] = [(gradient, nullcontext()) for gradient in self._gradients]
         if self._spec.policy.dtensor_cfg.lora_cfg.enabled and not self._spec.frozen:
             ways.append((False, lora.switched_off(layer)))
@@ -186,7 +190,10 @@ class _LayerTrial(_Trial):
 
     @contextmanager
     def _random_weights(self, layer: nn.Module) -> Iterator[list[Tensor]]:
-        """Real weights can make rounding look like a fault, and a new adapter's zeros hide one. Yields the trained."""
+        """Give the layer random weights within the context, and yield the trainable ones.
+
+        Real weights can make rounding look like a fault, and a new adapter's zeros would hide one.
+        """
         real = [(own._parameters, *item) for own in layer.modules() for item in own.named_parameters(recurse=False)]
         try:
             for parameters, name, weight in real:

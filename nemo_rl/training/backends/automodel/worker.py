@@ -1,4 +1,4 @@
-"""One rank of a Trainer on Automodel. With one worker it lives in the driver, and is simply the smallest mesh."""
+"""One rank of a trainer on Automodel. A single worker runs the same code, inside the driver's process."""
 
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,8 @@ _WIDE = 256
 
 
 class AutomodelWorker(Worker):
+    """Holds this rank's part of a model and, unless the model is frozen, its optimizer."""
+
     forward: AutomodelForward
 
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
@@ -79,13 +81,13 @@ class AutomodelWorker(Worker):
             self.forward.flex = flex
 
     def _reshard(self) -> None:
-        """Drop gathered copies, which FSDP keeps after a forward pass and would go on using after an update."""
+        """Free the gathered weights, which FSDP keeps after a forward pass and would go on using after an update."""
         for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def clear_gradients(self) -> None:
-        """One CPU worker keeps them: made afresh among activations, they would leave holes in its heap."""
+        """Drop the gradients. A single CPU worker zeroes them instead, as reallocating them would fragment its heap."""
         self.optimizer.zero_grad(set_to_none=not self._plain_cpu)
         for tensor in self._part.tensors.values() if self._plain_cpu else ():
             if tensor.requires_grad and tensor.grad is None:  # or a resumed step would add in another order
@@ -98,9 +100,9 @@ class AutomodelWorker(Worker):
     def blocks(self) -> dict[str, nn.Module]:
         return decoder_blocks(self.module)
 
-    def whole(self, kind: TensorKind, name: str) -> Tensor:
+    def full_tensor(self, kind: TensorKind, name: str) -> Tensor:
         tensor: Any = self.own[name]
-        return gradients.whole(tensor.grad if kind == "gradients" else tensor, self.device)
+        return gradients.full_tensor(tensor.grad if kind == "gradients" else tensor, self.device)
 
     def finish_gradients(self) -> None:
         gradients.finish_gradients(self._part, self._mesh, self.device)
