@@ -64,9 +64,11 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
         _cut(recipe.policy, layers)
     trained = recipe.policy.parallelism
     one_worker = DTensorConfig(lora_cfg=trained.lora_cfg, automodel_kwargs=trained.automodel_kwargs)
+    one_worker.use_flex_attention = False
     plain = recipe.policy.model_copy(
         update={"share_prefixes": False, "dtensor_cfg": one_worker, "megatron_cfg": MegatronConfig(), "trainer": None}
     )
+    plain.use_fused_linear_logprobs = False
     with Run(loaded) as run:
         workers, settings = run.cluster.training, {"seed": recipe.loop.seed, "scalar_head": recipe.scalar_head}
         settings["random_adapters"] = True

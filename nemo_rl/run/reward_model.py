@@ -177,9 +177,8 @@ def _as_policy(settings: RewardModelKeys) -> PolicyConfig:
     """Translate a reward model's keys into the config that a trainer takes."""
     if not (settings.dtensor_cfg.enabled or settings.megatron_cfg.enabled):
         raise UserError("policy.dtensor_cfg.enabled=false leaves no back end; set it to true")
-    policy = PolicyConfig(
-        **{name: getattr(settings, name) for name in _POLICY_KEYS}, train_micro_batch_size=settings.batch_size
-    )
+    sized = {"train_micro_batch_size": settings.batch_size} if "batch_size" in settings.model_fields_set else {}
+    policy = PolicyConfig(**{name: getattr(settings, name) for name in _POLICY_KEYS} | sized)
     if policy.parallelism.lora_cfg.enabled:
         raise UserError(f"{policy.key('lora_cfg')}.enabled=true, but a reward model is not trained here; remove it")
     return policy
