@@ -36,25 +36,21 @@ def apply_tensor_parallel(model: Any, layers: list[nn.Module], mesh: DeviceMesh,
     Returns the modules whose unsharded parameters, such as a q/k norm or half of an adapter, see only this rank's heads
     or tokens. The caller must sum those parameters' gradients over the TP ranks.
     """
-    between, body = Shard(1) if sequence else Replicate(), decoder(model)
+    between, body, embedding = Shard(1) if sequence else Replicate(), decoder(model), model.get_input_embeddings()
     plan: dict[Any, ParallelStyle] = {
-        model.get_input_embeddings(): _VocabParallelEmbedding(output_layouts=Partial(), desired_output_layouts=between),
+        embedding: _VocabParallelEmbedding(output_layouts=Partial(), desired_output_layouts=between),
         model.get_output_embeddings(): ColwiseParallel(),
     }
     for layer in layers:
         plan |= _layer_plan(model, layer, mesh.size(), between)
     if sequence and hasattr(getattr(body, "norm", None), "weight"):
-        plan[body.norm] = SequenceParallel()
+        plan[body.norm] = _LocalSequenceParallel()
 
-    frozen = [name for name, parameter in model.named_parameters(remove_duplicate=False) if not parameter.requires_grad]
     by_name = {name: plan[module] for name, module in model.named_modules() if module in plan}
     parallelize_module(model, mesh, by_name, src_data_rank=None)
-    for name in frozen:  # in torch 2.13, `SequenceParallel` makes its parameters trainable
-        model.get_parameter(name).requires_grad_(False)
 
     owners = [body] if sequence else [module for module, style in plan.items() if isinstance(style, PrepareModuleInput)]
-    complete = SequenceParallel | _VocabParallelEmbedding
-    return [module for owner in owners for module in owner.modules() if not isinstance(plan.get(module), complete)]
+    return [module for owner in owners for module in owner.modules() if module is not embedding]
 
 
 def _layer_plan(model: Any, layer: Any, ranks: int, between: Placement) -> dict[Any, ParallelStyle]:
@@ -79,7 +75,7 @@ def _layer_plan(model: Any, layer: Any, ranks: int, between: Placement) -> dict[
         plan |= {mlp.gate_proj: _LoRAColwise(), mlp.up_proj: _LoRAColwise()}
         plan[mlp.down_proj] = _LoRARowwise(output_layouts=between)
     if between.is_shard():
-        plan |= {getattr(layer, name, None): SequenceParallel(use_local_output=True) for name in _LAYER_NORMS}
+        plan |= {getattr(layer, name, None): _LocalSequenceParallel(use_local_output=True) for name in _LAYER_NORMS}
     return plan
 
 
@@ -117,10 +113,19 @@ class _LoRARowwise(RowwiseParallel):
         return _unwrap_and_rewrap(module, device_mesh, input_gradient=Shard(2), output=Partial())
 
 
-def _unwrap_and_rewrap(module: nn.Module, mesh: DeviceMesh, input_gradient: Placement, output: Placement) -> nn.Module:
+class _LocalSequenceParallel(SequenceParallel):
+    """`SequenceParallel` for a norm that keeps its fused kernel, and that stays frozen if it was."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        trainable = any(parameter.requires_grad for parameter in module.parameters())  # torch 2.13 forgets this
+        run_locally(super()._apply(module, device_mesh).requires_grad_(trainable))
+        return _unwrap_and_rewrap(module, device_mesh, input_gradient=Shard(1), output=Shard(1))
+
+
+def _unwrap_and_rewrap(module: Any, mesh: DeviceMesh, input_gradient: Placement, output: Placement) -> nn.Module:
     """Give a layer's `forward` plain [1, tokens, features] tensors, between the style's two redistributions.
 
-    The layer thus keeps its own matrix kernels, which take no DTensors, and an adapter needs no collective of its own.
+    The layer thus keeps its own kernels, which take no DTensors, and an adapter needs no collective of its own.
     """
     module.register_forward_pre_hook(lambda _, inputs: inputs[0].to_local(grad_placements=[input_gradient]))
     module.register_forward_hook(lambda _, __, result: DTensor.from_local(result, mesh, [output]), prepend=True)
