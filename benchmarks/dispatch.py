@@ -26,7 +26,7 @@ def main() -> None:
     import torch
     from ray.dag import InputNode, MultiOutputNode
 
-    from nemo_rl.cluster import wire
+    from nemo_rl.cluster.actors import serialization
     from nemo_rl.cluster.start import start_cluster
     from nemo_rl.config.schema.cluster import ClusterConfig
 
@@ -36,8 +36,8 @@ def main() -> None:
         def size(self, tensor: Any) -> int:
             return len(tensor)
 
-        def unpacked_size(self, parcel: wire.Payload) -> int:
-            return len(wire.unpack(parcel))
+        def unpacked_size(self, parcel: serialization.Payload) -> int:
+            return len(serialization.unpack(parcel))
 
     with start_cluster(ClusterConfig(device="cpu", gpus_per_node=2)) as cluster:
         remote = cluster.training.create(Echo)
@@ -48,7 +48,9 @@ def main() -> None:
         for size in (16, 8 << 20):
             tensor = torch.zeros(size, dtype=torch.uint8)
             plain = milliseconds(lambda tensor=tensor: remote.call("size", tensor))
-            graphed = milliseconds(lambda tensor=tensor: ray.get(compiled.execute(wire.pack(tensor)), timeout=60))
+            graphed = milliseconds(
+                lambda tensor=tensor: ray.get(compiled.execute(serialization.pack(tensor)), timeout=60)
+            )
             print(f"{size:,} bytes: {plain:.1f} ms, and {graphed:.1f} ms compiled")
         compiled.teardown()
 

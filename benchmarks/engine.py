@@ -21,7 +21,7 @@ import torch  # noqa: E402
 
 from nemo_rl.cluster.local import LocalGroup  # noqa: E402
 from nemo_rl.config.schema.policy import PolicyConfig  # noqa: E402
-from nemo_rl.data.tokenizer import Tokenizer, load_tokenizer  # noqa: E402
+from nemo_rl.data.chat.tokenizer import Tokenizer, load_tokenizer  # noqa: E402
 from nemo_rl.generation.interface import Generator, Request, Sampling  # noqa: E402
 from nemo_rl.generation.registry import build_generator  # noqa: E402
 from nemo_rl.training.interface import Weights  # noqa: E402

@@ -41,13 +41,13 @@ def write_rows(path: Path, size: int, row_bytes: int) -> int:
 def first_batch(recipe: dict) -> None:
     from nemo_rl.config.schema.data import DataConfig
     from nemo_rl.config.schema.policy import PolicyConfig
+    from nemo_rl.data.chat.tokenizer import load_tokenizer
     from nemo_rl.data.loading import load_data
-    from nemo_rl.data.sampler import Sampler
-    from nemo_rl.data.tokenizer import load_tokenizer
+    from nemo_rl.data.sampler import BatchSampler
 
     policy = PolicyConfig(**recipe["policy"])
     splits = load_data(DataConfig(**recipe["data"]), policy, load_tokenizer(policy), "conversation", seed=0)
-    batch = Sampler(splits.train, 8, shuffle=True, seed=0, max_epochs=1).next_batch()
+    batch = BatchSampler(splits.train, 8, shuffle=True, seed=0, max_epochs=1).next_batch()
     assert batch and len(batch) == 8
     Path(recipe["logger"]["log_dir"], "batch").touch()
 

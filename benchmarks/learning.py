@@ -10,9 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nemo_rl.run.report.chart import chart
-from nemo_rl.run.report.folder import RunFolder
-from nemo_rl.run.report.page import figure
+from nemo_rl.reporting.chart import chart
+from nemo_rl.reporting.folder import RunFolder
+from nemo_rl.reporting.page import figure
 
 RECIPES = Path(__file__).parents[1] / "examples/configs/recipes/llm"
 TITLES = {"dapo": "DAPO", "gspo": "GSPO", "ppo": "PPO", "remax": "ReMax", "online-dpo": "Online DPO"}

@@ -58,11 +58,11 @@ class StandIn:
     def scatter(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
         import torch
 
-        from nemo_rl.cluster import wire
+        from nemo_rl.cluster.actors import serialization
         from nemo_rl.training.spec import Inference
 
-        self.sent = [wire.pack(own) for own in args]
-        if method == "sums":
+        self.sent = [serialization.pack(own) for own in args]
+        if method == "forward_backward":
             return [{("loss", "tokens"): 0.0}] * self.size
         names = ("logprobs", "unfiltered_logprobs")
         return [[Inference({n: torch.zeros(len(m.batch.mask)) for n in names}, []) for m in own[0]] for own in args]
@@ -88,7 +88,7 @@ class StandIn:
 def driver(samples: int) -> tuple[float, float]:
     silence_libraries()
     from nemo_rl.algorithms.grpo import train
-    from nemo_rl.cluster import wire  # noqa: F401, so that importing Ray is not timed
+    from nemo_rl.cluster.actors import serialization  # noqa: F401, so that importing Ray is not timed
     from nemo_rl.cluster.interface import Cluster
     from nemo_rl.config.loading import load_recipe
     from nemo_rl.config.schema.recipe import GRPORecipe
@@ -157,7 +157,7 @@ def head(tokens: int) -> tuple[float, float]:
     import torch
 
     from nemo_rl.objectives.interface import TokenLogprobs
-    from nemo_rl.training.heads import Vocabulary, token_logprobs
+    from nemo_rl.training.heads.logprobs import Vocabulary, token_logprobs
 
     hidden, weight = torch.randn(tokens, 576, requires_grad=True), torch.nn.Parameter(torch.randn(150_000, 576) / 24)
     targets, watch = torch.randint(len(weight), (tokens,)), Watch()

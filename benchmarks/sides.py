@@ -195,7 +195,7 @@ def ours(job: Job, pipe: Connection) -> None:
     from nemo_rl.run.launch import Run
     from nemo_rl.run.loop import Steps
     from nemo_rl.run.terminal import console
-    from nemo_rl.training.meter import matmul_rate
+    from nemo_rl.training.profiler import matmul_rate
 
     device = torch.accelerator.current_accelerator() if job.gpu else torch.device("cpu")
 

@@ -18,7 +18,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests import tiny
-from tests.run.checkpoints.runs import TinyRun
+from tests.checkpoints.runs import TinyRun
 from tools.kill_and_resume import steps_shown
 
 # One leak in each save would be 150 files or threads over 500 steps, and 40 MiB of staged tensors.

@@ -13,7 +13,7 @@ from nemo_rl.config.loading import algorithm_of, load_recipe
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES
 from nemo_rl.errors import RunError, UserError, printable
-from nemo_rl.run.report.folder import RunFolder
+from nemo_rl.reporting.folder import RunFolder
 from nemo_rl.run.terminal import console, notices
 
 __all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "train"]
@@ -40,7 +40,7 @@ def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> 
 def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
     """Score a model or a checkpoint, and return the results in the form of `results.json`."""
     loaded = load_recipe(config, overrides, EvalRecipe)
-    from nemo_rl.run.evaluation import loop
+    from nemo_rl.evaluation import loop
 
     return loop.evaluate(loaded)
 
@@ -48,7 +48,7 @@ def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
 @notices()
 def check(config: str | Path, *overrides: str) -> None:
     """Check a recipe without loading weights, and raise one `UserError` that lists all of its problems."""
-    from nemo_rl.cli import check as command
+    from nemo_rl.checks import check as command
 
     command.check(str(config), overrides)
 
@@ -56,7 +56,7 @@ def check(config: str | Path, *overrides: str) -> None:
 @notices()
 def export(checkpoint: str | Path, folder: str | Path, *, merge: bool = False) -> Path:
     """Turn a `step_N` folder into a Hugging Face folder. `merge` merges a LoRA adapter into its base model."""
-    from nemo_rl.run.checkpoints.export import export_checkpoint
+    from nemo_rl.checkpoints.export import export_checkpoint
 
     folder = Path(folder).expanduser()
     export_checkpoint(Path(checkpoint).expanduser(), folder, merge=merge)
@@ -67,7 +67,7 @@ def export(checkpoint: str | Path, folder: str | Path, *, merge: bool = False) -
 @notices()
 def report(*runs: str | Path | RunFolder, output: str | Path = "report.html") -> Path:
     """Write one HTML page with the runs' curves, samples and warnings, and return its path."""
-    from nemo_rl.run.report.page import write_page
+    from nemo_rl.reporting.page import write_page
 
     output = Path(output).expanduser()
     write_page([run if isinstance(run, RunFolder) else RunFolder(run) for run in runs], output)

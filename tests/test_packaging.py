@@ -52,7 +52,7 @@ def test_the_wheel_alone_has_every_recipe_and_every_file_that_they_name(tmp_path
     subprocess.run([find_uv_bin(), "build", "--quiet", "--wheel", "--out-dir", tmp_path, pins.ROOT], check=True)
     site = tmp_path / "site"
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
-    assert (site / "nemo_rl/run/report/page.html").is_file() and (site / pins.LISTS / "vllm.txt").is_file()
+    assert (site / "nemo_rl/reporting/page.html").is_file() and (site / pins.LISTS / "vllm.txt").is_file()
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     recipes = json.loads(subprocess.check_output([sys.executable, "-c", READ_EVERY_RECIPE], **outside))
     assert sorted(recipes) == sorted(path.stem for path in (pins.ROOT / "examples/configs").rglob("*.yaml"))

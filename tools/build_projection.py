@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.projection import Projection
-from nemo_rl.data.tokenizer import load_tokenizer
+from nemo_rl.data.chat.projection import Projection
+from nemo_rl.data.chat.tokenizer import load_tokenizer
 from nemo_rl.errors import UserError
 
 

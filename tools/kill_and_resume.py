@@ -20,7 +20,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests import tiny
-from tests.run.checkpoints.runs import Process, TinyRun, differences
+from tests.checkpoints.runs import Process, TinyRun, differences
 
 ALGORITHMS = ("grpo", "sft", "dpo")
 STEPS_PER_KILL, SPARE_STEPS = 5, 12

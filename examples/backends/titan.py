@@ -19,17 +19,17 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.backend import (
     Backend,
+    DeviceMicroBatch,
     Forward,
     InitialWeights,
-    Layout,
     Mesh,
     ModelSpec,
-    Pass,
+    ParallelDims,
     PolicyConfig,
     Rank,
     Snapshot,
     TensorKind,
-    Worker,
+    TrainingWorker,
     build_optimizer,
     build_scheduler,
     fill,
@@ -71,7 +71,7 @@ class TitanForward(Forward):
         super().__init__(spec, mesh, device)
         self.body, self.head, self.dtype = model.model, getattr(model, head), torch.float32
 
-    def decode(self, work: Pass, received: Tensor | None) -> Tensor:
+    def decode(self, work: DeviceMicroBatch, received: Tensor | None) -> Tensor:
         row = work.attender.row
         hidden = self.body.embed_tokens(row.token_ids[None]) if received is None else received
         rotation = self.body.rotary_emb(hidden, row.positions[None])
@@ -83,9 +83,9 @@ class TitanForward(Forward):
         return self.head.weight, None, False
 
 
-class TitanWorker(Worker):
+class TitanWorker(TrainingWorker):
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
-        layout = Layout.of(spec.policy, rank.world_size)
+        layout = ParallelDims.of(spec.policy, rank.world_size)
         shape = (layout.pp, layout.dp, layout.tp)
         self.devices = init_device_mesh(rank.device.type, shape, mesh_dim_names=("pp", "dp", "tp"))
         mesh = Mesh(tp=self.devices.get_group("tp"), pp=self.devices.get_group("pp"))

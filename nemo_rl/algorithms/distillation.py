@@ -12,7 +12,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import DistillationRecipe
 from nemo_rl.metrics import Metrics
 from nemo_rl.models import quirks
-from nemo_rl.objectives.distillation import DistillationLoss, Lessons, TopK
+from nemo_rl.objectives.distillation import DistillationLoss, TeacherOutputs, TopK
 from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.run.loop import Steps
 from nemo_rl.training.interface import Trainer
@@ -33,7 +33,9 @@ def train(
         """
         tokens = {name: column for name, column in batch.tokens.items() if check_drift or name != "generation_logprobs"}
         tokens["teacher_positions"] = (torch.arange(len(batch.mask)) - batch.per_token(batch.starts))[:, None]
-        loss = DistillationLoss(recipe.loss_fn, Lessons(head, teacher.hold(batch, head)), sampling.temperature)
+        loss = DistillationLoss(
+            recipe.loss_fn, TeacherOutputs(head, teacher.infer_sharded(batch, head)), sampling.temperature
+        )
         return replace(batch, tokens=tokens, samples=batch.samples | {"lesson": torch.arange(len(batch))}), loss
 
     def validate(prompts: list[Any], step: int) -> tuple[Metrics, list[dict[str, Any]]]:

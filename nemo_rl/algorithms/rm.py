@@ -19,8 +19,8 @@ from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.interface import Loss
 from nemo_rl.objectives.preference import BradleyTerryLoss, CostLoss
 from nemo_rl.objectives.process import ProcessLoss
+from nemo_rl.rollouts.reward_model import head_label, reward_token
 from nemo_rl.run.loop import Steps
-from nemo_rl.run.reward_model import head_label, reward_token
 from nemo_rl.training.interface import Trainer
 
 

@@ -14,10 +14,10 @@ import torch
 from nemo_rl.algorithms.supervised import batch_of
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import CrossTokenizerRecipe
-from nemo_rl.data.projection import Projection
-from nemo_rl.data.taught import Taught, TaughtSplits
+from nemo_rl.data.chat.projection import Projection
+from nemo_rl.data.distillation import DistillationExample, DistillationSplits
 from nemo_rl.metrics import Metrics, merge, values
-from nemo_rl.objectives.distillation import CrossTokenizerLoss, Lessons, TopK
+from nemo_rl.objectives.distillation import CrossTokenizerLoss, TeacherOutputs, TopK
 from nemo_rl.run.loop import Steps
 from nemo_rl.training.interface import Trainer
 
@@ -26,11 +26,11 @@ _MIN_KL = 1e-4
 
 
 def train(
-    recipe: CrossTokenizerRecipe, steps: Steps, policy: Trainer, teachers: list[Trainer], data: TaughtSplits
+    recipe: CrossTokenizerRecipe, steps: Steps, policy: Trainer, teachers: list[Trainer], data: DistillationSplits
 ) -> None:
     projected = list(zip(teachers, data.projections, strict=True))
 
-    def validate(examples: list[Taught], step: int) -> tuple[Metrics, list[Any]]:
+    def validate(examples: list[DistillationExample], step: int) -> tuple[Metrics, list[Any]]:
         parts = batched(examples, recipe.examples_per_step)
         return merge(policy.evaluate(*run_teachers(recipe, projected, part)) for part in parts), []
 
@@ -45,15 +45,17 @@ def train(
 
 
 def run_teachers(
-    recipe: CrossTokenizerRecipe, teachers: Sequence[tuple[Trainer, Projection]], examples: Sequence[Taught]
+    recipe: CrossTokenizerRecipe,
+    teachers: Sequence[tuple[Trainer, Projection]],
+    examples: Sequence[DistillationExample],
 ) -> tuple[Batch, CrossTokenizerLoss]:
     """Run each teacher on its own tokens. Return the student's batch, and a loss that holds handles to their top-k."""
     cfg, outputs = recipe.loss_fn, []
     for index, (teacher, projection) in enumerate(teachers):
         size = len(projection.teacher)
         head = TopK(min(cfg.vocab_topk, size), size, cfg.temperature, torch.from_numpy(projection.teacher))
-        parts = teacher.hold(batch_of([example.teachers[index] for example in examples]), head)
-        outputs.append(Lessons(head, parts, torch.from_numpy(projection.student)))
+        parts = teacher.infer_sharded(batch_of([example.teachers[index] for example in examples]), head)
+        outputs.append(TeacherOutputs(head, parts, torch.from_numpy(projection.student)))
     batch = batch_of(examples)
     batch.samples["lesson"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.tensor(example.positions).T for example in examples])

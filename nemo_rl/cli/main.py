@@ -91,14 +91,14 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         case "eval":
             api.evaluate(arguments.config, *arguments.overrides)
         case "verify":
-            from nemo_rl.cli.verify import verify
+            from nemo_rl.checks.verify import verify
 
             verify(arguments.config, arguments.overrides, arguments.layers)
         case command:
             algorithm = command.removeprefix("vlm_")
             overrides = ["++policy.is_vlm=true"] * (algorithm != command) + arguments.overrides
             if arguments.rehearse:
-                from nemo_rl.cli.rehearse import rehearse
+                from nemo_rl.checks.rehearse import rehearse
 
                 rehearse(algorithm, arguments.config, overrides)
             else:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from nemo_rl.checks.suite import expectations, jobs, summary
+from nemo_rl.checks.suite.expectations import Check, Series, SuiteCase, compare, judge, read_metrics
 from nemo_rl.config import bundled
 from nemo_rl.errors import UserError, printable
-from nemo_rl.run.suite import expectations, jobs, summary
-from nemo_rl.run.suite.expectations import Case, Check, Series, compare, judge, read_metrics
 from nemo_rl.run.terminal import console
 
 type Baseline = dict[str, dict[str, Series]]
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     out = (arguments.out or Path("results", time.strftime(f"suite-{arguments.suite}-%Y%m%d-%H%M%S"))).absolute()
     console.print(f"{len(cases)} run(s), in {out}. If it is cut short, add --out with that folder to go on.")
 
-    def execute(case: Case) -> jobs.Outcome:
+    def execute(case: SuiteCase) -> jobs.JobResult:
         outcome = jobs.execute(case, out / case.name, arguments.time_limit, arguments.slurm)
         console.print(f"  {case.name} took {outcome.seconds:.0f} s in {outcome.jobs} job(s)", style="dim")
         return outcome
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(any(result.failures for result in results))
 
 
-def _chosen(arguments: argparse.Namespace) -> list[Case]:
+def _chosen(arguments: argparse.Namespace) -> list[SuiteCase]:
     cases, names = expectations.cases(arguments.root, arguments.suite), set()
     for pattern in arguments.only:
         found = [case for case in cases if fnmatchcase(case.name, pattern) or case.recipe.stem == pattern]
@@ -89,7 +89,7 @@ def _chosen(arguments: argparse.Namespace) -> list[Case]:
     return [case for case in cases if case.name in names]
 
 
-def _result(case: Case, outcome: jobs.Outcome, out: Path, baseline: Baseline | None) -> summary.Result:
+def _result(case: SuiteCase, outcome: jobs.JobResult, out: Path, baseline: Baseline | None) -> summary.Result:
     metrics = read_metrics(out / case.name)
     checks = [Check("exit status 0", not outcome.status, str(outcome.status)), *judge(case.expectation, metrics)]
     if case.twin:

@@ -12,7 +12,7 @@ _ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
-class Contents:
+class BufferLayout:
     """The layout of a flat buffer: each tensor's dtype, shape and byte offset by name, and the total size in bytes."""
 
     entries: dict[str, tuple[torch.dtype, tuple[int, ...], int]]

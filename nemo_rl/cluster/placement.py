@@ -12,7 +12,7 @@ RESOURCES = "policy.generation.colocated.resources"
 
 
 @dataclass(frozen=True)
-class Pool:
+class ResourcePool:
     """The nodes and the workers per node of one worker group. Ranks are contiguous by node."""
 
     num_nodes: int
@@ -27,8 +27,8 @@ class Pool:
 class Placement:
     """A run's training and generation resource pools. When they are colocated, both describe the same workers."""
 
-    training: Pool
-    generation: Pool
+    training: ResourcePool
+    generation: ResourcePool
     colocated: bool
     nodes: tuple[tuple[int, int], ...]
     """For each node, its number of training workers and its number of non-colocated generation workers."""
@@ -51,7 +51,7 @@ def plan(cluster: ClusterConfig, colocated: ColocatedConfig | None = None) -> Pl
     """Divide the cluster. A separate generation pool takes workers out of a single node, or whole nodes of several."""
     nodes, per_node = cluster.num_nodes, cluster.gpus_per_node
     if colocated is None or colocated.enabled:
-        return Placement(Pool(nodes, per_node), Pool(nodes, per_node), True, ((per_node, 0),) * nodes)
+        return Placement(ResourcePool(nodes, per_node), ResourcePool(nodes, per_node), True, ((per_node, 0),) * nodes)
 
     asked_nodes, asked_per_node = colocated.resources.num_nodes, colocated.resources.gpus_per_node
     if nodes == 1:
@@ -63,7 +63,7 @@ def plan(cluster: ClusterConfig, colocated: ColocatedConfig | None = None) -> Pl
         if asked_nodes not in (None, 1):
             raise UserError(f"{RESOURCES}.num_nodes={asked_nodes}, but cluster.num_nodes=1; use 1 or null")
         taken = _share("gpus_per_node", asked_per_node, per_node)
-        return Placement(Pool(1, per_node - taken), Pool(1, taken), False, ((per_node - taken, taken),))
+        return Placement(ResourcePool(1, per_node - taken), ResourcePool(1, taken), False, ((per_node - taken, taken),))
 
     taken = _share("num_nodes", asked_nodes, nodes)
     if asked_per_node not in (None, per_node):
@@ -72,7 +72,7 @@ def plan(cluster: ClusterConfig, colocated: ColocatedConfig | None = None) -> Pl
             f"use {per_node}, as in cluster.gpus_per_node, or null"
         )
     layout = ((per_node, 0),) * (nodes - taken) + ((0, per_node),) * taken
-    return Placement(Pool(nodes - taken, per_node), Pool(taken, per_node), False, layout)
+    return Placement(ResourcePool(nodes - taken, per_node), ResourcePool(taken, per_node), False, layout)
 
 
 def _share(key: str, asked: int | None, total: int) -> int:
@@ -110,7 +110,7 @@ def resolve_device(cluster: ClusterConfig) -> str:
         return "cpu"
     import ray
 
-    from nemo_rl.cluster.session import connected
+    from nemo_rl.cluster.actors.session import connected
 
     with connected(address):
         resources = ray.cluster_resources()

@@ -55,9 +55,9 @@ def _start_on_ray(
     stack: ExitStack, cluster: ClusterConfig, placement: Placement, device_type: str, venv: catalogue.Venv | None
 ) -> Cluster:
     # Imported here so that a run with one worker never loads Ray.
-    from nemo_rl.cluster.ray_group import RayGroup
-    from nemo_rl.cluster.reservation import reserve
-    from nemo_rl.cluster.session import connected
+    from nemo_rl.cluster.actors.group import RayGroup
+    from nemo_rl.cluster.actors.reservation import reserve
+    from nemo_rl.cluster.actors.session import connected
 
     stack.enter_context(connected(ray_address()))
     reserved = stack.enter_context(reserve(placement, device_type, cluster))

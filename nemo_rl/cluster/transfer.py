@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.cluster.interface import Rank, WorkerGroup
-from nemo_rl.cluster.packed import Contents
+from nemo_rl.cluster.packed import BufferLayout
 
 _TIMEOUT = timedelta(days=7)  # the driver detects hangs itself
 
@@ -47,7 +47,7 @@ class Bucket:
     """Describes tensors that have been sent. Every receiving worker must `receive` them before the next are sent."""
 
     link: Link
-    contents: Contents
+    contents: BufferLayout
 
 
 _waiting: dict[Link, Tensor] = {}
@@ -57,7 +57,7 @@ _sender = ThreadPoolExecutor(1, "nemo_rl sender")
 
 def send(link: Link, tensors: Mapping[str, Tensor], device: torch.device) -> Bucket:
     """Copy the tensors into one buffer and send it, without waiting for the receivers. Call this on the source."""
-    contents = Contents.of(tensors)
+    contents = BufferLayout.of(tensors)
     buffer = torch.empty(contents.nbytes, dtype=torch.uint8, device=device)
     contents.fill(buffer, tensors)
     if link.store is None:

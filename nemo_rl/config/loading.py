@@ -11,7 +11,7 @@ from nemo_rl.config import fields, files, interpolation
 from nemo_rl.config.overrides import apply
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES, CrossTokenizerRecipe, Recipe
-from nemo_rl.config.validation import Validation
+from nemo_rl.config.validation import RecipeValidator
 from nemo_rl.errors import UserError
 
 type AnyRecipe = Recipe | EvalRecipe
@@ -62,7 +62,7 @@ def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe
     if "teacher" in tree and "teachers" in recipe_class.model_fields and tree.pop("teacher") is not None:
         problems["teacher"] = "`teacher` is on-policy distillation's; list it in `teachers`, and override with ~teacher"
     unread = [key for key in getattr(recipe_class, "inherited", ()) if _removed(tree, key)]
-    validation = Validation(tree, recipe_class, problems)
+    validation = RecipeValidator(tree, recipe_class, problems)
     if problems:
         raise ConfigError(list(problems.values()), cast(R | None, validation.recipe))
     return Loaded(cast(R, validation.recipe), unread + validation.hints, interpolation.escape(tree))

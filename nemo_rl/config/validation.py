@@ -23,7 +23,7 @@ _DROP: Any = object()
 """Replaces a value that is to be left out of the recipe, so that its key takes the default."""
 
 
-class Validation:
+class RecipeValidator:
     """Validates a resolved recipe on construction, and adds a message to `problems` for each bad key.
 
     `recipe` is built from the valid keys alone, and is None if a required one is lacking. `hints` lists the keys that

@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.data.chat.tokenizer import Tokenizer
 from nemo_rl.data.dataset import Dataset, evenly_spaced
 from nemo_rl.data.examples import Conversation, Dropped, Example, Pair, Prompt
+from nemo_rl.data.formats.prompt_files import PromptFiles
 from nemo_rl.data.origins import Origin
-from nemo_rl.data.prompt_files import PromptFiles
-from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import UserError, one_line, shortened
 
 SHOWN_CHARACTERS = 400

@@ -21,7 +21,7 @@ ROWS_TRIED = 1000
 
 
 @dataclass
-class Part:
+class DatasetPart:
     """The rows of one source that belong to a dataset, by index, and how many times each is repeated."""
 
     source: Source
@@ -43,7 +43,7 @@ class Dataset:
     It warns about the first few dropped rows for each reason, and about the first truncated one.
     """
 
-    def __init__(self, parts: list[Part], encode: Callable[[Source, int], Example]) -> None:
+    def __init__(self, parts: list[DatasetPart], encode: Callable[[Source, int], Example]) -> None:
         self.parts, self._encode = parts, encode
         self._starts = [0, *itertools.accumulate(map(len, parts))]
         self._named: dict[str, set[str]] = {}

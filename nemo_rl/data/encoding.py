@@ -2,13 +2,13 @@
 
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.chat import Chat
+from nemo_rl.data.chat.conversations import Chat
+from nemo_rl.data.chat.tokenizer import Tokenizer, processor_of
 from nemo_rl.data.examples import Conversation, Example, Kind, Pair, Prompt, Unusable
-from nemo_rl.data.images import TAG
-from nemo_rl.data.layouts import Sample
-from nemo_rl.data.messages import IMAGE, Message
+from nemo_rl.data.formats.columns import ParsedRow
+from nemo_rl.data.formats.images import TAG
+from nemo_rl.data.formats.messages import IMAGE, Message
 from nemo_rl.data.sources import Source
-from nemo_rl.data.tokenizer import Tokenizer, processor_of
 
 
 class Encoder:
@@ -59,7 +59,7 @@ class Encoder:
             raise Unusable("the replies are the same once cut", f"raise {self._setting}")
         return pair
 
-    def _solution(self, sample: Sample, where: str) -> Conversation:
+    def _solution(self, sample: ParsedRow, where: str) -> Conversation:
         messages = [*sample.context, {"role": "assistant", "content": self._separator.join(sample.steps)}]
         ids, ends = self._chat.scored(messages, sample.tools, self._limit, sample.steps)
         labels: dict[int, bool] = {}
@@ -71,7 +71,7 @@ class Encoder:
         mask = [index in labels for index in range(min(len(ids), self._limit))]
         return Conversation(ids[: self._limit], mask, where, len(ids) > self._limit, tuple(labels.values()))
 
-    def _conversation(self, sample: Sample, reply: list[Message], where: str) -> Conversation:
+    def _conversation(self, sample: ParsedRow, reply: list[Message], where: str) -> Conversation:
         messages = sample.context + reply
         turns = [
             index

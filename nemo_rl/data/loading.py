@@ -13,11 +13,11 @@ import numpy as np
 from nemo_rl.config.schema.data import DataConfig, DatasetConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data import notices
-from nemo_rl.data.dataset import Dataset, Part
+from nemo_rl.data.chat.tokenizer import Tokenizer
+from nemo_rl.data.dataset import Dataset, DatasetPart
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.examples import Kind
 from nemo_rl.data.sources import Source
-from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -68,8 +68,8 @@ def load_data(
         raise UserError("data.train is an empty list; give at least one dataset")
     for notice in notices.data_section_warnings(data, kind):
         logger.warning(notice)
-    train: list[Part] = []
-    validation: dict[str, list[Part]] = {}
+    train: list[DatasetPart] = []
+    validation: dict[str, list[DatasetPart]] = {}
     errors: dict[str, UserError] = {}
     envs: dict[str, str] = {}
     open_source = partial(Source, kind=kind, own_rewards=own_rewards, images=policy.is_vlm)
@@ -80,9 +80,9 @@ def load_data(
             envs[key] = source.env_name
             source.check()
             kept, held_out = _split(len(source), config, key, seed if config.seed is None else config.seed)
-            train.append(Part(source, kept, config.repeat))
+            train.append(DatasetPart(source, kept, config.repeat))
             if len(held_out):
-                validation.setdefault(config.name, []).append(Part(source, held_out))
+                validation.setdefault(config.name, []).append(DatasetPart(source, held_out))
     env, *other_envs = set(envs.values())
     for key, config in data.datasets("validation").items():
         with _collected(errors):
@@ -95,11 +95,11 @@ def load_data(
                     f"give it other data, or hold rows out with {shared[0]}.split_validation_size"
                 )
             source.check()
-            validation.setdefault(config.name, []).append(Part(source, range(len(source)), config.repeat))
+            validation.setdefault(config.name, []).append(DatasetPart(source, range(len(source)), config.repeat))
 
     encoder = Encoder(data, policy, tokenizer, kind, only_last_turn, model_key)
 
-    def dataset(title: str, parts: list[Part]) -> Dataset:
+    def dataset(title: str, parts: list[DatasetPart]) -> Dataset:
         built = Dataset(parts, encoder.encode)
         if parts:
             logger.info(f"{title}: {built.description}")

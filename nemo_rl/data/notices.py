@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.examples import Kind, Unusable
-from nemo_rl.data.layouts import Layout
-from nemo_rl.data.messages import decoded
+from nemo_rl.data.formats.columns import ColumnMap
+from nemo_rl.data.formats.messages import decoded
+from nemo_rl.data.formats.recognition import ANSWER, CHOSEN, PROMPT, REPLY, Columns
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.readers.rows import BadRow, Row, fold
-from nemo_rl.data.recognition import ANSWER, CHOSEN, PROMPT, REPLY, Columns
 
 _UNREAD: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "prompt": ("prompts to generate from", ("chosen_key", "rejected_key")),
@@ -54,7 +54,7 @@ def data_section_warnings(data: DataConfig, kind: Kind) -> Iterator[str]:
                     yield f"Training has a {name} and {key} has none; to give it to both, set data.default.{name}"
 
 
-def ambiguous_answers(layout: Layout, columns: Columns, key: str) -> Iterator[str]:
+def ambiguous_answers(layout: ColumnMap, columns: Columns, key: str) -> Iterator[str]:
     """Warn if another column could have been taken for the answer."""
     usual = (*ANSWER, "target", "label") if layout.kind == "prompt" else (*REPLY, *CHOSEN, "ground_truth", "label")
     others = [name for name in columns.names if fold(name) in usual and name not in layout.columns.values()]
@@ -63,7 +63,7 @@ def ambiguous_answers(layout: Layout, columns: Columns, key: str) -> Iterator[st
         yield f"{key}: the {what} is read from `{layout.answer}`, not `{others[0]}`; set {key}.output_key to choose"
 
 
-def unused_text(layout: Layout, columns: Columns, rows: Iterable[Row], key: str) -> Iterator[str]:
+def unused_text(layout: ColumnMap, columns: Columns, rows: Iterable[Row], key: str) -> Iterator[str]:
     """Warn about a column whose name suggests that it is part of the prompt, but that the model never sees."""
     usual, used = (*PROMPT, "context", "passage"), layout.columns.values()
     unused = [name for name in columns.names if fold(name) in usual and name not in used]
@@ -84,7 +84,7 @@ def unused_text(layout: Layout, columns: Columns, rows: Iterable[Row], key: str)
                 )
 
 
-def messages_as_text(layout: Layout, first: Row, key: str) -> Iterator[str]:
+def messages_as_text(layout: ColumnMap, first: Row, key: str) -> Iterator[str]:
     """Warn about a string that holds serialised messages. Outside CSV, it is used as plain text."""
     for name in () if layout.cells else (layout.prompt, layout.chosen):
         if name and isinstance(value := first.get(name), str) and decoded(value, "user") is not value:

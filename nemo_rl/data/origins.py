@@ -8,11 +8,11 @@ from pathlib import Path
 
 from nemo_rl import plugins
 from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data.named import SETS, find_set, normalized_name
+from nemo_rl.data.formats.named import SETS, find_set, normalized_name
+from nemo_rl.data.formats.recognition import USUAL_NAMES
 from nemo_rl.data.readers.files import COMPRESSIONS, FORMATS, find_files, read_file
 from nemo_rl.data.readers.hub_datasets import download, read_hub
 from nemo_rl.data.readers.rows import MemoryRows, Rows, fold
-from nemo_rl.data.recognition import USUAL_NAMES
 from nemo_rl.errors import UserError
 
 LAYOUT_NAMES = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset")

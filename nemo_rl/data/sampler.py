@@ -12,7 +12,7 @@ from nemo_rl.errors import UserError
 logger = logging.getLogger(__name__)
 
 
-class Sampler:
+class BatchSampler:
     """Draws batches of `batch_size` examples, replacing each dropped row by the next one.
 
     Rows at the end of an epoch that do not fill a batch are skipped, as with `drop_last`. `max_epochs=-1` sets no

@@ -12,15 +12,15 @@ from types import MappingProxyType
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import notices
 from nemo_rl.data.examples import Kind, Unusable
-from nemo_rl.data.images import place_images
-from nemo_rl.data.layouts import Sample
-from nemo_rl.data.named import recognise_set
+from nemo_rl.data.formats.columns import ParsedRow
+from nemo_rl.data.formats.images import place_images
+from nemo_rl.data.formats.named import recognise_set
+from nemo_rl.data.formats.prompt_files import PromptFiles
+from nemo_rl.data.formats.recognition import Columns, recognise
+from nemo_rl.data.formats.tasks import READERS
 from nemo_rl.data.origins import Origin
-from nemo_rl.data.prompt_files import PromptFiles
 from nemo_rl.data.readers.csv_files import CsvRows
 from nemo_rl.data.readers.rows import BadRow, Row, Rows, fold
-from nemo_rl.data.recognition import Columns, recognise
-from nemo_rl.data.tasks import READERS
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Table:
                 self.notices += notices.messages_as_text(layout, rows[0], key)
                 self.notices += () if config.output_key else notices.ambiguous_answers(layout, columns, key)
 
-    def read(self, index: int, *, whole: bool = True) -> tuple[Sample, Row]:
+    def read(self, index: int, *, whole: bool = True) -> tuple[ParsedRow, Row]:
         """Return a row both parsed and raw. If `whole` is false, only the headers of its images are checked."""
         try:  # Not `_blame`, as this runs for every row of a large file.
             row = self.rows[index]
@@ -177,7 +177,7 @@ class Source:
         table, index = self._locate(index)
         return table.rows.source(index)
 
-    def read(self, index: int) -> tuple[Sample, Row]:
+    def read(self, index: int) -> tuple[ParsedRow, Row]:
         """Return a parsed row and the columns for its reward function. Raise `Unusable` if it is to be dropped."""
         table, index = self._locate(index)
         sample, row = table.read(index)

@@ -5,7 +5,7 @@ import operator
 import re
 from fractions import Fraction
 
-from nemo_rl.data.tasks import countdown_puzzle
+from nemo_rl.data.formats.tasks import countdown_puzzle
 from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.environments.tags import tagged
 

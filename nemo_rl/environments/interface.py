@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from nemo_rl.data.answers import answer_text
 from nemo_rl.data.examples import Unusable
+from nemo_rl.data.formats.answers import answer_text
 from nemo_rl.data.readers.rows import BadRow
 from nemo_rl.errors import UserError
 
@@ -52,7 +52,7 @@ class Episode:
         return text.strip()
 
     def read[T](self, reader: Callable[[dict[str, Any]], T]) -> T:
-        """Parse the row with a reader from `nemo_rl.data.tasks`. A bad row raises a `UserError` with its location."""
+        """Parse the row with a reader from `data.formats.tasks`. A bad row raises a `UserError` with its location."""
         try:
             return reader(self.columns)
         except (BadRow, Unusable) as error:
@@ -86,7 +86,7 @@ class Scorer(ABC):
         """End the scorer's processes, if it has any."""
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """The result of one environment step for one episode.
 
     A reward of None means that scoring failed. With no observation, the episode ends. `stop_strings` apply to the next
@@ -104,7 +104,7 @@ class Interactive(ABC):
     """A multi-turn environment, which can answer a reply with an observation and so ask for another reply."""
 
     @abstractmethod
-    def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
+    def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[StepResult]:
         """Score each episode's newest reply. Each state comes from that episode's last step, and is None at first."""
 
     @abstractmethod

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from decimal import Decimal
 
 from nemo_rl.config.schema.env import ScorerConfig
-from nemo_rl.data.answers import braced
+from nemo_rl.data.formats.answers import braced
 from nemo_rl.environments.interface import Episode
 from nemo_rl.environments.per_reply import PerReplyScorer
-from nemo_rl.environments.pool import Pool
+from nemo_rl.environments.pool import ScorerPool
 from nemo_rl.errors import UserError
 
 _FINAL_NUMBER = re.compile(r"####[ \t]*(-?\$?[\d.][\d.,/]*)\s*\Z")
@@ -25,7 +25,7 @@ class MathScorer(PerReplyScorer):
 
     def __init__(self, key: str, config: ScorerConfig) -> None:
         size, timeout = config.num_workers or 8, config.timeout_seconds or 10
-        super().__init__(key, Pool(key, load_verifier, size, timeout, config.startup_timeout_seconds))
+        super().__init__(key, ScorerPool(key, load_verifier, size, timeout, config.startup_timeout_seconds))
 
     def item(self, episode: Episode) -> tuple[str, str]:
         if not final_answer(episode.ground_truth()):

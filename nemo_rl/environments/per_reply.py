@@ -5,7 +5,7 @@ from abc import abstractmethod
 from typing import Any
 
 from nemo_rl.environments.interface import Episode, Scorer
-from nemo_rl.environments.pool import Pool, ScoringFailure
+from nemo_rl.environments.pool import ScorerPool, ScoringFailure
 
 logger = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 class PerReplyScorer(Scorer):
     """Sends each episode to the pool separately, so that a time-out or a crash costs only that episode's reward."""
 
-    def __init__(self, key: str, pool: Pool) -> None:
+    def __init__(self, key: str, pool: ScorerPool) -> None:
         self._key, self._pool = key, pool
 
     @abstractmethod

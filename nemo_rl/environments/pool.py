@@ -37,7 +37,7 @@ class ConsecutiveFailures:
             return self._count
 
 
-class Pool:
+class ScorerPool:
     """Applies a function to items in `size` processes. Several threads may use it at once, and are served in order.
 
     `setup` is pickled and called once in each process, where it returns the function. A `UserError` from either is

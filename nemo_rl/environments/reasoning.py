@@ -12,11 +12,11 @@ from typing import Any
 import psutil
 
 from nemo_rl.config.schema.env import ScorerConfig
-from nemo_rl.data import reasoning
-from nemo_rl.data.tasks import reasoning_entry
+from nemo_rl.data.formats import reasoning
+from nemo_rl.data.formats.tasks import reasoning_entry
 from nemo_rl.environments.interface import Episode
 from nemo_rl.environments.per_reply import PerReplyScorer
-from nemo_rl.environments.pool import Pool
+from nemo_rl.environments.pool import ScorerPool
 from nemo_rl.environments.tags import tagged
 
 type _Item = tuple[str | None, str, dict[str, Any], dict[str, Any]]
@@ -31,7 +31,7 @@ class ReasoningScorer(PerReplyScorer):
 
     def __init__(self, key: str, config: ScorerConfig) -> None:
         timeout = config.timeout_seconds or 10
-        super().__init__(key, Pool(key, _load, config.num_workers or 2, timeout, config.startup_timeout_seconds))
+        super().__init__(key, ScorerPool(key, _load, config.num_workers or 2, timeout, config.startup_timeout_seconds))
 
     def item(self, episode: Episode) -> _Item:
         return tagged(episode.reply), *episode.read(reasoning_entry)

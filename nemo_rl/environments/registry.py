@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 
 from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys, RewardPart, ScorerConfig
-from nemo_rl.data.tasks import READERS
+from nemo_rl.data.formats.tasks import READERS
 from nemo_rl.environments import reasoning
 from nemo_rl.environments.arithmetic import ArithmeticScorer
 from nemo_rl.environments.choices import ChoiceScorer
@@ -77,7 +77,9 @@ class Environments(contextlib.ExitStack):
 
     def _start(self, key: str, name: str, config: ScorerConfig) -> Scorer:
         if config.model_name:
-            assert self._start_model, "a reward model needs workers; use nemo_rl.run.reward_model.start_environments"
+            assert self._start_model, (
+                "a reward model needs workers; use nemo_rl.rollouts.reward_model.start_environments"
+            )
             scorer = self._start_model(key, config)
         elif _is_users(config):
             scorer = UserScorer(key, config)

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from nemo_rl import plugins
 from nemo_rl.cluster.ray_internals import undecorated
 from nemo_rl.config.schema.env import RewardPart, ScorerConfig
-from nemo_rl.environments.interface import Episode, Interactive, Outcome, Scorer
-from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, Pool, ScoringFailure
+from nemo_rl.environments.interface import Episode, Interactive, Scorer, StepResult
+from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, ScorerPool, ScoringFailure
 from nemo_rl.errors import UserError, shortened
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class UserScorer(Scorer, Interactive):
         self._failed_batches, self._failed_steps = ConsecutiveFailures(), ConsecutiveFailures()
         setup = functools.partial(_Environment if self._is_class else _RewardFunction, key, config)
         timeout = config.timeout_seconds or 600
-        self._pool = Pool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
+        self._pool = ScorerPool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
         self._pool.start()
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
@@ -61,13 +61,13 @@ class UserScorer(Scorer, Interactive):
     def interactive(self) -> Interactive | None:
         return self if self._is_class else None
 
-    def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
+    def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[StepResult]:
         (result,) = self._pool.map([_Step(episodes, states)])
         if self._failed_steps.add(isinstance(result, ScoringFailure)) >= MAX_FAILED_STEPS:
             raise self._give_up_error(f"{MAX_FAILED_STEPS} steps", result)
         if isinstance(result, ScoringFailure):
             self._warn(len(episodes), result)
-            return [Outcome(None)] * len(episodes)
+            return [StepResult(None)] * len(episodes)
         return result
 
     def tally(self, rewards: list[float | None], failure: ScoringFailure | None = None) -> None:
@@ -206,7 +206,7 @@ class _Environment(_UserCode):
         arguments = [config.cfg] if config.cfg or inspect.signature(cls).parameters else []
         self._environment = self.call(lambda: cls(*arguments), f"its constructor is given {key}.cfg as one dict")
 
-    def __call__(self, request: list[Episode] | _Step) -> list[float | None] | list[Outcome]:
+    def __call__(self, request: list[Episode] | _Step) -> list[float | None] | list[StepResult]:
         if isinstance(request, _Step):
             return self._outcomes(*request)
         _, rewards, terminateds = self._step(request, [None] * len(request))
@@ -230,9 +230,9 @@ class _Environment(_UserCode):
             raise UserError(f"{self.label} returned {reprlib.repr(result)} from `step`; return an EnvironmentReturn")
         return result, self.rewards(result.rewards, episodes), self.as_list(result.terminateds, "terminateds", episodes)
 
-    def _outcomes(self, episodes: list[Episode], states: list[bytes | None]) -> list[Outcome]:
+    def _outcomes(self, episodes: list[Episode], states: list[bytes | None]) -> list[StepResult]:
         result, rewards, terminateds = self._step(episodes, states)
-        outcomes = list(map(Outcome, rewards))
+        outcomes = list(map(StepResult, rewards))
         # One failed step fails the whole episode, so further turns would be wasted.
         if going_on := [i for i, reward in enumerate(rewards) if reward is not None and not terminateds[i]]:
             observations, metadata, stop_strings = (
@@ -242,7 +242,7 @@ class _Environment(_UserCode):
             for i in going_on:
                 state = states[i] if metadata[i] is None else self._pickled(metadata[i])
                 observation, strings = self._observation(observations[i]), self._stop_strings(stop_strings[i])
-                outcomes[i] = Outcome(rewards[i], observation, state, strings)
+                outcomes[i] = StepResult(rewards[i], observation, state, strings)
         return outcomes
 
     def _pickled(self, metadata: Any) -> bytes:

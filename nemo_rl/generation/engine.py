@@ -59,7 +59,7 @@ class Job:
 
     An engine may go on past a stop token if it reports as it goes, since the job is then aborted. With `stream` it
     must report as it goes. Jobs of different `version` must not share cached keys and values. `banned` has the token
-    sequences of bad words, and is empty for an engine whose `Plan` does not take them.
+    sequences of bad words, and is empty for an engine whose `EnginePlan` does not take them.
     """
 
     id: int

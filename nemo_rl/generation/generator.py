@@ -11,12 +11,12 @@ from pathlib import Path
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.generation.interface import Completion, Request, Sampling, Ticket
+from nemo_rl.generation.interface import Completion, QueuedRequest, Request, Sampling
 from nemo_rl.training.interface import Weights
 
 
 @dataclass(frozen=True)
-class Traits:
+class EngineTraits:
     """What the driver must know of an engine.
 
     Attributes:
@@ -51,14 +51,14 @@ class WorkerGenerator:
     such caller, and starts a thread that lasts while requests are open.
     """
 
-    def __init__(self, workers: WorkerGroup, remote: Remote, traits: Traits) -> None:
+    def __init__(self, workers: WorkerGroup, remote: Remote, traits: EngineTraits) -> None:
         self._group, self._remote, self._traits = workers, remote, traits
         self._turn, self._next_in_line = threading.Lock(), threading.Lock()  # for calls to the workers
         self._news = threading.Condition()  # guards the next five
         self._driver: threading.Thread | None = None
         self._has_thread = False
         self._interruptible = traits.interruptible
-        self._unsent: list[list[Ticket]] = [[] for _ in range(workers.size // traits.replica_size)]
+        self._unsent: list[list[QueuedRequest]] = [[] for _ in range(workers.size // traits.replica_size)]
         self._open: dict[int, _Pending] = {}
         self._numbers = itertools.count()
         self._loaded = False
@@ -167,7 +167,9 @@ class WorkerGenerator:
                 for request, future in ((requests[index], futures[index]) for index in share):
                     future.set_running_or_notify_cancel()  # from here on it cannot be cancelled
                     if request.seeds:
-                        self._unsent[replica].append(Ticket(number := next(self._numbers), call, request, sampling))
+                        self._unsent[replica].append(
+                            QueuedRequest(number := next(self._numbers), call, request, sampling)
+                        )
                         self._open[number] = _Pending(replica, request, future)
                     else:
                         future.set_result([])

@@ -45,7 +45,7 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class QueuedRequest:
     """A request on its way to a worker. Those of one `generate` or `submit` have the same `call`."""
 
     number: int

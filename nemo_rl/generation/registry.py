@@ -8,37 +8,41 @@ from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.cluster.local import LocalGroup
-from nemo_rl.cluster.placement import Pool
+from nemo_rl.cluster.placement import ResourcePool
 from nemo_rl.cluster.venvs.catalogue import venv
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.grpo import AsyncConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.tree import show
-from nemo_rl.data.tokenizer import text_only
+from nemo_rl.data.chat.tokenizer import text_only
 from nemo_rl.errors import UserError
-from nemo_rl.generation.backends.builtin.worker import BuiltinWorker
-from nemo_rl.generation.backends.sglang import plan as sglang
-from nemo_rl.generation.backends.trtllm import plan as trtllm
-from nemo_rl.generation.backends.vllm import plan as vllm
 from nemo_rl.generation.engine import Engine
-from nemo_rl.generation.generator import Traits, WorkerGenerator
-from nemo_rl.generation.hosted.plan import Plan, Setting
+from nemo_rl.generation.engines.builtin.worker import BuiltinWorker
+from nemo_rl.generation.engines.sglang import plan as sglang
+from nemo_rl.generation.engines.trtllm import plan as trtllm
+from nemo_rl.generation.engines.vllm import plan as vllm
+from nemo_rl.generation.generator import EngineTraits, WorkerGenerator
+from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan
 from nemo_rl.generation.hosted.serve import SLICE_S
-from nemo_rl.generation.hosted.worker import Hosting, HostWorker
+from nemo_rl.generation.hosted.worker import HostedEngineWorker, HostingConfig
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models.loading import load_config
-from nemo_rl.models.quirks import only_attends
+from nemo_rl.models.quirks import is_attention_only
 from nemo_rl.plugins import load
 from nemo_rl.training.interface import Weights
 
 logger = logging.getLogger(__name__)
 
-HOSTED: dict[str, Callable[[Setting], Plan]] = {"vllm": vllm.plan, "sglang": sglang.plan, "trtllm": trtllm.plan}
+HOSTED: dict[str, Callable[[EngineContext], EnginePlan]] = {
+    "vllm": vllm.plan,
+    "sglang": sglang.plan,
+    "trtllm": trtllm.plan,
+}
 _SYNCHRONOUS = AsyncConfig()
 
 
-def plan(setting: Setting) -> Plan | None:
+def plan(setting: EngineContext) -> EnginePlan | None:
     """How to host the recipe's engine, or None for the built-in one, which runs inside the workers."""
     name = setting.policy.generation.backend
     if name == "auto":
@@ -51,22 +55,22 @@ def plan(setting: Setting) -> Plan | None:
     if not (isinstance(found, type) and issubclass(found, Engine)):
         raise UserError(f"policy.generation.backend={name} must be a subclass of nemo_rl.generation.engine.Engine")
     file, _, attribute = name.rpartition(":")
-    return Plan(found.__name__, f"{Path(file).absolute()}:{attribute}" if file.endswith(".py") else name)
+    return EnginePlan(found.__name__, f"{Path(file).absolute()}:{attribute}" if file.endswith(".py") else name)
 
 
-def _suits_builtin(setting: Setting) -> bool:
+def _suits_builtin(setting: EngineContext) -> bool:
     """Whether a run has one GPU in all, sets no key of vLLM's, and has a model that the paged cache serves."""
     generation = setting.policy.generation
     one_gpu = setting.pool.size == 1 and generation.colocated.enabled
     asks_for_vllm = generation.vllm_cfg.model_fields_set or generation.vllm_kwargs
-    return one_gpu and not asks_for_vllm and (setting.config is None or only_attends(setting.config))
+    return one_gpu and not asks_for_vllm and (setting.config is None or is_attention_only(setting.config))
 
 
-def problems(setting: Setting, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterator[str]:
+def problems(setting: EngineContext, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterator[str]:
     """Yield a message for each reason why the recipe's engine cannot run on these workers."""
     generation = setting.policy.generation
     if (hosted := plan(setting)) is None:
-        if _recomputes(asynchrony) and setting.config and not only_attends(setting.config):
+        if _recomputes(asynchrony) and setting.config and not is_attention_only(setting.config):
             yield (
                 f"for `{setting.config.model_type}`, the built-in engine keeps its cache through a refit in flight; "
                 "set grpo.async_grpo.recompute_kv_cache_after_weight_updates=false"
@@ -114,7 +118,7 @@ def build_generator(
     """
     cluster, config = cluster or ClusterConfig(), load_config(policy)
     per_node = min(workers.size, cluster.gpus_per_node) if cluster.num_nodes > 1 else workers.size
-    setting = Setting(policy, config, workers.device_type, Pool(workers.size // per_node, per_node))
+    setting = EngineContext(policy, config, workers.device_type, ResourcePool(workers.size // per_node, per_node))
     if found := list(problems(setting, asynchrony)):
         raise UserError("\n".join(found))
     interruptible |= asynchrony.enabled
@@ -122,7 +126,9 @@ def build_generator(
     if (hosted := plan(setting)) is None:
         in_place, local = not needs_own_weights(setting), isinstance(workers, LocalGroup)
         interruptible |= local  # it costs nothing there, while a call to other processes takes milliseconds
-        traits = Traits(vocabulary, interruptible=interruptible, takes_images=policy.is_vlm, reads_in_place=in_place)
+        traits = EngineTraits(
+            vocabulary, interruptible=interruptible, takes_images=policy.is_vlm, reads_in_place=in_place
+        )
         remote = workers.create(BuiltinWorker, policy, config, stop, _recomputes(asynchrony), 0.0 if local else SLICE_S)
         return WorkerGenerator(workers, remote, traits)
 
@@ -138,15 +144,17 @@ def build_generator(
         beside.offload(keep_weights=False)  # an engine sizes its cache by what is free
     length = min(policy.max_total_sequence_length, hosted.max_length or policy.max_total_sequence_length)
     environment = venv(hosted.extra, workers.device_type) if hosted.extra else None
-    hosting = Hosting(hosted, environment, policy, config, cluster, length, beside_trainer, _recomputes(asynchrony))
-    traits = Traits(vocabulary, hosted.size, length, beside_trainer, interruptible, policy.is_vlm)
-    return WorkerGenerator(workers, workers.create(HostWorker, hosting, stop), traits)
+    hosting = HostingConfig(
+        hosted, environment, policy, config, cluster, length, beside_trainer, _recomputes(asynchrony)
+    )
+    traits = EngineTraits(vocabulary, hosted.size, length, beside_trainer, interruptible, policy.is_vlm)
+    return WorkerGenerator(workers, workers.create(HostedEngineWorker, hosting, stop), traits)
 
 
-def needs_own_weights(setting: Setting) -> bool:
+def needs_own_weights(setting: EngineContext) -> bool:
     """Whether the built-in engine keeps a copy of the weights even beside a trainer in its own process. FSDP moves the
     trainer's at every step, while CUDA graphs and merged weights need them to stay where they are."""
-    cfg, paged = setting.policy.generation.builtin_cfg, setting.config is None or only_attends(setting.config)
+    cfg, paged = setting.policy.generation.builtin_cfg, setting.config is None or is_attention_only(setting.config)
     return setting.device == "cuda" and paged and cfg.use_kernels and (cfg.fuse_layers or not cfg.enforce_eager)
 
 

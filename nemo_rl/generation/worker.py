@@ -20,8 +20,8 @@ from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.engine import Job, Output, Picture
-from nemo_rl.generation.interface import NOT_FINITE, Completion, Ticket
-from nemo_rl.generation.ledger import Ledger
+from nemo_rl.generation.interface import NOT_FINITE, Completion, QueuedRequest
+from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import files
 from nemo_rl.models.loading import skeleton
@@ -36,7 +36,7 @@ _job_ids = itertools.count()
 class PartialCompletion:
     """What the engine has reported so far for the seed at `index` of a ticket's request."""
 
-    ticket: Ticket
+    ticket: QueuedRequest
     index: int
     pictures: tuple[Picture, ...]
     token_ids: list[int] = field(default_factory=list)
@@ -99,7 +99,7 @@ class GenerationWorker(ABC):
         return skeleton(self._config)
 
     def begin_refit(self) -> None:
-        self._ledger = Ledger(files.stored_tensors(self._skeleton))
+        self._ledger = RefitCheck(files.stored_tensors(self._skeleton))
         self._begin_refit()
 
     def load_bucket(self, bucket: transfer.Bucket | Mapping[str, Tensor]) -> None:
@@ -112,7 +112,7 @@ class GenerationWorker(ABC):
         self._end_refit()
         self._version += 1
 
-    def advance(self, tickets: Sequence[Ticket], to_the_end: bool) -> Results:
+    def advance(self, tickets: Sequence[QueuedRequest], to_the_end: bool) -> Results:
         """Take new requests, work for a moment or until none is left, and return those that are complete or refused."""
         deadline = math.inf if to_the_end else time.monotonic() + self._slice_s
         try:
@@ -135,7 +135,7 @@ class GenerationWorker(ABC):
             self._abort_all()
         return finished
 
-    def _take(self, tickets: Sequence[Ticket]) -> Results:
+    def _take(self, tickets: Sequence[QueuedRequest]) -> Results:
         """Queue the requests, and return the refused ones. One of those takes its own call's others with it."""
         samples, refusals = [], {}
         for ticket in tickets:

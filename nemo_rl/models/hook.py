@@ -6,7 +6,6 @@ cache.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -15,17 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from nemo_rl.kernels.attention.spec import AttentionSpec
+
 ATTENTION = "nemo_rl"
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    """One layer's attention. A query sees keys up to `window - 1` positions back, and `softcap` caps the scores."""
-
-    layer: int
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
 
 
 class Attender(Protocol):

@@ -22,9 +22,9 @@ from transformers.initialization import no_init_weights
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.download import download
+from nemo_rl.models.fused_layers import use_fused_layers
 from nemo_rl.models.hook import ATTENTION
-from nemo_rl.models.lean import use_lean_layers
-from nemo_rl.models.quirks import VISION_FAMILIES, takes_flat_rows, takes_images
+from nemo_rl.models.quirks import VISION_FAMILIES, supports_packing, takes_images
 from nemo_rl.models.vision import hook_images
 
 
@@ -99,7 +99,7 @@ def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head:
     elif takes_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         auto_class, attentions = AutoModelForImageTextToText, {"text_config": attention}
     model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attentions)
-    use_lean_layers(model)
+    use_fused_layers(model)
     if takes_images(config):
         hook_images(model)
     return model
@@ -115,7 +115,7 @@ def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
     if scalar_head and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise UserError(f"transformers has no scalar head for `{config.model_type}`; choose another policy.model_name")
     with init_empty_weights(include_buffers=False), no_init_weights():
-        model = instantiate(config, ATTENTION if takes_flat_rows(config) else None, scalar_head=scalar_head)
+        model = instantiate(config, ATTENTION if supports_packing(config) else None, scalar_head=scalar_head)
     model.tie_weights()  # moving to the meta device untied them
     return model.eval()  # never dropout: it would make the result depend on the layout
 

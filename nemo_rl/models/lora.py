@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.errors import UserError
-from nemo_rl.models.linear import linear
+from nemo_rl.kernels.linear import linear
 from nemo_rl.models.loading import decoder
 
 

@@ -51,10 +51,10 @@ def looks_ahead(config: PreTrainedConfig) -> Literal["always", "in windows"] | N
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
     """Return `ATTENTION` if our hook can replace the model's attention, or None to let transformers choose."""
-    return ATTENTION if only_attends(config) else None
+    return ATTENTION if is_attention_only(config) else None
 
 
-def only_attends(config: PreTrainedConfig) -> bool:
+def is_attention_only(config: PreTrainedConfig) -> bool:
     """Whether tokens interact only in attention layers that our hook reaches, so that a KV cache is the only state."""
     kind = model_class(config)
     return (
@@ -65,9 +65,9 @@ def only_attends(config: PreTrainedConfig) -> bool:
     )
 
 
-def takes_flat_rows(config: PreTrainedConfig) -> bool:
+def supports_packing(config: PreTrainedConfig) -> bool:
     """Whether the trainer can pack samples, share prefixes and shard the sequence."""
-    return only_attends(config) or text_config(config).model_type in _HOOKED_RECURRENT
+    return is_attention_only(config) or text_config(config).model_type in _HOOKED_RECURRENT
 
 
 def heads(config: PreTrainedConfig) -> tuple[int, int]:
@@ -145,12 +145,12 @@ def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterato
         yield f"{layers} layers with shared KV: they attend to an earlier layer's keys and values"
     if count := experts(config):
         yield f"{count} experts: trained with no balancing loss, unless `megatron_cfg` asks for one"
-    if not takes_flat_rows(config):
+    if not supports_packing(config):
         yield (
             "attention or state that the flat layout cannot describe: "
             "one sample or pair in each micro-batch, with no packing or shared prefix"
         )
-    elif not only_attends(config):
+    elif not is_attention_only(config):
         yield (
             "linear-attention layers: "
             "they run on each whole sample, so neither sharing nor context parallelism saves their work"

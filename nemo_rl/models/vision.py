@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.batch import Image
 from nemo_rl.errors import UserError
-from nemo_rl.models.attention.blocks import Reach
+from nemo_rl.kernels.attention.blocks import AttentionSpan
 from nemo_rl.models.quirks import looks_ahead
 
 
@@ -49,7 +49,7 @@ def _runs(offsets: Iterable[int]) -> list[range]:
     return [range(run[0][1], run[-1][1] + 1) for run in stretches]
 
 
-class Scene:
+class ImageInputs:
     """The images of a packed sequence, as an input for a model that `hook_images` has prepared.
 
     Args:
@@ -78,10 +78,12 @@ class Scene:
         self.positions = {"position_ids": self._positions[:, None, self._held]} if on_grids else {}
         """The decoder's `position_ids` argument under M-RoPE. It is empty for a model with plain positions."""
 
-    def ahead(self, config: PreTrainedConfig) -> list[Reach]:
+    def ahead(self, config: PreTrainedConfig) -> list[AttentionSpan]:
         """Return the spans that make attention bidirectional within each image or tile, if the model has that."""
         layers = looks_ahead(config)
-        return [Reach(span, span, layers) for offsets in self._placed for span in _runs(offsets)] if layers else []
+        return (
+            [AttentionSpan(span, span, layers) for offsets in self._placed for span in _runs(offsets)] if layers else []
+        )
 
     def inputs(self, model: Any) -> dict[str, Any]:
         """Compute the decoder's arguments. Only the images of which this rank has a token are encoded, each once."""
@@ -133,12 +135,12 @@ def _encode(model: Any, images: Iterable[Image], device: torch.device) -> dict[b
 
 
 def hook_images(model: Any) -> None:
-    """Let the model, or its decoder alone, take a `scene` argument. The tower then runs inside FSDP's hooks."""
+    """Let the model, or its decoder alone, take a `image_inputs` argument. The tower then runs inside FSDP's hooks."""
     model.get_decoder().register_forward_pre_hook(partial(_enter, model), with_kwargs=True)
     if model.config.model_type == "gemma4":  # it would embed a placeholder that was sampled as the padding token
         model.model.get_placeholder_mask = lambda ids, _: (torch.zeros_like(ids, dtype=torch.bool),) * 3
 
 
 def _enter(model: Any, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    scene: Scene | None = kwargs.pop("scene", None)
-    return args, (kwargs | scene.inputs(model) if scene else kwargs)
+    image_inputs: ImageInputs | None = kwargs.pop("image_inputs", None)
+    return args, (kwargs | image_inputs.inputs(model) if image_inputs else kwargs)

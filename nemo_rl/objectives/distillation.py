@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch, to_device
 from nemo_rl.config.schema.distillation import CrossTokenizerLossConfig, DistillationLossConfig
-from nemo_rl.objectives.interface import Loss, LossOutput, Prediction, Reader, Sum
+from nemo_rl.objectives.interface import DistributionHead, Loss, LossOutput, Prediction, Sum
 from nemo_rl.objectives.policy_gradient import sampler_errors
 
 LOG_ZERO = -100.0
@@ -27,7 +27,7 @@ type Part = Callable[[], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class TopK(Reader):
+class TopK(DistributionHead):
     """The head that a teacher runs. It outputs the [tokens, k] `ids` of the likeliest tokens and their `logprobs`.
 
     Only ids less than `below` are candidates. Given [vocabulary] `classes`, the ids are those tokens' classes, with 0
@@ -50,7 +50,7 @@ class TopK(Reader):
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TeacherOutputs:
     """One teacher's outputs for a batch, which stay on its workers.
 
     `parts` has the handles to each sample's outputs of `head`. Across tokenizers, `classes` has the class of each token
@@ -78,10 +78,10 @@ class Lessons:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _StudentHead(Reader):
-    """A head that compares the student with its teachers. `_fetched` holds the result of `Lessons.at` for each."""
+class _StudentHead(DistributionHead):
+    """A head that compares the student with its teachers. `_fetched` holds each one's `TeacherOutputs.at`."""
 
-    lessons: Sequence[Lessons]
+    lessons: Sequence[TeacherOutputs]
     _fetched: Sequence[tuple[Tensor, Tensor, Tensor]] = ()
     plans_on_host = True
 
@@ -114,7 +114,7 @@ class _SameVocabularyHead(_StudentHead):
 class DistillationLoss(Loss):
     """The forward, reverse or mixed KL between student and teacher on the teacher's top-k, per trained token."""
 
-    def __init__(self, config: DistillationLossConfig, lessons: Lessons, temperature: float = 1.0) -> None:
+    def __init__(self, config: DistillationLossConfig, lessons: TeacherOutputs, temperature: float = 1.0) -> None:
         self.head = _SameVocabularyHead(
             lessons=[lessons], temperature=temperature, zero_outside_topk=config.zero_outside_topk
         )
@@ -150,7 +150,9 @@ class CrossTokenizerLoss(Loss):
     the student's trained tokens. A token that is not aligned with one of the teacher's has a KL of 0.
     """
 
-    def __init__(self, config: CrossTokenizerLossConfig, lessons: Sequence[Lessons], weights: Sequence[float]) -> None:
+    def __init__(
+        self, config: CrossTokenizerLossConfig, lessons: Sequence[TeacherOutputs], weights: Sequence[float]
+    ) -> None:
         self.head = _CrossTokenizerHead(lessons=lessons, config=config)
         self._weights = weights
         self.kl_weight, self.ce_weight = config.kl_loss_weight, config.ce_loss_scale

@@ -53,14 +53,14 @@ class Prediction(Protocol):
         ...
 
 
-class Reader(ABC):
+class DistributionHead(ABC):
     """The base class of a head that computes its outputs from each trained token's whole next-token distribution.
 
     The outputs are [tokens] scalars, unless the head `stays_sharded`.
     """
 
     stays_sharded: ClassVar[bool] = False
-    """If true, the outputs may have any shape but no gradient, and are for `Trainer.hold`."""
+    """If true, the outputs may have any shape but no gradient, and are for `Trainer.infer_sharded`."""
 
     plans_on_host: ClassVar[bool] = False
     """If true, `at` gets its arguments in host memory, where it can read them without waiting for the device."""
@@ -74,7 +74,7 @@ class Reader(ABC):
         """Compute the outputs for the chunk `rows` of those tokens, whose ids are `targets`."""
 
 
-type Head = TokenLogprobs | Values | Reader
+type Head = TokenLogprobs | Values | DistributionHead
 
 type Denominator = Literal["tokens", "samples", "units"]
 

@@ -18,9 +18,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.chat.turn_separator import TurnSeparator
 from nemo_rl.data.examples import Prompt, Unusable
-from nemo_rl.data.glue import Glue
-from nemo_rl.environments.interface import Episode, Interactive, MessageLog, Outcome, Reward
+from nemo_rl.environments.interface import Episode, Interactive, MessageLog, Reward, StepResult
 from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Completion, Generator, Request, Sampling
@@ -84,7 +84,7 @@ class EpisodeRunner:
 
     def __post_init__(self) -> None:
         if self.max_turns > 1:  # a single turn must work with a chat template that cannot write a second
-            self._separator = Glue(self.tokenizer, self.policy.tokenizer.chat_template_kwargs)
+            self._separator = TurnSeparator(self.tokenizer, self.policy.tokenizer.chat_template_kwargs)
 
     def sample(
         self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], sampling: Sampling
@@ -162,7 +162,7 @@ class EpisodeRunner:
         finish_reason = "length" if trajectory.out_of_room else reply.finish_reason
         return Episode(prompt.env_name, messages, prompt.columns, finish_reason, sampled, prompt.source)
 
-    def _observe(self, trajectory: _Trajectory, episode: Episode, result: Outcome) -> bool:
+    def _observe(self, trajectory: _Trajectory, episode: Episode, result: StepResult) -> bool:
         """Record the environment's answer to `episode`, and return whether the trajectory has another turn."""
         trajectory.rewards.append(result.reward)
         if result.observation is None or len(trajectory.replies) == self.max_turns:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from nemo_rl.checkpoints.store import CheckpointStore
 from nemo_rl.cluster.interface import Cluster, WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
@@ -16,18 +17,17 @@ from nemo_rl.config.schema.recipe import DistillationRecipe, PPORecipe, Recipe, 
 from nemo_rl.environments.registry import Environments
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.registry import build_generator
+from nemo_rl.preflight.recipe import colocation, preflight
 from nemo_rl.rollouts.episodes import EpisodeRunner
+from nemo_rl.rollouts.reward_model import start_environments
 from nemo_rl.rollouts.schedule import NoEnvironments, Rollouts
-from nemo_rl.run.checkpoints.store import CheckpointStore
+from nemo_rl.rollouts.teachers import first_unanswered_row, start_teachers
 from nemo_rl.run.logs import RunLog
 from nemo_rl.run.loop import Checkpointer, Steps
-from nemo_rl.run.preflight import colocation, preflight
-from nemo_rl.run.reward_model import start_environments
 from nemo_rl.run.stopping import EarlyStop, NothingToSave
-from nemo_rl.run.teachers import first_unanswered_row, start_teachers
 from nemo_rl.run.terminal import console
 from nemo_rl.training.interface import Trainer
-from nemo_rl.training.layout import Layout
+from nemo_rl.training.layout import ParallelDims
 from nemo_rl.training.trainer import build_trainer, training_extra
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Run[R: Recipe](ExitStack):
     def policy(self) -> Trainer:
         """The model that is trained. If the run is resuming, it has the checkpoint's weights and optimizer state."""
         config, folder, workers = self.recipe.policy, self.log.folder, self.cluster.training
-        layout = Layout.of(config, workers.size)
+        layout = ParallelDims.of(config, workers.size)
         logger.info("Training %s on %s (%s); logs are in %s", config.model_name, workers.device_type, layout, folder)
         trainer = build_trainer(config, workers, seed=self.recipe.loop.seed, scalar_head=self.recipe.scalar_head)
         if resumed := self.checkpointer.resumed:
@@ -101,7 +101,7 @@ class Run[R: Recipe](ExitStack):
     def critic(self) -> Trainer:
         """PPO's value model, which trains on the policy's workers and is saved and resumed with it."""
         assert isinstance(self.recipe, PPORecipe)
-        critic = self.policy.guest(self.recipe.value_model, seed=self.recipe.loop.seed, scalar_head=True)
+        critic = self.policy.colocate(self.recipe.value_model, seed=self.recipe.loop.seed, scalar_head=True)
         return self.checkpointer.keep("value", _TrainerState(critic, self.checkpointer.first_step)).trainer
 
     @cached_property

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from nemo_rl import durable
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.run.remote import start_remotes
+from nemo_rl.run.trackers import start_trackers
 
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
@@ -57,7 +57,7 @@ class RunLog:
 
                 purged = step + 1 if step else None
                 self._tensorboard = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purged)
-        self._trackers = start_remotes(config, recipe_yaml, self.run_id, self.folder)
+        self._trackers = start_trackers(config, recipe_yaml, self.run_id, self.folder)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

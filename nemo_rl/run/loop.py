@@ -11,24 +11,24 @@ from typing import Any, Protocol, Self
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from nemo_rl.checkpoints.changes import model_digest, report_changes, settings
+from nemo_rl.checkpoints.export import export_checkpoint, export_trainer, write_companions
+from nemo_rl.checkpoints.format import TrainingInfo
+from nemo_rl.checkpoints.store import CheckpointStore, ranking_metric
 from nemo_rl.cluster.interface import Cluster
 from nemo_rl.config.loading import Loaded
 from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.data.loading import Splits
-from nemo_rl.data.sampler import Sampler
+from nemo_rl.data.sampler import BatchSampler
 from nemo_rl.metrics import Count, Metrics, Step, values
 from nemo_rl.models.loading import model_folder, skeleton
-from nemo_rl.run.checkpoints.changes import model_digest, report_changes, settings
-from nemo_rl.run.checkpoints.export import export_checkpoint, export_trainer, write_companions
-from nemo_rl.run.checkpoints.format import TrainingInfo
-from nemo_rl.run.checkpoints.store import CheckpointStore, ranking_metric
+from nemo_rl.preflight.recipe import total_steps
 from nemo_rl.run.logs import RunLog
-from nemo_rl.run.measures import Measures
-from nemo_rl.run.preflight import total_steps
 from nemo_rl.run.stopping import EarlyStop
 from nemo_rl.run.terminal import Display, console
+from nemo_rl.run.throughput import ThroughputMonitor
+from nemo_rl.training.flops import WorkDone
 from nemo_rl.training.interface import Trainer
-from nemo_rl.training.work import Work
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ type Validate = Callable[[list[Any], int], tuple[Metrics, Sequence[Mapping[str, 
 """Takes a validation set's examples and the step's number, and returns the set's metrics and any samples to log."""
 
 
-class Kept(Protocol):
+class Stateful(Protocol):
     """State besides the policy's, which has a folder of its own in each checkpoint.
 
     `save` must create the folder. `hurry` is true when the run is being stopped, and slow work should be left out.
@@ -58,7 +58,7 @@ class Checkpointer:
 
     def __init__(self, loaded: Loaded[Any], tokenizer: PreTrainedTokenizerBase, store: CheckpointStore | None) -> None:
         self._loaded, self._recipe, self._tokenizer, self.store = loaded, loaded.recipe, tokenizer, store
-        self._states: dict[str, Kept] = {}
+        self._states: dict[str, Stateful] = {}
         self.resumed = store.newest() if store else None
         self.first_step = self.resumed[1].step if self.resumed else 0
         if self.resumed:
@@ -73,7 +73,7 @@ class Checkpointer:
     def _base_digest(self) -> str:
         return model_digest(self._base)
 
-    def keep[K: Kept](self, name: str, state: K) -> K:
+    def keep[K: Stateful](self, name: str, state: K) -> K:
         """Save `state` in the folder `name` of every checkpoint, load it now if the run is resuming, and return it."""
         self._states[name] = state
         if self.resumed:
@@ -124,7 +124,7 @@ class Steps:
     recipe: Recipe
     model_config: PreTrainedConfig
     data: Splits
-    sampler: Sampler
+    sampler: BatchSampler
     cluster: Cluster
     policy: Trainer
     log: RunLog
@@ -156,15 +156,17 @@ class Steps:
                 # Made on this thread: while it is made, every new parameter in the process lands on the meta device.
                 model = skeleton(self.model_config, scalar_head=self.recipe.scalar_head)
                 store.consolidate_with(partial(export_checkpoint, model=model))
-            monitor = Measures(self.recipe, self.cluster, self.log.folder)
+            monitor = ThroughputMonitor(self.recipe, self.cluster, self.log.folder)
             with self.stop.training():
                 yield from self._train(number, sets, display, monitor)
 
-    def _train(self, number: int, sets: dict[str, list[Any]], display: Display, monitor: Measures) -> Iterator[Step]:
+    def _train(
+        self, number: int, sets: dict[str, list[Any]], display: Display, monitor: ThroughputMonitor
+    ) -> Iterator[Step]:
         """Yield the steps after step `number`, until the data or the step limit ends them or the run has to stop."""
         loop, store = self.recipe.loop, self.checkpointer.store
 
-        def next_examples(sampler: Sampler = self.sampler, ahead: int = 0) -> list[Any] | None:
+        def next_examples(sampler: BatchSampler = self.sampler, ahead: int = 0) -> list[Any] | None:
             return None if 0 <= loop.max_num_steps <= number + ahead else sampler.next_batch()
 
         examples, stop_reason = next_examples(), None
@@ -174,7 +176,7 @@ class Steps:
             lookahead = copy.copy(self.sampler)
             lookahead.take_counts()  # gives the copy counters of its own, so that no row is counted twice
             step.upcoming = [rows for n in range(self.recipe.steps_ahead) if (rows := next_examples(lookahead, n))]
-            self.policy.work = Work()
+            self.policy.work = WorkDone()
             with monitor.profiling(number), step.timed("total_step_time"):
                 yield step
                 step.check(step.metrics)

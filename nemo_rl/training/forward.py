@@ -11,13 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from nemo_rl.batch import Batch, to_device
 from nemo_rl.models import quirks
-from nemo_rl.models.attention.row import Row, RowAttender
 from nemo_rl.models.loading import compute_dtype
-from nemo_rl.models.parallel import collectives
-from nemo_rl.objectives.interface import Head, Reader, TokenLogprobs, Values
-from nemo_rl.training import fast_paths, fused_head, heads, reading
+from nemo_rl.objectives.interface import DistributionHead, Head, TokenLogprobs, Values
+from nemo_rl.parallel import collectives
+from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.training import fast_paths
+from nemo_rl.training.heads import distribution, fused, logprobs
 from nemo_rl.training.layout import uses_ulysses
-from nemo_rl.training.mesh import Mesh
+from nemo_rl.training.packed_sequence import PackedAttender, PackedSequence
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec, Route
 
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Pass:
+class DeviceMicroBatch:
     """A full micro-batch on the device, with the attender that describes this rank's share of its tokens.
 
     `host_batch` is the same batch in host memory. Whatever decides a shape is read from there, because reading it from
@@ -33,7 +34,7 @@ class Pass:
     """
 
     batch: Batch
-    attender: RowAttender
+    attender: PackedAttender
     host_batch: Batch
 
 
@@ -48,19 +49,19 @@ class Forward(ABC):
         self.dtype = compute_dtype(spec.policy.precision, device)
         self._ulysses = uses_ulysses(spec.policy, spec.config)
         self._hidden_size = quirks.setting(spec.config, "hidden_size")
-        self._vocabulary = heads.Vocabulary(
+        self._vocabulary = logprobs.Vocabulary(
             quirks.setting(spec.config, "vocab_size"),
             *quirks.logit_transform(spec.config),
             spec.policy.logprob_chunk_size,
-            chunk_bytes=heads.CHUNK_BYTES if device.type == "cpu" else heads.GPU_CHUNK_BYTES,
+            chunk_bytes=logprobs.CHUNK_BYTES if device.type == "cpu" else logprobs.GPU_CHUNK_BYTES,
         )
         self.fused_head = self._said_not_fused = False
         if fast_paths.apply_on(device) and spec.policy.use_fused_linear_logprobs and not spec.scalar_head:
-            passed = fused_head.passes_trial(self._vocabulary, self.dtype, device)
+            passed = fused.passes_trial(self._vocabulary, self.dtype, device)
             self.fused_head = fast_paths.all_agree(passed, device)
 
     @abstractmethod
-    def decode(self, work: Pass, received: Tensor | None) -> Tensor:
+    def decode(self, work: DeviceMicroBatch, received: Tensor | None) -> Tensor:
         """Run this stage's layers on the packed ids, or on the hidden states `received` from the previous stage.
 
         `received` and the result are [1, local tokens, hidden].
@@ -70,19 +71,19 @@ class Forward(ABC):
     def head_weights(self) -> tuple[Tensor, Tensor | None, bool]:
         """Return the head's weight and bias as plain tensors, and whether TP has sharded them by vocabulary."""
 
-    def prepare(self, micro: MicroBatch) -> Pass:
+    def prepare(self, micro: MicroBatch) -> DeviceMicroBatch:
         """Pack a micro-batch and start copying it to the device, with any routing that is to be replayed."""
         batch, attender = micro.batch.to(self.device), self.attender(micro)
         if (routes := batch.tokens.get("routed_experts")) is not None:
             attender.routes.update(enumerate(routes[attender.row.owners[self.offsets(attender)]].long().unbind(1)))
-        return Pass(batch, attender, micro.batch)
+        return DeviceMicroBatch(batch, attender, micro.batch)
 
-    def attender(self, micro: MicroBatch) -> RowAttender:
+    def attender(self, micro: MicroBatch) -> PackedAttender:
         """Pack a micro-batch on the host, and return the attender for it."""
-        row = Row.of(micro.batch, micro.trees, self.mesh.row_multiple)
-        return RowAttender(row, self.mesh.shards(len(row.token_ids)), self.device, self.mesh.cp, self._ulysses)
+        row = PackedSequence.of(micro.batch, micro.trees, self.mesh.row_multiple)
+        return PackedAttender(row, self.mesh.shards(len(row.token_ids)), self.device, self.mesh.cp, self._ulysses)
 
-    def offsets(self, attender: RowAttender) -> Tensor:
+    def offsets(self, attender: PackedAttender) -> Tensor:
         """Return the packed offsets of the hidden states that this rank has between blocks, after CP and SP."""
         return self._between_blocks(attender.local_token_indices)
 
@@ -90,7 +91,7 @@ class Forward(ABC):
         tp = self.mesh.tp
         return indices.chunk(tp.size())[tp.rank()] if tp and self.mesh.sequence_parallel else indices
 
-    def routes(self, work: Pass) -> list[Route]:
+    def routes(self, work: DeviceMicroBatch) -> list[Route]:
         """Return the experts that this rank's routers chose, still on the device, unless the pass replayed them."""
         attender = work.attender
         if not attender.routes or "routed_experts" in work.batch.tokens:
@@ -99,7 +100,7 @@ class Forward(ABC):
         at = to_device(at, self.device)
         return [Route(layer, tokens, chosen[at].short()) for layer, chosen in attender.routes.items()]
 
-    def fingerprints(self, work: Pass, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
+    def fingerprints(self, work: DeviceMicroBatch, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
         """Summarise those of the modules' `outputs` that are hidden states, so that `verify` can compare layouts.
 
         Each entry is (module name, indices of tokens in the micro-batch, one number for each token). The number is the
@@ -116,12 +117,12 @@ class Forward(ABC):
                 found.append((name, tokens.cpu(), (output[0, at].float() @ probe).cpu()))
         return found
 
-    def boundary(self, work: Pass) -> Tensor:
+    def boundary(self, work: DeviceMicroBatch) -> Tensor:
         """Return an empty tensor with the shape and dtype of those that pass between pipeline stages."""
         shape = (1, len(self.offsets(work.attender)), self._hidden_size)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def __call__(self, work: Pass, head: Head, received: Tensor | None) -> dict[str, Tensor]:
+    def __call__(self, work: DeviceMicroBatch, head: Head, received: Tensor | None) -> dict[str, Tensor]:
         """Return the head's [tokens] outputs for the full micro-batch or, before the last stage, `hidden`."""
         hidden = self.decode(work, received)
         if not self.mesh.last_stage:
@@ -129,27 +130,27 @@ class Forward(ABC):
         if isinstance(hidden, DTensor):
             hidden = hidden.full_tensor()
         elif self.mesh.tp and hidden.shape[1] < len(work.attender.local_token_indices):
-            hidden = collectives.gather_replicated(hidden, self.mesh.tp, 1)
+            hidden = collectives.gather_from_parallel_region(hidden, self.mesh.tp, 1)
         return self._read(work, head, hidden[0])
 
-    def _read(self, work: Pass, head: Head, hidden: Tensor) -> dict[str, Tensor]:
+    def _read(self, work: DeviceMicroBatch, head: Head, hidden: Tensor) -> dict[str, Tensor]:
         """Apply the head to this rank's hidden states. Only per-token scalars are exchanged between CP ranks."""
         row, batch = work.attender.host_row, work.host_batch
         plan = self._local_targets(row, batch, shift=0 if isinstance(head, Values) else 1)
         tokens, targets, at = to_device(plan, self.device)
-        if isinstance(head, Reader):
+        if isinstance(head, DistributionHead):
             head = head.at(batch, plan[0]) if head.plans_on_host else head.at(work.batch, tokens)
         outputs = self.apply_head(head, hidden.index_select(0, at), targets)
-        if isinstance(head, Reader) and head.stays_sharded:
+        if isinstance(head, DistributionHead) and head.stays_sharded:
             return outputs | {"tokens": tokens}
         full = torch.stack(list(outputs.values()))
         full = full.new_zeros(len(outputs), len(row.offsets)).index_copy(1, tokens, full)
         if self.mesh.cp:
-            full = collectives.sum_parts(full, self.mesh.cp)
+            full = collectives.reduce_from_parallel_region(full, self.mesh.cp)
         # Not views: a loss that changed one in place would drop the hook by which FSDP starts its backward pass.
         return {name: values.clone() for name, values in zip(outputs, full, strict=True)}
 
-    def _local_targets(self, row: Row, batch: Batch, shift: int) -> Tensor:
+    def _local_targets(self, row: PackedSequence, batch: Batch, shift: int) -> Tensor:
         """Shard the targets like the inputs, on the host. A target is read from the state `shift` tokens before it.
 
         Returns [3, local targets]: each one's index in the batch (ascending), its id, and its state's local index.
@@ -171,14 +172,14 @@ class Forward(ABC):
         vocabulary = replace(self._vocabulary, group=self.mesh.tp if by_rows else None)
         if self.fused_head and len(hidden):
             if isinstance(head, TokenLogprobs) and head.top_k is None and head.top_p >= 1:
-                return fused_head.token_logprobs(hidden, weight, bias, targets, vocabulary, head)
+                return fused.token_logprobs(hidden, weight, bias, targets, vocabulary, head)
             if not self._said_not_fused:
                 logger.info("Top-k, top-p and distillation need whole rows of logits, so their head is not fused.")
                 self._said_not_fused = True
-        if isinstance(head, Reader):
-            return reading.read(hidden, weight, bias, targets, vocabulary, head)
+        if isinstance(head, DistributionHead):
+            return distribution.read(hidden, weight, bias, targets, vocabulary, head)
         if isinstance(head, TokenLogprobs):
-            return heads.token_logprobs(hidden, weight, bias, targets, vocabulary, head)
+            return logprobs.token_logprobs(hidden, weight, bias, targets, vocabulary, head)
         return {"values": hidden.float() @ weight[0].float() + (0 if bias is None else bias.float())}
 
 

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
-from nemo_rl.cluster.held import Held
+from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
-from nemo_rl.objectives.interface import Head, Loss, Reader
-from nemo_rl.training.work import Work
+from nemo_rl.objectives.interface import DistributionHead, Head, Loss
+from nemo_rl.training.flops import WorkDone
 
 
 class Weights(Protocol):
@@ -40,7 +40,7 @@ class Weights(Protocol):
 class Trainer(Protocol):
     """A model on any number of workers. No result depends on the micro-batch size, packing or parallel layout."""
 
-    work: Work
+    work: WorkDone
     """The tokens and FLOPs of the calls of `train` since this was last reset."""
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
@@ -50,7 +50,7 @@ class Trainer(Protocol):
         """
         ...
 
-    def hold(self, batch: Batch, head: Reader) -> list[list[Held[dict[str, Tensor]]]]:
+    def infer_sharded(self, batch: Batch, head: DistributionHead) -> list[list[Handle[dict[str, Tensor]]]]:
         """Run a head that `stays_sharded`, and return for each sample the handles to its outputs.
 
         The outputs stay on the workers and never reach the driver. Each handle refers to some of the sample's trained
@@ -73,7 +73,7 @@ class Trainer(Protocol):
         """Return a frozen copy of the model as it was before training, on the same workers, for `infer`."""
         ...
 
-    def guest(self, config: PolicyConfig, **settings: Any) -> "Trainer":
+    def colocate(self, config: PolicyConfig, **settings: Any) -> "Trainer":
         """Build another model on the same workers, which is offloaded with this one. `settings` go to `ModelSpec`."""
         ...
 

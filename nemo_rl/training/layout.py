@@ -14,7 +14,7 @@ _KEY = "policy.dtensor_cfg"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     """The data, tensor, context and pipeline parallel sizes. In a rank's number `tp` varies fastest, then `cp`, `dp`
     and `pp`.
     """
@@ -25,7 +25,7 @@ class Layout:
     pp: int
 
     @classmethod
-    def of(cls, policy: PolicyConfig, workers: int) -> "Layout":
+    def of(cls, policy: PolicyConfig, workers: int) -> "ParallelDims":
         cfg = policy.parallelism
         tp, cp, pp = cfg.tensor_parallel_size, cfg.context_parallel_size, cfg.pipeline_parallel_size
         return cls(max(1, workers // (tp * cp * pp)), tp, cp, pp)
@@ -67,7 +67,7 @@ def divisors(number: int) -> list[int]:
 
 
 def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
-    cfg, layout = policy.parallelism, Layout.of(policy, workers)
+    cfg, layout = policy.parallelism, ParallelDims.of(policy, workers)
     per_replica = layout.tp * layout.cp * layout.pp
     if cfg.custom_parallel_plan and layout.tp > 1 and (layout.pp > 1 or cfg.lora_cfg.enabled):
         yield f"{_KEY}.custom_parallel_plan cannot go with PP or LoRA; the built-in plan (null) can"
@@ -123,10 +123,10 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
             f"{_KEY}.context_parallel_attention=ulysses needs TP × CP = {tp * cp} to divide the model's {heads} "
             "attention heads; use `ring`"
         )
-    if not quirks.takes_flat_rows(config) and max(tp, cp, pp) > 1:
+    if not quirks.supports_packing(config) and max(tp, cp, pp) > 1:
         yield f"{_KEY}: {name} cannot use the flat token layout, which TP, CP and PP need; set their sizes to 1"
     per_layer_inputs = quirks.setting(config, "hidden_size_per_layer_input")
-    if cfg.sequence_parallel and tp > 1 and (per_layer_inputs or not quirks.only_attends(config)):
+    if cfg.sequence_parallel and tp > 1 and (per_layer_inputs or not quirks.is_attention_only(config)):
         yield f"{_KEY}.sequence_parallel=true does not work with the layers of {name}; use context_parallel_size"
     deep_images = policy.is_vlm and config.model_type.startswith("qwen3_vl")
     if pp > 1 and (per_layer_inputs or deep_images or quirks.setting(config, "num_kv_shared_layers")):
@@ -140,7 +140,7 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
             f"{policy.key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the model's {experts} "
             f"experts; use one of {sizes}"
         )
-    if policy.router_replay.enabled and not (experts and quirks.takes_flat_rows(config)):
+    if policy.router_replay.enabled and not (experts and quirks.supports_packing(config)):
         yield f"policy.router_replay.enabled=true, but {name} has no router that can be replayed; set it to false"
     if (limit := quirks.fixed_rope_limit(config)) and policy.max_total_sequence_length > limit:
         yield (

@@ -11,21 +11,21 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch, Image
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.models.attention.row import Tree
+from nemo_rl.training.packed_sequence import PrefixTree
 
 # Sharing a shorter trunk would save less than its extra block of attention costs.
 SHORTEST_TRUNK = 8
 
 
 @dataclass(frozen=True)
-class Budget:
+class MicroBatchBudget:
     """The most tokens and units that one micro-batch may hold. A unit that exceeds it gets a micro-batch of its own."""
 
     tokens: float = float("inf")
     units: float = float("inf")
 
     @classmethod
-    def of(cls, policy: PolicyConfig, *, gradient: bool) -> "Budget":
+    def of(cls, policy: PolicyConfig, *, gradient: bool) -> "MicroBatchBudget":
         """Return the budget that the recipe sets, or else the fixed default."""
         samples = policy.train_micro_batch_size
         if not gradient:
@@ -47,7 +47,7 @@ class MicroBatch:
     """
 
     batch: Batch
-    trees: list[Tree]
+    trees: list[PrefixTree]
     indices: list[int]
 
     @property
@@ -67,12 +67,12 @@ class _Piece:
 
 
 def plan(
-    batch: Batch, units: Sequence[list[int]], ranks: int, budget: Budget, share_prefixes: bool
+    batch: Batch, units: Sequence[list[int]], ranks: int, budget: MicroBatchBudget, share_prefixes: bool
 ) -> list[list[MicroBatch]]:
     """Return each rank's micro-batches for `units`. Dummies give all ranks the same number, as collectives require."""
     lengths: list[int] = batch.lengths.tolist()
     trunk, groups = _groups(batch, units, share_prefixes)
-    budget = Budget(budget.tokens - trunk, budget.units)
+    budget = MicroBatchBudget(budget.tokens - trunk, budget.units)
     total = sum(prefix - trunk + sum(lengths[i] - prefix for unit in group for i in unit) for prefix, group in groups)
     most = min(budget.tokens, total / ranks)  # a group is split rather than leave a rank idle
 
@@ -88,7 +88,7 @@ def plan(
     # First-fit decreasing: each piece goes to the rank with the fewest tokens, and to its first micro-batch with room.
     loads = [0] * ranks
     bins: list[list[list[_Piece]]] = [[] for _ in range(ranks)]
-    room: list[list[Budget]] = [[] for _ in range(ranks)]
+    room: list[list[MicroBatchBudget]] = [[] for _ in range(ranks)]
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):
         rank = loads.index(min(loads))
         loads[rank] += piece.tokens
@@ -99,16 +99,16 @@ def plan(
             bins[rank].append([])
             room[rank].append(budget)
         bins[rank][at].append(piece)
-        room[rank][at] = Budget(room[rank][at].tokens - piece.tokens, room[rank][at].units - len(piece.units))
+        room[rank][at] = MicroBatchBudget(room[rank][at].tokens - piece.tokens, room[rank][at].units - len(piece.units))
 
-    filler = MicroBatch(Batch.from_lists([[0, 0]], [[False, False]]), [Tree(1, 0)], [])
+    filler = MicroBatch(Batch.from_lists([[0, 0]], [[False, False]]), [PrefixTree(1, 0)], [])
     passes = max(map(len, bins))
     return [[_micro_batch(batch, pieces, trunk) for pieces in own] + [filler] * (passes - len(own)) for own in bins]
 
 
 def _micro_batch(batch: Batch, pieces: list[_Piece], trunk: int) -> MicroBatch:
     indices = [index for piece in pieces for unit in piece.units for index in unit]
-    trees = [Tree(sum(map(len, piece.units)), piece.prefix, trunk) for piece in pieces]
+    trees = [PrefixTree(sum(map(len, piece.units)), piece.prefix, trunk) for piece in pieces]
     return MicroBatch(batch.select(indices), trees, indices)
 
 

@@ -12,8 +12,8 @@ from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError
 from nemo_rl.models import quirks
-from nemo_rl.training.layout import Layout
-from nemo_rl.training.packing import Budget
+from nemo_rl.training.layout import ParallelDims
+from nemo_rl.training.packing import MicroBatchBudget
 from nemo_rl.training.spec import ModelSpec, OutOfMemory
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def is_automatic(policy: PolicyConfig, config: PreTrainedConfig | None, *, gradi
     cfg = policy.token_budget
     if cfg is None or cfg.train_mb_tokens or "train_micro_batch_size" in policy.model_fields_set:
         return False
-    if policy.is_vlm or (config is not None and not quirks.only_attends(config)):
+    if policy.is_vlm or (config is not None and not quirks.is_attention_only(config)):
         return False
     return gradient or not (cfg.logprob_mb_tokens or policy.logprob_batch_size)
 
@@ -67,20 +67,20 @@ class Sizing:
 
     def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote, role: str, chosen: SavedSizes) -> None:
         self._spec, self._workers, self._remote, self._role, self.chosen = spec, workers, remote, role, chosen
-        self._budgets: dict[bool, Budget] = {}
+        self._budgets: dict[bool, MicroBatchBudget] = {}
 
-    def budget(self, gradient: bool) -> Budget:
+    def budget(self, gradient: bool) -> MicroBatchBudget:
         """Return the budget for passes with or without a gradient.
 
         It is chosen at its first use, when the run's other models have been built and an engine has freed its cache.
         """
         if gradient not in self._budgets:
-            if not quirks.takes_flat_rows(self._spec.config):
-                self._budgets[gradient] = Budget(units=1)
+            if not quirks.supports_packing(self._spec.config):
+                self._budgets[gradient] = MicroBatchBudget(units=1)
             elif self._is_automatic(gradient):
-                self._budgets[gradient] = Budget(tokens=self._choose(gradient))
+                self._budgets[gradient] = MicroBatchBudget(tokens=self._choose(gradient))
             else:
-                self._budgets[gradient] = Budget.of(self._spec.policy, gradient=gradient)
+                self._budgets[gradient] = MicroBatchBudget.of(self._spec.policy, gradient=gradient)
         return self._budgets[gradient]
 
     def retrying[T](self, attempt: Callable[[], T]) -> T:
@@ -117,7 +117,7 @@ class Sizing:
 
     def _entry(self, gradient: bool) -> str:
         """The key of a saved size. It names the settings that affect memory, so changing one sizes the run again."""
-        policy, layout = self._spec.policy, Layout.of(self._spec.policy, self._workers.size)
+        policy, layout = self._spec.policy, ParallelDims.of(self._spec.policy, self._workers.size)
         settings = [f"{name}={getattr(policy.parallelism, name)}" for name in _AFFECT_MEMORY]
         settings += ["megatron"] * policy.megatron_cfg.enabled
         return ", ".join([self._role, self._key(gradient), str(layout), f"precision {policy.precision}", *settings])

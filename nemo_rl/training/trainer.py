@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
-from nemo_rl.cluster.held import Held
+from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.transfer import Bucket, Link
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -25,13 +25,14 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.models import files, quirks
 from nemo_rl.models.loading import load_config, model_folder, skeleton
-from nemo_rl.objectives.interface import Head, Loss, Reader, denominators
-from nemo_rl.training import layout, optimizer, shards
-from nemo_rl.training.packing import Budget, MicroBatch, plan
+from nemo_rl.objectives.interface import DistributionHead, Head, Loss, denominators
+from nemo_rl.training import layout, optimizer
+from nemo_rl.training.flops import FlopCounter, WorkDone
+from nemo_rl.training.packing import MicroBatch, MicroBatchBudget, plan
 from nemo_rl.training.registry import backend_of
 from nemo_rl.training.sizing import SavedSizes, Sizing
 from nemo_rl.training.spec import ModelSpec, TensorKind
-from nemo_rl.training.work import Cost, Work
+from nemo_rl.training.state import shards
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class _Weights:
 
     def offload(self, *, keep_weights: bool) -> None:
         self.trainer.remote.call("offload", keep_weights)
-        for guest in self.trainer.guests:
+        for guest in self.trainer.colocated_models:
             guest.remote.call("offload", False)
 
 
@@ -94,11 +95,13 @@ class MeshTrainer:
         chosen: SavedSizes | None = None,
     ) -> None:
         self._spec, self.workers, self._policy = spec, workers, spec.policy
-        self._layout = layout.Layout.of(spec.policy, workers.size)
+        self._layout = layout.ParallelDims.of(spec.policy, workers.size)
         self._adapter = remote is None
         self._skipped_in_a_row = 0
-        self.work = Work()
-        self.guests: weakref.WeakSet[MeshTrainer] = weakref.WeakSet()  # other models, which are offloaded with this one
+        self.work = WorkDone()
+        self.colocated_models: weakref.WeakSet[MeshTrainer] = (
+            weakref.WeakSet()
+        )  # other models, which are offloaded with this one
         self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
         self._sizing = Sizing(spec, workers, self.remote, role, chosen or SavedSizes())
 
@@ -119,9 +122,9 @@ class MeshTrainer:
             batch.tokens["routed_experts"] = routes
         return dict(outputs)
 
-    def hold(self, batch: Batch, head: Reader) -> list[list[Held[dict[str, Tensor]]]]:
-        parts: list[list[Held[dict[str, Tensor]]]] = [[] for _ in range(len(batch))]
-        for own in self._without_gradient("hold", batch, head)[1]:
+    def infer_sharded(self, batch: Batch, head: DistributionHead) -> list[list[Handle[dict[str, Tensor]]]]:
+        parts: list[list[Handle[dict[str, Tensor]]]] = [[] for _ in range(len(batch))]
+        for own in self._without_gradient("infer_sharded", batch, head)[1]:
             for sample, part in own:
                 parts[sample].append(part)
         return parts
@@ -185,8 +188,8 @@ class MeshTrainer:
         return metrics
 
     @cached_property
-    def _cost(self) -> Cost:
-        return Cost(self._spec)
+    def _cost(self) -> FlopCounter:
+        return FlopCounter(self._spec)
 
     def _count_skips(self, skipped: bool) -> None:
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
@@ -203,7 +206,7 @@ class MeshTrainer:
         counts = denominators(batch)
         plans = self._plan(batch, without, gradient=False), self._plan(batch, with_gradient, gradient=True)
         totals: Counter[tuple[str, Any]] = Counter()
-        for sums in self.remote.scatter("sums", [(*own, loss, counts) for own in zip(*plans, strict=True)]):
+        for sums in self.remote.scatter("forward_backward", [(*own, loss, counts) for own in zip(*plans, strict=True)]):
             totals.update(sums)
         # A loss may add up terms with different denominators. The first term's count weighs it against other batches.
         metrics: dict[str, Mean] = {}
@@ -222,8 +225,8 @@ class MeshTrainer:
                 f"token id {largest} is outside the model's {vocabulary} embeddings; "
                 "policy.tokenizer.name must be a tokenizer of policy.model_name"
             )
-        flat = quirks.takes_flat_rows(self._spec.config)
-        budget = self._sizing.budget(gradient) if units else Budget()
+        flat = quirks.supports_packing(self._spec.config)
+        budget = self._sizing.budget(gradient) if units else MicroBatchBudget()
         replicas = plan(batch, units, self._layout.dp, budget, self._policy.share_prefixes and flat)
         return [replicas[self._layout.data_rank(rank)] for rank in range(self.workers.size)]
 
@@ -233,13 +236,13 @@ class MeshTrainer:
             replace(self._spec, frozen=True), self.workers, shared, "reference", self._sizing.chosen
         )
         if not shared:
-            self.guests.add(reference)
+            self.colocated_models.add(reference)
         return reference
 
-    def guest(self, config: PolicyConfig, **settings: Any) -> "MeshTrainer":
+    def colocate(self, config: PolicyConfig, **settings: Any) -> "MeshTrainer":
         spec = _checked_spec(config, self.workers, settings)
         role = f"{'value' if spec.scalar_head else 'frozen' if spec.frozen else 'second'} model {config.model_name}"
-        self.guests.add(guest := MeshTrainer(spec, self.workers, None, role, self._sizing.chosen))
+        self.colocated_models.add(guest := MeshTrainer(spec, self.workers, None, role, self._sizing.chosen))
         return guest
 
     def weights(self) -> _Weights:

@@ -19,25 +19,25 @@ from torch import Tensor, nn
 from nemo_rl.batch import to_device
 from nemo_rl.cluster import progress, sizes, transfer
 from nemo_rl.cluster.devices import release_cache
-from nemo_rl.cluster.held import Held
+from nemo_rl.cluster.handle import Handle
 from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import one_line
 from nemo_rl.models import lora
-from nemo_rl.models.parallel.local import local
-from nemo_rl.objectives.interface import Denominator, Head, Loss, Reader
-from nemo_rl.training import memory
-from nemo_rl.training.forward import Forward, Pass
-from nemo_rl.training.offload import Offload
+from nemo_rl.objectives.interface import Denominator, DistributionHead, Head, Loss
+from nemo_rl.parallel.dtensor import local
+from nemo_rl.parallel.pipeline import run_schedule
+from nemo_rl.training import memory_estimate
+from nemo_rl.training.forward import DeviceMicroBatch, Forward
 from nemo_rl.training.optimizer import step_scheduler
 from nemo_rl.training.packing import MicroBatch
-from nemo_rl.training.saving import Snapshot, begin_writing
-from nemo_rl.training.schedule import run_schedule
 from nemo_rl.training.spec import Inference, ModelSpec, OutOfMemory, TensorKind
+from nemo_rl.training.state.offload import Offload
+from nemo_rl.training.state.saving import Snapshot, begin_writing
 
-_IN_THIS_PROCESS: "weakref.WeakSet[Worker]" = weakref.WeakSet()  # the models that share this rank's device
+_IN_THIS_PROCESS: "weakref.WeakSet[TrainingWorker]" = weakref.WeakSet()  # the models that share this rank's device
 
 
-class Worker(ABC):
+class TrainingWorker(ABC):
     """The base class of one rank of a training back end.
 
     `module` is the part of the model that this rank holds. `own` maps the Hugging Face `state_dict` names of this
@@ -112,7 +112,7 @@ class Worker(ABC):
     def _estimate(self, tokens: int, gradient: bool) -> dict[str, int]:
         spec = self.spec
         arguments = spec.policy, spec.config, dist.get_world_size(), self.forward.dtype, tokens
-        return memory.estimate(
+        return memory_estimate.estimate(
             *arguments, reference=False, scalar_head=spec.scalar_head, on_gpus=True, gradient=gradient
         )
 
@@ -126,7 +126,7 @@ class Worker(ABC):
         storages = [local(tensor.detach()).untyped_storage() for tensor in tensors if tensor.device == self.device]
         held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         parts = self._estimate(1, gradient=True)
-        return max(away, sum(parts.get(name, 0) for name in memory.LASTING) - held)
+        return max(away, sum(parts.get(name, 0) for name in memory_estimate.LASTING) - held)
 
     # Passes.
 
@@ -134,7 +134,7 @@ class Worker(ABC):
         """Compute the head's outputs for each micro-batch without a gradient. `adapter=False` switches LoRA off."""
         results = [Inference({}, []) for _ in micro_batches]
 
-        def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
+        def keep(index: int, work: DeviceMicroBatch, outputs: dict[str, Tensor]) -> None:
             if self.mesh.reports:
                 results[index].outputs.update({name: _to_host(values) for name, values in outputs.items()})
             results[index].routes.extend(replace(r, experts=_to_host(r.experts)) for r in self.forward.routes(work))
@@ -144,14 +144,16 @@ class Worker(ABC):
         self._wait_for_copies()
         return results
 
-    def hold(self, micro_batches: list[MicroBatch], head: Reader) -> list[tuple[int, Held[dict[str, Tensor]]]]:
+    def infer_sharded(
+        self, micro_batches: list[MicroBatch], head: DistributionHead
+    ) -> list[tuple[int, Handle[dict[str, Tensor]]]]:
         """Run a head whose outputs stay on this rank, and return (sample index, handle) for each sample.
 
         A handle refers to the `positions` of the sample that this rank computed, and to the head's outputs at those.
         """
         kept: list[tuple[MicroBatch, dict[str, Tensor]]] = []
 
-        def keep(index: int, work: Pass, outputs: dict[str, Tensor]) -> None:
+        def keep(index: int, work: DeviceMicroBatch, outputs: dict[str, Tensor]) -> None:
             if self.mesh.last_stage and not (self.mesh.tp and self.mesh.tp.rank()):
                 kept.append((micro_batches[index], {name: _to_host(values) for name, values in outputs.items()}))
 
@@ -165,7 +167,7 @@ class Worker(ABC):
             for at, sample in enumerate(micro.indices):
                 if len(positions := tokens[(rows := slice(bounds[at], bounds[at + 1]))] - starts[at]):
                     own = {name: values[rows] for name, values in outputs.items()}
-                    parts.append((sample, Held.of(own | {"positions": positions})))
+                    parts.append((sample, Handle.of(own | {"positions": positions})))
         return parts
 
     def trace(self, micro_batches: list[MicroBatch], head: Head) -> list[list[tuple[str, Tensor, Tensor]]]:
@@ -180,7 +182,7 @@ class Worker(ABC):
             )
         return traces
 
-    def sums(
+    def forward_backward(
         self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
     ) -> dict[tuple[str, Denominator], float]:
         """Run the forward and backward passes of a step, and return the sums of the loss and of its metrics.
@@ -190,7 +192,7 @@ class Worker(ABC):
         """
         totals: dict[tuple[str, Denominator], Tensor] = {}
 
-        def objective(micro: MicroBatch, work: Pass, outputs: dict[str, Tensor]) -> Tensor | None:
+        def objective(micro: MicroBatch, work: DeviceMicroBatch, outputs: dict[str, Tensor]) -> Tensor | None:
             if not self.mesh.last_stage:
                 return None
             if not micro.indices:  # a dummy micro-batch joins every collective but adds nothing
@@ -216,7 +218,7 @@ class Worker(ABC):
         self,
         micro_batches: list[MicroBatch],
         head: Head,
-        finish: Callable[[int, Pass, dict[str, Tensor]], Tensor | None],
+        finish: Callable[[int, DeviceMicroBatch, dict[str, Tensor]], Tensor | None],
         backward: bool,
     ) -> None:
         """Run the micro-batches through the pipeline, and pass each one's outputs to `finish`, which gives the loss.
@@ -227,7 +229,7 @@ class Worker(ABC):
         begun: list[MicroBatch] = []
 
         @cache
-        def prepare(index: int) -> Pass:
+        def prepare(index: int) -> DeviceMicroBatch:
             begun.append(micro_batches[index])
             return self.forward.prepare(micro_batches[index])
 
@@ -348,5 +350,5 @@ class Worker(ABC):
 
 
 def _to_host(tensor: Tensor) -> Tensor:
-    """Start a copy, which must not be read before `Worker._wait_for_copies`."""
+    """Start a copy, which must not be read before `TrainingWorker._wait_for_copies`."""
     return tensor.to("cpu", non_blocking=True)

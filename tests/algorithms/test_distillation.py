@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from nemo_rl.config.loading import SCHEMAS, command_of, load_recipe
 from nemo_rl.config.schema.distillation import CrossTokenizerLossConfig
-from nemo_rl.data.projection import Projection
+from nemo_rl.data.chat.projection import Projection
 from tests import teaching, tiny, tiny_vision
 
 CROSS = "xtoken_off_policy_distillation"

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from nemo_rl.cluster.venvs.build import ensure
 from nemo_rl.cluster.venvs.catalogue import venv
-from nemo_rl.generation.hosted.worker import HostWorker
+from nemo_rl.generation.hosted.worker import HostedEngineWorker
 from tests import tiny, tiny_vision
 from tests.algorithms import rewards
 
@@ -121,7 +121,7 @@ def test_an_engine_has_other_versions_than_the_trainer(backend):
 def test_an_engine_that_is_killed_or_frozen_mid_rollout_ends_the_run(
     command, tiny_model, monkeypatch, backend, title, how
 ):
-    advance = HostWorker.advance
+    advance = HostedEngineWorker.advance
 
     def advance_and_die(worker, *args):
         engine = psutil.Process(worker._process.child.popen.pid)
@@ -129,7 +129,7 @@ def test_an_engine_that_is_killed_or_frozen_mid_rollout_ends_the_run(
         threading.Timer(0.3, os.kill, [victim.pid, how]).start()
         return advance(worker, *args)
 
-    monkeypatch.setattr(HostWorker, "advance", advance_and_die)
+    monkeypatch.setattr(HostedEngineWorker, "advance", advance_and_die)
     long = [f"{GENERATION}.max_new_tokens=200", f"{GENERATION}.ignore_eos=true", "cluster.hang_timeout_s=30"]
     result = command("grpo", recipe(tiny_model(), backend), *long)
     assert result.status == 1 and f"{title} " in result.err and "`advance`" in result.err, result.err

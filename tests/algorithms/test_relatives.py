@@ -10,7 +10,7 @@ import torch
 from nemo_rl.algorithms.safe_rlhf import Multiplier
 from nemo_rl.config.loading import SCHEMAS, command_of, load_recipe
 from nemo_rl.config.schema.grpo import SafeRLHFConfig
-from nemo_rl.run.rollout_checks import rollout_problems
+from nemo_rl.preflight.rollouts import rollout_problems
 from tests.algorithms import rewards
 from tests.algorithms.test_async import CHECKPOINTS, untimed
 

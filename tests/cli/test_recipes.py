@@ -5,12 +5,12 @@ import re
 import huggingface_hub
 import pytest
 
+from nemo_rl.checks.suite.expectations import cases
 from nemo_rl.cli.main import main
 from nemo_rl.config import bundled, files
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import shapes
 from nemo_rl.models.loading import skeleton
-from nemo_rl.run.suite.expectations import cases
 
 ROOT = bundled.EXAMPLES / "configs"
 RECIPES = sorted(ROOT.glob("recipes/*/*.yaml"))

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from nemo_rl.cluster.actors.session import connected
 from nemo_rl.cluster.interface import WorkerError
-from nemo_rl.cluster.session import connected
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import RunError

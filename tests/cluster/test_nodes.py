@@ -9,9 +9,9 @@ import pytest
 import ray
 import torch
 
+from nemo_rl.cluster.actors.session import connected
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.placement import resolve_device
-from nemo_rl.cluster.session import connected
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.cluster.transfer import Link
 from nemo_rl.config.schema.cluster import ClusterConfig

@@ -1,4 +1,4 @@
-from nemo_rl.cluster.stall import StackSnapshot, culprits
+from nemo_rl.cluster.actors.stall import StackSnapshot, culprits
 
 WORLD, LEFT, RIGHT = ("0", (0, 1, 2, 3)), ("1", (0, 1)), ("2", (2, 3))
 

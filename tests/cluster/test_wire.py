@@ -3,7 +3,7 @@ import pickle
 import pytest
 import torch
 
-from nemo_rl.cluster import wire
+from nemo_rl.cluster.actors import serialization
 
 TENSORS = {
     "bf16": torch.arange(100_000).bfloat16(),
@@ -22,7 +22,7 @@ TENSORS = {
 @pytest.mark.parametrize("name", TENSORS)
 def test_a_tensor_arrives_equal_and_in_memory_of_its_own(name):
     sent = TENSORS[name]
-    arrived = wire.unpack(wire.pack(sent))
+    arrived = serialization.unpack(serialization.pack(sent))
     assert (type(arrived), arrived.dtype, arrived.requires_grad) == (type(sent), sent.dtype, sent.requires_grad)
     assert torch.equal(arrived, sent)
     before = sent.clone()
@@ -32,12 +32,12 @@ def test_a_tensor_arrives_equal_and_in_memory_of_its_own(name):
 
 def test_a_large_tensor_is_packed_without_a_copy():
     tensor = torch.zeros(1 << 20, dtype=torch.bfloat16)
-    parcel = wire.pack({"weight": tensor, "tied": tensor})
+    parcel = serialization.pack({"weight": tensor, "tied": tensor})
     assert [buffer.ctypes.data for buffer in parcel.buffers] == [tensor.data_ptr()]
     assert len(parcel.data) < 1000
-    arrived = wire.unpack(parcel)
+    arrived = serialization.unpack(parcel)
     assert arrived["weight"] is arrived["tied"]
 
 
 def test_a_view_travels_without_the_rest_of_its_storage():
-    assert len(pickle.dumps(wire.pack(torch.zeros(1 << 20)[:10]))) < 1000
+    assert len(pickle.dumps(serialization.pack(torch.zeros(1 << 20)[:10]))) < 1000

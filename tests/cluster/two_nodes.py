@@ -4,7 +4,7 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
-from nemo_rl.cluster.session import private_token, run_node
+from nemo_rl.cluster.actors.session import private_token, run_node
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from nemo_rl.config import fields, keys
 from nemo_rl.config.loading import SCHEMAS, ConfigError, algorithm_of, command_of, load_recipe
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import GRPORecipe
-from nemo_rl.config.validation import Validation
+from nemo_rl.config.validation import RecipeValidator
 
 
 def value_at(recipe, key):
@@ -167,7 +167,7 @@ def test_any_value_at_any_key_gives_a_recipe_or_a_problem(case, value):
     *sections, name = key.split(".")
     functools.reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
     problems = {}
-    assert Validation(tree, schema, problems).recipe or problems
+    assert RecipeValidator(tree, schema, problems).recipe or problems
 
 
 def test_loading_imports_neither_torch_nor_ray():

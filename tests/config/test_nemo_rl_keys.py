@@ -7,7 +7,7 @@ import re
 import pytest
 
 from nemo_rl.config.loading import SCHEMAS
-from nemo_rl.config.validation import Validation
+from nemo_rl.config.validation import RecipeValidator
 
 # What five or more of those configs switch on and is refused. docs/nemo-rl-configs.md lists the same.
 NOT_BUILT = re.compile(
@@ -44,7 +44,7 @@ def problems_with(key, value):
         for name in names[:-1]:
             node = node.setdefault(name, {"enabled": True} if name in SWITCHED else {})
         node[names[-1]] = value
-        Validation(tree, SCHEMAS[command], problems := {})
+        RecipeValidator(tree, SCHEMAS[command], problems := {})
         if not problems:
             return []
         found.append(list(problems.values()))

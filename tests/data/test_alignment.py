@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from nemo_rl.data.alignment import END, align, token_bytes
-from nemo_rl.data.projection import Projection
+from nemo_rl.data.chat.alignment import END, align, token_bytes
+from nemo_rl.data.chat.projection import Projection
 from nemo_rl.errors import UserError
 from tests import teaching, tiny
 

@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
+from nemo_rl.data.chat.tokenizer import JOIN_CONTENTS
 from nemo_rl.data.examples import Dropped
-from nemo_rl.data.tokenizer import JOIN_CONTENTS
 from nemo_rl.errors import UserError
 
 ASK = "{% if add_generation_prompt %}a:{% endif %}"

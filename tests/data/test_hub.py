@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.tokenizer import load_tokenizer
+from nemo_rl.data.chat.tokenizer import load_tokenizer
 from nemo_rl.errors import UnavailableError, UserError
 
 ANSWERS = {"absent": (404, "RepoNotFound"), "gated": (403, "GatedRepo"), "served": (404, "EntryNotFound")}

@@ -12,12 +12,12 @@ from PIL import Image
 
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.images import place_images
-from nemo_rl.data.layouts import Sample
+from nemo_rl.data.chat.tokenizer import load_tokenizer
+from nemo_rl.data.formats.columns import ParsedRow
+from nemo_rl.data.formats.images import place_images
+from nemo_rl.data.formats.shapes import shapes
 from nemo_rl.data.loading import load_data
 from nemo_rl.data.readers.rows import BadRow
-from nemo_rl.data.shapes import shapes
-from nemo_rl.data.tokenizer import load_tokenizer
 from nemo_rl.errors import UserError
 from tests.tiny_vision import picture
 
@@ -128,7 +128,7 @@ def test_a_malformed_row_is_refused(load, row, message):
 
 def test_an_array_is_not_taken_for_an_image():
     with pytest.raises(BadRow, match="must be a path, bytes or a data URL"):
-        place_images(Sample([{"role": "user", "content": "Q"}], [], None), np.zeros((4, 4, 3)), [], whole=True)
+        place_images(ParsedRow([{"role": "user", "content": "Q"}], [], None), np.zeros((4, 4, 3)), [], whole=True)
 
 
 @pytest.mark.parametrize("kind", ["AVIF", "PNG", "WEBP"])

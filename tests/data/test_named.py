@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data.named import SETS, find_set
+from nemo_rl.data.formats.named import SETS, find_set
 from nemo_rl.data.sources import Source
 from nemo_rl.errors import UserError
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nemo_rl.data.sampler import Sampler
+from nemo_rl.data.sampler import BatchSampler
 from nemo_rl.errors import UserError
 
 
@@ -13,7 +13,7 @@ def sampler(load):
     def sampler(size, batch_size, long=(), shuffle=True, seed=0, max_epochs=3):
         rows = [{"input": "Q" * (50 if index in long else 1), "output": index} for index in range(size)]
         dataset = load(rows, "prompt", length=20).train
-        return Sampler(dataset, batch_size, shuffle=shuffle, seed=seed, max_epochs=max_epochs)
+        return BatchSampler(dataset, batch_size, shuffle=shuffle, seed=seed, max_epochs=max_epochs)
 
     return sampler
 
@@ -40,7 +40,7 @@ def test_batches_stay_full_and_dropped_rows_are_counted(sampler):
 
 def test_cut_rows_are_counted(load):
     dataset = load([{"input": "Q", "output": "A" * size} for size in (1, 50, 50)], length=20).train
-    drawn = Sampler(dataset, 3, shuffle=True, seed=0, max_epochs=1)
+    drawn = BatchSampler(dataset, 3, shuffle=True, seed=0, max_epochs=1)
     drawn.next_batch()
     assert drawn.take_counts() == {"cut": 2, "dropped": 0}
 

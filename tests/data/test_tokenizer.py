@@ -1,7 +1,7 @@
 import pytest
 
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.tokenizer import load_tokenizer
+from nemo_rl.data.chat.tokenizer import load_tokenizer
 from nemo_rl.errors import UserError
 
 MESSAGES = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from nemo_rl import plugins
-from nemo_rl.environments.pool import Pool, ScoringFailure
+from nemo_rl.environments.pool import ScorerPool, ScoringFailure
 from nemo_rl.errors import UserError
 
 SCORER = "import os, signal, subprocess, sys, time\n{start}\ndef run(code):\n    return eval(code)\n"
@@ -22,7 +22,9 @@ def pool(python_file):
 
         def make(size=1, timeout=60, startup_timeout=60, start=""):
             setup = functools.partial(plugins.load, f"{python_file(SCORER.format(start=start))}:run", "key")
-            return stack.enter_context(contextlib.closing(Pool("env.mine", setup, size, timeout, startup_timeout)))
+            return stack.enter_context(
+                contextlib.closing(ScorerPool("env.mine", setup, size, timeout, startup_timeout))
+            )
 
         yield make
 

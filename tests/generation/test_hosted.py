@@ -12,13 +12,13 @@ import pytest
 
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.local import LocalGroup
-from nemo_rl.cluster.placement import Pool
+from nemo_rl.cluster.placement import ResourcePool
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation import registry
-from nemo_rl.generation.hosted.plan import Setting
+from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.models.loading import load_config
 from tests import tiny
@@ -30,7 +30,7 @@ FAULTY = Path(__file__).with_name("faulty_engines.py")
 
 def setting(folder, device="cpu", pool=(1, 4), **generation):
     policy = PolicyConfig.model_validate({"model_name": folder, "generation": generation})
-    return Setting(policy, load_config(policy), device, Pool(*pool))
+    return EngineContext(policy, load_config(policy), device, ResourcePool(*pool))
 
 
 def started(folder, name, **cluster):
@@ -148,7 +148,7 @@ def test_auto_is_built_in_on_one_gpu_unless_the_recipe_or_the_model_wants_vllm(t
 @pytest.mark.parametrize(("vllm_cfg", "title"), [({}, None), ({"enforce_eager": True}, "vLLM")])
 def test_an_evaluation_chooses_its_engine_in_the_same_way(tiny_model, vllm_cfg, title):
     policy = EvalRecipe.model_validate({"generation": {"model_name": tiny_model(), "vllm_cfg": vllm_cfg}}).as_policy()
-    plan = registry.plan(Setting(policy, load_config(policy), "cuda", Pool(1, 1)))
+    plan = registry.plan(EngineContext(policy, load_config(policy), "cuda", ResourcePool(1, 1)))
     assert (plan and plan.title) == title
 
 

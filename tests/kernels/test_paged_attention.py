@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from nemo_rl.kernels import paged_attention
-from nemo_rl.models import native
-from nemo_rl.models.attention import paged_cpu
+from nemo_rl.kernels import cpu, paged_attention
+from nemo_rl.kernels.cpu import paged_attention as paged_cpu
 from tests.kernels.paged import SHAPES, Case
 
 
@@ -14,7 +13,7 @@ from tests.kernels.paged import SHAPES, Case
     [*((paged_attention, shape) for shape in SHAPES), (paged_cpu, "grouped"), (paged_cpu, "window")],
 )
 def test_attention_over_pages_equals_dense_attention(module, shape, monkeypatch):
-    if module is paged_cpu and not native.kernels():
+    if module is paged_cpu and not cpu.kernels():
         pytest.skip("this CPU has no kernels")
     monkeypatch.setattr(paged_attention, "_KEYS_AT_ONCE", 40)
     case = Case(SHAPES[shape], "cpu")

@@ -12,15 +12,15 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from nemo_rl.generation.backends.builtin import fast_paths
-from nemo_rl.generation.backends.builtin.forward import FusedForward, ModuleForward
+from nemo_rl.generation.engines.builtin import fast_paths
+from nemo_rl.generation.engines.builtin.forward import FusedForward, ModuleForward
 from nemo_rl.kernels import paged_attention, sampling
 from nemo_rl.kernels.cuda import layers
 from nemo_rl.kernels.cuda import paged_attention as cuda_attention
 from nemo_rl.kernels.cuda import sampling as cuda_sampling
 from nemo_rl.kernels.paged_attention import PAGE_SIZE
 from tests import tiny
-from tests.generation.backends.runners import generate, parts
+from tests.generation.engines.runners import generate, parts
 from tests.kernels.paged import SHAPES, Case, empty_cache
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

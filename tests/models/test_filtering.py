@@ -1,6 +1,6 @@
 import torch
 
-from nemo_rl.models import filtering
+from nemo_rl.kernels import filtering
 
 
 def test_top_p_gives_each_row_its_own_cutoff_when_rows_are_sorted_a_few_at_a_time(monkeypatch):

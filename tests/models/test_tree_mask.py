@@ -6,19 +6,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl.models.attention import tree_mask
-from nemo_rl.models.attention.blocks import Reach
-from nemo_rl.models.attention.row import Row, Tree
-from tests.models.test_attention import GROUPS
+from nemo_rl.kernels.attention import tree_mask
+from nemo_rl.kernels.attention.blocks import AttentionSpan
+from nemo_rl.training.packed_sequence import PackedSequence, PrefixTree
+from tests.kernels.test_attention import GROUPS
 from tests.training import oracle
 
 SIDE = 4
 
 
-def masks(reaches, positions, queries, keys, window):
+def masks(attention_spans, positions, queries, keys, window):
     """[queries, keys] what the mask's function allows, and the squares that are listed for each pass of the kernel."""
     with mock.patch.object(tree_mask, "BLOCK", SIDE):
-        mask = tree_mask.TreeMask(reaches, positions, queries, keys, window, torch.device("cpu"))
+        mask = tree_mask.TreeMask(attention_spans, positions, queries, keys, window, torch.device("cpu"))
         mask = mask.block_mask(len(queries), len(keys))
 
     def squares(name):
@@ -41,7 +41,9 @@ def assert_computes(expected, allowed, passes):
 @given(groups=GROUPS, window=st.none() | st.integers(1, 12), trunk=st.integers(0, 9), ring=st.booleans())
 def test_a_query_sees_the_keys_of_its_own_sample_and_no_others(groups, window, trunk, ring):
     groups = [(prompt + trunk, lengths) for prompt, lengths in groups]
-    row = Row.of(oracle.sample_batch(groups), [Tree(len(own), prompt, trunk) for prompt, own in groups], 4 * SIDE)
+    row = PackedSequence.of(
+        oracle.sample_batch(groups), [PrefixTree(len(own), prompt, trunk) for prompt, own in groups], 4 * SIDE
+    )
     length, real = len(row.token_ids), int(row.offsets.max()) + 1
     expected = torch.zeros(length, length, dtype=torch.bool)
     for offsets in [*row.offsets.split(row.lengths), torch.arange(real, length)]:
@@ -51,7 +53,7 @@ def test_a_query_sees_the_keys_of_its_own_sample_and_no_others(groups, window, t
     if ring:  # the first of two ranks, which has gathered both ranks' keys
         chunks = queries.chunk(4)
         queries, keys = torch.cat([chunks[0], chunks[3]]), torch.cat([chunks[at] for at in (0, 3, 1, 2)])
-    assert_computes(expected[queries][:, keys], *masks(row.reaches, row.positions, queries, keys, window))
+    assert_computes(expected[queries][:, keys], *masks(row.attention_spans, row.positions, queries, keys, window))
 
 
 @given(window=st.none() | st.integers(1, 12), layers=st.sampled_from(["always", "in windows"]))
@@ -60,13 +62,13 @@ def test_an_images_tokens_also_see_its_later_ones(window, layers):
     expected = torch.ones(24, 24, dtype=torch.bool).tril().triu(1 - (window or 24))
     if window or layers == "always":
         expected[3:17, 3:17] |= torch.ones(14, 14, dtype=torch.bool).triu()
-    reaches = [Reach(whole, whole), Reach(image, image, layers)]
-    assert_computes(expected, *masks(reaches, offsets, offsets, offsets, window))
+    attention_spans = [AttentionSpan(whole, whole), AttentionSpan(image, image, layers)]
+    assert_computes(expected, *masks(attention_spans, offsets, offsets, offsets, window))
 
 
 def test_other_samples_squares_are_skipped_and_a_shared_prompts_need_no_mask():
-    row = Row.of(oracle.sample_batch([(8, [8, 8])] * 2), [Tree(2, 8)] * 2)
+    row = PackedSequence.of(oracle.sample_batch([(8, [8, 8])] * 2), [PrefixTree(2, 8)] * 2)
     offsets = torch.arange(48)
-    _, [(partial, full), _] = masks(row.reaches, row.positions, offsets, offsets, None)
+    _, [(partial, full), _] = masks(row.attention_spans, row.positions, offsets, offsets, None)
     assert torch.equal(partial[::SIDE, ::SIDE], torch.eye(12, dtype=torch.bool))
     assert full[8:24, :8].all() and not full[16:24, 8:16].any() and not full[24:, :24].any()

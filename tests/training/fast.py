@@ -14,9 +14,10 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.nn.attention import flex_attention
 
-from nemo_rl.models import compiling
-from nemo_rl.training import fast_paths, fused_head
+from nemo_rl.kernels import compiling
+from nemo_rl.training import fast_paths
 from nemo_rl.training.backends.automodel import trials
+from nemo_rl.training.heads import fused
 
 
 def logits(raw, factor, softcap, temperature):
@@ -63,7 +64,7 @@ class OnCpu(ExitStack):
 
         for owner, name, value in [
             (fast_paths, "apply_on", lambda device: True),
-            (fused_head, "_kernels", lambda: SimpleNamespace(statistics=statistics, gradient_=gradient_)),
+            (fused, "_kernels", lambda: SimpleNamespace(statistics=statistics, gradient_=gradient_)),
             (flex_attention, "_validate_device", _any_device),
             (compiling, "keep_compiled_code", lambda: None),
             (

@@ -14,14 +14,15 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.kernels.attention import tree_mask
 from nemo_rl.kernels.compile_cache import keep_compiled_code
 from nemo_rl.metrics import values
-from nemo_rl.models import compiled_layers
-from nemo_rl.models.attention import tree_mask
 from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.interface import TokenLogprobs
-from nemo_rl.training import fused_head, memory
+from nemo_rl.training import memory_estimate
 from nemo_rl.training.backends.automodel import trials
+from nemo_rl.training.compiled import layers as compiled_layers
+from nemo_rl.training.heads import fused
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.training import fast, layouts, oracle, test_vision
@@ -175,7 +176,9 @@ def test_inductor_builds_the_layer_for_each_gpu(tiny_model, family, size, archit
 
     policy = oracle.policy_config(folder)
     arguments = policy, load_config(policy), 1, torch.bfloat16, 1
-    trained, inferred = (memory.estimate(*arguments, reference=False, on_gpus=True, gradient=g) for g in (True, False))
+    trained, inferred = (
+        memory_estimate.estimate(*arguments, reference=False, on_gpus=True, gradient=g) for g in (True, False)
+    )
     per_layer = (trained["activations"] - inferred["activations"]) / 2
     assert max(found["saved"]) <= per_layer < 1.5 * min(found["saved"])
 
@@ -212,7 +215,7 @@ class _FailsOnOneRank(fast.OnCpu):
     def __init__(self, rank):
         super().__init__()
         patch = self.enter_context(pytest.MonkeyPatch.context())
-        for module in (trials, fused_head):
+        for module in (trials, fused):
             patch.setattr(module, "proves_itself", lambda *_: rank.index == 0)
 
 
@@ -229,8 +232,8 @@ def test_a_fast_path_that_fails_on_one_rank_is_left_on_all(two_workers, tiny_mod
 
 
 def test_the_keys_turn_the_fast_paths_off(tiny_model, monkeypatch):
-    monkeypatch.setattr(fused_head, "token_logprobs", _raises)
-    monkeypatch.setattr(fused_head, "passes_trial", _raises)
+    monkeypatch.setattr(fused, "token_logprobs", _raises)
+    monkeypatch.setattr(fused, "passes_trial", _raises)
     with fast.OnCpu() as on_cpu:
         off = {"use_fused_linear_logprobs": False, "dtensor_cfg": {"use_flex_attention": False}}
         assert_parity(tiny_model(head_dim=16), **off)

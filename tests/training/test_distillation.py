@@ -10,14 +10,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl.algorithms.xtoken_off_policy_distillation import run_teachers
-from nemo_rl.cluster import wire
+from nemo_rl.cluster.actors import serialization
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.distillation import DistillationLossConfig
 from nemo_rl.config.schema.recipe import CrossTokenizerRecipe
 from nemo_rl.metrics import values
-from nemo_rl.objectives.distillation import DistillationLoss, Lessons, TopK
-from nemo_rl.run.preflight import preflight
+from nemo_rl.objectives.distillation import DistillationLoss, TeacherOutputs, TopK
+from nemo_rl.preflight.recipe import preflight
 from nemo_rl.training.trainer import build_trainer
 from tests import teaching, tiny
 from tests.cluster.two_nodes import two_nodes
@@ -68,7 +68,7 @@ def on_policy(folder, teacher, workers, layouts, configure=on_automodel, groups=
         oracle.sample_batch(groups),
         TopK(K, tiny.VOCABULARY, TEMPERATURE),
     )
-    lessons = Lessons(head, trainer.guest(theirs, frozen=True).hold(batch, head))
+    lessons = TeacherOutputs(head, trainer.colocate(theirs, frozen=True).infer_sharded(batch, head))
     batch.samples["lesson"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.arange(length) for length in batch.lengths])[:, None]
     return trainer, batch, lessons
@@ -105,7 +105,7 @@ def check_cross_tokenizer(folder, teachers, workers, layouts, tmp_path, samples=
         }
     )
     trainer, model = build_trainer(recipe.policy, workers), tiny.plain(folder)
-    frozen = [trainer.guest(config, frozen=True) for config in recipe.teacher_models.values()]
+    frozen = [trainer.colocate(config, frozen=True) for config in recipe.teacher_models.values()]
     for settings in (
         {"ce_loss_scale": 0.0},
         {"reverse_kl": True, "temperature": 1.7, "exact_token_match_only": True, "kl_loss_weight": 0.6},
@@ -145,12 +145,12 @@ class TestOnOneNode:
     def test_the_driver_carries_no_tensor_of_the_teachers_and_dropping_the_loss_frees_them(
         self, clusters, tiny_model, teachers, monkeypatch
     ):
-        workers, arrived, unpack = clusters(2), [], wire._tensor
+        workers, arrived, unpack = clusters(2), [], serialization._tensor
         references = ray._private.worker.global_worker.core_worker.get_all_reference_counts
-        monkeypatch.setattr(wire, "_tensor", lambda *parts: arrived.append(parts) or unpack(*parts))
+        monkeypatch.setattr(serialization, "_tensor", lambda *parts: arrived.append(parts) or unpack(*parts))
         config = oracle.policy_config(teachers[0], dtensor_cfg=LAYOUTS["CP 2 ring"][1])
         teacher, batch = build_trainer(config, workers, frozen=True), oracle.sample_batch()
-        parts = teacher.hold(batch, TopK(K, tiny.VOCABULARY))
+        parts = teacher.infer_sharded(batch, TopK(K, tiny.VOCABULARY))
         assert not arrived
         assert max(map(len, parts)) == 2  # each rank has kept its own tokens of a sample
         assert sum(len(part()["ids"]) for own in parts for part in own) == batch.mask.sum() and arrived
@@ -172,9 +172,9 @@ class TestOnOneNode:
                 return result
 
         trainer, batch, lessons = on_policy(tiny_model(), teachers[0], clusters(1), ["one worker"] * 2)
-        teacher = trainer.guest(oracle.policy_config(teachers[0], **SMALL), frozen=True)
+        teacher = trainer.colocate(oracle.policy_config(teachers[0], **SMALL), frozen=True)
         with Widest() as widest:
-            teacher.hold(batch, lessons.head)
+            teacher.infer_sharded(batch, lessons.head)
             trainer.backward(batch, DistillationLoss(DistillationLossConfig(zero_outside_topk=True), lessons))
         assert widest.rows == SMALL["logprob_chunk_size"]
 

@@ -15,8 +15,8 @@ from triton.compiler import ASTSource
 
 from nemo_rl.kernels.cuda import logprobs
 from nemo_rl.objectives.interface import TokenLogprobs
-from nemo_rl.training import fused_head
-from nemo_rl.training.heads import Vocabulary
+from nemo_rl.training.heads import fused
+from nemo_rl.training.heads.logprobs import Vocabulary
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -48,7 +48,7 @@ def test_the_kernels_give_the_values_and_gradients_of_whole_logits(size, chunk, 
     hidden, weight, bias = (x.requires_grad_() for x in inputs)
     targets = torch.tensor([0, 127, 128, size - 1, size // 2, 5], device=DEVICE)
     vocabulary, head = Vocabulary(size, factor, softcap, chunk), TokenLogprobs(temperature, entropy=True)
-    ours = torch.stack([*fused_head.token_logprobs(*inputs, targets, vocabulary, head).values()]).double()
+    ours = torch.stack([*fused.token_logprobs(*inputs, targets, vocabulary, head).values()]).double()
 
     logits = torch.nn.functional.linear(hidden, weight, bias).double() * factor
     dense = ((softcap * (logits / softcap).tanh() if softcap else logits) / temperature).log_softmax(1)
@@ -64,7 +64,7 @@ def test_the_kernels_give_the_values_and_gradients_of_whole_logits(size, chunk, 
 @on_device
 def test_the_kernels_pass_their_trial():
     for dtype in [torch.float32, torch.bfloat16][: 1 if INTERPRETED else 2]:  # the interpreter has no bf16
-        assert fused_head.passes_trial(Vocabulary(50, 0.5, 30.0), dtype, torch.device(DEVICE))
+        assert fused.passes_trial(Vocabulary(50, 0.5, 30.0), dtype, torch.device(DEVICE))
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
@@ -82,6 +82,4 @@ def test_a_kernel_compiles_for_each_gpu_within_its_shared_memory(name, architect
 
 def test_a_block_has_all_the_tokens_and_a_gibibyte_of_logits():
     hidden, weight = (torch.empty(rows, 2048, dtype=torch.bfloat16, device="meta") for rows in (16384, 151936))
-    assert [block.start for block in fused_head._blocks(hidden, weight, Vocabulary(151936))] == [
-        *range(0, 151936, 32768)
-    ]
+    assert [block.start for block in fused._blocks(hidden, weight, Vocabulary(151936))] == [*range(0, 151936, 32768)]

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from nemo_rl.models.filtering import cutoff
+from nemo_rl.kernels.filtering import cutoff
 from nemo_rl.objectives.interface import TokenLogprobs
-from nemo_rl.training import heads
-from nemo_rl.training.heads import Vocabulary, token_logprobs
+from nemo_rl.training.heads import logprobs
+from nemo_rl.training.heads.logprobs import Vocabulary, token_logprobs
 
 
 def logprobs_of(logits, target, softcap=None, **head):
@@ -70,9 +70,9 @@ def test_top_p_is_right_whether_few_or_most_of_a_large_vocabulary_are_kept(sprea
 
 
 def test_one_chunk_of_logits_is_all_that_lives_until_the_backward_pass(monkeypatch):
-    made, logits_of = weakref.WeakValueDictionary(), heads.logits_of
+    made, logits_of = weakref.WeakValueDictionary(), logprobs.logits_of
     numbers = itertools.count()
-    monkeypatch.setattr(heads, "logits_of", lambda *a: made.setdefault(next(numbers), logits_of(*a)))
+    monkeypatch.setattr(logprobs, "logits_of", lambda *a: made.setdefault(next(numbers), logits_of(*a)))
     hidden, weight = torch.randn(64, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
     targets, vocabulary = torch.zeros(64, dtype=torch.long), Vocabulary(500, chunk_tokens=24)
     total = token_logprobs(hidden, weight, None, targets, vocabulary, TokenLogprobs())["logprobs"].sum()

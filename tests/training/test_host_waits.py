@@ -12,13 +12,13 @@ from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.schema.distillation import CrossTokenizerLossConfig, DistillationLossConfig
 from nemo_rl.config.schema.grpo import PolicyLossConfig
 from nemo_rl.config.schema.ppo import ValueLossConfig
-from nemo_rl.models.attention import flex
-from nemo_rl.objectives.distillation import CrossTokenizerLoss, DistillationLoss, Lessons, TopK
+from nemo_rl.objectives.distillation import CrossTokenizerLoss, DistillationLoss, TeacherOutputs, TopK
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.process import ProcessLoss
 from nemo_rl.objectives.value import ValueLoss
 from nemo_rl.training import worker
+from nemo_rl.training.compiled import flex_attention
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.training import fast, oracle
@@ -69,7 +69,7 @@ def task(name, folder):
     classes = torch.arange(tiny.VOCABULARY) // 2 if name == "cross-tokenizer" else None
     head = TopK(4, tiny.VOCABULARY, classes=classes)
     teacher = build_trainer(oracle.policy_config(folder), LocalGroup("cpu"), frozen=True)
-    lessons = Lessons(head, teacher.hold(batch, head), classes)
+    lessons = TeacherOutputs(head, teacher.infer_sharded(batch, head), classes)
     batch.samples["lesson"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.arange(length) for length in batch.lengths])[:, None]
     if classes is None:
@@ -89,7 +89,9 @@ def on_meta(folder, monkeypatch, *, fast_paths=True, **settings):
         vars(module).update({"sparse": False} if isinstance(module, torch.nn.Embedding) else {})
     monkeypatch.setattr(own, "clear_gradients", lambda: None, raising=False)
     monkeypatch.setattr(own, "finish_gradients", lambda: None, raising=False)
-    monkeypatch.setattr(flex, "run_compiled", lambda _, __, query, key, value: query + key.sum() + value.sum())
+    monkeypatch.setattr(
+        flex_attention, "run_compiled", lambda _, __, query, key, value: query + key.sum() + value.sum()
+    )
     return trainer
 
 

@@ -18,10 +18,10 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
-from nemo_rl.models.parallel import tensor
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.supervised import NLLLoss
+from nemo_rl.parallel import tensor
 from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny

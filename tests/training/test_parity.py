@@ -6,9 +6,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import UserError
+from nemo_rl.kernels.attention import blocks
 from nemo_rl.metrics import values
 from nemo_rl.models import quirks
-from nemo_rl.models.attention import blocks
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.training.trainer import build_trainer

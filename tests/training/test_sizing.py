@@ -96,7 +96,7 @@ def test_room_is_left_for_what_each_model_on_the_device_has_yet_to_allocate(tiny
     at_first = room()
     trainer.train(oracle.sample_batch(), NLLLoss())  # one CPU worker then holds gradients and AdamW's two moments
     assert (stepped := room()) - at_first == pytest.approx(3 * weights, rel=0.01)
-    value = trainer.guest(oracle.policy_config(tiny_model()))
+    value = trainer.colocate(oracle.policy_config(tiny_model()))
     assert stepped - room() == pytest.approx(3 * weights, rel=0.01)
     del value
     reference = trainer.reference()

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import UserError
+from nemo_rl.kernels import cpu, matmul
 from nemo_rl.metrics import values
-from nemo_rl.models import native, products
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.training import optimizer
@@ -113,12 +113,12 @@ def test_a_pairs_two_samples_stay_apart_in_a_recurrent_model(tiny_model, family)
 
 
 def test_large_products_run_on_our_kernel_and_give_the_same_gradients(tiny_model, monkeypatch):
-    if not native.kernels():
+    if not cpu.kernels():
         pytest.skip("needs AVX2 and a C compiler")
     for name, value in {"SMALLEST_WEIGHT": 1, "ALL_SHAPES": True, "FEW_ROWS": ()}.items():
-        monkeypatch.setattr(products, name, value)
-    shapes, kernel = set(), products._multiply
-    monkeypatch.setattr(products, "_multiply", lambda *a, **k: shapes.add(a[1].shape) or kernel(*a, **k))
+        monkeypatch.setattr(matmul, name, value)
+    shapes, kernel = set(), matmul._multiply
+    monkeypatch.setattr(matmul, "_multiply", lambda *a, **k: shapes.add(a[1].shape) or kernel(*a, **k))
     model, batch = tiny.plain(tiny_model("qwen2")), oracle.sample_batch()
     trainer = trainer_of(tiny_model("qwen2"), dtensor_cfg={"activation_checkpointing": True})
     trainer.backward(batch, NLLLoss())

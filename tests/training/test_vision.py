@@ -12,8 +12,8 @@ from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.data.chat.tokenizer import load_tokenizer
 from nemo_rl.data.loading import load_data
-from nemo_rl.data.tokenizer import load_tokenizer
 from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.generation.registry import build_generator
@@ -21,8 +21,8 @@ from nemo_rl.metrics import values
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.rollouts.rollout import batch_of_groups
-from nemo_rl.training.layout import Layout, problems
-from nemo_rl.training.packing import Budget, plan
+from nemo_rl.training.layout import ParallelDims, problems
+from nemo_rl.training.packing import MicroBatchBudget, plan
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny_vision
 from tests.tiny_vision import picture
@@ -83,7 +83,9 @@ def assert_parity(family, folder, workers, tmp_path, cfg, trained=lambda name: T
             assert oracle.worst_error({name: ours.pop(name)}, {name: theirs.pop(name)})[0] < 1e-4
         error, name = oracle.worst_error(ours, theirs)
         assert error < layouts.TOLERANCE, name
-    replicas = plan(batch, batch.units(), Layout.of(policy, workers.size).dp, Budget.of(policy, gradient=True), True)
+    replicas = plan(
+        batch, batch.units(), ParallelDims.of(policy, workers.size).dp, MicroBatchBudget.of(policy, gradient=True), True
+    )
     [micro] = [micro for own in replicas for micro in own if micro.batch.images]  # so a second replica has none
     # Under CP 2, the first rank holds the row's first quarter.
     assert len(micro.batch) == 1 and micro.batch.images[0][0].places[-1] < len(micro.batch.mask) // 4

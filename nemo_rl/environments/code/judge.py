@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.data.tasks import Assertions, CodeTests
+from nemo_rl.data.formats.tasks import Assertions, CodeTests
 from nemo_rl.environments.code import harness
 
 TOLERANCE = 1e-6
@@ -22,7 +22,7 @@ _DECIMAL = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
-class Case:
+class ProgramTest:
     """One test, as a program to run in the sandbox, its standard input, and a check of its output."""
 
     program: str
@@ -51,7 +51,7 @@ def solution_of(reply: str) -> str:
     return blocks.get("python") or blocks.get("") or ("" if "```" in reply else reply)
 
 
-def cases(solution: str, tests: CodeTests) -> Iterator[Case]:
+def cases(solution: str, tests: CodeTests) -> Iterator[ProgramTest]:
     """Yield a program for each test, whether that is an assertion, a function call or a run on standard input."""
     if isinstance(tests, Assertions):
         for test in tests.conditions:
@@ -69,7 +69,7 @@ def cases(solution: str, tests: CodeTests) -> Iterator[Case]:
         source = f"compile({_as_script(solution)!r}, 'main.py', 'exec')"
         script = f"__import__('sys').setrecursionlimit({harness.RECURSION_LIMIT}); exec({source})"
         for given, expected in zip(tests.inputs, tests.outputs, strict=True):
-            yield Case(script, _text(given), functools.partial(_same_words, _text(expected)))
+            yield ProgramTest(script, _text(given), functools.partial(_same_words, _text(expected)))
 
 
 class _ReturnsToExits(ast.NodeTransformer):
@@ -111,7 +111,7 @@ def _split(test: ast.expr) -> tuple[str, Any]:
     return f"{token!r} if ({ast.unparse(test)}) else None", token
 
 
-def _call(solution: str, setup: str, expression: str, expected: Any, same: Callable[[Any, Any], bool]) -> Case:
+def _call(solution: str, setup: str, expression: str, expected: Any, same: Callable[[Any, Any], bool]) -> ProgramTest:
     """Build a test that evaluates `expression` in the sandbox, and compares its value with `expected` by `same`."""
 
     def accepts(stdout: str) -> bool:
@@ -124,7 +124,7 @@ def _call(solution: str, setup: str, expression: str, expected: Any, same: Calla
         except (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, RecursionError):
             return False
 
-    return Case(f"{_HARNESS}\nevaluate({solution!r}, {setup!r}, {expression!r})\n", "", accepts)
+    return ProgramTest(f"{_HARNESS}\nevaluate({solution!r}, {setup!r}, {expression!r})\n", "", accepts)
 
 
 def _same_or_wrapped(value: Any, expected: list[Any]) -> bool:

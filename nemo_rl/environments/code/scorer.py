@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nemo_rl.config.schema.env import ScorerConfig
-from nemo_rl.data.tasks import CodeTests, code_tests
+from nemo_rl.data.formats.tasks import CodeTests, code_tests
 from nemo_rl.environments.code.judge import cases, solution_of
 from nemo_rl.environments.interface import Episode
 from nemo_rl.environments.per_reply import PerReplyScorer
-from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, Pool, ScoringFailure
+from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, ScorerPool, ScoringFailure
 from nemo_rl.environments.sandboxes import registry as sandboxes
 from nemo_rl.environments.sandboxes.interface import SandboxError
 from nemo_rl.errors import RunError
@@ -33,7 +33,7 @@ class CodeScorer(PerReplyScorer):
         if config.sandbox.backend == "none":
             logger.warning("%s.sandbox.backend=none: a model's code can reach this user's files and network", key)
         seconds = config.timeout_seconds or _TEST_SECONDS
-        pool = Pool(
+        pool = ScorerPool(
             key,
             functools.partial(_load, key, config, seconds),
             config.num_workers or 8,

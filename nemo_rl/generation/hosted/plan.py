@@ -6,19 +6,19 @@ from typing import Any, Literal
 
 from transformers import PreTrainedConfig
 
-from nemo_rl.cluster.placement import Pool
+from nemo_rl.cluster.placement import ResourcePool
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import quirks
 
 
 @dataclass(frozen=True)
-class Setting:
+class EngineContext:
     """The input of a back end's `plan` function: the recipe, the model's config, the device type and the workers."""
 
     policy: PolicyConfig
     config: PreTrainedConfig | None
     device: str
-    pool: Pool
+    pool: ResourcePool
 
     def load_format(self, asked: str | None) -> str:
         """The engine's `load_format`. It is `dummy` where possible, since a refit comes before the first sample."""
@@ -26,7 +26,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Plan:
+class EnginePlan:
     """How to run a back end's engine for a recipe, and what that engine supports.
 
     Attributes:
@@ -61,7 +61,7 @@ class Plan:
     problems: list[str] = field(default_factory=list)
 
 
-def layout_problems(setting: Setting, keys: str, size: int, tp_key: str, tp: int) -> Iterator[str]:
+def layout_problems(setting: EngineContext, keys: str, size: int, tp_key: str, tp: int) -> Iterator[str]:
     """Check that replicas of `size` workers fit the nodes, and that `tp` divides the attention heads.
 
     For messages, `keys` names the recipe keys whose product is `size`, and `tp_key` names the one that holds `tp`.
@@ -81,7 +81,7 @@ def layout_problems(setting: Setting, keys: str, size: int, tp_key: str, tp: int
         yield f"policy.generation.{tp_key}={tp} does not divide the model's {heads} attention heads; use a divisor"
 
 
-def half_precision_problems(setting: Setting, title: str, precision: str | None) -> Iterator[str]:
+def half_precision_problems(setting: EngineContext, title: str, precision: str | None) -> Iterator[str]:
     """Refuse float32 on a GPU, for a back end whose kernels have only half precision."""
     if setting.device == "cuda" and (precision or setting.policy.precision) == "float32":
         yield f"{title}'s kernels do not compute in float32; override with policy.generation.backend=vllm"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl.cluster.packed import Contents
+from nemo_rl.cluster.packed import BufferLayout
 
 _HEADER = 256
 """The size of the shared file's header, whose first byte the reader sets when done. On a CPU, the tensors follow."""
@@ -19,7 +19,7 @@ _HEADER = 256
 class BufferRef:
     """Tells another process how to open one worker's `StagingBuffer`."""
 
-    contents: Contents
+    contents: BufferLayout
     path: str
     cuda_handle: tuple[Any, ...] | None
 
@@ -58,7 +58,7 @@ class StagingBuffer:
     """A worker's copy of a bucket. Its shared memory is anonymous, so it needs no room in /dev/shm and cannot leak."""
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
-        contents, cuda = Contents.of(tensors), device.type == "cuda"
+        contents, cuda = BufferLayout.of(tensors), device.type == "cuda"
         self._file = os.fdopen(os.memfd_create("nemo_rl refit"), "r+b")
         self._file.truncate(_HEADER + (0 if cuda else contents.nbytes))
         self._shared = torch.frombuffer(mmap.mmap(self._file.fileno(), 0), dtype=torch.uint8)

@@ -22,10 +22,10 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Job, Launch, Output, Picture
-from nemo_rl.generation.hosted.plan import Plan
+from nemo_rl.generation.hosted.plan import EnginePlan
 from nemo_rl.generation.hosted.process import EngineProcess
 from nemo_rl.generation.hosted.staging import Staged, StagingBuffer
-from nemo_rl.generation.interface import Ticket
+from nemo_rl.generation.interface import QueuedRequest
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.generation.worker import GenerationWorker, PartialCompletion, Results
 from nemo_rl.models import files
@@ -33,7 +33,7 @@ from nemo_rl.models.loading import compute_dtype, load_config, model_folder
 
 
 @dataclass(frozen=True)
-class Hosting:
+class HostingConfig:
     """What every generation worker needs in order to start its engine.
 
     Attributes:
@@ -43,7 +43,7 @@ class Hosting:
         recompute: whether unfinished samples are prefilled again after a refit, instead of keeping their KV cache.
     """
 
-    plan: Plan
+    plan: EnginePlan
     venv: Venv | None
     policy: PolicyConfig
     config: PreTrainedConfig
@@ -53,14 +53,14 @@ class Hosting:
     recompute: bool
 
 
-class HostWorker(GenerationWorker):
+class HostedEngineWorker(GenerationWorker):
     """A `GenerationWorker` that forwards its calls to an `EngineProcess`.
 
     A replica is the `plan.size` consecutive workers that make up one engine. Each of them stages the weights for its
     own device, but `plan.processes` decides which of them start a process and send it calls.
     """
 
-    def __init__(self, rank: Rank, hosting: Hosting, stop: StopRule) -> None:
+    def __init__(self, rank: Rank, hosting: HostingConfig, stop: StopRule) -> None:
         super().__init__(rank, hosting.policy, hosting.config, stop)
         self._hosting, self.title = hosting, hosting.plan.title
         self._replica_rank = rank.index % hosting.plan.size
@@ -154,7 +154,7 @@ class HostWorker(GenerationWorker):
         if self._process:
             self._process.close()
 
-    def advance(self, tickets: Sequence[Ticket], to_the_end: bool) -> Results:
+    def advance(self, tickets: Sequence[QueuedRequest], to_the_end: bool) -> Results:
         return super().advance(tickets, to_the_end) if self._sends_calls else {}
 
     def _exchange(self, jobs: list[Job], aborted: list[int], step: bool) -> list[Output]:
@@ -174,7 +174,7 @@ class HostWorker(GenerationWorker):
         return Picture(hashlib.sha256(image.file).hexdigest(), image.places, pixels)
 
 
-def start_engine(hosting: Hosting, launch: Launch, variables: dict[str, str]) -> EngineProcess:
+def start_engine(hosting: HostingConfig, launch: Launch, variables: dict[str, str]) -> EngineProcess:
     """Build the engine's environment if needed, start its process, and wait until the engine has been created."""
     plan = hosting.plan
     process = EngineProcess(plan.title, ensure(hosting.venv) if hosting.venv else None, variables)
@@ -183,7 +183,7 @@ def start_engine(hosting: Hosting, launch: Launch, variables: dict[str, str]) ->
     return process
 
 
-def _overrides(hosting: Hosting) -> dict[str, Any]:
+def _overrides(hosting: HostingConfig) -> dict[str, Any]:
     """The fields of the model's config that `policy.hf_config_overrides` has changed, with their new values."""
     if not hosting.policy.hf_config_overrides:
         return {}

@@ -17,7 +17,7 @@ from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
-from tests.run.checkpoints.runs import TinyRun
+from tests.checkpoints.runs import TinyRun
 from tests.training import megatron, oracle
 from tests.training.backends import probes
 from tests.training.megatron import Case

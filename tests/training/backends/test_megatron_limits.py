@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from nemo_rl.cluster import wire
+from nemo_rl.cluster.actors import serialization
 from nemo_rl.models.loading import load_config
-from nemo_rl.training import layout, memory
+from nemo_rl.training import layout, memory_estimate
 from nemo_rl.training.trainer import training_extra
 from tests.training import oracle
 from tests.training.megatron import PP, SP, TP
@@ -88,7 +88,7 @@ def test_a_trainer_that_is_no_back_end_is_refused(name, message):
 def test_the_memory_estimate_shards_only_the_optimizers_share(tiny_model):
     policy = policy_of(tiny_model(), {})
     config, count = load_config(policy), sum(p.numel() for p in oracle.tiny.plain(tiny_model()).parameters())
-    parts = memory.estimate(policy, config, 4, torch.bfloat16, 64, reference=True)
+    parts = memory_estimate.estimate(policy, config, 4, torch.bfloat16, 64, reference=True)
     per_weight = {"weights": 2, "reference model": 2, "gradients": 4, "master weights": 1, "optimizer state": 2}
     assert {name: parts[name] / count for name in per_weight} == pytest.approx(per_weight, rel=1e-3)
 
@@ -96,4 +96,4 @@ def test_the_memory_estimate_shards_only_the_optimizers_share(tiny_model):
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_moe"])
 def test_a_config_crosses_to_another_environment_as_its_values(tiny_model, family):
     config = load_config(oracle.policy_config(tiny_model(family)))
-    assert wire.unpack(wire.pack(config)).to_dict() == config.to_dict()
+    assert serialization.unpack(serialization.pack(config)).to_dict() == config.to_dict()

@@ -25,22 +25,22 @@ from nemo_rl import env_vars, plugins
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks, vision
-from nemo_rl.models.compiled_layers import hook_layer
 from nemo_rl.models.hook import hook_recurrent_layers
 from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers, skeleton
-from nemo_rl.models.parallel import experts
-from nemo_rl.models.parallel.local import fill
-from nemo_rl.models.parallel.tensor import apply_tensor_parallel
+from nemo_rl.parallel import experts
+from nemo_rl.parallel.dtensor import fill
+from nemo_rl.parallel.tensor import apply_tensor_parallel
 from nemo_rl.training import fast_paths
 from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
-from nemo_rl.training.backends.automodel.part import Part
-from nemo_rl.training.initial import InitialWeights
+from nemo_rl.training.backends.automodel.part import ModelPart
+from nemo_rl.training.compiled.layers import hook_layer
 from nemo_rl.training.spec import ModelSpec
+from nemo_rl.training.state.initial import InitialWeights
 
 logger = logging.getLogger(__name__)
 
 
-def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> Part:
+def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> ModelPart:
     """Apply PP, TP, EP and FSDP2 to the model that `spec` describes, and load this rank's shards of its weights."""
     policy, cfg = spec.policy, spec.policy.dtensor_cfg
     dtype = compute_dtype(policy.precision, device)
@@ -81,7 +81,7 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> Part:
         _shard(model, mesh, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False), offload)
     _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
 
-    part = Part(model, head if mesh.last_stage else None, files.stored_tensors(model), tied if mirrored else None)
+    part = ModelPart(model, head if mesh.last_stage else None, files.stored_tensors(model), tied if mirrored else None)
     for name, full in InitialWeights(spec).read(part.tensors):
         fill(part.tensors[name], full)
     return part

@@ -12,30 +12,30 @@ from torch.distributed.tensor import DTensor, Shard
 
 from nemo_rl.batch import Batch, to_device
 from nemo_rl.errors import UserError
+from nemo_rl.kernels.attention.spec import AttentionSpec
+from nemo_rl.kernels.attention.tree_mask import BLOCK
 from nemo_rl.models import quirks
-from nemo_rl.models.attention.flex import SHORTEST, FlexAttender
-from nemo_rl.models.attention.row import Row, RowAttender
-from nemo_rl.models.attention.tree_mask import BLOCK
-from nemo_rl.models.hook import AttentionSpec
 from nemo_rl.models.loading import decoder
-from nemo_rl.models.parallel.local import local
-from nemo_rl.models.vision import Scene
+from nemo_rl.models.vision import ImageInputs
 from nemo_rl.objectives.interface import Head
-from nemo_rl.training.backends.automodel.part import Part
-from nemo_rl.training.forward import Forward, Pass
-from nemo_rl.training.mesh import Mesh
+from nemo_rl.parallel.dtensor import local
+from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.training.backends.automodel.part import ModelPart
+from nemo_rl.training.compiled.flex_attention import SHORTEST, FlexAttender
+from nemo_rl.training.forward import DeviceMicroBatch, Forward
+from nemo_rl.training.packed_sequence import PackedAttender, PackedSequence
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec
 
 
 class AutomodelForward(Forward):
-    """Runs a `Part` on ids and positions that Automodel's `ContextParallelSharder` has sharded."""
+    """Runs a `ModelPart` on ids and positions that Automodel's `ContextParallelSharder` has sharded."""
 
-    def __init__(self, part: Part, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
+    def __init__(self, part: ModelPart, spec: ModelSpec, mesh: Mesh, device: torch.device) -> None:
         super().__init__(spec, mesh, device)
         self._part, self._decoder = part, decoder(part.model)
         self._config = spec.config
-        self._flat = quirks.takes_flat_rows(spec.config)
+        self._flat = quirks.supports_packing(spec.config)
         self.flex = False
         """Whether attention runs in flex attention."""
         self.compiled: Mapping[nn.Module, AttentionSpec] = {}
@@ -45,11 +45,11 @@ class AutomodelForward(Forward):
             module.gathered = MethodType(lambda _, function, *inputs: function(*inputs), module)
             register_fsdp_forward_method(module, "gathered")
 
-    def __call__(self, work: Pass, head: Head, received: Tensor | None) -> dict[str, Tensor]:
+    def __call__(self, work: DeviceMicroBatch, head: Head, received: Tensor | None) -> dict[str, Tensor]:
         run = super().__call__
         return self._part.model.gathered(lambda received: run(work, head, received), received)
 
-    def attender(self, micro: MicroBatch) -> RowAttender:
+    def attender(self, micro: MicroBatch) -> PackedAttender:
         if not self.flex:
             return super().attender(micro)
         attender = self.padded_attender(FlexAttender, micro)
@@ -60,10 +60,10 @@ class AutomodelForward(Forward):
         """Pack a micro-batch with flex attention's padding. Under CP, no block straddles two chunks of a rank."""
         cp = self.mesh.cp
         multiple = math.lcm(self.mesh.row_multiple, 2 * cp.size() * BLOCK if cp else BLOCK)
-        row = Row.of(micro.batch, micro.trees, multiple, -(-SHORTEST // multiple) * multiple)
+        row = PackedSequence.of(micro.batch, micro.trees, multiple, -(-SHORTEST // multiple) * multiple)
         return kind(row, self.mesh.shards(len(row.token_ids)), self.device, cp, self._ulysses)
 
-    def decode(self, work: Pass, received: Tensor | None) -> Tensor:
+    def decode(self, work: DeviceMicroBatch, received: Tensor | None) -> Tensor:
         if work.batch.images and not quirks.takes_images(self._config):
             raise UserError("a batch has images, but one of the run's models was built for text; set its is_vlm=true")
         if not self._flat:
@@ -75,9 +75,11 @@ class AutomodelForward(Forward):
         inputs |= {"input_ids": ids[None]} if received is None else {"inputs_embeds": received}
         if quirks.takes_images(self._config):
             samples = zip(work.batch.images, row.offsets.split(row.lengths), strict=False)
-            scene = Scene(row.token_ids, samples, work.attender.local_token_indices, self.offsets(work.attender))
-            work.attender.extend(scene.ahead(self._config))
-            inputs |= {"scene": scene} if received is None else scene.positions
+            image_inputs = ImageInputs(
+                row.token_ids, samples, work.attender.local_token_indices, self.offsets(work.attender)
+            )
+            work.attender.extend(image_inputs.ahead(self._config))
+            inputs |= {"image_inputs": image_inputs} if received is None else image_inputs.positions
         return self._decoder(**inputs, attender=work.attender, use_cache=False)[0]
 
     def _decode_padded(self, batch: Batch) -> Tensor:

@@ -8,10 +8,10 @@ from nemo_automodel.components.distributed.tp_replicas import synchronize_tp_rep
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from nemo_rl.models.parallel.collectives import start_transfers
-from nemo_rl.models.parallel.local import fill, local
+from nemo_rl.parallel.collectives import start_transfers
+from nemo_rl.parallel.dtensor import fill, local
 from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
-from nemo_rl.training.backends.automodel.part import Part
+from nemo_rl.training.backends.automodel.part import ModelPart
 
 
 def full_tensor(tensor: Tensor, device: torch.device) -> Tensor:
@@ -25,7 +25,7 @@ def _gradients(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def finish_gradients(part: Part, mesh: AutomodelMesh, device: torch.device) -> None:
+def finish_gradients(part: ModelPart, mesh: AutomodelMesh, device: torch.device) -> None:
     """Complete what FSDP leaves out: sum over TP replicas, rescale the experts, and sum tied embeddings.
 
     Call it once for each optimizer step. A second call would count the partial gradients twice.
@@ -60,7 +60,7 @@ def _sum_tied(gradients: list[Tensor], mesh: AutomodelMesh, device: torch.device
 
 
 @torch.no_grad()
-def clip_gradients(part: Part, mesh: AutomodelMesh, device: torch.device, max_norm: float | None) -> float:
+def clip_gradients(part: ModelPart, mesh: AutomodelMesh, device: torch.device, max_norm: float | None) -> float:
     """Scale the gradient down to `max_norm`, and return its norm before clipping, which is the same on every rank."""
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for gradient in _gradients(part.own).values():

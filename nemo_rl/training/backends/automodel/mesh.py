@@ -10,7 +10,7 @@ from torch.distributed import group
 from torch.distributed.device_mesh import DeviceMesh
 
 from nemo_rl.config.schema.policy import DTensorConfig
-from nemo_rl.training.mesh import Mesh
+from nemo_rl.parallel.mesh import Mesh
 
 
 @cache

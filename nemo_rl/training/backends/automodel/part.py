@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """A model after it has been split into pipeline stages and sharded.
 
     Attributes:

@@ -7,9 +7,9 @@ import torch
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
-from nemo_rl.models.attention.row import Tree
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.training.forward import Forward
+from nemo_rl.training.packed_sequence import PrefixTree
 from nemo_rl.training.packing import MicroBatch
 
 TESTED = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "gemma2", "gemma3_text", "gemma4_text"}
@@ -25,7 +25,7 @@ def probe(model: Any, forward: Forward) -> None:
         return
     ids = torch.randint(10, 100, (2, 12), generator=torch.Generator().manual_seed(0))
     batch = Batch.from_lists(ids.tolist(), [[False] + [True] * 11] * 2)
-    work = forward.prepare(MicroBatch(batch, [Tree(1, 0), Tree(1, 0)], [0, 1]))
+    work = forward.prepare(MicroBatch(batch, [PrefixTree(1, 0), PrefixTree(1, 0)], [0, 1]))
     ours = forward(work, TokenLogprobs(), None)["logprobs"].view(2, 12)[:, 1:]
 
     config = quirks.text_config(model.config)

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from nemo_rl.models.parallel.local import local
-from nemo_rl.training import shards
-from nemo_rl.training.backends.automodel.part import Part
-from nemo_rl.training.mesh import Mesh
-from nemo_rl.training.saving import Snapshot, read_scalars
+from nemo_rl.parallel.dtensor import local
+from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.training.backends.automodel.part import ModelPart
+from nemo_rl.training.state import shards
+from nemo_rl.training.state.saving import Snapshot, read_scalars
 
 _GROUP = "param_group"
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
@@ -49,7 +49,7 @@ def _writes(tensor: Tensor, mesh: Mesh) -> bool:
     return not copy_within and not copy_across and local(tensor).numel() > 0
 
 
-def snapshot(part: Part, optimizer: Optimizer, mesh: Mesh, adapters_only: bool) -> Snapshot:
+def snapshot(part: ModelPart, optimizer: Optimizer, mesh: Mesh, adapters_only: bool) -> Snapshot:
     """Copy this rank's shards of the weights and the optimizer state to host memory. Nothing is gathered."""
     large, scalars = _split_state(part.own, optimizer)
     weights, state = (
@@ -60,7 +60,7 @@ def snapshot(part: Part, optimizer: Optimizer, mesh: Mesh, adapters_only: bool) 
 
 
 @torch.no_grad()
-def load(part: Part, optimizer: Optimizer, folder: Path, adapters_only: bool) -> None:
+def load(part: ModelPart, optimizer: Optimizer, folder: Path, adapters_only: bool) -> None:
     """Read this rank's shards of the weights and the optimizer state from a checkpoint of any layout."""
     scalars = read_scalars(folder)
     mirror = {part.tied[0]: part.tensors[part.tied[1]]} if part.tied and part.tied[1] in part.tensors else {}

@@ -15,16 +15,17 @@ from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
 from nemo_rl.cluster import progress
+from nemo_rl.kernels.attention.spec import AttentionSpec
 from nemo_rl.kernels.proof import TOLERANCE, proves_itself
-from nemo_rl.models import compiled_layers, lora, quirks
-from nemo_rl.models.attention.flex import SMALLEST_HEAD, FlexAttender
-from nemo_rl.models.attention.row import RowAttender, Tree
-from nemo_rl.models.hook import AttentionSpec
-from nemo_rl.models.parallel.local import local
+from nemo_rl.models import lora, quirks
 from nemo_rl.objectives.interface import TokenLogprobs, Values
+from nemo_rl.parallel.dtensor import local
 from nemo_rl.training.backends.automodel.forward import AutomodelForward
+from nemo_rl.training.compiled import layers
+from nemo_rl.training.compiled.flex_attention import SMALLEST_HEAD, FlexAttender
 from nemo_rl.training.fast_paths import all_agree
-from nemo_rl.training.forward import Pass
+from nemo_rl.training.forward import DeviceMicroBatch
+from nemo_rl.training.packed_sequence import PackedAttender, PrefixTree
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec
 
@@ -61,7 +62,7 @@ def choose_fast_paths(forward: AutomodelForward, spec: ModelSpec) -> None:
 
 
 def _against_flex(spec: ModelSpec) -> str | None:
-    if not quirks.takes_flat_rows(spec.config):
+    if not quirks.supports_packing(spec.config):
         return "it needs its own attention"
     size = quirks.setting(spec.config, "head_dim")
     if (size or quirks.setting(spec.config, "hidden_size") // quirks.heads(spec.config)[0]) < SMALLEST_HEAD:
@@ -82,10 +83,10 @@ def _run[T: "_Trial"](kind: type[T], forward: AutomodelForward, spec: ModelSpec)
     """Run a trial on a made-up micro-batch, and return it if every rank has passed."""
     lengths = [_PROMPT + length for length in _COMPLETIONS] * _GROUPS
     batch = Batch.from_lists([[0] * length for length in lengths], [[False] * length for length in lengths])
-    micro = MicroBatch(batch, [Tree(len(_COMPLETIONS), _PROMPT)] * _GROUPS, [])
+    micro = MicroBatch(batch, [PrefixTree(len(_COMPLETIONS), _PROMPT)] * _GROUPS, [])
     trial = forward.padded_attender(kind, micro)
     trial.begin(forward, spec)
-    work = Pass(batch.to(forward.device), trial, batch)
+    work = DeviceMicroBatch(batch.to(forward.device), trial, batch)
     with torch.no_grad():
         received = forward.boundary(work).zero_() if forward.mesh.stage else None
         forward(work, Values() if spec.scalar_head else TokenLogprobs(), received)
@@ -93,7 +94,7 @@ def _run[T: "_Trial"](kind: type[T], forward: AutomodelForward, spec: ModelSpec)
 
 
 class _Trial(FlexAttender):
-    """The attender of a trial's forward pass. It compares `FlexAttender`'s methods with `RowAttender`'s plain ones."""
+    """The attender of a trial's forward pass. It compares `FlexAttender`'s methods with `PackedAttender`'s."""
 
     def begin(self, forward: AutomodelForward, spec: ModelSpec) -> None:
         self._forward, self._spec, self.passed = forward, spec, True
@@ -137,13 +138,13 @@ class _AttentionTrial(_Trial):
         def results() -> _Pairs:
             for gradient in self._gradients:
                 inputs = [self._random(x).requires_grad_(gradient) for x in (query, key, value)]
-                runs = [partial(kind.attend, self, *inputs, spec) for kind in (FlexAttender, RowAttender)]
+                runs = [partial(kind.attend, self, *inputs, spec) for kind in (FlexAttender, PackedAttender)]
                 with torch.set_grad_enabled(gradient):
                     pairs = list(self._compare([*runs], inputs))
                 yield from pairs
 
         self._prove("the trainer's flex attention", "use_flex_attention", results)
-        return RowAttender.attend(self, query, key, value, spec)
+        return PackedAttender.attend(self, query, key, value, spec)
 
     def run_layer(self, layer: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return eager(*args, **kwargs)
@@ -159,12 +160,12 @@ class _LayerTrial(_Trial):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         self._specs.add(spec)
-        return RowAttender.attend(self, query, key, value, spec)
+        return PackedAttender.attend(self, query, key, value, spec)
 
     def run_layer(self, layer: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._specs.clear()
         output = eager(*args, **kwargs)
-        if obstacle := compiled_layers.obstacle(layer):
+        if obstacle := layers.obstacle(layer):
             self.obstacles.add(obstacle)
         elif len(self._specs) != 1 or not args:
             self.obstacles.add("a layer does not take its states first and attend once")

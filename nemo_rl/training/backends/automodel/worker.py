@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.cluster.interface import Rank
+from nemo_rl.kernels.cpu import reuse_memory
 from nemo_rl.models import quirks
-from nemo_rl.models.lean import narrow_frozen_mlps
+from nemo_rl.models.fused_layers import narrow_frozen_mlps
 from nemo_rl.models.loading import decoder_blocks
-from nemo_rl.models.native import reuse_memory
 from nemo_rl.objectives.interface import Head
 from nemo_rl.training import fast_paths
 from nemo_rl.training.backends.automodel import gradients, state
@@ -22,15 +22,15 @@ from nemo_rl.training.backends.automodel.probe import probe
 from nemo_rl.training.backends.automodel.trials import choose_fast_paths
 from nemo_rl.training.optimizer import build_optimizer, build_scheduler
 from nemo_rl.training.packing import MicroBatch
-from nemo_rl.training.saving import Snapshot
 from nemo_rl.training.spec import ModelSpec, TensorKind
-from nemo_rl.training.worker import Worker
+from nemo_rl.training.state.saving import Snapshot
+from nemo_rl.training.worker import TrainingWorker
 
 # A narrower model's tensors are too small for the allocator to matter.
 _WIDE = 256
 
 
-class AutomodelWorker(Worker):
+class AutomodelWorker(TrainingWorker):
     """Holds this rank's part of a model and, unless the model is frozen, its optimizer."""
 
     forward: AutomodelForward

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from nemo_rl.config.schema.policy import LoRAConfig
-from nemo_rl.models.parallel import collectives
+from nemo_rl.parallel import collectives
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.backends.megatron.pieces import Piece
 
 
-class Adapter(nn.Module):
+class LoRAAdapter(nn.Module):
     """A LoRA adapter for one `Piece` of a fused layer, such as its q part. It is small, so TP does not shard it."""
 
     def __init__(self, base: Piece, shape: torch.Size, config: LoRAConfig, mesh: MegatronMesh) -> None:
@@ -31,11 +31,19 @@ class Adapter(nn.Module):
         (output, bias), base, tp, parted = result, self._base, self._mesh.tp, self._mesh.sequence_parallel
         if base.dim == 1 and tp:
             low = inputs[0] @ self.lora_A.index_select(1, base.there).T
-            low = collectives.scatter_sum(low, tp, 0) if parted else collectives.sum_parts(low, tp)
+            low = (
+                collectives.reduce_scatter_to_sequence_parallel_region(low, tp, 0)
+                if parted
+                else collectives.reduce_from_parallel_region(low, tp)
+            )
             return output + (low * self.lora_scale) @ self.lora_B.T, bias
         low = inputs[0] @ self.lora_A.T
         if tp:
-            low = collectives.gather_for_parts(low, tp, 0) if parted else collectives.fan_out(low, tp)
+            low = (
+                collectives.gather_from_sequence_parallel_region(low, tp, 0)
+                if parted
+                else collectives.copy_to_tensor_parallel_region(low, tp)
+            )
         return output.index_add(2, base.here, (low * self.lora_scale) @ self.lora_B.index_select(0, base.there).T), bias
 
 
@@ -50,7 +58,7 @@ def add_adapters(
     owners = {parameter: module for module in model.modules() for parameter in module.parameters(recurse=False)}
     for name, target in targets.items():
         for base in pieces.get(f"{name}.weight", ()):
-            adapter, layer = Adapter(base, target.weight.shape, config, mesh), owners[base.parameter]
+            adapter, layer = LoRAAdapter(base, target.weight.shape, config, mesh), owners[base.parameter]
             layer.add_module(f"{name.rpartition('.')[2]}_adapter", adapter)
             layer.register_forward_hook(adapter.hook, prepend=True)  # before a norm that follows the layer
             pieces |= {f"{name}.{side}": [Piece.entire(p, mesh)] for side, p in adapter.named_parameters()}

@@ -10,16 +10,16 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from nemo_rl.training.forward import Pass
+from nemo_rl.training.forward import DeviceMicroBatch
 
 
-class Balance:
+class LoadBalancingLoss:
     """Computes one micro-batch's load-balancing losses, whose gradients are multiplied by `scale`.
 
     This rank routes the tokens at `offsets` of the packed sequence, and the ranks of `group` together route them all.
     """
 
-    def __init__(self, work: Pass, offsets: Tensor, group: dist.ProcessGroup, scale: float) -> None:
+    def __init__(self, work: DeviceMicroBatch, offsets: Tensor, group: dist.ProcessGroup, scale: float) -> None:
         batch, row = work.batch, work.attender.row
         samples = torch.repeat_interleave(batch.lengths, output_size=len(batch.mask))
         means = torch.zeros(len(batch), len(row.token_ids), device=offsets.device)

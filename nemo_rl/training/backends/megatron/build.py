@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks
 from nemo_rl.models.loading import compute_dtype, skeleton
-from nemo_rl.models.parallel.experts import replay_routes
+from nemo_rl.parallel.experts import replay_routes
 from nemo_rl.training.backends.megatron import layers
 from nemo_rl.training.backends.megatron.adapters import add_adapters
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
@@ -30,7 +30,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelChunk:
     """The part of the model that one rank holds, and its mapping to Hugging Face's tensors.
 
     Attributes:
@@ -48,7 +48,7 @@ class Part:
     mirror: str | None
 
 
-def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Part:
+def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChunk:
     policy, adapters = spec.policy, spec.policy.parallelism.lora_cfg
     twin = skeleton(spec.config, scalar_head=spec.scalar_head)
     bridge = _bridge(spec)
@@ -80,7 +80,7 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Part:
         tensor.requires_grad_(not frozen and (tensor.requires_grad or name == "score.weight"))
         for piece in pieces[name]:
             piece.parameter.requires_grad_(tensor.requires_grad).data.zero_()  # rows that pad the vocabulary stay so
-    return Part(model, twin, pieces, shapes, mirror)
+    return ModelChunk(model, twin, pieces, shapes, mirror)
 
 
 def has_post_norms(twin: Any) -> bool:
@@ -130,7 +130,7 @@ def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.de
         "moe_grouped_gemm": te,
         "moe_permute_fusion": te,
         **dict.fromkeys(("apply_rope_fusion", "gradient_accumulation_fusion", "cross_entropy_loss_fusion"), False),
-        "moe_router_load_balancing_type": "none",  # `Balance` takes its place
+        "moe_router_load_balancing_type": "none",  # `LoadBalancingLoss` takes its place
         "moe_aux_loss_coeff": 0.0,
         "moe_router_dtype": cfg.moe_router_dtype,
         "moe_token_dispatcher_type": "alltoall",  # `allgather` needs as many tokens on each rank as on the others

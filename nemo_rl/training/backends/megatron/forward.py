@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from nemo_rl.models.hook import spec_of
-from nemo_rl.training.backends.megatron.balance import Balance
-from nemo_rl.training.backends.megatron.build import Part
-from nemo_rl.training.backends.megatron.layers import CARRIER, RowContext, as_column
+from nemo_rl.training.backends.megatron.balance import LoadBalancingLoss
+from nemo_rl.training.backends.megatron.build import ModelChunk
+from nemo_rl.training.backends.megatron.layers import CARRIER, PackedContext, as_column
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
-from nemo_rl.training.forward import Forward, Pass
+from nemo_rl.training.forward import DeviceMicroBatch, Forward
 from nemo_rl.training.spec import ModelSpec
 
 
 class MegatronForward(Forward):
-    def __init__(self, part: Part, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> None:
+    def __init__(self, part: ModelChunk, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> None:
         super().__init__(spec, mesh, device)
         self._model, self._spec, self._row_group = part.model, spec, mesh.groups.tp_cp
         self.balancing = 0.0  # the weight of each sample's load-balancing loss; 0 in inference
@@ -27,7 +27,7 @@ class MegatronForward(Forward):
         by_kind = hasattr(self._rotary, "layer_types")
         self._kinds = [(spec.config.layer_types[at],) if by_kind else () for at in range(len(self._specs))]
 
-    def decode(self, work: Pass, received: Tensor | None) -> Tensor:
+    def decode(self, work: DeviceMicroBatch, received: Tensor | None) -> Tensor:
         row, indices = work.attender.row, work.attender.local_token_indices
         positions = row.positions[None, indices]
         if received is None:
@@ -43,8 +43,8 @@ class MegatronForward(Forward):
         rotations = {kind: self._rotary(hidden, positions, *kind) for kind in set(self._kinds)}
         balance = None
         if self.balancing:
-            balance = Balance(work, self.offsets(work.attender), self._row_group, self.balancing)
-        context = RowContext(work.attender, self._specs, [rotations[kind] for kind in self._kinds], balance)
+            balance = LoadBalancingLoss(work, self.offsets(work.attender), self._row_group, self.balancing)
+        context = PackedContext(work.attender, self._specs, [rotations[kind] for kind in self._kinds], balance)
         hidden = self._model.decoder(hidden, attention_mask=None, **{CARRIER: context})
         self.imbalances += balance.losses.values() if balance else ()
         self._model.set_input_tensor(None)
@@ -58,6 +58,6 @@ class MegatronForward(Forward):
             return weight, None, False
         return weight[: self._spec.config.vocab_size - tp.rank() * len(weight)], None, True  # without the padding
 
-    def fingerprints(self, work: Pass, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
+    def fingerprints(self, work: DeviceMicroBatch, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
         states = {name: output[0] if isinstance(output, tuple) else output for name, output in outputs.items()}
         return super().fingerprints(work, {name: hidden.transpose(0, 1) for name, hidden in states.items()})

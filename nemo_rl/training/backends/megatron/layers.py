@@ -18,22 +18,22 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from nemo_rl.models.attention.row import RowAttender
-from nemo_rl.models.hook import AttentionSpec
-from nemo_rl.training.backends.megatron.balance import Balance
+from nemo_rl.kernels.attention.spec import AttentionSpec
+from nemo_rl.training.backends.megatron.balance import LoadBalancingLoss
+from nemo_rl.training.packed_sequence import PackedAttender
 
 CARRIER = "attention_bias"
-"""The argument that carries a `RowContext`. No other reaches each layer's attention untouched under recomputation."""
+"""The argument that carries a `PackedContext`. No other reaches each layer's attention intact under recomputation."""
 
 
 @dataclass(frozen=True)
-class RowContext:
+class PackedContext:
     """What the layers need to know of a micro-batch. `specs` and the rotary (cos, sin) are listed by layer."""
 
-    attender: RowAttender
+    attender: PackedAttender
     specs: list[AttentionSpec]
     rotations: list[tuple[Tensor, Tensor]]
-    balance: Balance | None
+    balance: LoadBalancingLoss | None
 
     @property
     def routes(self) -> dict[int, Tensor]:
@@ -49,7 +49,7 @@ def as_column(hidden: Tensor) -> Tensor:
     return hidden.flatten(0, 1).contiguous().unsqueeze(1)
 
 
-class RowAttention(nn.Module):
+class PackedAttention(nn.Module):
     """Attention over a packed sequence. Megatron's own applies RoPE by offset, and cannot share a prefix."""
 
     def __init__(self, layer_number: int, **_: Any) -> None:
@@ -57,7 +57,7 @@ class RowAttention(nn.Module):
         self._index = layer_number - 1
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attention_bias: RowContext, **_: Any
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attention_bias: PackedContext, **_: Any
     ) -> Tensor:
         """Map [tokens, 1, heads, dim] queries, keys and values to [tokens, 1, heads × dim]."""
         context = attention_bias
@@ -92,7 +92,7 @@ def block_spec(config: Any) -> Any:
     backend, norm = get_backend(config.transformer_impl), _norm(config)
     column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
     qk_norms = {"q_layernorm": norm, "k_layernorm": norm} if config.qk_layernorm else {}
-    attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=RowAttention, linear_proj=row, **qk_norms)
+    attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=PackedAttention, linear_proj=row, **qk_norms)
     if config.num_moe_experts:
         mlp = get_moe_module_spec_for_backend(backend, config.num_moe_experts, config.moe_grouped_gemm)
     else:
@@ -115,7 +115,7 @@ def add_balancing_loss(layer: Any) -> None:
     The loss is taken from the layer's arguments beforehand, since selective recomputation reruns the block without
     them.
     """
-    balance: Balance | None = None
+    balance: LoadBalancingLoss | None = None
 
     def enter(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         nonlocal balance

@@ -10,7 +10,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import nn
 
 from nemo_rl.config.schema.megatron import MegatronConfig
-from nemo_rl.training.mesh import Mesh
+from nemo_rl.parallel.mesh import Mesh
 
 _TIMEOUT_MINUTES = 7 * 24 * 60  # in effect none, since the driver detects hangs
 _FP8_TOKENS = 128  # the largest block that shares a scale

@@ -26,7 +26,7 @@ _NORM_CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
-class Shard:
+class OptimizerShard:
     """This rank's fp32 master copy of the elements `span` of a flattened parameter.
 
     Where several ranks hold the same shard, `first` is true on exactly one of them.
@@ -78,19 +78,19 @@ class MegatronOptimizer:
             if "fused" in group:  # torch's, which stands in where Transformer Engine is missing
                 group["fused"] = True
 
-    def _find_shards(self, model: nn.Module) -> Iterator[tuple[nn.Parameter, Shard]]:
+    def _find_shards(self, model: nn.Module) -> Iterator[tuple[nn.Parameter, OptimizerShard]]:
         for part in self._parts:
             inner = part.optimizer
             if self._cfg.use_distributed_optimizer:
                 for parameter, (group, at) in part.model_param_group_index_map.items():
                     span = part._get_model_param_range_map(parameter)["param"]
                     master = inner.param_groups[group]["params"][at]
-                    yield parameter, Shard(master, slice(span.start, span.end), True, inner)
+                    yield parameter, OptimizerShard(master, slice(span.start, span.end), True, inner)
                 continue
             masters = {master for group in inner.param_groups for master in group["params"]}
             for parameter in model.parameters():
                 if (master := getattr(parameter, "main_param", parameter)) in masters:
-                    yield parameter, Shard(master, slice(None), self._mesh.leads_copies(parameter), inner)
+                    yield parameter, OptimizerShard(master, slice(None), self._mesh.leads_copies(parameter), inner)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -151,7 +151,7 @@ class MegatronOptimizer:
                 shard.state["step"].fill_(count)
 
 
-class Scheduler:
+class MegatronScheduler:
     """Follows `megatron_cfg.scheduler` if it is set, and otherwise `policy.scheduler`.
 
     The latter is a torch scheduler, so it drives a dummy torch optimizer whose settings are copied to Megatron's.

@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from nemo_rl.cluster import progress
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.objectives.interface import Denominator, Loss
-from nemo_rl.training import shards
 from nemo_rl.training.backends.megatron.build import build, has_post_norms
 from nemo_rl.training.backends.megatron.forward import MegatronForward
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
-from nemo_rl.training.backends.megatron.optimizer import MegatronOptimizer, Scheduler, Shard
-from nemo_rl.training.initial import InitialWeights
+from nemo_rl.training.backends.megatron.optimizer import MegatronOptimizer, MegatronScheduler, OptimizerShard
 from nemo_rl.training.packing import MicroBatch
-from nemo_rl.training.saving import Snapshot, read_scalars, read_tensors
 from nemo_rl.training.spec import ModelSpec, TensorKind
-from nemo_rl.training.worker import Worker
+from nemo_rl.training.state import shards
+from nemo_rl.training.state.initial import InitialWeights
+from nemo_rl.training.state.saving import Snapshot, read_scalars, read_tensors
+from nemo_rl.training.worker import TrainingWorker
 
 # Selects one of a shard's tensors: its master weight, its gradient or a moment.
-type _Field = Callable[[Shard], Any]
+type _Field = Callable[[OptimizerShard], Any]
 
 _BLOCKS = ("input_layernorm", "self_attention", "pre_mlp_layernorm", "mlp")
 _TWIN_BLOCKS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
@@ -36,7 +36,7 @@ _TWIN_BLOCKS_WITH_POST_NORMS = (
 )
 
 
-def _master(shard: Shard) -> Tensor:
+def _master(shard: OptimizerShard) -> Tensor:
     return shard.master
 
 
@@ -44,7 +44,7 @@ def _state(key: str) -> _Field:
     return lambda shard: shard.state[key]
 
 
-class MegatronWorker(Worker):
+class MegatronWorker(TrainingWorker):
     forward: MegatronForward
 
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
@@ -53,11 +53,11 @@ class MegatronWorker(Worker):
         own = {name: tensor for name, tensor in part.shapes.items() if name != part.mirror}
         super().__init__(spec, MegatronForward(part, spec, mesh, rank.device), part.model, own)
         self._counted = {piece.parameter for pieces in part.pieces.values() for piece in pieces if piece.counted}
-        self._shards: dict[nn.Parameter, Shard] = {}
+        self._shards: dict[nn.Parameter, OptimizerShard] = {}
         self._updates = 0
         if not spec.frozen:
             self.optimizer = MegatronOptimizer(spec.policy, part.model, mesh)
-            self.scheduler = Scheduler(spec.policy, self.optimizer)
+            self.scheduler = MegatronScheduler(spec.policy, self.optimizer)
             self._shards = self.optimizer.shards
         self._initial = InitialWeights(spec)
         self._set_weights(self._initial.read(part.shapes))
@@ -71,12 +71,12 @@ class MegatronWorker(Worker):
                 blocks[f"model.layers.{layer.layer_number - 1}.{name}"] = getattr(layer, ours)
         return {name: module for name, module in blocks.items() if module is not None}
 
-    def sums(
+    def forward_backward(
         self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
     ) -> dict[tuple[str, Denominator], float]:
         forward, config = self.forward, self.spec.config
         forward.balancing = self.spec.policy.megatron_cfg.balancing_weight(config) / max(counts["samples"], 1)
-        totals = super().sums(forward_only, trained, loss, counts)
+        totals = super().forward_backward(forward_only, trained, loss, counts)
         if forward.imbalances:  # every rank has a part of its own, and the driver adds them up
             totals["load_balancing_loss", "samples"] = float(sum(forward.imbalances)) / config.num_hidden_layers
         forward.balancing, forward.imbalances = 0.0, []
@@ -196,7 +196,7 @@ class MegatronWorker(Worker):
         self._set_weights(read_tensors(folder / "weights", trained if self.lora.enabled else shapes))
 
 
-def _spread(parameter: nn.Parameter, shard: Shard, field: _Field) -> Tensor:
+def _spread(parameter: nn.Parameter, shard: OptimizerShard, field: _Field) -> Tensor:
     """Expand a shard's `field` to the parameter's shape, with zeros in place of the other ranks' shards."""
     local = torch.zeros_like(parameter, dtype=torch.float32)
     local.view(-1)[shard.span] = field(shard).view(-1)

@@ -1,0 +1,82 @@
+"""Compares a resumed run's recipe and base model with those that its checkpoint was saved with."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.checkpoints.format import TrainingInfo
+from nemo_rl.config.loading import ConfigError
+from nemo_rl.config.schema.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+# These decide which tensors there are, and what they mean. So does the model, which is known by its weights.
+_LORA = "policy.dtensor_cfg.lora_cfg"
+_OPTIMIZERS = ("policy.optimizer.name", "policy.megatron_cfg.optimizer.optimizer")
+_FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", *_OPTIMIZERS, _LORA)
+_FREE_FORM = {"kwargs", "hf_config_overrides", "chat_template_kwargs", "cfg"}
+_PROBES, _PROBE_BYTES = 64, 1 << 16
+
+
+def model_digest(folder: Path) -> str:
+    """Hash about 4 MiB spread over each weights file in `folder`, to identify a model wherever it is stored."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        if path.name.startswith(("consolidated", "adapter")):  # not read, and another program may add them
+            continue
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
+                file.seek(offset)
+                digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()
+
+
+def settings(recipe: Recipe) -> dict[str, Any]:
+    """Return a recipe's values in the normalised form in which a checkpoint stores and compares them."""
+    values = recipe.model_dump(mode="json")
+    if recipe.policy.tokenizer.name == recipe.policy.model_name:
+        values["policy"]["tokenizer"]["name"] = None
+    # The adapters stand in one place whichever back end trains them, so that either can export or resume them.
+    adapters = recipe.policy.parallelism.lora_cfg
+    values["policy"]["dtensor_cfg"]["lora_cfg"] = adapters.model_dump() if adapters.enabled else {"enabled": False}
+    del values["policy"]["megatron_cfg"]["peft"]
+    return values
+
+
+def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe, digest: str) -> None:
+    """Warn about each key that has changed since the checkpoint, and refuse changes that prevent a resume."""
+    advice = "or choose another checkpointing.checkpoint_dir"
+    if saved.algorithm != recipe.algorithm:
+        raise ConfigError([f"{folder} is from a `{saved.algorithm}` run; resume it with that command, {advice}"])
+    if saved.model_digest != digest:
+        raise ConfigError(
+            [
+                f"policy.model_name={recipe.policy.model_name} has other weights than {folder} started from "
+                f"(those in {saved.recipe['policy']['model_name']} at the time); name that model, {advice}"
+            ]
+        )
+    changes = list(_differences(saved.recipe, settings(recipe)))
+    if refused := [
+        f"{key.replace(_LORA, recipe.policy.key('lora_cfg'))}={new}, but {folder} was trained with {old}; "
+        f"change it back, {advice}"
+        for key, old, new in changes
+        if key.startswith(_FIXED)
+    ]:
+        raise ConfigError(refused)
+    for key, old, new in changes:
+        logger.warning("Changed since the checkpoint: %s, from %s to %s", key, old, new)
+
+
+def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
+    """Yield (dotted key, old value, new value) for each difference, with the values as JSON."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        # A key of the schema that only one side has came or went with a release, not with the user.
+        users = key == "env" or _FREE_FORM.intersection(key.split("."))
+        for name in old | new if users else [name for name in new if name in old]:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, json.dumps(old), json.dumps(new)

@@ -1,0 +1,145 @@
+"""`nemo-rl check`: tests a recipe without loading weights, and says what a step will consist of."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import psutil
+import torch
+
+from nemo_rl.cluster import devices
+from nemo_rl.cluster.placement import Placement, ray_address
+from nemo_rl.config.loading import SCHEMAS, ConfigError, command_of, load_recipe
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.evaluation import EvalRecipe
+from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
+from nemo_rl.data.check import describe
+from nemo_rl.errors import printable
+from nemo_rl.evaluation.messages import notices_in_own_keys
+from nemo_rl.evaluation.preflight import engine_memory, eval_preflight, plan
+from nemo_rl.models import quirks
+from nemo_rl.preflight.memory_estimate import worker_memory
+from nemo_rl.preflight.problems import Preflight
+from nemo_rl.preflight.recipe import expected_device, preflight, total_steps
+from nemo_rl.run.terminal import console
+from nemo_rl.training.layout import ParallelDims
+from nemo_rl.training.packing import MicroBatchBudget
+from nemo_rl.training.sizing import MOST_TOKENS, is_automatic
+
+GIB = 2**30
+_UNREAD_ROWS = "the rows of the data, which need the files and the tokenizer"
+_TO_SAVE_MEMORY = {
+    "training": "lower the micro-batch, set activation_checkpointing or use more workers",
+    "generation": "lower generation.builtin_cfg.kv_cache_gb or set generation.precision=bfloat16",
+}
+
+
+def check(path: str, overrides: Sequence[str]) -> None:
+    """Print what the recipe would do, its data and its memory estimate. Then raise `ConfigError` if it has problems."""
+    try:
+        loaded = load_recipe(path, overrides, SCHEMAS[command_of(path, overrides)])
+        recipe, hints, problems = loaded.recipe, loaded.hints, []
+    except ConfigError as error:
+        if error.partial is None:
+            raise
+        recipe, hints, problems = error.partial, [], error.problems
+    unchecked: list[str] = []
+    found = _evaluation(recipe, unchecked) if isinstance(recipe, EvalRecipe) else _training(recipe, unchecked)
+    _section("Accepted, with no effect here", hints)
+    _section("Not checked", found.unreachable + unchecked)
+    if problems := problems + found.problems:
+        raise ConfigError(problems)
+    console.print("No problems found.", style="bold green")
+
+
+def _training(recipe: Recipe, unchecked: list[str]) -> Preflight:
+    found = preflight(recipe)
+    if found.config is None:
+        unchecked.append("the layout against the model's heads, and memory, which need the model's config")
+    if found.data is None:
+        unchecked.append(_UNREAD_ROWS)
+
+    if found.workers:
+        _section("A step", _step(recipe, found, found.workers))
+    if found.config:
+        _section("Model quirks", quirks.describe(found.config, recipe.policy.parallelism.tensor_parallel_size))
+    if found.data and found.tokenizer is not None:
+        with found.attempt():
+            _section("Training data", describe(found.data.train, found.tokenizer))
+            for name, dataset in found.data.validation.items():
+                _section(f"Validation data ({name})", describe(dataset, found.tokenizer, samples=0))
+    if (config := found.config) and (workers := found.workers):
+        with found.attempt():
+            _memory("training", recipe.cluster, partial(worker_memory, recipe, config, workers), unchecked)
+    return found
+
+
+def _evaluation(recipe: EvalRecipe, unchecked: list[str]) -> Preflight:
+    with notices_in_own_keys():
+        found = eval_preflight(recipe)
+    if found.workers:
+        _section("The evaluation", [plan(recipe, found.workers.generation_workers)])
+    if found.prompts and found.tokenizer is not None:
+        _section("Data", describe(found.prompts, found.tokenizer))
+    else:
+        unchecked.append(_UNREAD_ROWS)
+    if found.model:
+        _memory("generation", recipe.cluster, partial(engine_memory, recipe, found.model), unchecked)
+    else:
+        unchecked.append("memory, which needs the model's config")
+    return found
+
+
+def _section(title: str, lines: Sequence[str] | Iterator[str]) -> None:
+    if lines := list(lines):
+        console.print(title, style="bold")
+        console.print("".join(f"  {printable(line)}\n" for line in lines))
+
+
+def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]:
+    policy = recipe.policy
+    if isinstance(recipe, RolloutRecipe):
+        cfg, samples, updates = recipe.loop, recipe.samples_per_step, max(1, recipe.updates_per_step)
+        new = f", {policy.generation.max_new_tokens} of them new" if policy.generation.max_new_tokens else ""
+        where = "the training workers" if workers.colocated else f"{workers.generation_workers} separate worker(s)"
+        where += f", {recipe.steps_ahead} step(s) ahead of training" * bool(recipe.steps_ahead)
+        yield (
+            f"Generate {cfg.num_prompts_per_step} prompts × {cfg.num_generations_per_prompt} = {samples} samples of "
+            f"at most {policy.max_total_sequence_length} tokens{new}, on {where}"
+        )
+        if updates > 1:
+            yield "Compute the policy's log-probs"
+        work = f"{updates} optimizer step(s) of {samples // updates} samples"
+    else:
+        work = f"1 optimizer step of {recipe.examples_per_step} {recipe.example_kind}s"
+    for teacher in recipe.teacher_models.values():
+        yield f"Compute the top-k of {teacher.model_name}, on {ParallelDims.of(teacher, workers.training_workers)}"
+    if recipe.uses_reference:
+        yield "Compute the reference model's log-probs"
+    budget = MicroBatchBudget.of(policy, gradient=True)
+    micro = f"{budget.tokens} tokens" if math.isfinite(budget.tokens) else f"{budget.units} sample(s) or pair(s)"
+    layout = ParallelDims.of(policy, workers.training_workers)
+    if automatic := expected_device(recipe.cluster) != "cpu" and is_automatic(policy, found.config, gradient=True):
+        micro = f"{MOST_TOKENS * layout.cp} tokens"
+    yield f"Take {work}, in micro-batches of at most {micro}, on {layout}"
+    if automatic:
+        yield "Size them from the GPU's free memory; the estimate below is for the least, which is one sample or pair"
+    if found.sampler and (total := total_steps(recipe, found.sampler.total_batches)) is not None:
+        yield f"The run takes at most {total:,} steps"
+
+
+def _memory(role: str, cluster: ClusterConfig, estimate: Callable[..., dict[str, int]], unchecked: list[str]) -> None:
+    elsewhere = cluster.num_nodes > 1 or ray_address() is not None
+    on_gpus = (kind := expected_device(cluster)) != "cpu"
+    elsewhere |= on_gpus and devices.count(kind) < cluster.gpus_per_node
+    parts = estimate(on_gpus=on_gpus)
+    total = sum(parts.values())
+    lines = [f"{size / GIB:7.2f} GiB  {name}" for name, size in [*parts.items(), ("in all", total)]]
+    if elsewhere:
+        unchecked.append(f"that the cluster has {cluster.num_nodes} × {cluster.gpus_per_node} devices with this memory")
+    else:
+        share = psutil.virtual_memory().total / cluster.gpus_per_node
+        room = torch.accelerator.get_memory_info()[1] if on_gpus else share
+        advice = f"; {_TO_SAVE_MEMORY[role]}" if total > room else ""
+        lines.append(f"{room / GIB:7.2f} GiB  is what this machine has for each{advice}")
+    _section(f"Estimated memory of a {role} worker on a {'GPU' if on_gpus else 'CPU'}, at the longest samples", lines)

@@ -1,0 +1,104 @@
+"""The Ray actor behind each worker. Calls run in a second thread, so the actor can always report to the driver."""
+
+import logging
+import queue
+import re
+import sys
+import threading
+import traceback
+from dataclasses import dataclass, field
+from logging.handlers import QueueHandler
+
+from nemo_rl.cluster import progress
+from nemo_rl.cluster.actors import serialization
+from nemo_rl.cluster.actors.driver_context import DriverContext
+from nemo_rl.cluster.actors.host import WorkerHost
+from nemo_rl.cluster.actors.stall import StackSnapshot, snapshot
+from nemo_rl.cluster.quiet import debugging
+from nemo_rl.errors import RunError, UserError
+
+POLL_S = 0.5
+_PEER_LOST = re.compile(
+    r"Connection (reset|closed) by peer|Broken pipe|Read error|remote process exit|DistNetworkError|NCCL communicator"
+)
+
+
+@dataclass(frozen=True)
+class WorkerFailure:
+    """An exception that a worker raised, in a form that can be sent to the driver."""
+
+    summary: str
+    traceback: str
+    original: serialization.Payload | None
+    """The exception itself, if it is a `UserError` or a `RunError`."""
+    peer_lost: bool
+    """Whether it is a broken connection, which is usually only the consequence of another rank's failure."""
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """A worker's answer to a poll. `outcome` is set once the job has ended, and `snapshot` while it is running.
+
+    `ticks` is its progress counter, and `logs` has the logger name, level and message of each record since the last
+    poll.
+    """
+
+    ticks: int = 0
+    outcome: serialization.Payload | WorkerFailure | None = None
+    snapshot: StackSnapshot | None = None
+    logs: list[tuple[str, int, str]] = field(default_factory=list)
+
+
+class WorkerActor:
+    """Runs the methods of a `WorkerHost` in a background thread, one job at a time, while the driver polls it."""
+
+    def __init__(self) -> None:
+        self._host = WorkerHost()
+        self._jobs: queue.SimpleQueue[tuple[str, serialization.Payload, DriverContext]] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[serialization.Payload | WorkerFailure] = queue.SimpleQueue()
+        self._logs: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+        self._logger = logging.getLogger("nemo_rl")
+        self._logger.addHandler(QueueHandler(self._logs))
+        # Every job runs in the same thread, because the CUDA device and the autograd mode belong to a thread.
+        self._thread = threading.Thread(target=self._work, name="nemo_rl worker")
+        self._thread.start()
+
+    def submit(self, method: str, args: serialization.Payload, context: DriverContext) -> WorkerStatus:
+        """Start a method of `WorkerHost` and return the first poll."""
+        self._jobs.put((method, args, context))
+        return self.poll()
+
+    def poll(self) -> WorkerStatus:
+        """Return the status as soon as the job ends, or after `POLL_S` seconds."""
+        try:
+            outcome, where = self._outcomes.get(timeout=POLL_S), None
+        except queue.Empty:
+            outcome, where = None, snapshot(sys._current_frames()[self._thread.ident or 0])
+        records = [self._logs.get() for _ in range(self._logs.qsize())]
+        return WorkerStatus(progress.ticks(), outcome, where, [(r.name, r.levelno, r.msg) for r in records])
+
+    def _work(self) -> None:
+        while True:
+            self._outcomes.put(self._run(*self._jobs.get()))
+
+    def _run(
+        self, method: str, args: serialization.Payload, context: DriverContext
+    ) -> serialization.Payload | WorkerFailure:
+        try:
+            context.adopt()
+            self._logger.setLevel(logging.DEBUG if debugging() else logging.INFO)
+            return serialization.pack(getattr(self._host, method)(*serialization.unpack(args)))
+        except BaseException as error:
+            return _failure(error)
+
+
+def _failure(error: BaseException) -> WorkerFailure:
+    summary = traceback.format_exception_only(error)[0].strip()
+    text = "".join(traceback.format_exception(error)).rstrip()
+    if not isinstance(error, UserError | RunError):
+        return WorkerFailure(summary, text, None, isinstance(error, RuntimeError) and bool(_PEER_LOST.search(summary)))
+    try:
+        serialization.unpack(original := serialization.pack(error))
+    except Exception:  # a subclass with arguments of its own, which pickle cannot rebuild
+        original = serialization.pack((UserError if isinstance(error, UserError) else RunError)(str(error)))
+    return WorkerFailure(summary, text, original, False)

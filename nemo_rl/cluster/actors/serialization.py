@@ -1,0 +1,127 @@
+"""Serialises the arguments and results of calls to Ray workers. torch is not imported until a tensor arrives."""
+
+import functools
+import io
+import pickle
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from nemo_rl import plugins
+from nemo_rl.cluster.handle import Handle
+
+_OUT_OF_BAND_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Payload:
+    """A pickled value. Its large buffers are kept outside `data`, so that Ray moves them through shared memory."""
+
+    data: bytes
+    buffers: list[Any]
+    held: list[Any]
+    """The object references behind each `Handle` in the value. Ray can count references only outside `data`."""
+
+
+def pack(value: Any) -> Payload:
+    """Serialise a value. Large contiguous CPU tensors are referenced and not copied."""
+    file = io.BytesIO()
+    packer = _Packer(file)
+    packer.dump(value)
+    return Payload(file.getvalue(), packer.buffers, packer.held)
+
+
+def unpack(payload: Payload) -> Any:
+    """Deserialise a value into memory of its own. Tensors arrive on the CPU."""
+    # This is the only copy. The object store's memory is read-only, and would stay pinned while the value lives.
+    unpacker = _Unpacker(io.BytesIO(payload.data), buffers=(buffer.copy() for buffer in payload.buffers))
+    unpacker.held = payload.held
+    return unpacker.load()
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Fetches a handle's value from Ray's object store."""
+
+    reference: Any
+
+    def __call__(self) -> Any:
+        return unpack(ray.get(self.reference))
+
+
+class _Unpacker(pickle.Unpickler):
+    """Rebuilds each `Handle` from its index into the payload's object references."""
+
+    held: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, "_Stored"):
+            held = self.held  # not `self`: in a cycle, the values would stay stored until the next collection
+            return lambda index: Handle(_Stored(held[index]))
+        return super().find_class(module, name)
+
+
+class _Packer(cloudpickle.CloudPickler):
+    """Cloudpickle, with special cases for handles, tensors, Hugging Face configs and what a plug-in's file defines."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        self.buffers: list[Any] = []
+        self.held: list[Any] = []
+        super().__init__(file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Handle:
+            self.held.append(obj.fetch.reference if isinstance(obj.fetch, _Stored) else ray.put(pack(obj())))
+            return _Stored, (len(self.held) - 1,)  # `_Unpacker` turns the index back into the reference
+        torch: Any = sys.modules.get("torch")
+        if torch and type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_meta:
+            # Torch's own pickling copies several times, and sends the whole storage behind a view.
+            flat = obj.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided((obj.numel(),), (1,))
+            data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+            return _tensor, (data, obj.dtype, tuple(obj.shape), obj.requires_grad)
+        configs: Any = sys.modules.get("transformers.configuration_utils")
+        if configs and isinstance(obj, getattr(configs, "PreTrainedConfig", ())):
+            # It is sent as a dict, since a worker may have another transformers, whose configs have other attributes.
+            return _config, (type(obj), obj.to_dict())
+        if isinstance(obj, type | types.FunctionType) and (path := _plugin_file(obj)):
+            return _plugin, (path, obj.__qualname__)
+        return super().reducer_override(obj)
+
+
+def _in_band(buffers: list[Any], buffer: pickle.PickleBuffer) -> bool:
+    """Tell pickle to keep a small buffer inside the stream, and collect a large one in `buffers`."""
+    if buffer.raw().nbytes < _OUT_OF_BAND_BYTES:
+        return True
+    import numpy
+
+    buffers.append(numpy.frombuffer(buffer.raw(), numpy.uint8))
+    return False
+
+
+def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    import torch
+
+    flat = torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype)
+    return flat.reshape(shape).detach().requires_grad_(requires_grad)
+
+
+def _config(kind: Any, values: dict[str, Any]) -> Any:
+    return kind.from_dict(values)
+
+
+def _plugin_file(obj: Any) -> str | None:
+    """The user's `file.py` that defines `obj`, if any. No other process can import that module's made-up name."""
+    path = getattr(sys.modules.get(obj.__module__), "__file__", None)
+    if not path or "<" in obj.__qualname__:
+        return None
+    stem = path.rpartition("/")[2].removesuffix(".py")
+    return path if obj.__module__.rpartition("_")[0] == stem else None
+
+
+def _plugin(path: str, qualname: str) -> Any:
+    outer, *inner = qualname.split(".")
+    return functools.reduce(getattr, inner, plugins.load(f"{path}:{outer}", "plug-in"))

@@ -1,0 +1,1 @@
+"""Turns rows into conversations: column maps, messages, images and named datasets."""

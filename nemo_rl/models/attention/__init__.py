@@ -1,1 +1,0 @@
-"""Attention over a packed sequence, on one worker or across context-parallel ones."""

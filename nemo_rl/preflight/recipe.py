@@ -1,0 +1,118 @@
+"""Checks a recipe, and loads its tokenizer and data, before any weights load. Runs and `nemo-rl check` start here."""
+
+from functools import partial
+
+from nemo_rl.cluster import devices, placement
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.generation import ColocatedConfig
+from nemo_rl.config.schema.recipe import (
+    CrossTokenizerRecipe,
+    DistillationRecipe,
+    PPORecipe,
+    Recipe,
+    RolloutRecipe,
+    SFTRecipe,
+)
+from nemo_rl.data.chat.tokenizer import load_tokenizer
+from nemo_rl.data.check import missing_files
+from nemo_rl.data.distillation import with_teachers
+from nemo_rl.data.loading import load_data
+from nemo_rl.data.sampler import BatchSampler
+from nemo_rl.environments import registry
+from nemo_rl.generation import registry as engines
+from nemo_rl.generation.hosted.plan import EngineContext
+from nemo_rl.generation.stopping import StopRule
+from nemo_rl.preflight.colocated_models import check_teacher, cross_tokenizer_problems, value_problems
+from nemo_rl.preflight.problems import Preflight, position_problems, trainable_skeleton
+from nemo_rl.preflight.rollouts import rollout_problems
+from nemo_rl.rollouts.teachers import first_unanswered_row
+from nemo_rl.training import layout, optimizer
+
+
+def colocation(recipe: Recipe) -> ColocatedConfig | None:
+    """Return the keys that place the generation workers, or None if the algorithm does not sample."""
+    return recipe.policy.generation.colocated if isinstance(recipe, RolloutRecipe) else None
+
+
+def expected_device(cluster: ClusterConfig) -> str:
+    """Guess the workers' device type without starting a cluster. Workers on other machines are taken to have GPUs."""
+    elsewhere = cluster.num_nodes > 1 or placement.ray_address() is not None
+    return cluster.device if cluster.device != "auto" else devices.accelerator() or ("cuda" if elsewhere else "cpu")
+
+
+def total_steps(recipe: Recipe, batches: int | None) -> int | None:
+    """Return the most steps that a run can take, given the batches in all of its epochs, or None if it has no end."""
+    limits = (recipe.loop.max_num_steps, batches)
+    return min((limit for limit in limits if limit is not None and limit >= 0), default=None)
+
+
+def preflight(recipe: Recipe) -> Preflight:
+    """Run every check that earlier failures leave possible, so that all problems are reported at once."""
+    found, policy, loop = Preflight(), recipe.policy, recipe.loop
+    device = expected_device(recipe.cluster)
+    with found.attempt():
+        found.workers = placement.plan(recipe.cluster, colocation(recipe))
+    with found.attempt():
+        found.config = found.config_of(policy)
+        model = trainable_skeleton(policy, found.config, scalar_head=recipe.scalar_head)
+        found.problems += position_problems(policy, found.config, model, "policy")
+    if found.workers:
+        found.problems += layout.problems(policy, found.workers.training_workers, found.config, device)
+    if policy.reward_model_cfg.enabled not in (None, recipe.scalar_head):
+        found.problems.append("policy.reward_model_cfg.enabled must be true for `rm` and false otherwise; remove it")
+    if (found.config and not found.unreachable) or policy.tokenizer.name not in (None, policy.model_name):
+        with found.attempt():
+            found.tokenizer = load_tokenizer(policy)
+
+    teachers = [check_teacher(found, recipe, key, own, device) for key, own in recipe.teacher_models.items()]
+
+    found.problems += (missing := missing_files(recipe.data))
+    if found.tokenizer is not None and not missing:
+        with found.attempt():
+            last_turn = isinstance(recipe, SFTRecipe) and recipe.sft.only_unmask_final
+            load = partial(load_data, seed=loop.seed, only_last_turn=last_turn, own_rewards=_need_no_answer(recipe))
+            found.data = load(recipe.data, policy, found.tokenizer, recipe.example_kind)
+            if isinstance(recipe, CrossTokenizerRecipe) and None not in teachers:
+                found.data = with_teachers(found.data, recipe, found.tokenizer, teachers)
+            size, shuffle, epochs = recipe.examples_per_step, recipe.data.shuffle, loop.max_num_epochs
+            found.sampler = BatchSampler(found.data.train, size, shuffle=shuffle, seed=loop.seed, max_epochs=epochs)
+    steps = total_steps(recipe, found.sampler.total_batches) if found.sampler else 1
+    found.problems += optimizer.problems(policy, steps)
+    if isinstance(recipe, PPORecipe):
+        with found.attempt():
+            found.problems += value_problems(found, recipe, device)
+    if isinstance(recipe, CrossTokenizerRecipe):
+        found.problems += cross_tokenizer_problems(recipe)
+    if isinstance(recipe, RolloutRecipe):
+        _check_rollouts(found, recipe, device)
+    return found
+
+
+def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> None:
+    """Record the problems with the stop conditions, the sampling keys, the engine and the environments."""
+    policy = recipe.policy
+    if found.config and found.tokenizer is not None:
+        with found.attempt():
+            StopRule(policy, found.config, found.tokenizer)
+    found.problems += rollout_problems(recipe)
+    if found.workers:
+        with found.attempt():
+            setting = EngineContext(policy, found.config, device, found.workers.generation)
+            found.problems += engines.problems(setting, recipe.asynchrony)
+    named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
+    names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
+    single_turn = isinstance(recipe, DistillationRecipe) and recipe.loop.max_rollout_turns == 1
+    # Distillation can do without rewards, but further turns would need the environments.
+    if single_turn and found.data and first_unanswered_row(recipe, found.data):
+        names, unanswered = set(), []
+    names = names | recipe.other_environments
+    found.check_environments(recipe.env, names, unanswered, device, on_megatron=policy.megatron_cfg.enabled)
+
+
+def _need_no_answer(recipe: Recipe) -> dict[str, list[str]]:
+    """Return the environments whose rows need no answer, each with its built-in parts.
+
+    Distillation learns from prompts alone, so there the default environment is among them.
+    """
+    own = registry.own_rewards(recipe.env) if isinstance(recipe, RolloutRecipe) else {}
+    return {"math": [], **own} if isinstance(recipe, DistillationRecipe) else own

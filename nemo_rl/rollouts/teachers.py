@@ -1,0 +1,63 @@
+"""Loads distillation's teachers, and warns if a resumed run's teachers differ from its checkpoint's."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.checkpoints.changes import model_digest
+from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
+from nemo_rl.config.tree import in_keys_of
+from nemo_rl.data.loading import Splits
+from nemo_rl.environments import registry
+from nemo_rl.errors import UserError
+from nemo_rl.models.loading import model_folder
+from nemo_rl.training.interface import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def under_key(key: str) -> Iterator[None]:
+    """Make the block's errors name `<key>.*` where they would name `policy.*`, since they are about another model."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(in_keys_of(key, str(error))) from error
+
+
+def first_unanswered_row(recipe: RolloutRecipe, data: Splits) -> str | None:
+    """Return the place of the first row that lacks an answer which its environment needs, or None."""
+    return next((row[2] for row in data.unanswered if registry.problems(recipe.env, set(), [row])), None)
+
+
+def start_teachers(recipe: Recipe, policy: Trainer, keep: Callable[[str, Any], object]) -> list[Trainer]:
+    """Load each teacher, frozen, on the policy's workers. `keep` is `Checkpointer.keep`, and gets their digests."""
+    teachers, digests = [], {}
+    for key, config in recipe.teacher_models.items():
+        logger.info("Loading %s, %s", key, config.model_name)
+        with under_key(key):
+            teachers.append(policy.colocate(config, frozen=True))
+        digests[key] = model_digest(model_folder(config.model_name))
+    keep("teachers", _Digests(digests))
+    return teachers
+
+
+@dataclass(frozen=True)
+class _Digests:
+    """A digest of each teacher's weights, by its recipe key. Teachers never change, so a checkpoint needs no more."""
+
+    by_key: dict[str, str]
+
+    def save(self, folder: Path, hurry: bool) -> None:
+        folder.mkdir()
+        (folder / "digests.json").write_text(json.dumps(self.by_key))
+
+    def load(self, folder: Path) -> None:
+        saved = json.loads((folder / "digests.json").read_text())
+        for key, digest in self.by_key.items():
+            if saved.get(key) != digest:
+                logger.warning("Changed since the checkpoint: %s.model_name has other weights", key)

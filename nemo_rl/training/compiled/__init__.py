@@ -1,0 +1,1 @@
+"""The decoder layers under `torch.compile`, with flex attention."""

@@ -1,0 +1,130 @@
+"""Estimates a training worker's peak memory from the model's shapes and the parallel layout."""
+
+import re
+
+import torch
+from transformers import PreTrainedConfig
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.models import lora, quirks
+from nemo_rl.models.loading import decoder_layers, skeleton
+from nemo_rl.training.heads.logprobs import CHUNK_BYTES, GPU_CHUNK_BYTES
+from nemo_rl.training.layout import ParallelDims, uses_ulysses
+from nemo_rl.training.optimizer import state_bytes
+from nemo_rl.training.registry import AUTOMODEL, backend_of
+
+# What the built-in tensor-parallel plan shards.
+_SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
+LASTING = ("weights", "master weights", "gradients", "optimizer state")
+"""The parts of an estimate that do not depend on the size of the micro-batches."""
+
+
+def chunk_bytes(on_gpus: bool) -> int:
+    """Return the size of the chunk of fp32 logits that the plain head holds at one time."""
+    return GPU_CHUNK_BYTES if on_gpus else CHUNK_BYTES
+
+
+def estimate(
+    policy: PolicyConfig,
+    config: PreTrainedConfig,
+    workers: int,
+    dtype: torch.dtype,
+    tokens: int,
+    *,
+    reference: bool,
+    scalar_head: bool = False,
+    on_gpus: bool = False,
+    gradient: bool = True,
+) -> dict[str, int]:
+    """Estimate the fullest worker's memory in bytes, by purpose, for a micro-batch of `tokens` tokens."""
+    cfg, layout, size = policy.parallelism, ParallelDims.of(policy, workers), dtype.itemsize
+    model = skeleton(config, scalar_head=scalar_head)
+    if cfg.lora_cfg.enabled:
+        lora.add_adapters(model, cfg.lora_cfg)
+    layers = decoder_layers(model)
+    in_layers = {id(parameter) for parameter in layers.parameters()}
+    stage_layers = -(-len(layers) // layout.pp)
+    shards = layout.dp * layout.cp // cfg.dp_replicate_size
+
+    held = trained = layer = root = 0.0  # element counts of this rank's shards, and of what FSDP gathers
+    copied = copied_trained = 0.0  # the same if data-parallel workers do not shard the weights
+    for name, parameter in model.named_parameters():
+        expert = ".experts." in name and cfg.expert_parallel_size > 1
+        gathered = parameter.numel() / (cfg.expert_parallel_size if expert else layout.tp if _SPLIT.search(name) else 1)
+        share = parameter.numel() * layout.pp / workers if expert else gathered / shards
+        if id(parameter) in in_layers:
+            layer += gathered / len(layers)
+            share *= stage_layers / len(layers)
+        elif layout.pp == 1 or gathered > root:  # a stage has the embedding or the head, not both
+            root += gathered
+        else:
+            continue
+        held += share
+        trained += share * parameter.requires_grad
+        copy = gathered * (stage_layers / len(layers) if id(parameter) in in_layers else 1)
+        copied += copy
+        copied_trained += copy * parameter.requires_grad
+
+    vocabulary = 0 if scalar_head else quirks.setting(config, "vocab_size") / layout.tp
+    chunk = min(tokens / layout.cp, policy.logprob_chunk_size or chunk_bytes(on_gpus) / 4 / max(vocabulary, 1))
+    head_gradient = 0 if cfg.lora_cfg.enabled else 4 * vocabulary * quirks.setting(config, "hidden_size")
+    per_layer, between = _activations(policy, config, layout, size)
+    if on_gpus and cfg.enable_compile and cfg.use_flex_attention and backend_of(policy) is AUTOMODEL:
+        per_layer += _more_when_compiled(policy, config, layout, size)
+    kept = stage_layers * (between if cfg.activation_checkpointing else per_layer) * layout.pp  # 1F1B's first stage
+    wrapped = workers > 1 or size != 4
+    resident = stage_layers if shards == 1 and not cfg.cpu_offload else 2
+    parts = {
+        "master weights": 4 * held,
+        "gradients": 4 * trained,
+        "optimizer state": state_bytes(policy.optimizer) * trained,
+        "reference model": size * held * (reference and not cfg.lora_cfg.enabled),
+        "gathered weights": wrapped * (size * (root + resident * layer) + 4 * (root + layer) * trained / held),
+        "activations": (kept * gradient + per_layer * (1 + on_gpus)) * tokens / layout.cp,
+        "head": 2 * 4 * chunk * vocabulary + head_gradient,  # a block of the fused head is no larger
+    }
+    if not backend_of(policy).shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
+        del parts["gathered weights"]
+        parts |= {
+            "weights": size * copied,
+            "master weights": 4 * trained * (size != 4),
+            "gradients": 4 * copied_trained,
+        }
+        parts["reference model"] *= copied / held
+    return {name: round(value) for name, value in parts.items() if value}
+
+
+def _activations(
+    policy: PolicyConfig, config: PreTrainedConfig, layout: ParallelDims, size: int
+) -> tuple[float, float]:
+    """Return the bytes per token that a layer saves for its backward pass, and those of a layer's input."""
+    hidden = quirks.setting(config, "hidden_size")
+    heads, kv_heads = quirks.heads(config)
+    head_size = quirks.setting(config, "head_dim") or hidden // heads
+    inner = quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden
+    if quirks.experts(config):
+        per_expert = quirks.setting(config, "moe_intermediate_size") or inner
+        inner = (per_expert + hidden) * (quirks.setting(config, "num_experts_per_tok", "top_k_experts") or 1)
+    family = quirks.text_config(config).model_type
+    norms = 4 if family.startswith("gemma") and family != "gemma" else 2
+    outside = hidden / (layout.tp if policy.parallelism.sequence_parallel else 1)
+    # A Llama norm keeps its input alone, and Gemma's an fp32 copy, its scaled copy and the block's input. Attention
+    # keeps queries, keys, values and output. A gated MLP keeps both projections, and an expert two products more.
+    attention = 2 * (heads + kv_heads) * head_size * (size + 4 * quirks.has_qk_norms(config))
+    lean = not family.startswith("gemma")
+    inputs = 2 * hidden * size * (not lean or layout.tp > 1)
+    mlp = (4 if quirks.experts(config) else 2) * inner * size
+    return norms * outside * (size if lean else 4 + size) + inputs + (attention + mlp) / layout.tp, outside * size
+
+
+def _more_when_compiled(policy: PolicyConfig, config: PreTrainedConfig, layout: ParallelDims, size: int) -> float:
+    """Return the further bytes per token that a compiled layer saves.
+
+    The compiler also saves each projection's input. Under ring CP, flex attention saves all ranks' keys and values.
+    """
+    hidden, (heads, kv_heads) = quirks.setting(config, "hidden_size"), quirks.heads(config)
+    head_size = quirks.setting(config, "head_dim") or hidden // heads
+    inner = 0 if quirks.experts(config) else quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden
+    others = 0 if uses_ulysses(policy, config) else layout.cp - 1
+    statistics = 4 * (heads / layout.tp + 4)  # each head's log-sum-exp, and each norm's scale
+    return statistics + size * (2 * hidden + inner / layout.tp + 2 * others * max(1, kv_heads / layout.tp) * head_size)

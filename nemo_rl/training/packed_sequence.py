@@ -1,0 +1,182 @@
+"""Packs a micro-batch into one sequence, and attends over it.
+
+One description of the packed sequence serves sequence packing, prefix sharing and context parallelism (CP). An offset
+is an index into the packed sequence, and a position is an index into a token's own sample.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_rl.batch import Batch, to_device
+from nemo_rl.kernels.attention.blocks import AttentionSpan, TokenShard
+from nemo_rl.kernels.attention.spec import AttentionSpec
+from nemo_rl.parallel.collectives import all_to_all, gather_from_sequence_parallel_region
+from nemo_rl.parallel.ring_attention import RingAttention
+
+# Padding is cut into samples no longer than this, so that it has no position that the model lacks.
+_LONGEST_PADDING = 128
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """A run of `samples` consecutive samples that begin with the same `prefix` tokens, which are packed only once.
+
+    The first `trunk` of those tokens, such as a system prompt, are also shared with every other tree of the sequence.
+    """
+
+    samples: int
+    prefix: int
+    trunk: int = 0
+
+
+@dataclass(frozen=True)
+class PackedSequence:
+    """A micro-batch as one packed sequence.
+
+    The trunk comes first. Each tree then has the rest of its prefix, followed by each of its samples' own tokens.
+    Padding comes last. In the shapes below, `row` is the packed length and `tokens` is the batch's number of tokens.
+    """
+
+    token_ids: Tensor  # [row]
+    positions: Tensor  # [row] each token's position in its sample
+    offsets: Tensor  # [tokens] where each token of the batch stands in the row
+    owners: Tensor  # [row] the first token of the batch that stands at each offset; 0 for padding
+    lengths: list[int]  # of the samples
+    attention_spans: list[AttentionSpan]
+
+    @classmethod
+    def of(cls, batch: Batch, trees: Sequence[PrefixTree], multiple: int = 1, shortest: int = 0) -> "PackedSequence":
+        """Pack a batch, and pad it to a length that `multiple` divides and that is at least `shortest`."""
+        lengths: list[int] = batch.lengths.tolist()
+        offsets: list[int] = []
+        owners: list[int] = []
+        positions: list[int] = []
+        attention_spans: list[AttentionSpan] = []
+
+        def append(first: int, last: int) -> range:
+            """Add positions `first` to `last` of the current sample as a causal segment."""
+            span = range(len(positions), len(positions) + last - first)
+            owners.extend(range(len(offsets) + first, len(offsets) + last))
+            positions.extend(range(first, last))
+            attention_spans.append(AttentionSpan(span, span))
+            return span
+
+        remaining, trunk = iter(lengths), append(0, trees[0].trunk)
+        for tree in trees:
+            prefix = append(len(trunk), tree.prefix)
+            for _ in range(tree.samples):
+                own = append(tree.prefix, next(remaining))
+                offsets.extend([*trunk, *prefix, *own])
+            attention_spans.append(AttentionSpan(range(prefix.stop, len(positions)), prefix))
+        attention_spans.append(AttentionSpan(range(trunk.stop, len(positions)), trunk))
+        real = len(positions)
+        length = max(real + -real % multiple, shortest)
+        while len(positions) < length:
+            append(0, min(length - len(positions), _LONGEST_PADDING))
+        owners[real:] = [0] * (length - real)
+
+        ids = batch.tokens["token_ids"]
+        as_tensor = ids.new_tensor
+        return cls(
+            ids[as_tensor(owners)],
+            as_tensor(positions),
+            as_tensor(offsets),
+            as_tensor(owners),
+            lengths,
+            attention_spans,
+        )
+
+    def to(self, device: torch.device) -> "PackedSequence":
+        ids, positions, offsets, owners = (
+            to_device(x, device) for x in (self.token_ids, self.positions, self.offsets, self.owners)
+        )
+        return PackedSequence(ids, positions, offsets, owners, self.lengths, self.attention_spans)
+
+
+class PackedAttender:
+    """Blockwise attention over a packed sequence, which the CP ranks of `group` divide. It is planned on the host.
+
+    Args:
+        row: the packed sequence, in host memory. It is kept as `host_row`, and `row` is its copy on `device`.
+        shards: for each rank of `group`, the ascending offsets of its tokens, in host memory. This rank's are kept as
+            `host_token_indices`, and `local_token_indices` is their copy on `device`.
+        ulysses: whether CP exchanges heads (Ulysses) instead of passing keys and values round a ring.
+    """
+
+    def __init__(
+        self,
+        row: PackedSequence,
+        shards: Sequence[Tensor],
+        device: torch.device,
+        group: ProcessGroup | None = None,
+        ulysses: bool = False,
+    ) -> None:
+        self.host_row, self.host_token_indices = row, shards[group.rank() if group else 0]
+        self.row, self.local_token_indices = row.to(device), to_device(self.host_token_indices, device)
+        self.routes: dict[int, Tensor] = {}  # by layer: the [local tokens, k] experts to replay, or those just chosen
+        self.received: Tensor | None = None  # the hidden states that the previous pipeline stage sent
+        self._shards, self._reaches = shards, list(row.attention_spans)
+        self._group, self._ulysses = group, group is not None and ulysses
+        gathered = torch.cat(list(shards))
+        self._gathered_indices, self._in_row_order = to_device(gathered, device), to_device(gathered.argsort(), device)
+
+    def extend(self, attention_spans: Sequence[AttentionSpan]) -> None:
+        """Add attention spans, such as those of images that attend both ways. Call it before the first layer runs."""
+        self._reaches += attention_spans
+
+    @cached_property
+    def _ring(self) -> RingAttention:
+        positions, device = self.host_row.positions, self.local_token_indices.device
+        parts = [torch.arange(len(positions))] if self._ulysses else self._shards
+        shards = [TokenShard(offsets.tolist(), positions[offsets].tolist()) for offsets in parts]
+        return RingAttention(self._reaches, shards, None if self._ulysses else self._group, device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        attend = partial(self._ring.attend, spec=spec)
+        if self._group and self._ulysses:
+            return ulysses(attend, (query, key, value), self._group, self._gathered_indices, self._in_row_order)
+        return attend(query, key, value).transpose(1, 2)
+
+    def per_sample(self, layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Run a recurrent layer on each full sample, so that no state passes between samples.
+
+        `hidden` and the result are [1, local tokens, hidden].
+        """
+        if self._group:
+            hidden = gather_from_sequence_parallel_region(hidden, self._group, 1).index_select(1, self._in_row_order)
+        samples = hidden.index_select(1, self.row.offsets).split(self.row.lengths, dim=1)
+        outputs = torch.cat([layer(sample) for sample in samples], dim=1)
+        return outputs.index_select(1, self.row.owners[self.local_token_indices])
+
+
+def ulysses(
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+    inputs: tuple[Tensor, Tensor, Tensor],
+    group: ProcessGroup,
+    gathered_indices: Tensor,
+    in_row_order: Tensor,
+) -> Tensor:
+    """Ulysses attention: exchange a shard of the tokens for a shard of the heads, attend, and exchange back.
+
+    `inputs` are [1, heads, local tokens, dim] queries, keys and values, and the result is [1, local tokens, heads,
+    dim]. `gathered_indices` has the offsets of all ranks' tokens in rank order, and `in_row_order` is the inverse
+    permutation.
+    """
+    (query, key, value), size = inputs, group.size()
+    even = [1] * size
+    copies = size // math.gcd(size, key.shape[1])
+
+    def to_heads(x: Tensor) -> Tensor:
+        x = all_to_all(x[0].unflatten(0, (size, -1)), group, even, even)  # [rank, heads, tokens, dim]
+        return x.transpose(0, 1).flatten(1, 2).index_select(1, in_row_order)[None]
+
+    key, value = (x.repeat_interleave(copies, dim=1) for x in (key, value))
+    output = attend(to_heads(query), to_heads(key), to_heads(value))[0]
+    output = output.index_select(1, gathered_indices).unflatten(1, (size, -1)).transpose(0, 1)
+    return all_to_all(output, group, even, even).flatten(0, 1).transpose(0, 1)[None]

@@ -1,0 +1,1 @@
+"""A worker's weights and optimizer state: initial values, checkpoint shards and offloading."""

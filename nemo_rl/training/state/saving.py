@@ -1,0 +1,64 @@
+"""Writes and reads a worker's share of a checkpoint. Tensors have Hugging Face's names on every back end."""
+
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from nemo_rl.durable import Fingerprint, fingerprint, sync
+from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.training.state import shards
+
+_READ_BYTES = 1 << 30
+
+
+@dataclass
+class Snapshot:
+    """Host copies of what one rank writes to a checkpoint: full tensors or DTensor shards, each on one rank only.
+
+    The optimizer's tensors and scalars are named `<parameter>.<key>`. Only a stage's first rank writes its scalars.
+    """
+
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    optimizer: dict[str, Tensor] = field(default_factory=dict)
+    scalars: dict[str, float] = field(default_factory=dict)
+
+
+def begin_writing(snapshot: Snapshot, folder: Path, mesh: Mesh) -> Future[dict[str, Fingerprint]]:
+    """Write and sync the snapshot on a background thread. The future gives the fingerprints of this rank's files."""
+
+    def write() -> dict[str, Fingerprint]:
+        files = []
+        for kind, tensors in {"weights": snapshot.weights, "optimizer": snapshot.optimizer}.items():
+            (folder / kind).mkdir(exist_ok=True)
+            files += shards.write(tensors, folder / kind, mesh.rank)
+            tensors.clear()
+        if mesh.leads_stage:
+            files.append(folder / "optimizer" / f"scalars-{mesh.stage:05d}.json")
+            files[-1].write_text(json.dumps(snapshot.scalars))
+        for file in files:
+            sync(file)
+        return {str(file.relative_to(folder)): fingerprint(file) for file in files}
+
+    executor = ThreadPoolExecutor(1, "nemo_rl checkpoint")
+    future = executor.submit(write)
+    executor.shutdown(wait=False)
+    return future
+
+
+def read_scalars(folder: Path) -> dict[str, float]:
+    """Read the optimizer's scalars of all stages, such as Adam's step counts, from a checkpoint."""
+    files = (folder / "optimizer").glob("scalars-*.json")
+    return {name: value for file in files for name, value in json.loads(file.read_text()).items()}
+
+
+def read_tensors(folder: Path, like: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield full tensors from a checkpoint's `weights` or `optimizer` folder, reading about 1 GiB at a time.
+
+    `like` gives the name, shape and dtype of each. Its values must be plain tensors, and may be on the meta device.
+    """
+    for names in shards.bucketed({name: tensor.nbytes for name, tensor in like.items()}, _READ_BYTES):
+        yield from shards.read_whole(folder, like, names).items()

@@ -1,0 +1,53 @@
+"""`format_1/` is a GRPO run as format 1 left it after two steps. Never make it again: a new format gets a new folder.
+
+`expected.json` has the metrics up to step 4, and the weights' norms after steps 2 and 4, from unbroken runs.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from nemo_rl.cli.main import main
+from nemo_rl.reporting.folder import RunFolder
+from tests import tiny
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "run"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def norms(folder):
+    return {name: value.norm().item() for name, value in tiny.plain(folder).state_dict().items()}
+
+
+def test_it_resumes_to_the_recorded_values_in_its_own_log(expected, capsys):
+    assert main(["grpo", "--config", "recipe.yaml"]) == 0
+    output = capsys.readouterr().out
+    assert "step_2" in output and "step 2/4" not in output
+    assert [path.name for path in Path("logs").iterdir()] == ["exp_001"]
+    lines = [json.loads(line) for line in Path("logs/exp_001/metrics.jsonl").read_text().splitlines()]
+    for line, recorded in zip(lines, expected["metrics"], strict=True):
+        assert {name: line[name] for name in recorded} == pytest.approx(recorded, rel=1e-4, abs=1e-6)
+    assert norms("logs/exp_001/model") == pytest.approx(expected["norms_at_4"], rel=1e-5)
+
+
+def test_it_exports(expected):
+    assert main(["export", "checkpoints/step_2", "exported"]) == 0
+    assert norms("exported") == pytest.approx(expected["norms_at_2"], rel=1e-6)
+
+
+def test_its_run_folder_is_read_and_reported_on(expected):
+    run = RunFolder("logs")
+    assert run.config["policy"]["model_name"] == "base" and run.last_step == 2
+    for recorded in expected["metrics"][:3]:
+        values = {name: value for name, value in recorded.items() if name != "step"}
+        assert {name: run.metrics[name][recorded["step"]] for name in values} == pytest.approx(values)
+    assert main(["report", "logs"]) == 0
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert f"step 2: {run.metrics['train/reward'][2]:.6g}" in page
+    assert all(title in page for title in ("Validation, step 0", "Validation, step 2", "Training, step 2"))
+    assert run.samples("train", 2)[0]["content"][0] in page

@@ -1,0 +1,56 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from nemo_rl.evaluation.statistics import Tally, mean_with_interval, pass_at_k
+
+
+@pytest.mark.parametrize(("correct", "k"), list(itertools.product(range(6), range(1, 6))))
+def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample(correct, k):
+    subsets = list(itertools.combinations([True] * correct + [False] * (5 - correct), k))
+    assert pass_at_k([Tally(5, correct)], k).value == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+def test_pass_at_k_is_unbiased():
+    chances = {correct: math.comb(8, correct) * 0.3**correct * 0.7 ** (8 - correct) for correct in range(9)}
+    expected = sum(chance * pass_at_k([Tally(8, correct)], 3).value for correct, chance in chances.items())
+    assert expected == pytest.approx(1 - 0.7**3)
+
+
+def test_thousands_of_samples_do_not_overflow():
+    assert pass_at_k([Tally(4000, 1)], 2000).value == 0.5
+
+
+def test_a_prompt_with_too_few_scores_is_left_out_and_not_a_zero():
+    tallies = [Tally(4, 4), Tally(1, 0), Tally(0, 0)]
+    assert [(e.value, e.prompts) for e in (pass_at_k(tallies, 1), pass_at_k(tallies, 2))] == [(0.5, 2), (1, 1)]
+    assert pass_at_k(tallies, 5) is None
+
+
+@pytest.mark.parametrize(
+    ("right", "prompts", "low", "high"),
+    [(3, 10, 0.1033, 0.6077), (0, 20, 0, 0.1898), (20, 20, 0.8102, 1), (1, 1, 0.1675, 1)],
+)
+def test_with_one_sample_each_the_interval_is_agresti_and_coulls(right, prompts, low, high):
+    found = mean_with_interval([1.0] * right + [0.0] * (prompts - right))
+    assert (found.value, found.low, found.high) == pytest.approx((right / prompts, low, high), abs=1e-4)
+
+
+def test_more_samples_of_the_same_prompts_do_not_count_as_more_prompts():
+    assert pass_at_k([Tally(64, 64), Tally(64, 0)] * 10, 1) == pass_at_k([Tally(1, 1), Tally(1, 0)] * 10, 1)
+    assert pass_at_k([Tally(64, 0)] * 30, 1).high == pytest.approx(0.1347, abs=1e-4)
+
+
+def test_prompts_that_agree_narrow_the_interval():
+    found = mean_with_interval([0.25, 0.75] * 10)  # 1.96 × √(20 / 16 + 0.9604) / 23.8415 = 0.1222, against 0.2007
+    assert (found.low, found.high) == pytest.approx((0.3778, 0.6222), abs=1e-4)
+
+
+@pytest.mark.parametrize(("a", "b"), [(0.02, 1), (0.03, 10), (0.05, 0.05), (0.3, 1), (5, 5), (1, 0.05)])
+def test_the_interval_covers_the_truth_when_prompts_differ_in_difficulty(a, b):
+    random = np.random.default_rng(0)
+    trials = random.binomial(16, random.beta(a, b, (1000, 30))) / 16
+    found = [mean_with_interval(values) for values in trials.tolist()]
+    assert np.mean([each.low <= a / (a + b) <= each.high for each in found]) >= 0.93
