@@ -36,7 +36,7 @@ class Image:
         return self.process(self.file)
 
     @property
-    def spared(self) -> int:
+    def position_lag(self) -> int:
         """The number of its tokens minus the rotary positions that it takes, which is the longer side of its grid."""
         return len(self.places) - max(self.grid) if self.grid else 0
 

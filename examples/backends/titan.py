@@ -72,9 +72,9 @@ class TitanForward(Forward):
         self.body, self.head, self.dtype = model.model, getattr(model, head), torch.float32
 
     def decode(self, work: DeviceMicroBatch, received: Tensor | None) -> Tensor:
-        row = work.attender.row
-        hidden = self.body.embed_tokens(row.token_ids[None]) if received is None else received
-        rotation = self.body.rotary_emb(hidden, row.positions[None])
+        packed = work.attender.packed
+        hidden = self.body.embed_tokens(packed.token_ids[None]) if received is None else received
+        rotation = self.body.rotary_emb(hidden, packed.positions[None])
         for layer in self.body.layers.values():
             hidden = layer(hidden, position_embeddings=rotation, attender=work.attender)
         return self.body.norm(hidden) if self.mesh.last_stage else hidden

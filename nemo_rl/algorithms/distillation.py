@@ -36,7 +36,7 @@ def train(
         loss = DistillationLoss(
             recipe.loss_fn, TeacherOutputs(head, teacher.infer_sharded(batch, head)), sampling.temperature
         )
-        return replace(batch, tokens=tokens, samples=batch.samples | {"lesson": torch.arange(len(batch))}), loss
+        return replace(batch, tokens=tokens, samples=batch.samples | {"teacher_index": torch.arange(len(batch))}), loss
 
     def validate(prompts: list[Any], step: int) -> tuple[Metrics, list[dict[str, Any]]]:
         metrics, samples = rollouts.validation_results(rollout := rollouts.sample_validation(prompts, step))

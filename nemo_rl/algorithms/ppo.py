@@ -5,7 +5,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import PPORecipe
 from nemo_rl.objectives.advantages import gae_targets, token_rewards
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
-from nemo_rl.objectives.value import ValueLoss, drawn_in, states
+from nemo_rl.objectives.value import ValueLoss, states, token_values
 from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.run.loop import Steps
 from nemo_rl.training.interface import Trainer
@@ -24,7 +24,7 @@ def train(
 
         # Estimate each token's advantage from the critic's values and the rewards, less any KL penalty.
         with step.timed("value_inference"):
-            values = drawn_in(critic.infer(states(batch), value_loss.head)["values"])
+            values = token_values(critic.infer(states(batch), value_loss.head)["values"])
         rewards = token_rewards(batch, batch.samples["rewards"]) - loss.reward_penalty(batch)
         advantages, returns = gae_targets(batch, rewards, values, recipe.ppo.adv_estimator)
         batch.tokens["advantages"] = clip_advantages(advantages, recipe)

@@ -57,7 +57,7 @@ def run_teachers(
         parts = teacher.infer_sharded(batch_of([example.teachers[index] for example in examples]), head)
         outputs.append(TeacherOutputs(head, parts, torch.from_numpy(projection.student)))
     batch = batch_of(examples)
-    batch.samples["lesson"] = torch.arange(len(batch))
+    batch.samples["teacher_index"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.tensor(example.positions).T for example in examples])
     sizes = [math.log(output.head.below) if cfg.normalize_teacher_by_vocab else 1.0 for output in outputs]
     weights = [teacher.weight * size / min(sizes) for teacher, size in zip(recipe.teachers, sizes, strict=True)]

@@ -47,16 +47,16 @@ def with_teachers(
 
     def encode(source: Source, index: int) -> DistillationExample:
         (example, trained, ours), *others = (read(key, source, index) for key in models)
-        taught = DistillationExample(**vars(example))
+        result = DistillationExample(**vars(example))
         for teacher, places, theirs in others:
             positions, teacher.loss_mask = [0] * len(example.token_ids), [False] * len(teacher.token_ids)
             for i, j in align(ours, theirs):
                 if ours[i] == theirs[j] or not recipe.loss_fn.exact_token_match_only:
                     positions[trained[i]], teacher.loss_mask[places[j]] = places[j], True
-            taught.cut |= teacher.cut
-            taught.teachers.append(teacher)
-            taught.positions.append(positions)
-        return taught
+            result.cut |= teacher.cut
+            result.teachers.append(teacher)
+            result.positions.append(positions)
+        return result
 
     projections = [
         Projection.load(path, f"{key}.projection_matrix_path", student, tokenizers[key])

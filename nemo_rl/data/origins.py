@@ -16,7 +16,7 @@ from nemo_rl.data.readers.rows import MemoryRows, Rows, fold
 from nemo_rl.errors import UserError
 
 LAYOUT_NAMES = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset")
-"""NeMo-RL's names for a local file. The columns decide the layout under each."""
+"""NeMo-RL's names for a local file. The columns decide the format under each."""
 
 
 class Origin:

@@ -34,9 +34,9 @@ _job_ids = itertools.count()
 
 @dataclass
 class PartialCompletion:
-    """What the engine has reported so far for the seed at `index` of a ticket's request."""
+    """What the engine has reported so far for the seed at `index` of a queued request."""
 
-    ticket: QueuedRequest
+    queued: QueuedRequest
     index: int
     pictures: tuple[Picture, ...]
     token_ids: list[int] = field(default_factory=list)
@@ -99,24 +99,24 @@ class GenerationWorker(ABC):
         return skeleton(self._config)
 
     def begin_refit(self) -> None:
-        self._ledger = RefitCheck(files.stored_tensors(self._skeleton))
+        self._refit_check = RefitCheck(files.stored_tensors(self._skeleton))
         self._begin_refit()
 
     def load_bucket(self, bucket: transfer.Bucket | Mapping[str, Tensor]) -> None:
-        self._ledger.enter(tensors := transfer.receive(bucket, self._rank))
+        self._refit_check.enter(tensors := transfer.receive(bucket, self._rank))
         self._load(tensors)
         progress.tick()
 
     def end_refit(self) -> None:
-        self._ledger.close()
+        self._refit_check.close()
         self._end_refit()
         self._version += 1
 
-    def advance(self, tickets: Sequence[QueuedRequest], to_the_end: bool) -> Results:
+    def advance(self, requests: Sequence[QueuedRequest], to_the_end: bool) -> Results:
         """Take new requests, work for a moment or until none is left, and return those that are complete or refused."""
         deadline = math.inf if to_the_end else time.monotonic() + self._slice_s
         try:
-            finished = self._take(tickets)
+            finished = self._take(requests)
             while self._waiting or self._running:
                 jobs = [self._job(sample) for sample in self._waiting]
                 self._running |= zip((job.id for job in jobs), self._waiting, strict=True)
@@ -135,18 +135,18 @@ class GenerationWorker(ABC):
             self._abort_all()
         return finished
 
-    def _take(self, tickets: Sequence[QueuedRequest]) -> Results:
+    def _take(self, requests: Sequence[QueuedRequest]) -> Results:
         """Queue the requests, and return the refused ones. One of those takes its own call's others with it."""
         samples, refusals = [], {}
-        for ticket in tickets:
-            pictures = tuple(map(self._picture, ticket.request.images))
-            samples += [PartialCompletion(ticket, at, pictures) for at in range(len(ticket.request.seeds))]
+        for queued in requests:
+            pictures = tuple(map(self._picture, queued.request.images))
+            samples += [PartialCompletion(queued, at, pictures) for at in range(len(queued.request.seeds))]
             try:
                 self._check(self._job(samples[-1]))
             except UserError as error:
-                refusals.setdefault(ticket.call, error)
-        self._waiting += [sample for sample in samples if sample.ticket.call not in refusals]
-        return {ticket.number: refusals[ticket.call] for ticket in tickets if ticket.call in refusals}
+                refusals.setdefault(queued.call, error)
+        self._waiting += [sample for sample in samples if sample.queued.call not in refusals]
+        return {queued.number: refusals[queued.call] for queued in requests if queued.call in refusals}
 
     def _abort_all(self) -> None:
         aborted, self._running = [*self._take_aborted(), *self._running], {}
@@ -158,7 +158,7 @@ class GenerationWorker(ABC):
 
     def _job(self, sample: PartialCompletion) -> Job:
         """A job that draws the rest of the sample."""
-        request, sampling, stop = sample.ticket.request, sample.ticket.sampling, self._stop
+        request, sampling, stop = sample.queued.request, sample.queued.sampling, self._stop
         return Job(
             id=next(_job_ids),
             prompt=[*request.prompt, *sample.token_ids],
@@ -176,7 +176,7 @@ class GenerationWorker(ABC):
     def _hear(self, output: Output) -> dict[int, list[Completion]]:
         if (sample := self._running.get(output.id)) is None:
             return {}
-        request = sample.ticket.request
+        request = sample.queued.request
         for token, logprob in zip(output.token_ids, output.logprobs, strict=True):
             if not math.isfinite(logprob):
                 raise RunError(NOT_FINITE)
@@ -193,7 +193,7 @@ class GenerationWorker(ABC):
             return {}
         del self._running[output.id]
         self._aborted += [] if output.done else [output.id]
-        number = sample.ticket.number
+        number = sample.queued.number
         group = self._groups.setdefault(number, {})
         group[sample.index] = Completion(sample.token_ids, sample.logprobs, "stop" if stops else "length")
         if len(group) < len(request.seeds):

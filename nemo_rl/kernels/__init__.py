@@ -1,1 +1,1 @@
-"""Device kernels. Each has a plain torch reference, which it is held to in the tests and at the start of a run."""
+"""Device kernels. Each has a plain torch reference, with which the tests and the start of a run compare it."""

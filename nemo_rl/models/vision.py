@@ -39,7 +39,7 @@ def rotary_positions(length: int, images: Sequence[Image]) -> Tensor:
             positions[:, first:end] = positions[0, first] + torch.stack(
                 [cells * 0, cells // image.grid[1], cells % image.grid[1]]
             )
-            positions[:, end:] -= image.spared
+            positions[:, end:] -= image.position_lag
     return positions
 
 
@@ -55,27 +55,27 @@ class ImageInputs:
     Args:
         ids: the sequence's token ids.
         samples: for each sample, its images and its tokens' offsets in the sequence. Samples may share offsets.
-        held: the offsets that this rank attends from; by default, all.
-        embedded: those of `held` whose embeddings it has, which are fewer under sequence parallelism.
+        local: the offsets that this rank attends from; by default, all.
+        embedded: those of `local` whose embeddings it has, which are fewer under sequence parallelism.
     """
 
     def __init__(
         self,
         ids: Tensor,
         samples: Iterable[tuple[Sequence[Image], Tensor]],
-        held: Tensor | None = None,
+        local: Tensor | None = None,
         embedded: Tensor | None = None,
     ) -> None:
         self._ids = ids
-        self._held = torch.arange(len(ids), device=ids.device) if held is None else held
-        self._embedded = self._held if embedded is None else embedded
+        self._local = torch.arange(len(ids), device=ids.device) if local is None else local
+        self._embedded = self._local if embedded is None else embedded
         self._placed: dict[tuple[int, ...], Image] = {}
         self._positions, on_grids = ids.new_zeros(3, len(ids)), False
         for images, offsets in samples:
             self._placed |= {tuple(offsets[list(image.places)].tolist()): image for image in images}
             self._positions[:, offsets] = rotary_positions(len(offsets), images).to(ids.device)
             on_grids |= any(image.grid for image in images)
-        self.positions = {"position_ids": self._positions[:, None, self._held]} if on_grids else {}
+        self.positions = {"position_ids": self._positions[:, None, self._local]} if on_grids else {}
         """The decoder's `position_ids` argument under M-RoPE. It is empty for a model with plain positions."""
 
     def ahead(self, config: PreTrainedConfig) -> list[AttentionSpan]:
@@ -89,7 +89,7 @@ class ImageInputs:
         """Compute the decoder's arguments. Only the images of which this rank has a token are encoded, each once."""
         decoder, ids = model.get_decoder(), self._ids.clone()
         ids[[offset for offsets in self._placed for offset in offsets]] = decoder.config.pad_token_id or 0
-        ids = ids[None, self._held]
+        ids = ids[None, self._local]
         embeddings = decoder.get_input_embeddings()(ids)
         inputs = {"input_ids": None, **self.positions}
         if getattr(decoder, "hidden_size_per_layer_input", 0):  # Gemma 4 looks these up for the padding token

@@ -2,9 +2,9 @@
 
 Across tokenizers, each token of either vocabulary is mapped to a class, and the models are compared on the classes.
 
-A batch for these losses has two more fields. `lesson` [samples] is each sample's index in the batch that the teachers
-ran on. `teacher_positions` [tokens, teachers] is the position at which each teacher predicts the same text, or 0 if it
-has none.
+A batch for these losses has two more fields. `teacher_index` [samples] is each sample's index in the batch that the
+teachers ran on. `teacher_positions` [tokens, teachers] is the position at which each teacher predicts the same text, or
+0 if it has none.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,7 +65,7 @@ class TeacherOutputs:
         """Fetch, for `tokens` of the batch, whether the teacher has a prediction there, its ids and its log-probs."""
         samples = positions = tokens
         if len(tokens):  # a dummy micro-batch has no trained tokens, and lacks these fields
-            samples = batch.per_token(batch.samples["lesson"])[tokens]
+            samples = batch.per_token(batch.samples["teacher_index"])[tokens]
             positions = batch.tokens["teacher_positions"][tokens, teacher]
         ids = torch.zeros(len(tokens), self.head.k, dtype=torch.int)
         logprobs = torch.zeros(len(tokens), self.head.k + (self.classes is not None))
@@ -81,12 +81,12 @@ class TeacherOutputs:
 class _StudentHead(DistributionHead):
     """A head that compares the student with its teachers. `_fetched` holds each one's `TeacherOutputs.at`."""
 
-    lessons: Sequence[TeacherOutputs]
+    teachers: Sequence[TeacherOutputs]
     _fetched: Sequence[tuple[Tensor, Tensor, Tensor]] = ()
     plans_on_host = True
 
     def at(self, batch: Batch, tokens: Tensor) -> Self:
-        return replace(self, _fetched=[own.at(batch, tokens, index) for index, own in enumerate(self.lessons)])
+        return replace(self, _fetched=[own.at(batch, tokens, index) for index, own in enumerate(self.teachers)])
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
@@ -114,9 +114,9 @@ class _SameVocabularyHead(_StudentHead):
 class DistillationLoss(Loss):
     """The forward, reverse or mixed KL between student and teacher on the teacher's top-k, per trained token."""
 
-    def __init__(self, config: DistillationLossConfig, lessons: TeacherOutputs, temperature: float = 1.0) -> None:
+    def __init__(self, config: DistillationLossConfig, teacher: TeacherOutputs, temperature: float = 1.0) -> None:
         self.head = _SameVocabularyHead(
-            lessons=[lessons], temperature=temperature, zero_outside_topk=config.zero_outside_topk
+            teachers=[teacher], temperature=temperature, zero_outside_topk=config.zero_outside_topk
         )
         self._forward = {"forward": 1.0, "reverse": 0.0, "mixed": config.mixed_kl_weight}[config.kl_type]
 
@@ -134,7 +134,7 @@ class _CrossTokenizerHead(_StudentHead):
 
     def read(self, prediction: Prediction, targets: Tensor, rows: slice) -> dict[str, Tensor]:
         outputs, temperature = {"logprobs": prediction.logprobs(targets[:, None], 1.0)[:, 0]}, self.config.temperature
-        for index, (own, fetched) in enumerate(zip(self.lessons, self._fetched, strict=True)):
+        for index, (own, fetched) in enumerate(zip(self.teachers, self._fetched, strict=True)):
             assert own.classes is not None
             aligned, ids, teacher = (to_device(field[rows], targets.device) for field in fetched)
             student = prediction.class_logprobs(own.classes, ids.long(), temperature)
@@ -151,9 +151,9 @@ class CrossTokenizerLoss(Loss):
     """
 
     def __init__(
-        self, config: CrossTokenizerLossConfig, lessons: Sequence[TeacherOutputs], weights: Sequence[float]
+        self, config: CrossTokenizerLossConfig, teachers: Sequence[TeacherOutputs], weights: Sequence[float]
     ) -> None:
-        self.head = _CrossTokenizerHead(lessons=lessons, config=config)
+        self.head = _CrossTokenizerHead(teachers=teachers, config=config)
         self._weights = weights
         self.kl_weight, self.ce_weight = config.kl_loss_weight, config.ce_loss_scale
 

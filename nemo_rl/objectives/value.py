@@ -17,7 +17,7 @@ def states(batch: Batch, **fields: Tensor) -> Batch:
     return Batch(batch.lengths, {"token_ids": batch.tokens["token_ids"], **earlier}, dict(batch.samples))
 
 
-def drawn_in(values: Tensor) -> Tensor:
+def token_values(values: Tensor) -> Tensor:
     """Undo the shift of `states`, so that each token gets the value of the state in which it was sampled."""
     return values.roll(1)
 

@@ -9,8 +9,8 @@ from torch.distributed import ProcessGroup
 class Mesh:
     """This rank's tensor-, context- and pipeline-parallel groups. A group is None where its size is 1.
 
-    Ranks must be numbered as `Layout` says. `stage_size` is the number of ranks in a pipeline stage, and a packed
-    sequence is padded to a multiple of `row_multiple` so that CP and SP can divide it.
+    Ranks must be numbered as `ParallelDims` says. `stage_size` is the number of ranks in a pipeline stage, and a packed
+    sequence is padded to a multiple of `pad_multiple` so that CP and SP can divide it.
     """
 
     averaged = 1
@@ -29,9 +29,9 @@ class Mesh:
         self.stage, self.stages = (self.pp.rank(), self.pp.size()) if self.pp else (0, 1)
         self.stage_size = dist.get_world_size() // self.stages
         self.sequence_parallel = sequence_parallel and self.tp is not None
-        self.row_multiple = 2 * self.cp.size() if self.cp else 1
+        self.pad_multiple = 2 * self.cp.size() if self.cp else 1
         if self.tp and sequence_parallel:
-            self.row_multiple *= self.tp.size()
+            self.pad_multiple *= self.tp.size()
 
     @property
     def last_stage(self) -> bool:

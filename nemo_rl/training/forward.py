@@ -75,13 +75,13 @@ class Forward(ABC):
         """Pack a micro-batch and start copying it to the device, with any routing that is to be replayed."""
         batch, attender = micro.batch.to(self.device), self.attender(micro)
         if (routes := batch.tokens.get("routed_experts")) is not None:
-            attender.routes.update(enumerate(routes[attender.row.owners[self.offsets(attender)]].long().unbind(1)))
+            attender.routes.update(enumerate(routes[attender.packed.owners[self.offsets(attender)]].long().unbind(1)))
         return DeviceMicroBatch(batch, attender, micro.batch)
 
     def attender(self, micro: MicroBatch) -> PackedAttender:
         """Pack a micro-batch on the host, and return the attender for it."""
-        row = PackedSequence.of(micro.batch, micro.trees, self.mesh.row_multiple)
-        return PackedAttender(row, self.mesh.shards(len(row.token_ids)), self.device, self.mesh.cp, self._ulysses)
+        packed = PackedSequence.of(micro.batch, micro.trees, self.mesh.pad_multiple)
+        return PackedAttender(packed, self.mesh.shards(len(packed.token_ids)), self.device, self.mesh.cp, self._ulysses)
 
     def offsets(self, attender: PackedAttender) -> Tensor:
         """Return the packed offsets of the hidden states that this rank has between blocks, after CP and SP."""
@@ -96,7 +96,7 @@ class Forward(ABC):
         attender = work.attender
         if not attender.routes or "routed_experts" in work.batch.tokens:
             return []
-        tokens, at = _lookup(self._between_blocks(attender.host_token_indices), attender.host_row.offsets)
+        tokens, at = _lookup(self._between_blocks(attender.host_token_indices), attender.host_packed.offsets)
         at = to_device(at, self.device)
         return [Route(layer, tokens, chosen[at].short()) for layer, chosen in attender.routes.items()]
 
@@ -113,7 +113,7 @@ class Forward(ABC):
             output = output[0] if isinstance(output, tuple) else output
             output = output.full_tensor() if isinstance(output, DTensor) else output
             if output.shape[::2] == (1, self._hidden_size) and output.shape[1] in by_length:
-                tokens, at = _lookup(by_length[output.shape[1]], work.attender.row.offsets)
+                tokens, at = _lookup(by_length[output.shape[1]], work.attender.packed.offsets)
                 found.append((name, tokens.cpu(), (output[0, at].float() @ probe).cpu()))
         return found
 
@@ -135,8 +135,8 @@ class Forward(ABC):
 
     def _read(self, work: DeviceMicroBatch, head: Head, hidden: Tensor) -> dict[str, Tensor]:
         """Apply the head to this rank's hidden states. Only per-token scalars are exchanged between CP ranks."""
-        row, batch = work.attender.host_row, work.host_batch
-        plan = self._local_targets(row, batch, shift=0 if isinstance(head, Values) else 1)
+        packed, batch = work.attender.host_packed, work.host_batch
+        plan = self._local_targets(packed, batch, shift=0 if isinstance(head, Values) else 1)
         tokens, targets, at = to_device(plan, self.device)
         if isinstance(head, DistributionHead):
             head = head.at(batch, plan[0]) if head.plans_on_host else head.at(work.batch, tokens)
@@ -144,21 +144,21 @@ class Forward(ABC):
         if isinstance(head, DistributionHead) and head.stays_sharded:
             return outputs | {"tokens": tokens}
         full = torch.stack(list(outputs.values()))
-        full = full.new_zeros(len(outputs), len(row.offsets)).index_copy(1, tokens, full)
+        full = full.new_zeros(len(outputs), len(packed.offsets)).index_copy(1, tokens, full)
         if self.mesh.cp:
             full = collectives.reduce_from_parallel_region(full, self.mesh.cp)
         # Not views: a loss that changed one in place would drop the hook by which FSDP starts its backward pass.
         return {name: values.clone() for name, values in zip(outputs, full, strict=True)}
 
-    def _local_targets(self, row: PackedSequence, batch: Batch, shift: int) -> Tensor:
+    def _local_targets(self, packed: PackedSequence, batch: Batch, shift: int) -> Tensor:
         """Shard the targets like the inputs, on the host. A target is read from the state `shift` tokens before it.
 
         Returns [3, local targets]: each one's index in the batch (ascending), its id, and its state's local index.
         """
         tokens = batch.mask.nonzero().squeeze(1)
-        states, order = row.offsets[tokens - shift].sort(stable=True)
+        states, order = packed.offsets[tokens - shift].sort(stable=True)
         # The last state of a shared prefix has a target in each of its samples, so a state has several slots for them.
-        targets = tokens.new_full((len(row.token_ids), int(states.bincount(minlength=1).max()), 2), -1)
+        targets = tokens.new_full((len(packed.token_ids), int(states.bincount(minlength=1).max()), 2), -1)
         slots = torch.arange(len(states)) - torch.searchsorted(states, states)
         targets[states, slots] = torch.stack([tokens, batch.tokens["token_ids"][tokens]], dim=1)[order]
         targets = self.mesh.shard_tokens(targets)

@@ -46,7 +46,7 @@ def estimate(
     stage_layers = -(-len(layers) // layout.pp)
     shards = layout.dp * layout.cp // cfg.dp_replicate_size
 
-    held = trained = layer = root = 0.0  # element counts of this rank's shards, and of what FSDP gathers
+    stored = trained = layer = root = 0.0  # element counts of this rank's shards, and of what FSDP gathers
     copied = copied_trained = 0.0  # the same if data-parallel workers do not shard the weights
     for name, parameter in model.named_parameters():
         expert = ".experts." in name and cfg.expert_parallel_size > 1
@@ -59,7 +59,7 @@ def estimate(
             root += gathered
         else:
             continue
-        held += share
+        stored += share
         trained += share * parameter.requires_grad
         copy = gathered * (stage_layers / len(layers) if id(parameter) in in_layers else 1)
         copied += copy
@@ -75,11 +75,11 @@ def estimate(
     wrapped = workers > 1 or size != 4
     resident = stage_layers if shards == 1 and not cfg.cpu_offload else 2
     parts = {
-        "master weights": 4 * held,
+        "master weights": 4 * stored,
         "gradients": 4 * trained,
         "optimizer state": state_bytes(policy.optimizer) * trained,
-        "reference model": size * held * (reference and not cfg.lora_cfg.enabled),
-        "gathered weights": wrapped * (size * (root + resident * layer) + 4 * (root + layer) * trained / held),
+        "reference model": size * stored * (reference and not cfg.lora_cfg.enabled),
+        "gathered weights": wrapped * (size * (root + resident * layer) + 4 * (root + layer) * trained / stored),
         "activations": (kept * gradient + per_layer * (1 + on_gpus)) * tokens / layout.cp,
         "head": 2 * 4 * chunk * vocabulary + head_gradient,  # a block of the fused head is no larger
     }
@@ -90,7 +90,7 @@ def estimate(
             "master weights": 4 * trained * (size != 4),
             "gradients": 4 * copied_trained,
         }
-        parts["reference model"] *= copied / held
+        parts["reference model"] *= copied / stored
     return {name: round(value) for name, value in parts.items() if value}
 
 
@@ -111,10 +111,10 @@ def _activations(
     # A Llama norm keeps its input alone, and Gemma's an fp32 copy, its scaled copy and the block's input. Attention
     # keeps queries, keys, values and output. A gated MLP keeps both projections, and an expert two products more.
     attention = 2 * (heads + kv_heads) * head_size * (size + 4 * quirks.has_qk_norms(config))
-    lean = not family.startswith("gemma")
-    inputs = 2 * hidden * size * (not lean or layout.tp > 1)
+    fused = not family.startswith("gemma")
+    inputs = 2 * hidden * size * (not fused or layout.tp > 1)
     mlp = (4 if quirks.experts(config) else 2) * inner * size
-    return norms * outside * (size if lean else 4 + size) + inputs + (attention + mlp) / layout.tp, outside * size
+    return norms * outside * (size if fused else 4 + size) + inputs + (attention + mlp) / layout.tp, outside * size
 
 
 def _more_when_compiled(policy: PolicyConfig, config: PreTrainedConfig, layout: ParallelDims, size: int) -> float:

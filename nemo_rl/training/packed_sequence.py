@@ -40,13 +40,13 @@ class PackedSequence:
     """A micro-batch as one packed sequence.
 
     The trunk comes first. Each tree then has the rest of its prefix, followed by each of its samples' own tokens.
-    Padding comes last. In the shapes below, `row` is the packed length and `tokens` is the batch's number of tokens.
+    Padding comes last. In the shapes below, `length` is the packed length and `tokens` is the batch's number of tokens.
     """
 
-    token_ids: Tensor  # [row]
-    positions: Tensor  # [row] each token's position in its sample
-    offsets: Tensor  # [tokens] where each token of the batch stands in the row
-    owners: Tensor  # [row] the first token of the batch that stands at each offset; 0 for padding
+    token_ids: Tensor  # [length]
+    positions: Tensor  # [length] each token's position in its sample
+    offsets: Tensor  # [tokens] where each token of the batch stands in the packed sequence
+    owners: Tensor  # [length] the first token of the batch that stands at each offset; 0 for padding
     lengths: list[int]  # of the samples
     attention_spans: list[AttentionSpan]
 
@@ -103,7 +103,7 @@ class PackedAttender:
     """Blockwise attention over a packed sequence, which the CP ranks of `group` divide. It is planned on the host.
 
     Args:
-        row: the packed sequence, in host memory. It is kept as `host_row`, and `row` is its copy on `device`.
+        packed: the sequence, in host memory. It is kept as `host_packed`, and `packed` is its copy on `device`.
         shards: for each rank of `group`, the ascending offsets of its tokens, in host memory. This rank's are kept as
             `host_token_indices`, and `local_token_indices` is their copy on `device`.
         ulysses: whether CP exchanges heads (Ulysses) instead of passing keys and values round a ring.
@@ -111,36 +111,36 @@ class PackedAttender:
 
     def __init__(
         self,
-        row: PackedSequence,
+        packed: PackedSequence,
         shards: Sequence[Tensor],
         device: torch.device,
         group: ProcessGroup | None = None,
         ulysses: bool = False,
     ) -> None:
-        self.host_row, self.host_token_indices = row, shards[group.rank() if group else 0]
-        self.row, self.local_token_indices = row.to(device), to_device(self.host_token_indices, device)
+        self.host_packed, self.host_token_indices = packed, shards[group.rank() if group else 0]
+        self.packed, self.local_token_indices = packed.to(device), to_device(self.host_token_indices, device)
         self.routes: dict[int, Tensor] = {}  # by layer: the [local tokens, k] experts to replay, or those just chosen
         self.received: Tensor | None = None  # the hidden states that the previous pipeline stage sent
-        self._shards, self._reaches = shards, list(row.attention_spans)
+        self._shards, self._spans = shards, list(packed.attention_spans)
         self._group, self._ulysses = group, group is not None and ulysses
         gathered = torch.cat(list(shards))
-        self._gathered_indices, self._in_row_order = to_device(gathered, device), to_device(gathered.argsort(), device)
+        self._gathered_indices, self._packed_order = to_device(gathered, device), to_device(gathered.argsort(), device)
 
     def extend(self, attention_spans: Sequence[AttentionSpan]) -> None:
         """Add attention spans, such as those of images that attend both ways. Call it before the first layer runs."""
-        self._reaches += attention_spans
+        self._spans += attention_spans
 
     @cached_property
     def _ring(self) -> RingAttention:
-        positions, device = self.host_row.positions, self.local_token_indices.device
+        positions, device = self.host_packed.positions, self.local_token_indices.device
         parts = [torch.arange(len(positions))] if self._ulysses else self._shards
         shards = [TokenShard(offsets.tolist(), positions[offsets].tolist()) for offsets in parts]
-        return RingAttention(self._reaches, shards, None if self._ulysses else self._group, device)
+        return RingAttention(self._spans, shards, None if self._ulysses else self._group, device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         attend = partial(self._ring.attend, spec=spec)
         if self._group and self._ulysses:
-            return ulysses(attend, (query, key, value), self._group, self._gathered_indices, self._in_row_order)
+            return ulysses(attend, (query, key, value), self._group, self._gathered_indices, self._packed_order)
         return attend(query, key, value).transpose(1, 2)
 
     def per_sample(self, layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -149,10 +149,10 @@ class PackedAttender:
         `hidden` and the result are [1, local tokens, hidden].
         """
         if self._group:
-            hidden = gather_from_sequence_parallel_region(hidden, self._group, 1).index_select(1, self._in_row_order)
-        samples = hidden.index_select(1, self.row.offsets).split(self.row.lengths, dim=1)
+            hidden = gather_from_sequence_parallel_region(hidden, self._group, 1).index_select(1, self._packed_order)
+        samples = hidden.index_select(1, self.packed.offsets).split(self.packed.lengths, dim=1)
         outputs = torch.cat([layer(sample) for sample in samples], dim=1)
-        return outputs.index_select(1, self.row.owners[self.local_token_indices])
+        return outputs.index_select(1, self.packed.owners[self.local_token_indices])
 
 
 def ulysses(
@@ -160,12 +160,12 @@ def ulysses(
     inputs: tuple[Tensor, Tensor, Tensor],
     group: ProcessGroup,
     gathered_indices: Tensor,
-    in_row_order: Tensor,
+    packed_order: Tensor,
 ) -> Tensor:
     """Ulysses attention: exchange a shard of the tokens for a shard of the heads, attend, and exchange back.
 
     `inputs` are [1, heads, local tokens, dim] queries, keys and values, and the result is [1, local tokens, heads,
-    dim]. `gathered_indices` has the offsets of all ranks' tokens in rank order, and `in_row_order` is the inverse
+    dim]. `gathered_indices` has the offsets of all ranks' tokens in rank order, and `packed_order` is the inverse
     permutation.
     """
     (query, key, value), size = inputs, group.size()
@@ -174,7 +174,7 @@ def ulysses(
 
     def to_heads(x: Tensor) -> Tensor:
         x = all_to_all(x[0].unflatten(0, (size, -1)), group, even, even)  # [rank, heads, tokens, dim]
-        return x.transpose(0, 1).flatten(1, 2).index_select(1, in_row_order)[None]
+        return x.transpose(0, 1).flatten(1, 2).index_select(1, packed_order)[None]
 
     key, value = (x.repeat_interleave(copies, dim=1) for x in (key, value))
     output = attend(to_heads(query), to_heads(key), to_heads(value))[0]

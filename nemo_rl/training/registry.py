@@ -19,7 +19,7 @@ class Backend:
 
     Attributes:
         name: what messages call it.
-        worker: makes one rank's `Worker`. It runs on the workers, so only it should import the back end's library.
+        worker: makes one rank's `TrainingWorker`. Only this, which runs on the workers, should import the library.
         problems: yields a message for each setting that the back end cannot honour. It gets the model's config and the
             device type, each of which is None if it is not yet known.
         extra: the package extra whose environment its workers run in.

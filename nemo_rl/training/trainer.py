@@ -74,8 +74,8 @@ class _Weights:
 
     def offload(self, *, keep_weights: bool) -> None:
         self.trainer.remote.call("offload", keep_weights)
-        for guest in self.trainer.colocated_models:
-            guest.remote.call("offload", False)
+        for other in self.trainer.colocated_models:
+            other.remote.call("offload", False)
 
 
 class MeshTrainer:
@@ -242,8 +242,8 @@ class MeshTrainer:
     def colocate(self, config: PolicyConfig, **settings: Any) -> "MeshTrainer":
         spec = _checked_spec(config, self.workers, settings)
         role = f"{'value' if spec.scalar_head else 'frozen' if spec.frozen else 'second'} model {config.model_name}"
-        self.colocated_models.add(guest := MeshTrainer(spec, self.workers, None, role, self._sizing.chosen))
-        return guest
+        self.colocated_models.add(other := MeshTrainer(spec, self.workers, None, role, self._sizing.chosen))
+        return other
 
     def weights(self) -> _Weights:
         return _Weights(self, self.remote.local.model if self.remote.local else None)

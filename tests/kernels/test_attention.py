@@ -30,13 +30,13 @@ def assert_agrees(
     groups, spec, device="cpu", dtype=torch.float32, value_size=None, atol=1e-5, trunk=0, size=8, heads=4
 ):
     batch = oracle.sample_batch(groups)
-    row = PackedSequence.of(batch, [PrefixTree(len(lengths), prompt, trunk) for prompt, lengths in groups], multiple=4)
-    draw, length = torch.Generator().manual_seed(0), len(row.token_ids)
+    pack = PackedSequence.of(batch, [PrefixTree(len(lengths), prompt, trunk) for prompt, lengths in groups], multiple=4)
+    draw, length = torch.Generator().manual_seed(0), len(pack.token_ids)
     shapes = [(1, heads, length, size), (1, 2, length, size), (1, 2, length, value_size or size)]
     inputs = [torch.randn(shape, generator=draw).to(device, dtype).requires_grad_() for shape in shapes]
-    attender = PackedAttender(row, [torch.arange(length)], torch.device(device))
-    ours = attender.attend(*inputs, spec)[:, row.offsets].double()
-    expected = torch.cat([dense(*(x[:, :, at] for x in inputs), spec) for at in row.offsets.split(row.lengths)], 1)
+    attender = PackedAttender(pack, [torch.arange(length)], torch.device(device))
+    ours = attender.attend(*inputs, spec)[:, pack.offsets].double()
+    expected = torch.cat([dense(*(x[:, :, at] for x in inputs), spec) for at in pack.offsets.split(pack.lengths)], 1)
     torch.testing.assert_close(ours, expected, atol=atol, rtol=atol)
     weights = torch.randn(ours.shape, generator=draw).to(device)
     gradients = (torch.autograd.grad((x * weights).sum(), inputs) for x in (ours, expected))

@@ -25,8 +25,8 @@ def pair(*layers):
     plain = nn.Sequential(*layers)
     for parameter in plain.parameters():
         nn.init.normal_(parameter, std=0.3)
-    use_fused_layers(lean := copy.deepcopy(plain))
-    return plain, lean
+    use_fused_layers(fused := copy.deepcopy(plain))
+    return plain, fused
 
 
 @pytest.mark.parametrize(
@@ -51,19 +51,19 @@ def test_outputs_are_identical_and_gradients_add_up_as_in_transformers(layers):
 
 @torch.no_grad()
 def test_a_frozen_weight_is_narrowed_only_if_it_loses_nothing():
-    plain, lean = pair(Qwen3MLP(Qwen3Config(**SHAPE)))
-    for model in (plain, lean):
+    plain, fused = pair(Qwen3MLP(Qwen3Config(**SHAPE)))
+    for model in (plain, fused):
         model[0].up_proj.bfloat16().float()
-    narrow_frozen_mlps(lean.requires_grad_(False))
-    assert [weight.dtype for weight in lean.parameters()] == [torch.float32, torch.bfloat16, torch.float32]
-    assert torch.equal(lean(x := torch.randn(5, 32)), plain(x))
+    narrow_frozen_mlps(fused.requires_grad_(False))
+    assert [weight.dtype for weight in fused.parameters()] == [torch.float32, torch.bfloat16, torch.float32]
+    assert torch.equal(fused(x := torch.randn(5, 32)), plain(x))
 
 
 def test_a_norm_and_an_mlp_keep_only_their_input_and_two_projections():
-    _, lean = pair(Qwen3RMSNorm(32), Qwen3MLP(Qwen3Config(**SHAPE)))
+    _, fused = pair(Qwen3RMSNorm(32), Qwen3MLP(Qwen3Config(**SHAPE)))
     kept = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
-        lean(torch.randn(7, 32, requires_grad=True))
+        fused(torch.randn(7, 32, requires_grad=True))
     assert sorted(t.shape[1] for t in kept.values() if len(t) == 7) == [1, 32, 96, 96]
 
 
@@ -73,10 +73,10 @@ def test_the_rotation_is_fused_only_where_it_is_llamas_and_only_in_our_model(mon
         pytest.skip("needs the CPU's kernels")
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
     plain = AutoModel.from_config(AutoConfig.for_model(family, vocab_size=8, **SHAPE, **sizes))
-    use_fused_layers(lean := copy.deepcopy(plain))
+    use_fused_layers(fused := copy.deepcopy(plain))
     monkeypatch.setattr(pointwise, "rotate", rotate := mock.Mock(wraps=pointwise.rotate))
     ids = torch.arange(8)[None]
-    ours = lean(ids)[0]
+    ours = fused(ids)[0]
     assert rotate.call_count == rotations
     torch.testing.assert_close(ours, plain(ids)[0])
     assert rotate.call_count == rotations

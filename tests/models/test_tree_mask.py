@@ -41,19 +41,19 @@ def assert_computes(expected, allowed, passes):
 @given(groups=GROUPS, window=st.none() | st.integers(1, 12), trunk=st.integers(0, 9), ring=st.booleans())
 def test_a_query_sees_the_keys_of_its_own_sample_and_no_others(groups, window, trunk, ring):
     groups = [(prompt + trunk, lengths) for prompt, lengths in groups]
-    row = PackedSequence.of(
+    packed = PackedSequence.of(
         oracle.sample_batch(groups), [PrefixTree(len(own), prompt, trunk) for prompt, own in groups], 4 * SIDE
     )
-    length, real = len(row.token_ids), int(row.offsets.max()) + 1
+    length, real = len(packed.token_ids), int(packed.offsets.max()) + 1
     expected = torch.zeros(length, length, dtype=torch.bool)
-    for offsets in [*row.offsets.split(row.lengths), torch.arange(real, length)]:
+    for offsets in [*packed.offsets.split(packed.lengths), torch.arange(real, length)]:
         causal = torch.ones(len(offsets), len(offsets), dtype=torch.bool).tril().triu(1 - (window or length))
         expected[offsets[:, None], offsets] |= causal
     queries = keys = torch.arange(length)
     if ring:  # the first of two ranks, which has gathered both ranks' keys
         chunks = queries.chunk(4)
         queries, keys = torch.cat([chunks[0], chunks[3]]), torch.cat([chunks[at] for at in (0, 3, 1, 2)])
-    assert_computes(expected[queries][:, keys], *masks(row.attention_spans, row.positions, queries, keys, window))
+    assert_computes(expected[queries][:, keys], *masks(packed.attention_spans, packed.positions, queries, keys, window))
 
 
 @given(window=st.none() | st.integers(1, 12), layers=st.sampled_from(["always", "in windows"]))
@@ -67,8 +67,8 @@ def test_an_images_tokens_also_see_its_later_ones(window, layers):
 
 
 def test_other_samples_squares_are_skipped_and_a_shared_prompts_need_no_mask():
-    row = PackedSequence.of(oracle.sample_batch([(8, [8, 8])] * 2), [PrefixTree(2, 8)] * 2)
+    packed = PackedSequence.of(oracle.sample_batch([(8, [8, 8])] * 2), [PrefixTree(2, 8)] * 2)
     offsets = torch.arange(48)
-    _, [(partial, full), _] = masks(row.attention_spans, row.positions, offsets, offsets, None)
+    _, [(partial, full), _] = masks(packed.attention_spans, packed.positions, offsets, offsets, None)
     assert torch.equal(partial[::SIDE, ::SIDE], torch.eye(12, dtype=torch.bool))
     assert full[8:24, :8].all() and not full[16:24, 8:16].any() and not full[24:, :24].any()

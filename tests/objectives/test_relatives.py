@@ -11,7 +11,7 @@ from nemo_rl.config.schema.ppo import GAEConfig, ValueLossConfig
 from nemo_rl.objectives import advantages
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
-from nemo_rl.objectives.value import ValueLoss, drawn_in, states
+from nemo_rl.objectives.value import ValueLoss, states, token_values
 from tests.objectives.test_policy_gradient import run
 
 LN = math.log
@@ -120,7 +120,7 @@ def test_the_value_loss_takes_the_worse_of_the_clipped_and_the_free_error():
 def test_a_token_gets_the_value_of_the_state_before_it():
     batch, _, _ = episodes()
     read_at = torch.arange(8.0).where(states(batch).mask, 0)
-    assert drawn_in(read_at)[batch.mask].tolist() == [0, 1, 3, 6]
+    assert token_values(read_at)[batch.mask].tolist() == [0, 1, 3, 6]
 
 
 @pytest.mark.parametrize(("minus_baseline", "returns"), [(False, [2, 2.5, 1, 5]), (True, [0, 0.5, -1, 0])])

@@ -162,7 +162,7 @@ def test_the_frozen_reference_is_compiled_too(tiny_model):
     [("qwen3", 128, 80, 163), ("qwen2", 128, 90, 227), ("llama", 64, 100, 227), ("gemma2", 256, 90, 227)],
 )
 def test_inductor_builds_the_layer_for_each_gpu(tiny_model, family, size, architecture, shared_kib):
-    """It adds no condition on the length that a row could break, and keeps no more than the estimate allows for."""
+    """It adds no condition on the length that an input could break, and keeps no more than the estimate allows for."""
     folder = tiny_model(family, head_dim=size, hidden_size=4 * size, intermediate_size=12 * size)
     command = [sys.executable, "-m", "tests.training.for_cuda", str(architecture), folder]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])

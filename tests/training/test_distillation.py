@@ -68,10 +68,10 @@ def on_policy(folder, teacher, workers, layouts, configure=on_automodel, groups=
         oracle.sample_batch(groups),
         TopK(K, tiny.VOCABULARY, TEMPERATURE),
     )
-    lessons = TeacherOutputs(head, trainer.colocate(theirs, frozen=True).infer_sharded(batch, head))
-    batch.samples["lesson"] = torch.arange(len(batch))
+    top_k = TeacherOutputs(head, trainer.colocate(theirs, frozen=True).infer_sharded(batch, head))
+    batch.samples["teacher_index"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.arange(length) for length in batch.lengths])[:, None]
-    return trainer, batch, lessons
+    return trainer, batch, top_k
 
 
 def assert_matches(trainer, batch, loss, model, expected, tolerance=TOLERANCE):
@@ -81,15 +81,13 @@ def assert_matches(trainer, batch, loss, model, expected, tolerance=TOLERANCE):
 
 
 def check_on_policy(folder, teacher, workers, layouts, tolerance=TOLERANCE, **options):
-    trainer, batch, lessons = on_policy(folder, teacher, workers, layouts, **options)
+    trainer, batch, top_k = on_policy(folder, teacher, workers, layouts, **options)
     models, rows = (tiny.plain(folder), tiny.plain(teacher)), (batch.rows("token_ids"), batch.rows("token_loss_mask"))
     for kl_type in ("forward", "reverse", "mixed"):
         for zero in (False, True):
             config = DistillationLossConfig(kl_type=kl_type, zero_outside_topk=zero, mixed_kl_weight=FORWARD_SHARE)
             expected = teaching.dense_kl(*models, *rows, K, kl_type, zero, TEMPERATURE, FORWARD_SHARE)
-            assert_matches(
-                trainer, batch, DistillationLoss(config, lessons, TEMPERATURE), models[0], expected, tolerance
-            )
+            assert_matches(trainer, batch, DistillationLoss(config, top_k, TEMPERATURE), models[0], expected, tolerance)
 
 
 def check_cross_tokenizer(folder, teachers, workers, layouts, tmp_path, samples=5):
@@ -171,11 +169,11 @@ class TestOnOneNode:
                     self.rows = max(self.rows, result.shape[:-1].numel())
                 return result
 
-        trainer, batch, lessons = on_policy(tiny_model(), teachers[0], clusters(1), ["one worker"] * 2)
+        trainer, batch, top_k = on_policy(tiny_model(), teachers[0], clusters(1), ["one worker"] * 2)
         teacher = trainer.colocate(oracle.policy_config(teachers[0], **SMALL), frozen=True)
         with Widest() as widest:
-            teacher.infer_sharded(batch, lessons.head)
-            trainer.backward(batch, DistillationLoss(DistillationLossConfig(zero_outside_topk=True), lessons))
+            teacher.infer_sharded(batch, top_k.head)
+            trainer.backward(batch, DistillationLoss(DistillationLossConfig(zero_outside_topk=True), top_k))
         assert widest.rows == SMALL["logprob_chunk_size"]
 
 

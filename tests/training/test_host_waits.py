@@ -69,12 +69,12 @@ def task(name, folder):
     classes = torch.arange(tiny.VOCABULARY) // 2 if name == "cross-tokenizer" else None
     head = TopK(4, tiny.VOCABULARY, classes=classes)
     teacher = build_trainer(oracle.policy_config(folder), LocalGroup("cpu"), frozen=True)
-    lessons = TeacherOutputs(head, teacher.infer_sharded(batch, head), classes)
-    batch.samples["lesson"] = torch.arange(len(batch))
+    teacher_outputs = TeacherOutputs(head, teacher.infer_sharded(batch, head), classes)
+    batch.samples["teacher_index"] = torch.arange(len(batch))
     batch.tokens["teacher_positions"] = torch.cat([torch.arange(length) for length in batch.lengths])[:, None]
     if classes is None:
-        return batch, DistillationLoss(DistillationLossConfig(), lessons)
-    return batch, CrossTokenizerLoss(CrossTokenizerLossConfig(), [lessons], [1.0])
+        return batch, DistillationLoss(DistillationLossConfig(), teacher_outputs)
+    return batch, CrossTokenizerLoss(CrossTokenizerLossConfig(), [teacher_outputs], [1.0])
 
 
 def on_meta(folder, monkeypatch, *, fast_paths=True, **settings):

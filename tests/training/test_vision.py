@@ -87,7 +87,7 @@ def assert_parity(family, folder, workers, tmp_path, cfg, trained=lambda name: T
         batch, batch.units(), ParallelDims.of(policy, workers.size).dp, MicroBatchBudget.of(policy, gradient=True), True
     )
     [micro] = [micro for own in replicas for micro in own if micro.batch.images]  # so a second replica has none
-    # Under CP 2, the first rank holds the row's first quarter.
+    # Under CP 2, the first rank holds the packed sequence's first quarter.
     assert len(micro.batch) == 1 and micro.batch.images[0][0].places[-1] < len(micro.batch.mask) // 4
 
 

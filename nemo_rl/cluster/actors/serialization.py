@@ -23,7 +23,7 @@ class Payload:
 
     data: bytes
     buffers: list[Any]
-    held: list[Any]
+    refs: list[Any]
     """The object references behind each `Handle` in the value. Ray can count references only outside `data`."""
 
 
@@ -32,14 +32,14 @@ def pack(value: Any) -> Payload:
     file = io.BytesIO()
     packer = _Packer(file)
     packer.dump(value)
-    return Payload(file.getvalue(), packer.buffers, packer.held)
+    return Payload(file.getvalue(), packer.buffers, packer.refs)
 
 
 def unpack(payload: Payload) -> Any:
     """Deserialise a value into memory of its own. Tensors arrive on the CPU."""
     # This is the only copy. The object store's memory is read-only, and would stay pinned while the value lives.
     unpacker = _Unpacker(io.BytesIO(payload.data), buffers=(buffer.copy() for buffer in payload.buffers))
-    unpacker.held = payload.held
+    unpacker.refs = payload.refs
     return unpacker.load()
 
 
@@ -56,12 +56,12 @@ class _Stored:
 class _Unpacker(pickle.Unpickler):
     """Rebuilds each `Handle` from its index into the payload's object references."""
 
-    held: list[Any]
+    refs: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, "_Stored"):
-            held = self.held  # not `self`: in a cycle, the values would stay stored until the next collection
-            return lambda index: Handle(_Stored(held[index]))
+            refs = self.refs  # not `self`: in a cycle, the values would stay stored until the next collection
+            return lambda index: Handle(_Stored(refs[index]))
         return super().find_class(module, name)
 
 
@@ -70,13 +70,13 @@ class _Packer(cloudpickle.CloudPickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         self.buffers: list[Any] = []
-        self.held: list[Any] = []
+        self.refs: list[Any] = []
         super().__init__(file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Handle:
-            self.held.append(obj.fetch.reference if isinstance(obj.fetch, _Stored) else ray.put(pack(obj())))
-            return _Stored, (len(self.held) - 1,)  # `_Unpacker` turns the index back into the reference
+            self.refs.append(obj.fetch.reference if isinstance(obj.fetch, _Stored) else ray.put(pack(obj())))
+            return _Stored, (len(self.refs) - 1,)  # `_Unpacker` turns the index back into the reference
         torch: Any = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_meta:
             # Torch's own pickling copies several times, and sends the whole storage behind a view.

@@ -154,8 +154,8 @@ class HostedEngineWorker(GenerationWorker):
         if self._process:
             self._process.close()
 
-    def advance(self, tickets: Sequence[QueuedRequest], to_the_end: bool) -> Results:
-        return super().advance(tickets, to_the_end) if self._sends_calls else {}
+    def advance(self, requests: Sequence[QueuedRequest], to_the_end: bool) -> Results:
+        return super().advance(requests, to_the_end) if self._sends_calls else {}
 
     def _exchange(self, jobs: list[Job], aborted: list[int], step: bool) -> list[Output]:
         return self._call("advance", jobs, aborted)

@@ -34,11 +34,11 @@ class FlexAttender(PackedAttender):
     def for_layer(self, spec: AttentionSpec) -> "LayerAttender":
         """Return the attender that one layer's compiled code takes. Layers with the same window share a mask."""
         if spec.window not in self._masks:
-            positions, device = self.host_row.positions, self.local_token_indices.device
+            positions, device = self.host_packed.positions, self.local_token_indices.device
             full = torch.arange(len(positions))
             queries, keys = (full, full) if self._ulysses else (self.host_token_indices, torch.cat(list(self._shards)))
-            self._masks[spec.window] = TreeMask(self._reaches, positions, queries, keys, spec.window, device)
-        orders = [of_any_length(order, 0) for order in (self._gathered_indices, self._in_row_order) if self._ulysses]
+            self._masks[spec.window] = TreeMask(self._spans, positions, queries, keys, spec.window, device)
+        orders = [of_any_length(order, 0) for order in (self._gathered_indices, self._packed_order) if self._ulysses]
         return LayerAttender(spec, self._masks[spec.window], self._group, orders)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:

@@ -82,7 +82,7 @@ class FallbackDecoder:
                 if len(samples) != cached_rows:
                     selection: Any = torch.tensor([row_of[sample] for sample in samples], device=self._device)
                     cache.reorder_cache(selection)
-                position = len(samples[0].tokens) - 1 - samples[0].spared_positions
+                position = len(samples[0].tokens) - 1 - samples[0].position_lag
                 logits, cache = self._forward([sample.tokens[-1:] for sample in samples], position, cache)
             sampler.extend(samples, logits)
             row_of, cached_rows = {sample: row for row, sample in enumerate(samples)}, len(samples)

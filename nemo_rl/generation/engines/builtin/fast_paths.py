@@ -1,4 +1,4 @@
-"""Chooses the engine's fast paths. Each is first held to the plain path on a small input."""
+"""Chooses the engine's fast paths. Each is first compared with the plain path on a small input."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -77,7 +77,7 @@ class Runner:
         )
         rows = np.repeat(np.arange(len(spans)), [len(span) for span in spans])
         indices = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-        starts = np.cumsum([0, *(len(sample.tokens) for sample in samples)])[rows]  # of the samples, in the scene
+        starts = np.cumsum([0, *(len(sample.tokens) for sample in samples)])[rows]  # of the samples, in the prefill
         ahead = image_inputs.ahead(self._config) if image_inputs else []
         table = tables.prefill_tiles(chunks)
         tiles, batches = [Tiles(tensor(table), tensor([len(table)]), tables.PREFILL_TILE)], []
@@ -119,8 +119,8 @@ class Runner:
 
     def _decode_step(self, buffers: "_DecodeBuffers", sampler: Sampler, rows: int) -> None:
         """A row that has ended, or that only pads the batch, goes on computing. It writes to no page of a sample's."""
-        newest, index, spared, live = buffers.state[:, :rows]
-        inputs = Inputs(newest, index - spared, buffers.batches(rows))
+        newest, index, lag, live = buffers.state[:, :rows]
+        inputs = Inputs(newest, index - lag, buffers.batches(rows))
         tokens, logprobs, ends = sampler(self._forward(inputs, self._cache, self._kernels))
         buffers.tokens[:rows].index_copy_(1, buffers.column, tokens.masked_fill(live == 0, _NOT_DRAWN)[:, None])
         buffers.logprobs[:rows].index_copy_(1, buffers.column, logprobs[:, None])
@@ -133,7 +133,7 @@ class _DecodeBuffers:
     """The static tensors of up to `rows` samples of up to `length` tokens.
 
     Attributes:
-        state: [4, rows] each sample's newest token, that token's index, the sample's `spared_positions`, and 1 while it
+        state: [4, rows] each sample's newest token, that token's index, the sample's `position_lag`, and 1 while it
             has not ended.
         tokens: [rows, burst] the tokens drawn, and `logprobs` theirs. `column` counts the steps of the burst.
     """
@@ -150,7 +150,7 @@ class _DecodeBuffers:
         """Fill the first `rows` rows with the step's samples, and the rest of those with idle ones."""
         samples = step.samples
         state, parts = np.zeros((4, rows), np.int64), np.zeros((rows, 2), np.int32)
-        state[:, : len(samples)] = np.array([(s.tokens[-1], s.cached, s.spared_positions, 1) for s in samples]).T
+        state[:, : len(samples)] = np.array([(s.tokens[-1], s.cached, s.position_lag, 1) for s in samples]).T
         indices, prompts = state[1, : len(samples)], np.array([len(sample.job.prompt) for sample in samples])
         ends = indices + np.minimum(step.steps, [sample.remaining for sample in samples])
         self.state[:, :rows] = torch.from_numpy(state)

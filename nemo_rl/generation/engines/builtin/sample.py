@@ -69,9 +69,9 @@ class Sample:
         return self.job.max_new_tokens - self.drawn
 
     @property
-    def spared_positions(self) -> int:
+    def position_lag(self) -> int:
         """By how much a new token's rotary position is less than its index, because of the images before it."""
-        return sum(image.spared for image in self.images)
+        return sum(image.position_lag for image in self.images)
 
     def has_context_of(self, other: "Sample") -> bool:
         """Whether the model would compute the same for both."""

@@ -59,24 +59,24 @@ class AutomodelForward(Forward):
     def padded_attender[T: FlexAttender](self, kind: type[T], micro: MicroBatch) -> T:
         """Pack a micro-batch with flex attention's padding. Under CP, no block straddles two chunks of a rank."""
         cp = self.mesh.cp
-        multiple = math.lcm(self.mesh.row_multiple, 2 * cp.size() * BLOCK if cp else BLOCK)
-        row = PackedSequence.of(micro.batch, micro.trees, multiple, -(-SHORTEST // multiple) * multiple)
-        return kind(row, self.mesh.shards(len(row.token_ids)), self.device, cp, self._ulysses)
+        multiple = math.lcm(self.mesh.pad_multiple, 2 * cp.size() * BLOCK if cp else BLOCK)
+        packed = PackedSequence.of(micro.batch, micro.trees, multiple, -(-SHORTEST // multiple) * multiple)
+        return kind(packed, self.mesh.shards(len(packed.token_ids)), self.device, cp, self._ulysses)
 
     def decode(self, work: DeviceMicroBatch, received: Tensor | None) -> Tensor:
         if work.batch.images and not quirks.takes_images(self._config):
             raise UserError("a batch has images, but one of the run's models was built for text; set its is_vlm=true")
         if not self._flat:
             return self._decode_padded(work.batch)
-        row, host = work.attender.row, work.attender.host_row
+        packed, host = work.attender.packed, work.attender.host_packed
         ids, positions = (to_device(self.mesh.shard_tokens(x), self.device) for x in (host.token_ids, host.positions))
         work.attender.received = received
         inputs: dict[str, Any] = {"position_ids": positions[None]}
         inputs |= {"input_ids": ids[None]} if received is None else {"inputs_embeds": received}
         if quirks.takes_images(self._config):
-            samples = zip(work.batch.images, row.offsets.split(row.lengths), strict=False)
+            samples = zip(work.batch.images, packed.offsets.split(packed.lengths), strict=False)
             image_inputs = ImageInputs(
-                row.token_ids, samples, work.attender.local_token_indices, self.offsets(work.attender)
+                packed.token_ids, samples, work.attender.local_token_indices, self.offsets(work.attender)
             )
             work.attender.extend(image_inputs.ahead(self._config))
             inputs |= {"image_inputs": image_inputs} if received is None else image_inputs.positions

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 # A prompt and its completions: short ones, where a wrong mask shows most, and one that fills whole blocks.
 _PROMPT, _COMPLETIONS = 5, (1, 2, 3, 7, 12, 30, 60, 390)
-# Inductor tunes its kernels for the first length that it sees, so the trial's row has about 2,000 tokens.
+# Inductor tunes its kernels for the first length that it sees, so the trial's sequence has about 2,000 tokens.
 _GROUPS = 4
 
 type _Pairs = Iterator[tuple[Tensor, Tensor]]

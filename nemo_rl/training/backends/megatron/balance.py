@@ -20,10 +20,10 @@ class LoadBalancingLoss:
     """
 
     def __init__(self, work: DeviceMicroBatch, offsets: Tensor, group: dist.ProcessGroup, scale: float) -> None:
-        batch, row = work.batch, work.attender.row
+        batch, packed = work.batch, work.attender.packed
         samples = torch.repeat_interleave(batch.lengths, output_size=len(batch.mask))
-        means = torch.zeros(len(batch), len(row.token_ids), device=offsets.device)
-        means[samples, row.offsets] = ((batch.trained > 0) / batch.lengths)[samples]
+        means = torch.zeros(len(batch), len(packed.token_ids), device=offsets.device)
+        means[samples, packed.offsets] = ((batch.trained > 0) / batch.lengths)[samples]
         self._means = means[:, offsets]  # [samples, tokens]; a shared token counts in each sample that has it
         self._group, self._scale = group, scale
         self.losses: dict[TopKRouter, Tensor] = {}  # this rank's part, unscaled; a recomputed layer counts once

@@ -17,7 +17,7 @@ from nemo_rl.training.spec import ModelSpec
 class MegatronForward(Forward):
     def __init__(self, part: ModelChunk, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> None:
         super().__init__(spec, mesh, device)
-        self._model, self._spec, self._row_group = part.model, spec, mesh.groups.tp_cp
+        self._model, self._spec, self._token_group = part.model, spec, mesh.groups.tp_cp
         self.balancing = 0.0  # the weight of each sample's load-balancing loss; 0 in inference
         self.imbalances: list[Tensor] = []  # that loss for each layer and micro-batch of the current step
         self._specs = [spec_of(layer.self_attn) for layer in part.twin.model.layers]
@@ -28,12 +28,12 @@ class MegatronForward(Forward):
         self._kinds = [(spec.config.layer_types[at],) if by_kind else () for at in range(len(self._specs))]
 
     def decode(self, work: DeviceMicroBatch, received: Tensor | None) -> Tensor:
-        row, indices = work.attender.row, work.attender.local_token_indices
-        positions = row.positions[None, indices]
+        packed, indices = work.attender.packed, work.attender.local_token_indices
+        positions = packed.positions[None, indices]
         if received is None:
-            hidden = as_column(self._model.embedding(row.token_ids[None, indices], positions))
+            hidden = as_column(self._model.embedding(packed.token_ids[None, indices], positions))
             if self._padding is not None:  # Hugging Face's embedding gives that row no gradient
-                ids = row.token_ids[self.offsets(work.attender), None, None]
+                ids = packed.token_ids[self.offsets(work.attender), None, None]
                 hidden = hidden.where(ids != self._padding, hidden.detach())
             if torch.is_grad_enabled() and not hidden.requires_grad:
                 hidden.requires_grad_()  # or Megatron's recomputation would never reach the adapters
@@ -43,7 +43,7 @@ class MegatronForward(Forward):
         rotations = {kind: self._rotary(hidden, positions, *kind) for kind in set(self._kinds)}
         balance = None
         if self.balancing:
-            balance = LoadBalancingLoss(work, self.offsets(work.attender), self._row_group, self.balancing)
+            balance = LoadBalancingLoss(work, self.offsets(work.attender), self._token_group, self.balancing)
         context = PackedContext(work.attender, self._specs, [rotations[kind] for kind in self._kinds], balance)
         hidden = self._model.decoder(hidden, attention_mask=None, **{CARRIER: context})
         self.imbalances += balance.losses.values() if balance else ()

@@ -18,7 +18,7 @@ _FP8_TOKENS = 128  # the largest block that shares a scale
 
 @lru_cache(maxsize=1)
 def _groups(tp: int, cp: int, pp: int, ep: int) -> Any:
-    """Create the process groups, cached so that all of a worker's models share them. Ranks follow `Layout`."""
+    """Create the process groups, cached so that all of a worker's models share them. Ranks follow `ParallelDims`."""
     if parallel_state.model_parallel_is_initialized():
         parallel_state.destroy_model_parallel()
     groups = parallel_state.initialize_model_parallel(
@@ -45,7 +45,7 @@ class MegatronMesh(Mesh):
         super().__init__(tp=groups.tp, cp=groups.cp, pp=groups.pp, sequence_parallel=cfg.sequence_parallel)
         self.stage_group = groups.tp_dp_cp
         if cfg.fp8_cfg.enabled:
-            self.row_multiple = math.lcm(self.row_multiple, _FP8_TOKENS * groups.cp.size() * groups.tp.size())
+            self.pad_multiple = math.lcm(self.pad_multiple, _FP8_TOKENS * groups.cp.size() * groups.tp.size())
 
     def leads_copies(self, parameter: nn.Parameter) -> bool:
         """Whether this is the first of the data-parallel ranks that hold the parameter."""
