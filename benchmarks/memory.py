@@ -49,8 +49,8 @@ def measure(folder: str, tokens: int, samples: int, workers: int, cfg: dict[str,
     from nemo_rl.config.schema.recipe import SFTRecipe
     from nemo_rl.models.loading import load_config
     from nemo_rl.objectives.supervised import NLLLoss
+    from nemo_rl.parallel.dims import ParallelDims
     from nemo_rl.preflight.memory_estimate import worker_memory
-    from nemo_rl.training.layout import ParallelDims
     from nemo_rl.training.trainer import build_trainer
 
     class Probe:  # defined here, so that it travels to the workers by value

@@ -27,10 +27,10 @@ from nemo_rl.cluster.interface import Rank
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.generation.engine import Engine, Job, Launch, Output, Picture, Staged
 from nemo_rl.models.loading import skeleton
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.parallel.dtensor import fill, local
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.training.forward import DeviceMicroBatch, Forward
-from nemo_rl.training.layout import ParallelDims
 from nemo_rl.training.optimizer import build_optimizer, build_scheduler
 from nemo_rl.training.registry import Backend
 from nemo_rl.training.spec import ModelSpec, TensorKind

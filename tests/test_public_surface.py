@@ -1,5 +1,6 @@
 """Names that users rely on. Adding to these lists is free; nothing may leave them after a release."""
 
+import importlib
 import inspect
 import re
 from pathlib import Path
@@ -77,6 +78,30 @@ def test_what_an_engine_is_written_against():
         engine.Launch: "folder overrides dtype device max_length sleeps options rank local_rank nodes rendezvous",
     }.items():
         assert set(names.split()) <= set(inspect.signature(kind).parameters)
+
+
+# Every import that a release's docs or examples have shown.
+IMPORTS = {
+    "cli.main": "main",
+    "cluster.node": "main",
+    "cluster.progress": "tick",
+    "environments.interface": "EnvironmentInterface EnvironmentReturn MessageLog",
+    "environments.interfaces": "EnvironmentInterface EnvironmentReturn",
+    "environments.sandboxes.interface": "Outcome Sandbox",
+    "generation.engine": "Engine Job Launch Output Staged",
+    "generation.interface": "Request Sampling",
+    "generation.registry": "build_generator",
+    "backend": "Backend DeviceMicroBatch Forward InitialWeights Mesh ModelSpec ParallelDims PolicyConfig Rank Snapshot "
+    "TensorKind TrainingWorker build_optimizer build_scheduler fill local read_scalars read_tensors skeleton "
+    "Engine Job Launch Output Picture Staged",
+}
+
+
+@pytest.mark.parametrize("path", IMPORTS)
+def test_an_import_that_was_shown_still_works_and_is_listed(path):
+    module = importlib.import_module(f"nemo_rl.{path}")
+    assert [name for name in IMPORTS[path].split() if not hasattr(module, name)] == []
+    assert f"`nemo_rl.{path}`" in (ROOT / "docs/public-surface.md").read_text()
 
 
 def documented_keys():

@@ -18,11 +18,11 @@ from nemo_rl.errors import printable
 from nemo_rl.evaluation.messages import notices_in_own_keys
 from nemo_rl.evaluation.preflight import engine_memory, eval_preflight, plan
 from nemo_rl.models import quirks
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.memory_estimate import worker_memory
 from nemo_rl.preflight.problems import Preflight
 from nemo_rl.preflight.recipe import expected_device, preflight, total_steps
 from nemo_rl.run.terminal import console
-from nemo_rl.training.layout import ParallelDims
 from nemo_rl.training.packing import MicroBatchBudget
 from nemo_rl.training.sizing import MOST_TOKENS, is_automatic
 

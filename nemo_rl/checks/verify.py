@@ -28,10 +28,10 @@ from nemo_rl.objectives.interface import Loss, TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.preference import DPOLoss
 from nemo_rl.objectives.supervised import NLLLoss
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.run.launch import Run
 from nemo_rl.run.terminal import console
-from nemo_rl.training.layout import ParallelDims
 from nemo_rl.training.registry import backend_of
 from nemo_rl.training.trainer import MeshTrainer, build_trainer
 

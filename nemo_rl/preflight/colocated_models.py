@@ -10,6 +10,7 @@ from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.chat.tokenizer import load_tokenizer, processor_of
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import skeleton
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.problems import Preflight, position_problems, trainable_skeleton
 from nemo_rl.rollouts.teachers import under_key
 from nemo_rl.training import layout, optimizer
@@ -114,8 +115,6 @@ def _colocation_problems(
     """Yield the problems with the back end and the parallel sizes of a model on the policy's workers."""
     if training_extra(model) != training_extra(policy):
         yield f"`{key}` shares the policy's workers, so it needs the same back end; remove {key}.megatron_cfg"
-    elif model.megatron_cfg.enabled and layout.ParallelDims.of(model, workers) != layout.ParallelDims.of(
-        policy, workers
-    ):
+    elif model.megatron_cfg.enabled and ParallelDims.of(model, workers) != ParallelDims.of(policy, workers):
         yield f"a Megatron worker holds one layout; give {key}.megatron_cfg the policy's parallel sizes"
     yield from (in_keys_of(key, problem) for problem in layout.problems(model, workers, config, device))

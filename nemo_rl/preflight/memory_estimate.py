@@ -15,9 +15,9 @@ from nemo_rl.generation.engines.builtin.memory import cache_bytes
 from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import compute_dtype, skeleton
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.problems import Preflight
 from nemo_rl.training import memory_estimate
-from nemo_rl.training.layout import ParallelDims
 from nemo_rl.training.packing import MicroBatchBudget
 
 # Python with torch, transformers and Automodel imported; a CUDA context with its libraries is of the same order.

@@ -17,6 +17,7 @@ from nemo_rl.config.schema.recipe import DistillationRecipe, PPORecipe, Recipe, 
 from nemo_rl.environments.registry import Environments
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.registry import build_generator
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.recipe import colocation, preflight
 from nemo_rl.rollouts.episodes import EpisodeRunner
 from nemo_rl.rollouts.reward_model import start_environments
@@ -27,7 +28,6 @@ from nemo_rl.run.loop import Checkpointer, Steps
 from nemo_rl.run.stopping import EarlyStop, NothingToSave
 from nemo_rl.run.terminal import console
 from nemo_rl.training.interface import Trainer
-from nemo_rl.training.layout import ParallelDims
 from nemo_rl.training.trainer import build_trainer, training_extra
 
 logger = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ from nemo_rl.models import quirks
 from nemo_rl.models.loading import compute_dtype
 from nemo_rl.objectives.interface import DistributionHead, Head, TokenLogprobs, Values
 from nemo_rl.parallel import collectives
+from nemo_rl.parallel.dims import uses_ulysses
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.training import fast_paths
 from nemo_rl.training.heads import distribution, fused, logprobs
-from nemo_rl.training.layout import uses_ulysses
 from nemo_rl.training.packed_sequence import PackedAttender, PackedSequence
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec, Route

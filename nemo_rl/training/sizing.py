@@ -12,7 +12,7 @@ from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError
 from nemo_rl.models import quirks
-from nemo_rl.training.layout import ParallelDims
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training.packing import MicroBatchBudget
 from nemo_rl.training.spec import ModelSpec, OutOfMemory
 

@@ -26,6 +26,7 @@ from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.models import files, quirks
 from nemo_rl.models.loading import load_config, model_folder, skeleton
 from nemo_rl.objectives.interface import DistributionHead, Head, Loss, denominators
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training import layout, optimizer
 from nemo_rl.training.flops import FlopCounter, WorkDone
 from nemo_rl.training.packing import MicroBatch, MicroBatchBudget, plan
@@ -95,7 +96,7 @@ class MeshTrainer:
         chosen: SavedSizes | None = None,
     ) -> None:
         self._spec, self.workers, self._policy = spec, workers, spec.policy
-        self._layout = layout.ParallelDims.of(spec.policy, workers.size)
+        self._layout = ParallelDims.of(spec.policy, workers.size)
         self._adapter = remote is None
         self._skipped_in_a_row = 0
         self.work = WorkDone()

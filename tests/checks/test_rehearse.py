@@ -10,9 +10,9 @@ from nemo_rl.cli.main import main
 from nemo_rl.cluster import placement
 from nemo_rl.config.loading import algorithm_of, load_recipe
 from nemo_rl.config.schema.recipe import RECIPES
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.recipe import colocation
 from nemo_rl.reporting.folder import RunFolder
-from nemo_rl.training.layout import ParallelDims
 
 GEMMA = "grpo-gemma3-1b-it-1n8g-fsdp2tp1"
 LLAMA = "grpo-llama3.1-8b-instruct-2n8g-fsdp2tp1-async"

@@ -20,8 +20,9 @@ from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
+from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.rollouts.rollout import batch_of_groups
-from nemo_rl.training.layout import ParallelDims, problems
+from nemo_rl.training.layout import problems
 from nemo_rl.training.packing import MicroBatchBudget, plan
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny_vision

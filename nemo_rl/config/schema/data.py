@@ -11,7 +11,7 @@ class RowsConfig(Section):
     """The keys of a dataset that training and evaluation share."""
 
     dataset_name: str | None = None
-    """A layout, a named set, or a function that returns rows (`file.py:name`). By default, read from the columns."""
+    """A column format, a named set, or a function that returns rows (`file.py:name`). By default, the columns tell."""
     data_path: str | None = None
     """A file, a folder, a glob or a Hub name. For a named set, a local copy."""
     split: str | None = None

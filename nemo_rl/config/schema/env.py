@@ -62,7 +62,8 @@ class RewardModelKeys(Section):
     max_model_len: int = Field(default=2048, ge=2)
     """A sample with more of the model's tokens than this, or than the model has positions, is a failure."""
     batch_size: PositiveInt = 1
-    """Samples in a worker's micro-batch, or with a token budget, the number of longest samples that fit."""
+    """Samples in a worker's micro-batch, or with a token budget, the number of longest samples that fit. On a GPU,
+    the budget comes from free memory unless the recipe sets this."""
     step_separator: str = Field(default="\n", min_length=1)
     """Where a process reward model cuts a reply into steps. By default, at each line break."""
     step_aggregation: Literal["min", "mean", "product"] = "min"

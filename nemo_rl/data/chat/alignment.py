@@ -10,8 +10,9 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import Any
 
-from nemo_rl.data.chat.templates import QUESTION, Template, common_length
+from nemo_rl.data.chat.templates import QUESTION, Template
 from nemo_rl.data.examples import Unusable
+from nemo_rl.data.formats.messages import common_length
 from nemo_rl.errors import UserError
 
 SPECIAL = b"\xff<"

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_rl.config.schema.data import DataConfig
-from nemo_rl.data.chat.templates import Template, Tools, common_length
+from nemo_rl.data.chat.templates import Template, Tools
 from nemo_rl.data.chat.tokenizer import JOIN_CONTENTS, Tokenizer
 from nemo_rl.data.examples import Unusable
-from nemo_rl.data.formats.messages import Message
+from nemo_rl.data.formats.messages import Message, common_length
 
 CHARACTERS_PER_TOKEN = 32
 """Text beyond this many characters for each token allowed is tokenised only if the limit is not yet reached."""

@@ -5,13 +5,11 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 from nemo_rl.data.chat.tokenizer import Tokenizer, processor_of
 from nemo_rl.data.examples import Unusable
-from nemo_rl.data.formats.messages import Message
+from nemo_rl.data.formats.messages import Message, common_length
 from nemo_rl.data.readers.rows import show
 
 logger = logging.getLogger(__name__)
@@ -245,8 +243,3 @@ def _joined(messages: list[Message], separator: str) -> list[Message]:
 
 def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Return the length of the common prefix of two sequences."""
-    return len(first) if second[: len(first)] == first else sum(takewhile(bool, map(eq, first, second)))

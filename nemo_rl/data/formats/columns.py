@@ -4,10 +4,18 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nemo_rl.data.chat.templates import common_length
 from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.formats.answers import answer_text
-from nemo_rl.data.formats.messages import Message, as_label, as_structure, as_text, as_tools, as_turns, decoded
+from nemo_rl.data.formats.messages import (
+    Message,
+    as_label,
+    as_structure,
+    as_text,
+    as_tools,
+    as_turns,
+    common_length,
+    decoded,
+)
 from nemo_rl.data.readers.rows import BadRow, Row, fold, show
 
 

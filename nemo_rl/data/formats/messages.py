@@ -7,7 +7,10 @@ import ast
 import json
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from nemo_rl.data.readers.json_files import parse
@@ -182,3 +185,8 @@ def _transcript(text: str) -> list[Message]:
         for speaker, content in zip(parts[1::2], parts[2::2], strict=True)
     ]
     return turns if turns[-1]["content"] else turns[:-1]
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Return the length of the common prefix of two sequences."""
+    return len(first) if second[: len(first)] == first else sum(takewhile(bool, map(eq, first, second)))

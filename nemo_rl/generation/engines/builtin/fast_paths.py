@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_rl.config.schema.engines import BuiltinConfig
 from nemo_rl.generation.engine import Job
 from nemo_rl.generation.engines.builtin.cache import KVCache
-from nemo_rl.generation.engines.builtin.forward import Forward, FusedForward, Kernels, ModuleForward
+from nemo_rl.generation.engines.builtin.forward import ForwardPass, FusedForward, Kernels, ModuleForward
 from nemo_rl.generation.engines.builtin.graphs import CudaGraphs
 from nemo_rl.generation.engines.builtin.pages import PagePool
 from nemo_rl.generation.engines.builtin.runner import Runner
@@ -105,7 +105,7 @@ class _Trial:
         self._generate(self._runner(forward, Kernels(draw=draw)))
         return iter(pairs)
 
-    def layers(self, fused: Forward, kernels: Kernels) -> Pairs:
+    def layers(self, fused: ForwardPass, kernels: Kernels) -> Pairs:
         """The last logits of the prompts. Their mean is taken off, since a shift that they share means nothing."""
         logits = []
         for forward in (fused, ModuleForward(self._model)):
@@ -115,7 +115,7 @@ class _Trial:
             logits.append(own - own.mean(-1, keepdim=True))
         yield logits[0], logits[1]
 
-    def graphs(self, forward: Forward, kernels: Kernels) -> Pairs:
+    def graphs(self, forward: ForwardPass, kernels: Kernels) -> Pairs:
         """Replayed steps draw what the same steps draw when launched one by one, also after the cache has moved."""
         plain = self._generate(self._runner(forward, kernels, _Uncaptured(self._cache.device)))
         runner = self._runner(forward, kernels, CudaGraphs(self._cache.device))
@@ -124,7 +124,7 @@ class _Trial:
         yield self._generate(runner), plain
         del old
 
-    def _runner(self, forward: Forward, kernels: Kernels, cuda_graphs: CudaGraphs | None = None) -> Runner:
+    def _runner(self, forward: ForwardPass, kernels: Kernels, cuda_graphs: CudaGraphs | None = None) -> Runner:
         return Runner(self._model.config, forward, self._cache, kernels, self._limits, cuda_graphs)
 
     def _start(self) -> tuple[Scheduler, list[Sample]]:

@@ -43,7 +43,7 @@ class Inputs:
     image_inputs: ImageInputs | None = None
 
 
-type Forward = Callable[[Inputs, KVCache, Kernels], Tensor]
+type ForwardPass = Callable[[Inputs, KVCache, Kernels], Tensor]
 """Writes the tokens' keys and values to the cache, and returns [wanted, vocabulary] logits."""
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.generation.engines.builtin import graphs, tables
 from nemo_rl.generation.engines.builtin.cache import KVCache
-from nemo_rl.generation.engines.builtin.forward import Forward, Inputs, Kernels
+from nemo_rl.generation.engines.builtin.forward import ForwardPass, Inputs, Kernels
 from nemo_rl.generation.engines.builtin.sample import Rules, Sample, image_inputs_of
 from nemo_rl.generation.engines.builtin.sampler import Sampler, rules_of
 from nemo_rl.generation.engines.builtin.scheduler import Chunk, Decode, Limits, Prefill
@@ -30,7 +30,7 @@ class Runner:
     def __init__(
         self,
         config: PreTrainedConfig,
-        forward: Forward,
+        forward: ForwardPass,
         cache: KVCache,
         kernels: Kernels,
         limits: Limits,
@@ -183,5 +183,5 @@ class _DecodeBuffers:
         return batches
 
 
-def _first_key(indices: tables.Table, window: int | None) -> tables.Table:
+def _first_key(indices: tables.IntArray, window: int | None) -> tables.IntArray:
     return np.maximum(0, indices + 1 - window) if window else np.zeros_like(indices)

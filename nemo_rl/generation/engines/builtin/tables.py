@@ -9,7 +9,7 @@ from nemo_rl.generation.engines.builtin.sample import Sample
 from nemo_rl.generation.engines.builtin.scheduler import Chunk
 from nemo_rl.kernels.paged_attention import PAGE_SIZE
 
-type Table = NDArray[np.integer]
+type IntArray = NDArray[np.integer]
 
 PREFILL_TILE, SHARED_TILE = 64, 16
 """The most queries in a tile of a prefill, and in one on a shared prompt. A GPU runs tiles side by side, so a system
@@ -19,14 +19,14 @@ PART_KEYS = 256
 the sample alone, and so the rounding of its attention does not depend on who else is in the batch."""
 
 
-def page_table(samples: Sequence[Sample], group: int, rows: int, width: int) -> Table:
+def page_table(samples: Sequence[Sample], group: int, rows: int, width: int) -> IntArray:
     table = np.zeros((rows, width), np.int32)
     for row, sample in enumerate(samples):
         table[row, : len(sample.pages[group])] = sample.pages[group]
     return table
 
 
-def prefill_tiles(chunks: Sequence[Chunk]) -> Table:
+def prefill_tiles(chunks: Sequence[Chunk]) -> IntArray:
     """Each token is in one tile, which has all its keys."""
     tiles, first = [], 0
     for row, chunk in enumerate(chunks):
@@ -41,7 +41,9 @@ def most_parts(length: int) -> int:
     return -(-length // PART_KEYS) + 1
 
 
-def decode_tiles(pages: Table, prompts: Table, first_key: Table, end_key: Table) -> tuple[Table, Table, Table]:
+def decode_tiles(
+    pages: IntArray, prompts: IntArray, first_key: IntArray, end_key: IntArray
+) -> tuple[IntArray, IntArray, IntArray]:
     """The tiles on prompts, which neighbours share, those on each sample's own keys, and each sample's range of parts.
 
     Args:
@@ -64,7 +66,7 @@ def decode_tiles(pages: Table, prompts: Table, first_key: Table, end_key: Table)
     (part, row), (_, last_row) = (np.nonzero((needed & ~join).T) for join in (joins[:-1], joins[1:]))
     on_prompts = np.stack([row, last_row + 1 - row, row, cuts[part], ends[row, part], part], 1)
 
-    def part_of(key: Table, split: Table) -> Table:
+    def part_of(key: IntArray, split: IntArray) -> IntArray:
         return key // PART_KEYS + ((key >= split) & (split % PART_KEYS > 0))
 
     starts, ends = np.maximum(shared, cuts), np.minimum(end_key[:, None], cuts + PART_KEYS)
