@@ -178,7 +178,7 @@ def _as_policy(settings: RewardModelKeys) -> PolicyConfig:
     if not (settings.dtensor_cfg.enabled or settings.megatron_cfg.enabled):
         raise UserError("policy.dtensor_cfg.enabled=false leaves no back end; set it to true")
     sized = {"train_micro_batch_size": settings.batch_size} if "batch_size" in settings.model_fields_set else {}
-    policy = PolicyConfig(**{name: getattr(settings, name) for name in _POLICY_KEYS} | sized)
+    policy = PolicyConfig.model_validate({name: getattr(settings, name) for name in _POLICY_KEYS} | sized)
     if policy.parallelism.lora_cfg.enabled:
         raise UserError(f"{policy.key('lora_cfg')}.enabled=true, but a reward model is not trained here; remove it")
     return policy
