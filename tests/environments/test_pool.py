@@ -101,9 +101,9 @@ def test_a_scorer_that_holds_the_gil_dies_with_a_killed_driver(python_file):
     script = f"""
         import functools
         from nemo_rl import plugins
-        from nemo_rl.environments.pool import Pool
+        from nemo_rl.environments.pool import ScorerPool
         setup = functools.partial(plugins.load, "{scorer}:run", "key")
-        Pool("env.mine", setup, 1, 600, 600).map(["print('busy') or sum(range(10**10))"])
+        ScorerPool("env.mine", setup, 1, 600, 600).map(["print('busy') or sum(range(10**10))"])
     """
     with subprocess.Popen([sys.executable, python_file(script, "driver.py")], stdout=subprocess.PIPE) as driver:
         try:
