@@ -8,6 +8,31 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# These files start whole runs, several workers or compilers. Without them, the tests take under 5 minutes on two cores.
+SLOW = {
+    "algorithms": "async distillation grpo relatives",
+    "checkpoints": "interruptions layouts resume store",
+    "checks": "suite",
+    "cli": "recipes",
+    "cluster": "failures groups nodes ray_sub signals",
+    "environments": "user",
+    "generation": "hosted",
+    "engines": "builtin decode_step",
+    "kernels": "triton",
+    "training": "compiled contract distillation fused_head host_waits layouts objectives vision",
+}
+
+
+def pytest_configure(config):
+    """Whoever names a file or a folder gets its slow tests too."""
+    if config.args_source is config.ArgsSource.ARGS:
+        config.option.markexpr = config.option.markexpr.replace("mcore or slow)", "mcore)")
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in SLOW.get(item.path.parent.name, "").split():
+        item.add_marker("slow")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
