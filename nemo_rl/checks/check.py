@@ -15,7 +15,6 @@ from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.data.check import describe
 from nemo_rl.errors import printable
-from nemo_rl.evaluation.messages import notices_in_own_keys
 from nemo_rl.evaluation.preflight import engine_memory, eval_preflight, plan
 from nemo_rl.models import quirks
 from nemo_rl.parallel.dims import ParallelDims
@@ -75,8 +74,7 @@ def _training(recipe: Recipe, unchecked: list[str]) -> Preflight:
 
 
 def _evaluation(recipe: EvalRecipe, unchecked: list[str]) -> Preflight:
-    with notices_in_own_keys():
-        found = eval_preflight(recipe)
+    found = eval_preflight(recipe)
     if found.workers:
         _section("The evaluation", [plan(recipe, found.workers.generation_workers)])
     if found.prompts and found.tokenizer is not None:

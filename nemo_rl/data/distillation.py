@@ -37,7 +37,7 @@ def with_teachers(
     """Rebuild `splits` to give `DistillationExample` examples. `student` and `teachers` are the models' tokenizers."""
     models = {"policy": recipe.policy, **recipe.teacher_models}
     tokenizers = dict(zip(models, [student, *teachers], strict=True))
-    encoders = {key: Encoder(recipe.data, models[key], tokenizers[key], "conversation", False, key) for key in models}
+    encoders = {key: Encoder(recipe.data, models[key], tokenizers[key], "conversation", False) for key in models}
     pieces = {key: token_bytes(own) for key, own in tokenizers.items()}
 
     def read(key: str, source: Source, index: int) -> tuple[Conversation, list[int], list[bytes]]:

@@ -12,14 +12,10 @@ from nemo_rl.data.sources import Source
 
 
 class Encoder:
-    """Makes a `Prompt`, a `Conversation` or a `Pair` of a source's row, according to `kind`.
-
-    `key` is the recipe's section that holds the model's `max_total_sequence_length`, such as `policy` or `teachers.0`.
-    Messages about a row's length name it.
-    """
+    """Makes a `Prompt`, a `Conversation` or a `Pair` of a source's row, according to `kind`."""
 
     def __init__(
-        self, data: DataConfig, policy: PolicyConfig, tokenizer: Tokenizer, kind: Kind, only_last_turn: bool, key: str
+        self, data: DataConfig, policy: PolicyConfig, tokenizer: Tokenizer, kind: Kind, only_last_turn: bool
     ) -> None:
         self._chat = Chat(tokenizer, policy.tokenizer.chat_template_kwargs, data)
         self._kind, self._only_last_turn = kind, only_last_turn
@@ -27,7 +23,7 @@ class Encoder:
         self._separator = data.step_separator
         total, inputs = policy.max_total_sequence_length, data.max_input_seq_length
         self._limit = total - (kind == "prompt")  # A prompt must leave room for one token.
-        self._setting = f"{key}.max_total_sequence_length={total}"
+        self._setting = f"{policy.key('max_total_sequence_length')}={total}"
         self._too_long = "the prompt leaves no room to generate"
         if inputs and inputs < total:
             self._limit, self._setting = inputs, f"data.max_input_seq_length={inputs}"

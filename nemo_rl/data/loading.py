@@ -56,13 +56,11 @@ def load_data(
     *,
     seed: int,
     only_last_turn: bool = False,
-    model_key: str = "policy",
     own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
 ) -> Splits:
     """Open and check every dataset under `data`, and raise the problems of all of them together.
 
-    `seed` chooses the rows that are held out for validation. `model_key` is the recipe's section that messages name for
-    the model's length limit. `own_rewards` is as in `Source`.
+    `seed` chooses the rows that are held out for validation. `own_rewards` is as in `Source`.
     """
     if not data.datasets("train"):
         raise UserError("data.train is an empty list; give at least one dataset")
@@ -97,7 +95,7 @@ def load_data(
             source.check()
             validation.setdefault(config.name, []).append(DatasetPart(source, range(len(source)), config.repeat))
 
-    encoder = Encoder(data, policy, tokenizer, kind, only_last_turn, model_key)
+    encoder = Encoder(data, policy, tokenizer, kind, only_last_turn)
 
     def dataset(title: str, parts: list[DatasetPart]) -> Dataset:
         built = Dataset(parts, encoder.encode)

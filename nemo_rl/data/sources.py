@@ -67,7 +67,7 @@ class Table:
             self._images = columns.given("image_key") or columns.find("images", "image", "image_path", "image_url")
             if self._images and folders is None:
                 self.notices.append(
-                    f"{key}: the model does not see `{self._images}`; for images, set policy.is_vlm=true"
+                    f"{key}: the model does not see `{self._images}`; for images, set the model's is_vlm=true"
                 )
             self.set_name = named.name if named else None
             if named and config.data_path and (named.generate or not all(map(columns.find, named.columns))):
@@ -90,7 +90,7 @@ class Table:
                 cell = next((value for name, value in row.items() if fold(name) == fold(self._images)), None)
                 place_images(sample, cell, self._folders, whole=whole)
             elif any("images" in turn for turn in sample.messages):
-                raise BadRow("a message has an image; set policy.is_vlm=true, with a model that has a vision tower")
+                raise BadRow("a message has an image; use a model that has a vision tower, with is_vlm=true")
             for reader in self.task_readers:
                 reader({"ground_truth": sample.ground_truth} | row)
             return sample, row

@@ -14,8 +14,7 @@ from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.data.examples import Prompt
-from nemo_rl.errors import RunError, UserError, printable
-from nemo_rl.evaluation.messages import notices_in_own_keys, own_keys
+from nemo_rl.errors import RunError, printable
 from nemo_rl.evaluation.model import StoredModel
 from nemo_rl.evaluation.preflight import eval_preflight, plan
 from nemo_rl.evaluation.results import ResultsFolder, Scores
@@ -33,17 +32,7 @@ logger = logging.getLogger(__name__)
 
 def evaluate(loaded: Loaded[EvalRecipe]) -> dict[str, Any]:
     """Run an evaluation, print the results, save them if the recipe asks, and return them."""
-    with notices_in_own_keys():
-        try:
-            return _evaluate(loaded.recipe)
-        except (UserError, RunError) as error:
-            if not isinstance(error, ConfigError):
-                error.args = (own_keys(str(error)),)
-            raise
-
-
-def _evaluate(recipe: EvalRecipe) -> dict[str, Any]:
-    found = eval_preflight(recipe)
+    found = eval_preflight(recipe := loaded.recipe)
     if problems := found.problems + found.unreachable:
         raise ConfigError(problems)
     assert found.model and found.prompts and found.workers and found.tokenizer is not None

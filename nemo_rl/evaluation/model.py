@@ -31,7 +31,9 @@ class StoredModel:
     def buckets(self, workers: WorkerGroup) -> Iterator[dict[str, Tensor]]:
         if self.checkpoint:
             return self.checkpoint.buckets()
-        return folder_buckets(model_folder(self.policy.model_name), skeleton(self.config), {})
+        return folder_buckets(
+            model_folder(self.policy.model_name, self.policy.key("model_name")), skeleton(self.config), {}
+        )
 
     def offload(self, *, keep_weights: bool) -> None:
         """Do nothing, because files take no device memory."""
@@ -50,7 +52,7 @@ def open_model(policy: PolicyConfig) -> StoredModel:
     if PreTrainedConfig.get_config_dict(model_folder(policy.model_name, weights=False))[0].get("is_vlm"):
         config = load_config(policy := policy.model_copy(update={"is_vlm": True}))  # as it was trained
     if (saved and saved.scalar_head) or any("SequenceClassification" in kind for kind in config.architectures or ()):
-        raise UserError(f"policy.model_name={name} is a reward model, which writes no replies; name a language model")
+        raise UserError(f"generation.model_name={name} is a reward model, which writes no replies; name another")
     return StoredModel(policy, config, saved)
 
 

@@ -16,7 +16,6 @@ from nemo_rl.data.loading import load_data
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.sources import Source
 from nemo_rl.environments import registry
-from nemo_rl.evaluation.messages import own_keys
 from nemo_rl.evaluation.model import StoredModel, open_model
 from nemo_rl.evaluation.results import save_path_problems
 from nemo_rl.generation import registry as engines
@@ -42,7 +41,7 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     found.workers, device = placement.plan(recipe.cluster), expected_device(recipe.cluster)
     with found.attempt():
         found.model = model = open_model(recipe.as_policy())
-        found.problems += position_problems(model.policy, model.config, skeleton(model.config), "generation")
+        found.problems += position_problems(model.policy, model.config, skeleton(model.config))
         found.tokenizer = load_tokenizer(model.policy)
         found.problems += engines.problems(EngineContext(model.policy, model.config, device, found.workers.generation))
     with found.attempt():
@@ -55,20 +54,17 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     sources = [part.source for part in found.prompts.parts] if found.prompts else []
     unanswered = [(source.key, source.env_name, source.unanswered) for source in sources if source.unanswered]
     found.check_environments(recipe.env, {named} if named else set(), unanswered, device, on_megatron=False)
-    found.problems, found.unreachable = list(map(own_keys, found.problems)), list(map(own_keys, found.unreachable))
     return found
 
 
 def _load_prompts(recipe: EvalRecipe, policy: PolicyConfig, tokenizer: PreTrainedTokenizerBase) -> Dataset:
     data, own = recipe.data.as_training_data(), registry.own_rewards(recipe.env)
     if data.train:
-        splits = load_data(
-            data, policy, tokenizer, "prompt", seed=LoopConfig().seed, model_key="generation", own_rewards=own
-        )
+        splits = load_data(data, policy, tokenizer, "prompt", seed=LoopConfig().seed, own_rewards=own)
         return splits.validation["default"]
     [(key, config)] = data.datasets("validation").items()
     (source := Source(config, key, "prompt", validating=True, own_rewards=own, images=policy.is_vlm)).check()
-    encoder = Encoder(data, policy, tokenizer, "prompt", only_last_turn=False, key="generation")
+    encoder = Encoder(data, policy, tokenizer, "prompt", only_last_turn=False)
     (dataset := Dataset([DatasetPart(source, range(len(source)))], encoder.encode)).require_usable()
     return dataset
 

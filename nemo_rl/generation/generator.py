@@ -208,19 +208,19 @@ class WorkerGenerator:
         """Refuse a request that no engine can serve, and cut its `max_new_tokens` to this engine's length limit."""
         vocabulary, limit, room = self._traits.vocabulary, self._traits.max_length, request.max_new_tokens
         if request.images and not self._traits.takes_images:
-            raise UserError("a prompt has images, but the engine was built for text; set policy.is_vlm=true")
+            raise UserError("a prompt has images, but the engine was built for text; set is_vlm=true")
         if not len(request.prompt):
             raise UserError("a prompt has no tokens, so there is nothing to continue; check the data and its template")
         if (room := min(room, limit - len(request.prompt)) if limit else room) < 1:
             raise UserError(
                 f"a prompt of {len(request.prompt)} tokens leaves no room to generate; "
-                "raise policy.max_total_sequence_length, and the engine's own limit if the recipe sets one"
+                "raise max_total_sequence_length, and the engine's own limit if the recipe sets one"
             )
         for token in (min(request.prompt), max(request.prompt)):
             if not 0 <= token < vocabulary:
                 raise UserError(
                     f"a prompt has the token id {token}, but the model's ids are 0 to {vocabulary - 1}; "
-                    "set policy.tokenizer.name to the model's own tokenizer"
+                    "set tokenizer.name to the model's own tokenizer"
                 )
         return replace(request, max_new_tokens=room)
 

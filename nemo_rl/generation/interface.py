@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # engines' environments import this module, and need not be a
 
 NOT_FINITE = (
     "the model gave non-finite logits in generation; its weights have diverged or overflow their precision, "
-    "so lower the learning rate or set policy.precision=float32"
+    "so lower the learning rate or set precision=float32"
 )
 
 

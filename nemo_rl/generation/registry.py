@@ -51,9 +51,9 @@ def plan(setting: EngineContext) -> EnginePlan | None:
         return None
     if name in HOSTED:
         return HOSTED[name](setting)
-    found = load(name, "policy.generation.backend")
+    found = load(name, f"{setting.key}.backend")
     if not (isinstance(found, type) and issubclass(found, Engine)):
-        raise UserError(f"policy.generation.backend={name} must be a subclass of nemo_rl.generation.engine.Engine")
+        raise UserError(f"{setting.key}.backend={name} must be a subclass of nemo_rl.generation.engine.Engine")
     file, _, attribute = name.rpartition(":")
     return EnginePlan(found.__name__, f"{Path(file).absolute()}:{attribute}" if file.endswith(".py") else name)
 
@@ -79,25 +79,25 @@ def problems(setting: EngineContext, asynchrony: AsyncConfig = _SYNCHRONOUS) -> 
     yield from hosted.problems
     if setting.policy.is_vlm and not hosted.takes_images:
         yield (
-            f"policy.is_vlm=true, but images are not passed to {hosted.title}; "
-            "override with policy.generation.backend=vllm or builtin"
+            f"{setting.policy.key('is_vlm')}=true, but images are not passed to {hosted.title}; "
+            f"override with {setting.key}.backend=vllm or builtin"
         )
     if generation.bad_words and not hosted.takes_bad_words:
         yield (
-            f"policy.generation.bad_words={show(generation.bad_words)}, but they are not passed to {hosted.title}; "
-            "override with policy.generation.bad_words=null, or policy.generation.backend=vllm or builtin"
+            f"{setting.key}.bad_words={show(generation.bad_words)}, but they are not passed to {hosted.title}; "
+            f"override with {setting.key}.bad_words=null, or {setting.key}.backend=vllm or builtin"
         )
     for key, off in {"top_k": None, "top_p": 1.0, "val_top_k": None, "val_top_p": 1.0}.items():
         if not hosted.filters and (value := getattr(generation, key)) not in (None, off):
             yield (
-                f"policy.generation.{key}={value}, but {hosted.title} reports log-probs before that filter; override "
-                f"with policy.generation.{key}={off or 'null'} or policy.generation.backend=vllm"
+                f"{setting.key}.{key}={value}, but {hosted.title} reports log-probs before that filter; override "
+                f"with {setting.key}.{key}={off or 'null'} or {setting.key}.backend=vllm"
             )
     for key in ("temperature", "val_temperature"):
         if not hosted.tempers and (value := getattr(generation, key)) not in (None, 0, 1):
             yield (
-                f"policy.generation.{key}={value}, but {hosted.title} reports log-probs before it; override "
-                f"with policy.generation.{key}=1 or policy.generation.backend=vllm"
+                f"{setting.key}.{key}={value}, but {hosted.title} reports log-probs before it; override "
+                f"with {setting.key}.{key}=1 or {setting.key}.backend=vllm"
             )
 
 
@@ -136,7 +136,7 @@ def build_generator(
     if hosted.extra and workers.device_type == "cpu":
         logger.warning(
             "On a CPU, %s runs with stand-ins for its kernels, for debugging and rehearsal; "
-            "policy.generation.backend=builtin is much faster.",
+            f"{setting.key}.backend=builtin is much faster.",
             hosted.title,
         )
     beside_trainer = beside is not None

@@ -17,12 +17,12 @@ class StopRule:
     """The recipe's stop tokens, stop strings and bad words, and the model's own end tokens."""
 
     def __init__(self, policy: PolicyConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-        generation = policy.generation
+        generation, key = policy.generation, policy.key("generation")
         self.token_ids: set[int] = set(generation.stop_token_ids or ())
         vocabulary = config.get_text_config().vocab_size
         if self.token_ids and max(self.token_ids) >= vocabulary:
             raise UserError(
-                f"policy.generation.stop_token_ids has {max(self.token_ids)}, which the model can never sample; "
+                f"{key}.stop_token_ids has {max(self.token_ids)}, which the model can never sample; "
                 f"its ids are below {vocabulary}"
             )
         if not generation.ignore_eos:
@@ -32,7 +32,7 @@ class StopRule:
         self.banned = [ids for ids in spellings if ids and max(ids) < vocabulary]  # the model cannot say the others
         if (count := sum(map(len, self.banned))) > _MOST_BANNED_TOKENS:
             raise UserError(
-                f"policy.generation.bad_words come to {count} tokens, each with and without a space before it; "
+                f"{key}.bad_words come to {count} tokens, each with and without a space before it; "
                 f"shorten them to {_MOST_BANNED_TOKENS}"
             )
         self.strings = generation.stop_strings or []

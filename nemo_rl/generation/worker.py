@@ -188,7 +188,7 @@ class GenerationWorker(ABC):
             if output.done:
                 raise RunError(
                     f"{self.title} gave up on a sample after {len(sample.token_ids)} of "
-                    f"{request.max_new_tokens} tokens; give it more memory, or lower policy.max_total_sequence_length"
+                    f"{request.max_new_tokens} tokens; give it more memory, or lower max_total_sequence_length"
                 )
             return {}
         del self._running[output.id]

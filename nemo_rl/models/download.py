@@ -20,12 +20,12 @@ _COMPANIONS = (
 )
 
 
-def download(name: str, *, weights: bool) -> Path:
+def download(name: str, key: str, *, weights: bool) -> Path:
     """Download a model's config, and with `weights` its safetensors, and return their folder in the Hub's cache.
 
     If the Hub does not answer, only the files that are already cached are used.
     """
-    unreachable = _why_unreachable(name)
+    unreachable = _why_unreachable(name, key)
 
     def fetch(file: str, commit: str | None, *, required: bool = False) -> Path | None:
         try:
@@ -36,7 +36,7 @@ def download(name: str, *, weights: bool) -> Path:
             if not required and (unreachable or _is_not_found(error) or _is_not_found(cause)):
                 return None
             raise UnavailableError(
-                f"policy.model_name={name} is not a folder, and its {file} could not be fetched from the Hugging Face "
+                f"{key}={name} is not a folder, and its {file} could not be fetched from the Hugging Face "
                 f"Hub ({type(cause).__name__}: {one_line(' '.join(str(cause).split()), 160)}); check the name and the "
                 "network, run `hf auth login` if the model is gated, or name a local folder"
             ) from error
@@ -53,14 +53,14 @@ def download(name: str, *, weights: bool) -> Path:
     return folder
 
 
-def _why_unreachable(name: str) -> Exception | None:
+def _why_unreachable(name: str, key: str) -> Exception | None:
     """Probe the Hub once with a timeout and return any error, since a download would retry for a long time."""
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_TIMEOUT_S)
     except errors.HFValidationError:
-        raise UserError(f"policy.model_name={name} is neither a folder nor a Hub name such as `org/model`") from None
+        raise UserError(f"{key}={name} is neither a folder nor a Hub name such as `org/model`") from None
     except errors.RemoteEntryNotFoundError:
-        raise UserError(f"policy.model_name={name} has no config.json; name a model saved by transformers") from None
+        raise UserError(f"{key}={name} has no config.json; name a model saved by transformers") from None
     except Exception as error:
         return error
     return None

@@ -28,48 +28,46 @@ from nemo_rl.models.quirks import VISION_FAMILIES, supports_packing, takes_image
 from nemo_rl.models.vision import hook_images
 
 
-def model_folder(name: str, *, weights: bool = True) -> Path:
-    """Return the local folder of a model, after downloading it if `name` is a Hub name."""
+def model_folder(name: str, key: str = "policy.model_name", *, weights: bool = True) -> Path:
+    """Return the local folder of a model, after downloading it if `name` is a Hub name. Errors name `key`."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = download(name, weights=weights)
+        folder = download(name, key, weights=weights)
     if not (folder / "config.json").is_file():
-        raise UserError(f"policy.model_name={name} has no config.json; name a model saved by transformers")
+        raise UserError(f"{key}={name} has no config.json; name a model saved by transformers")
     if weights and not any(folder.glob("*.safetensors")):
-        raise UserError(
-            f"policy.model_name={name} has no .safetensors weights; load it in transformers and use `save_pretrained`"
-        )
+        raise UserError(f"{key}={name} has no .safetensors weights; load it in transformers and use `save_pretrained`")
     return folder
 
 
 def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     """Load the model's config and apply the recipe's overrides. No weights are fetched."""
-    folder = model_folder(policy.model_name, weights=False)
+    name, key = policy.model_name, policy.key("model_name")
+    folder = model_folder(name, key, weights=False)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if policy.hf_config_overrides:
-            config = type(config).from_dict(_overridden(config.to_dict(), policy.hf_config_overrides))
+            values = _overridden(config.to_dict(), policy.hf_config_overrides, policy.key("hf_config_overrides"))
+            config = type(config).from_dict(values)
     except UserError:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
-        raise UserError(f"policy.model_name={policy.model_name}: transformers refuses its config: {reason}") from error
+        raise UserError(f"{key}={name}: transformers refuses its config: {reason}") from error
     has_tower = config.model_type in VISION_FAMILIES and getattr(config, "vision_config", None)
     if policy.is_vlm and not has_tower:
         raise UserError(
-            f"policy.is_vlm=true, but policy.model_name={policy.model_name} is a `{config.model_type}`; "
+            f"{policy.key('is_vlm')}=true, but {key}={name} is a `{config.model_type}`; "
             f"images need a model with a vision tower, of the type {', '.join(VISION_FAMILIES)}"
         )
     vars(config).pop("is_vlm", None)
     vars(config).update({"is_vlm": True} if policy.is_vlm else {})
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_tower:
-        raise UserError(
-            f"policy.model_name={policy.model_name} is a `{config.model_type}`, not a causal language model"
-        )
+        raise UserError(f"{key}={name} is a `{config.model_type}`, not a causal language model")
     return config
 
 
-def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str = "policy.hf_config_overrides") -> dict:
+def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str) -> dict:
     values = dict(values)
     for name, value in overrides.items():
         if isinstance(value, dict) and isinstance(values.get(name), dict) and "model_type" in values[name]:
@@ -111,9 +109,9 @@ def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
     With `scalar_head` it is a reward or value model, whose head is `score`.
     """
     if scalar_head and takes_images(config):
-        raise UserError("policy.is_vlm=true, but reward and value models take no images; set it to false")
+        raise UserError("reward and value models take no images; set their is_vlm to false")
     if scalar_head and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        raise UserError(f"transformers has no scalar head for `{config.model_type}`; choose another policy.model_name")
+        raise UserError(f"transformers has no scalar head for `{config.model_type}`; choose another model_name")
     with init_empty_weights(include_buffers=False), no_init_weights():
         model = instantiate(config, ATTENTION if supports_packing(config) else None, scalar_head=scalar_head)
     model.tie_weights()  # moving to the meta device untied them

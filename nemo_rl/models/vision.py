@@ -128,7 +128,7 @@ def _encode(model: Any, images: Iterable[Image], device: torch.device) -> dict[b
         if features.shape[1] != sum(counts):
             raise UserError(
                 f"the vision tower gives {features.shape[1]} embeddings for images that the processor gives "
-                f"{sum(counts)} tokens; make the sizes in policy.tokenizer.processor_kwargs agree with each other"
+                f"{sum(counts)} tokens; make the sizes in tokenizer.processor_kwargs agree with each other"
             )
         encoded |= zip((image.file for image, _ in members), features.split(counts, dim=1), strict=True)
     return encoded

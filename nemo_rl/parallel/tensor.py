@@ -63,7 +63,7 @@ def _layer_plan(model: Any, layer: Any, ranks: int, between: Placement) -> dict[
         if not standard or (norm is not None and norm.numel() != attention.head_dim):
             raise UserError(
                 f"there is no tensor-parallel plan for the attention of `{model.config.model_type}`; set "
-                "policy.dtensor_cfg.tensor_parallel_size=1, or name a plan in policy.dtensor_cfg.custom_parallel_plan"
+                "dtensor_cfg.tensor_parallel_size=1, or name a plan in dtensor_cfg.custom_parallel_plan"
             )
         plan[attention] = _PrepareHiddenStates(input_layouts=between, desired_input_layouts=Replicate())
         plan |= {attention.q_proj: _LoRAColwise(), attention.o_proj: _LoRARowwise(output_layouts=between)}

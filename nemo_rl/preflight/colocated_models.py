@@ -6,13 +6,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.config.schema.policy import PolicyConfig, TokenizerConfig
 from nemo_rl.config.schema.recipe import CrossTokenizerRecipe, DistillationRecipe, PPORecipe, Recipe
-from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.chat.tokenizer import load_tokenizer, processor_of
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import skeleton
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.problems import Preflight, position_problems, trainable_skeleton
-from nemo_rl.rollouts.teachers import under_key
 from nemo_rl.training import layout, optimizer
 from nemo_rl.training.trainer import training_extra
 
@@ -23,20 +21,17 @@ def check_teacher(
     """Add a teacher's problems to `found`, and return its tokenizer, or None if that could not be loaded."""
     unreachable, tokenizer, policy = len(found.unreachable), None, recipe.policy
     with found.attempt():
-        config = found.config_of(teacher, key)
+        config = found.config_of(teacher)
         if found.workers:
             found.problems += _colocation_problems(key, teacher, config, policy, found.workers.training_workers, device)
-        with under_key(key):
-            found.problems += position_problems(teacher, config, skeleton(config), key)
-            if isinstance(recipe, DistillationRecipe):  # it reads the student's tokens, so it needs no template
-                sizes = policy.tokenizer.processor_kwargs if teacher.is_vlm else {}
-                if teacher.tokenizer.processor_kwargs not in ({}, sizes):
-                    found.problems.append(
-                        f"the teacher sees the student's pixels; remove {key}.tokenizer.processor_kwargs"
-                    )
-                bare = TokenizerConfig(name=teacher.tokenizer.name, chat_template=None, processor_kwargs=sizes)
-                teacher = teacher.model_copy(update={"tokenizer": bare})
-            tokenizer = load_tokenizer(teacher) if len(found.unreachable) == unreachable else None
+        found.problems += position_problems(teacher, config, skeleton(config))
+        if isinstance(recipe, DistillationRecipe):  # it reads the student's tokens, so it needs no template
+            sizes = policy.tokenizer.processor_kwargs if teacher.is_vlm else {}
+            if teacher.tokenizer.processor_kwargs not in ({}, sizes):
+                found.problems.append(f"the teacher sees the student's pixels; remove {key}.tokenizer.processor_kwargs")
+            bare = TokenizerConfig(name=teacher.tokenizer.name, chat_template=None, processor_kwargs=sizes)
+            teacher = teacher.model_copy(update={"tokenizer": bare})
+        tokenizer = load_tokenizer(teacher) if len(found.unreachable) == unreachable else None
     if isinstance(recipe, DistillationRecipe):
         found.problems += _on_policy_problems(key, teacher, policy)
         if tokenizer is not None and found.tokenizer is not None:
@@ -89,9 +84,8 @@ def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator
     if not (found.workers and found.config):
         return
     value, policy = recipe.value_model, recipe.policy
-    config = found.config_of(value, "value")
-    with under_key("value"):
-        trainable_skeleton(value, config, scalar_head=True)
+    config = found.config_of(value)
+    trainable_skeleton(value, config, scalar_head=True)
     if value.tokenizer.name not in (None, value.model_name, policy.tokenizer.name or policy.model_name):
         yield "the value model reads the policy's tokens; override with ~value.tokenizer"
     if "generation" in recipe.value.model_fields_set and value.generation != policy.generation:
@@ -101,10 +95,9 @@ def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator
     yield from _colocation_problems("value", value, config, policy, found.workers.training_workers, device)
     if quirks.setting(config, "vocab_size") < quirks.setting(found.config, "vocab_size"):
         yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"
-    yield from (in_keys_of("value", problem) for problem in optimizer.problems(value))
+    yield from optimizer.problems(value)
     if value.model_name != policy.model_name and found.tokenizer is not None and not found.unreachable:
-        with under_key("value"):
-            own = load_tokenizer(value.model_copy(update={"tokenizer": TokenizerConfig(chat_template=None)}))
+        own = load_tokenizer(value.model_copy(update={"tokenizer": TokenizerConfig(chat_template=None)}))
         if not found.tokenizer.get_vocab().items() <= own.get_vocab().items():
             yield f"value.model_name={value.model_name} has another vocabulary; use one with the policy's"
 
@@ -117,4 +110,4 @@ def _colocation_problems(
         yield f"`{key}` shares the policy's workers, so it needs the same back end; remove {key}.megatron_cfg"
     elif model.megatron_cfg.enabled and ParallelDims.of(model, workers) != ParallelDims.of(policy, workers):
         yield f"a Megatron worker holds one layout; give {key}.megatron_cfg the policy's parallel sizes"
-    yield from (in_keys_of(key, problem) for problem in layout.problems(model, workers, config, device))
+    yield from layout.problems(model, workers, config, device)

@@ -17,7 +17,6 @@ from nemo_rl.errors import UnavailableError, UserError
 from nemo_rl.models import lora, quirks, shapes
 from nemo_rl.models.loading import load_config, skeleton
 from nemo_rl.rollouts.reward_model import RewardModel
-from nemo_rl.rollouts.teachers import under_key
 
 
 @dataclass
@@ -48,14 +47,13 @@ class Preflight:
                 if str(error) not in known:
                     known.append(str(error))
 
-    def config_of(self, policy: PolicyConfig, key: str = "policy") -> PreTrainedConfig:
+    def config_of(self, policy: PolicyConfig) -> PreTrainedConfig:
         """Load a model's config. If it cannot be fetched, return the bundled copy of its shape, where there is one.
 
         The checks can then go on, but the failure is recorded in `unreachable`, so no run starts.
         """
         try:
-            with under_key(key):
-                return load_config(policy)
+            return load_config(policy)
         except UnavailableError as error:
             if (config := shapes.stand_in(policy)) is None:
                 raise
@@ -82,7 +80,7 @@ def trainable_skeleton(policy: PolicyConfig, config: PreTrainedConfig, *, scalar
     return model
 
 
-def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module, key: str) -> Iterator[str]:
+def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.Module) -> Iterator[str]:
     """Yield a problem if sequences may be longer than the model's table of learnt position embeddings.
 
     Rotary positions have no table, so past their limit they only get worse, and that is allowed.
@@ -90,6 +88,5 @@ def position_problems(policy: PolicyConfig, config: PreTrainedConfig, model: nn.
     limit, length = quirks.setting(config, "max_position_embeddings"), policy.max_total_sequence_length
     tables = (".wpe", ".embed_positions", ".position_embeddings")
     if limit and limit < length and any(name.endswith(tables) for name, _ in model.named_modules()):
-        yield (
-            f"{key}.max_total_sequence_length={length} is more than the model's {limit} positions; use at most {limit}"
-        )
+        key = policy.key("max_total_sequence_length")
+        yield f"{key}={length} is more than the model's {limit} positions; use at most {limit}"

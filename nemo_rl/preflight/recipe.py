@@ -55,7 +55,7 @@ def preflight(recipe: Recipe) -> Preflight:
     with found.attempt():
         found.config = found.config_of(policy)
         model = trainable_skeleton(policy, found.config, scalar_head=recipe.scalar_head)
-        found.problems += position_problems(policy, found.config, model, "policy")
+        found.problems += position_problems(policy, found.config, model)
     if found.workers:
         found.problems += layout.problems(policy, found.workers.training_workers, found.config, device)
     if policy.reward_model_cfg.enabled not in (None, recipe.scalar_head):

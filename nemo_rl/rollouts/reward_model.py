@@ -3,8 +3,7 @@
 import logging
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -16,7 +15,6 @@ from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.chat.conversations import Chat
 from nemo_rl.data.chat.tokenizer import load_tokenizer
 from nemo_rl.data.examples import Unusable
@@ -63,10 +61,9 @@ class RewardModel:
 
     def __init__(self, key: str, settings: RewardModelKeys) -> None:
         self.key, self.settings = key, settings
-        with _under_key(key):
-            self.policy = _as_policy(settings)
-            self._config = config = _trained_config(self.policy)
-            tokenizer = load_tokenizer(self.policy)
+        self.policy = _as_policy(key, settings)
+        self._config = config = _trained_config(self.policy)
+        tokenizer = load_tokenizer(self.policy)
         positions = quirks.fixed_rope_limit(config) or quirks.setting(config, "max_position_embeddings")
         self._limit: int = min(settings.max_model_len, positions or settings.max_model_len)
         self.policy.max_total_sequence_length = self._limit
@@ -86,21 +83,19 @@ class RewardModel:
 
     def check(self, workers: int, device_type: str, *, on_megatron: bool = False) -> None:
         """Raise if the model's back end or parallel sizes do not fit the workers that it will share."""
-        with _under_key(self.key):
-            if self.policy.megatron_cfg.enabled != on_megatron:
-                raise UserError(
-                    "a reward model has the back end of the workers that it shares; "
-                    f"override with policy.megatron_cfg.enabled={str(on_megatron).lower()}"
-                )
-            if problems := layout.problems(self.policy, workers, self._config, device_type):
-                raise UserError("\n".join(problems))
+        if self.policy.megatron_cfg.enabled != on_megatron:
+            raise UserError(
+                "a reward model has the back end of the workers that it shares; "
+                f"override with {self.key}.megatron_cfg.enabled={str(on_megatron).lower()}"
+            )
+        if problems := layout.problems(self.policy, workers, self._config, device_type):
+            raise UserError("\n".join(problems))
 
     def start(self, workers: WorkerGroup) -> Scorer:
         """Load the weights on `workers`."""
-        with _under_key(self.key):
-            _require_head(self.policy, self._config)
-            logger.info("Scoring %s with %s%s", self.key, self.policy.model_name, ", step by step" * self.by_steps)
-            return _ModelScorer(self, build_trainer(self.policy, workers, scalar_head=True, frozen=True))
+        _require_head(self.policy, self._config)
+        logger.info("Scoring %s with %s%s", self.key, self.policy.model_name, ", step by step" * self.by_steps)
+        return _ModelScorer(self, build_trainer(self.policy, workers, scalar_head=True, frozen=True))
 
     def encode(self, episode: Episode) -> tuple[list[int], list[bool]]:
         """Return the episode's ids as the model saw them in training, and a mask of where its head is read.
@@ -138,7 +133,7 @@ class _ModelScorer(Scorer):
         self._warned: set[str] = set()
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        with self._lock, _under_key(self._model.key):
+        with self._lock:
             if (trainer := self._trainer) is None:
                 raise RunError(f"{self._model.key} has been closed")
             samples = {}
@@ -173,12 +168,13 @@ class _ModelScorer(Scorer):
             )
 
 
-def _as_policy(settings: RewardModelKeys) -> PolicyConfig:
+def _as_policy(key: str, settings: RewardModelKeys) -> PolicyConfig:
     """Translate a reward model's keys into the config that a trainer takes."""
     if not (settings.dtensor_cfg.enabled or settings.megatron_cfg.enabled):
-        raise UserError("policy.dtensor_cfg.enabled=false leaves no back end; set it to true")
+        raise UserError(f"{key}.dtensor_cfg.enabled=false leaves no back end; set it to true")
     sized = {"train_micro_batch_size": settings.batch_size} if "batch_size" in settings.model_fields_set else {}
     policy = PolicyConfig.model_validate({name: getattr(settings, name) for name in _POLICY_KEYS} | sized)
+    policy.under(key, max_total_sequence_length=f"{key}.max_model_len")
     if policy.parallelism.lora_cfg.enabled:
         raise UserError(f"{policy.key('lora_cfg')}.enabled=true, but a reward model is not trained here; remove it")
     return policy
@@ -186,17 +182,17 @@ def _as_policy(settings: RewardModelKeys) -> PolicyConfig:
 
 def _trained_config(policy: PolicyConfig) -> PreTrainedConfig:
     """Load the model's config, and raise unless it is a whole model with one trained scalar output."""
-    name, folder = policy.model_name, Path(policy.model_name).expanduser()
+    name, folder = f"{policy.key('model_name')}={policy.model_name}", Path(policy.model_name).expanduser()
     if (folder / MANIFEST).exists() or (folder / "adapter_config.json").exists():
         raise UserError(
-            f"policy.model_name={name} is a checkpoint or an adapter; name the `model` folder among its run's logs, "
+            f"{name} is a checkpoint or an adapter; name the `model` folder among its run's logs, "
             "or one made by `nemo-rl export --merge`"
         )
     config = load_config(policy)
     if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         raise _no_head_error(policy)
     if config.num_labels != 1:
-        raise UserError(f"policy.model_name={name} has {config.num_labels} labels; name a model that gives one score")
+        raise UserError(f"{name} has {config.num_labels} labels; name a model that gives one score")
     if folder.is_dir():  # the files of a model on the Hub are not fetched before a run starts
         _require_head(policy, config)
     return config
@@ -205,23 +201,12 @@ def _trained_config(policy: PolicyConfig) -> PreTrainedConfig:
 def _require_head(policy: PolicyConfig, config: PreTrainedConfig) -> None:
     """Raise if the model's files have no scalar head, which a trainer would otherwise initialise at random."""
     model = skeleton(config, scalar_head=True)
-    if not list(files.read_weights(model_folder(policy.model_name), model, ["score.weight"])):
+    if not list(files.read_weights(model_folder(policy.model_name, policy.key("model_name")), model, ["score.weight"])):
         raise _no_head_error(policy)
 
 
 def _no_head_error(policy: PolicyConfig) -> UserError:
     return UserError(
-        f"policy.model_name={policy.model_name} has no trained reward head, so its scores would be random; name a "
-        "model for AutoModelForSequenceClassification, or train one with `nemo-rl rm`"
+        f"{policy.key('model_name')}={policy.model_name} has no trained reward head, so its scores would be random; "
+        "name a model for AutoModelForSequenceClassification, or train one with `nemo-rl rm`"
     )
-
-
-@contextmanager
-def _under_key(key: str) -> Iterator[None]:
-    """Make the block's errors name the reward model's keys. The trainer and the tokenizer name those of `policy`."""
-    try:
-        yield
-    except UserError as error:
-        message = str(error).replace("policy.max_total_sequence_length", "policy.max_model_len")
-        error.args = (in_keys_of(key, message, "|".join(RewardModelKeys.model_fields)),)
-        raise

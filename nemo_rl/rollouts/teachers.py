@@ -2,31 +2,19 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.checkpoints.changes import model_digest
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
-from nemo_rl.config.tree import in_keys_of
 from nemo_rl.data.loading import Splits
 from nemo_rl.environments import registry
-from nemo_rl.errors import UserError
 from nemo_rl.models.loading import model_folder
 from nemo_rl.training.interface import Trainer
 
 logger = logging.getLogger(__name__)
-
-
-@contextmanager
-def under_key(key: str) -> Iterator[None]:
-    """Make the block's errors name `<key>.*` where they would name `policy.*`, since they are about another model."""
-    try:
-        yield
-    except UserError as error:
-        raise type(error)(in_keys_of(key, str(error))) from error
 
 
 def first_unanswered_row(recipe: RolloutRecipe, data: Splits) -> str | None:
@@ -39,8 +27,7 @@ def start_teachers(recipe: Recipe, policy: Trainer, keep: Callable[[str, Any], o
     teachers, digests = [], {}
     for key, config in recipe.teacher_models.items():
         logger.info("Loading %s, %s", key, config.model_name)
-        with under_key(key):
-            teachers.append(policy.colocate(config, frozen=True))
+        teachers.append(policy.colocate(config, frozen=True))
         digests[key] = model_digest(model_folder(config.model_name))
     keep("teachers", _Digests(digests))
     return teachers

@@ -10,8 +10,6 @@ from nemo_rl.models import quirks
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training.registry import backend_of
 
-_KEY = "policy.dtensor_cfg"
-
 
 def problems(
     policy: PolicyConfig, workers: int, config: PreTrainedConfig | None, device_type: str | None = None
@@ -37,7 +35,7 @@ def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
     cfg, layout = policy.parallelism, ParallelDims.of(policy, workers)
     per_replica = layout.tp * layout.cp * layout.pp
     if cfg.custom_parallel_plan and layout.tp > 1 and (layout.pp > 1 or cfg.lora_cfg.enabled):
-        yield f"{_KEY}.custom_parallel_plan cannot go with PP or LoRA; the built-in plan (null) can"
+        yield f"{policy.key('custom_parallel_plan')} cannot go with PP or LoRA; the built-in plan (null) can"
     if workers % per_replica:
         (section, tp), (_, pp) = (policy.key(f"{kind}_parallel_size").rsplit(".", 1) for kind in ("tensor", "pipeline"))
         yield (
@@ -48,8 +46,8 @@ def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
         return
     if cfg.dp_replicate_size not in (sizes := divisors(layout.dp)[:-1] or [1]):
         yield (
-            f"{_KEY}.dp_replicate_size={cfg.dp_replicate_size} must divide the {layout.dp} data-parallel workers into "
-            f"groups of two or more; use one of {sizes}"
+            f"{policy.key('dp_replicate_size')}={cfg.dp_replicate_size} must divide the {layout.dp} data-parallel "
+            f"workers into groups of two or more; use one of {sizes}"
         )
     if cfg.expert_parallel_size not in (sizes := divisors(workers // layout.pp)):
         yield (
@@ -61,20 +59,18 @@ def _arithmetic(policy: PolicyConfig, workers: int) -> Iterator[str]:
 def _for_images(policy: PolicyConfig) -> Iterator[str]:
     cfg = policy.parallelism
     if policy.is_vlm and (policy.megatron_cfg.enabled or policy.trainer):
-        name, fix = (
-            ("Megatron", "megatron_cfg.enabled=false") if not policy.trainer else (policy.trainer, "trainer=null")
-        )
-        yield f"policy.is_vlm=true, but images are not passed to {name}; train on Automodel, with policy.{fix}"
+        fix = f"{policy.key('trainer')}=null" if policy.trainer else f"{policy.key('megatron_cfg')}.enabled=false"
+        yield f"images are not passed to {policy.trainer or 'Megatron'}; train on Automodel, with {fix}"
     alone = policy.is_vlm and not cfg.lora_cfg.enabled and cfg.pipeline_parallel_size == 1
     if cfg.automodel_kwargs.freeze_config.freeze_language_model and not alone:
         yield (
-            f"{_KEY}.automodel_kwargs.freeze_config.freeze_language_model=true needs policy.is_vlm=true, and cannot go "
-            "with LoRA or PP; set it to false"
+            f"{policy.key('automodel_kwargs')}.freeze_config.freeze_language_model=true needs is_vlm=true, and "
+            "cannot go with LoRA or PP; set it to false"
         )
 
 
 def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[str]:
-    cfg = policy.parallelism
+    cfg, key = policy.parallelism, policy.key
     tp, cp, pp = cfg.tensor_parallel_size, cfg.context_parallel_size, cfg.pipeline_parallel_size
     heads, kv_heads = quirks.heads(config)
     name = f"`{config.model_type}`"
@@ -82,35 +78,34 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
     sizes = [size for size in divisors(heads) if kv_heads % size == 0 or size % kv_heads == 0]
     if tp not in sizes and not cfg.custom_parallel_plan:
         yield (
-            f"{policy.key('tensor_parallel_size')}={tp} does not divide the model's {heads} attention heads and "
+            f"{key('tensor_parallel_size')}={tp} does not divide the model's {heads} attention heads and "
             f"{kv_heads} KV heads; use one of {sizes}, or context_parallel_size, which takes any number of heads"
         )
     elif cfg.context_parallel_attention == "ulysses" and heads % (tp * cp):
         yield (
-            f"{_KEY}.context_parallel_attention=ulysses needs TP × CP = {tp * cp} to divide the model's {heads} "
+            f"{key('context_parallel_attention')}=ulysses needs TP × CP = {tp * cp} to divide the model's {heads} "
             "attention heads; use `ring`"
         )
     if not quirks.supports_packing(config) and max(tp, cp, pp) > 1:
-        yield f"{_KEY}: {name} cannot use the flat token layout, which TP, CP and PP need; set their sizes to 1"
+        yield f"{key('dtensor_cfg')}: {name} cannot use the flat token layout, which TP, CP and PP need; set them to 1"
     per_layer_inputs = quirks.setting(config, "hidden_size_per_layer_input")
     if cfg.sequence_parallel and tp > 1 and (per_layer_inputs or not quirks.is_attention_only(config)):
-        yield f"{_KEY}.sequence_parallel=true does not work with the layers of {name}; use context_parallel_size"
+        yield f"{key('sequence_parallel')}=true does not work with the layers of {name}; use context_parallel_size"
     deep_images = policy.is_vlm and config.model_type.startswith("qwen3_vl")
     if pp > 1 and (per_layer_inputs or deep_images or quirks.setting(config, "num_kv_shared_layers")):
-        yield f"{_KEY}.pipeline_parallel_size={pp}: the layers of {name} share more than hidden states; set it to 1"
+        yield f"{key('pipeline_parallel_size')}={pp}: the layers of {name} share more than hidden states; set it to 1"
     if pp > (layers := quirks.setting(config, "num_hidden_layers") or 1):
-        key = policy.key("pipeline_parallel_size")
-        yield f"{key}={pp} is more than the model's {layers} layers; use at most {layers}"
+        yield f"{key('pipeline_parallel_size')}={pp} is more than the model's {layers} layers; use at most {layers}"
     experts = quirks.experts(config)
     if cfg.expert_parallel_size not in (sizes := divisors(experts or 1)):
         yield (
-            f"{policy.key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the model's {experts} "
+            f"{key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the model's {experts} "
             f"experts; use one of {sizes}"
         )
     if policy.router_replay.enabled and not (experts and quirks.supports_packing(config)):
-        yield f"policy.router_replay.enabled=true, but {name} has no router that can be replayed; set it to false"
+        yield f"{key('router_replay')}.enabled=true, but {name} has no router that can be replayed; set it to false"
     if (limit := quirks.fixed_rope_limit(config)) and policy.max_total_sequence_length > limit:
         yield (
-            f"policy.max_total_sequence_length={policy.max_total_sequence_length}: past {limit} tokens, {name} changes "
-            f"its rotary frequencies with the longest sample in a pass, so packing would change results; use {limit}"
+            f"{key('max_total_sequence_length')}={policy.max_total_sequence_length}: past {limit} tokens, {name} "
+            f"scales its rotary frequencies by a pass's longest sample, so packing would change results; use {limit}"
         )

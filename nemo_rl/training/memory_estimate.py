@@ -78,13 +78,13 @@ def estimate(
     parts = {
         "master weights": 4 * stored,
         "gradients": 4 * trained,
-        "optimizer state": state_bytes(policy.optimizer) * trained,
+        "optimizer state": state_bytes(policy) * trained,
         "reference model": size * stored * (reference and not cfg.lora_cfg.enabled),
         "gathered weights": wrapped * (size * (root + resident * layer) + 4 * (root + layer) * trained / stored),
         "activations": (kept * gradient + per_layer * (1 + on_gpus)) * tokens / layout.cp,
         "head": 2 * 4 * chunk * vocabulary + head_gradient,  # a block of the fused head is no larger
     }
-    shards_weights = plugins.load(policy.trainer, "policy.trainer").shards_weights if policy.trainer else automodel
+    shards_weights = plugins.load(policy.trainer, policy.key("trainer")).shards_weights if policy.trainer else automodel
     if not shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
         del parts["gathered weights"]
         parts |= {

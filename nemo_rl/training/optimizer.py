@@ -18,29 +18,33 @@ DEFAULT_LR = 5e-6
 _TRIED_STEPS = 10_000
 
 
-def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> Optimizer:
-    optimizer_class = plugins.load(config.name, "policy.optimizer.name")
+def build_optimizer(
+    config: OptimizerConfig, parameters: Iterable[nn.Parameter], key: str = "policy.optimizer"
+) -> Optimizer:
+    optimizer_class = plugins.load(config.name, f"{key}.name")
     kwargs = {"lr": DEFAULT_LR, **config.kwargs}
     if optimizer_class in (torch.optim.AdamW, torch.optim.Adam) and not {"fused", "foreach"} & kwargs.keys():
         kwargs["fused"] = True
     groups: dict[object, list[nn.Parameter]] = {}  # one fused call cannot take DTensors of different meshes
     for parameter in parameters:
         groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    return _construct("policy.optimizer", Optimizer, optimizer_class, [{"params": p} for p in groups.values()], kwargs)
+    return _construct(key, Optimizer, optimizer_class, [{"params": p} for p in groups.values()], kwargs)
 
 
 def build_scheduler(policy: PolicyConfig, optimizer: Optimizer) -> LRScheduler | None:
-    entries = policy.scheduler if isinstance(policy.scheduler, list) else [policy.scheduler]
+    key, entries = (
+        policy.key("scheduler"),
+        policy.scheduler if isinstance(policy.scheduler, list) else [policy.scheduler],
+    )
     configs = [entry for entry in entries if isinstance(entry, SchedulerConfig)]
     milestones = entries[-1].milestones if entries and isinstance(entries[-1], Milestones) else []
     if configs and (len(milestones) != len(configs) - 1 or milestones != sorted(milestones)):
         raise UserError(
-            f"policy.scheduler lists {len(configs)} schedulers, so its last item must be `milestones` with "
+            f"{key} lists {len(configs)} schedulers, so its last item must be `milestones` with "
             f"{len(configs) - 1} ascending steps; found {milestones}"
         )
     schedulers = [
-        _construct("policy.scheduler", LRScheduler, plugins.load(c.name, "policy.scheduler.name"), optimizer, c.kwargs)
-        for c in configs
+        _construct(key, LRScheduler, plugins.load(c.name, f"{key}.name"), optimizer, c.kwargs) for c in configs
     ]
     return SequentialLR(optimizer, schedulers, milestones) if len(schedulers) > 1 else next(iter(schedulers), None)
 
@@ -57,42 +61,42 @@ def _construct[T](key: str, kind: type[T], factory: Any, first: object, kwargs: 
     return built
 
 
-def step_scheduler(scheduler: LRScheduler) -> None:
+def step_scheduler(scheduler: LRScheduler, key: str = "the scheduler") -> None:
     try:
         scheduler.step()
     except Exception as error:
         raise UserError(
-            f"policy.scheduler failed at step {scheduler.last_epoch} with {plugins.describe(error)}; "
+            f"{key} failed at step {scheduler.last_epoch} with {plugins.describe(error)}; "
             "it must take no arguments, and last as long as the run"
         ) from error
 
 
-def _dummy_optimizer(config: OptimizerConfig) -> tuple[Optimizer, nn.Parameter]:
+def _dummy_optimizer(policy: PolicyConfig) -> tuple[Optimizer, nn.Parameter]:
     """Build the optimizer on a dummy parameter, and take one step so that its state exists."""
     parameter = nn.Parameter(torch.ones(64, 64))
     parameter.grad = torch.ones(64, 64)
-    optimizer = build_optimizer(config, [parameter])
+    optimizer = build_optimizer(config := policy.optimizer, [parameter], key := policy.key("optimizer"))
     try:
         optimizer.step()
     except Exception as error:
-        raise UserError(f"policy.optimizer.name={config.name} cannot take a step: {plugins.describe(error)}") from error
+        raise UserError(f"{key}.name={config.name} cannot take a step: {plugins.describe(error)}") from error
     return optimizer, parameter
 
 
-def state_bytes(config: OptimizerConfig) -> float:
+def state_bytes(policy: PolicyConfig) -> float:
     """Return the bytes of optimizer state for each trained element."""
-    optimizer, parameter = _dummy_optimizer(config)
+    optimizer, parameter = _dummy_optimizer(policy)
     return sum(v.nbytes for v in optimizer.state[parameter].values() if torch.is_tensor(v)) / parameter.numel()
 
 
 def problems(policy: PolicyConfig, steps: int | None = 1) -> list[str]:
     """Try the optimizer and `steps` steps of the scheduler on a dummy parameter, and return any error's message."""
     try:
-        optimizer, _ = _dummy_optimizer(policy.optimizer)
+        optimizer, _ = _dummy_optimizer(policy)
         if scheduler := build_scheduler(policy, optimizer):
             with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler step with no optimizer step
                 for _ in range(min(steps or _TRIED_STEPS, _TRIED_STEPS)):
-                    step_scheduler(scheduler)
+                    step_scheduler(scheduler, policy.key("scheduler"))
     except UserError as error:
         return [str(error)]
     return []

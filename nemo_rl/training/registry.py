@@ -55,7 +55,7 @@ MEGATRON = Backend("Megatron", _megatron, limits.problems, "mcore")
 def backend_of(policy: PolicyConfig) -> Backend:
     if not policy.trainer:
         return MEGATRON if policy.megatron_cfg.enabled else AUTOMODEL
-    backend = plugins.load(policy.trainer, "policy.trainer")
+    backend = plugins.load(policy.trainer, key := policy.key("trainer"))
     if not isinstance(backend, Backend):
-        raise UserError(f"policy.trainer={policy.trainer} must name a nemo_rl.backend.Backend")
+        raise UserError(f"{key}={policy.trainer} must name a nemo_rl.backend.Backend")
     return backend

@@ -56,7 +56,7 @@ def _checked_spec(policy: PolicyConfig, workers: WorkerGroup, settings: dict[str
     problems = layout.problems(policy, workers.size, config, workers.device_type)
     if problems := problems + ([] if settings.get("frozen") else optimizer.problems(policy)):
         raise UserError("\n".join(problems))
-    model_folder(policy.model_name)  # fetched here first, where progress can be seen
+    model_folder(policy.model_name, policy.key("model_name"))  # fetched here first, where progress can be seen
     for line in quirks.describe(config, policy.parallelism.tensor_parallel_size):
         logger.info("Model quirk: %s", line)
     return ModelSpec(policy, config, **settings)
@@ -119,7 +119,9 @@ class MeshTrainer:
                 routes[tokens[route.tokens], route.layer] = route.experts
         if self._policy.router_replay.enabled and not self._spec.frozen and "routed_experts" not in batch.tokens:
             if routes is None:
-                raise UserError("policy.router_replay.enabled=true, but no router of this model can be replayed")
+                raise UserError(
+                    f"{self._policy.key('router_replay')}.enabled=true, but no router of this model can be replayed"
+                )
             batch.tokens["routed_experts"] = routes
         return dict(outputs)
 
@@ -197,7 +199,7 @@ class MeshTrainer:
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise RunError(
                 f"the gradient was not finite in {self._skipped_in_a_row} optimizer steps in a row, and none of them "
-                "changed the weights; check the rewards' scale, or lower policy.optimizer.kwargs.lr"
+                f"changed the weights; check the rewards' scale, or lower {self._policy.key('optimizer')}.kwargs.lr"
             )
         if skipped:
             logger.warning("The gradient is not finite, so this optimizer step is skipped and the weights are kept.")
@@ -224,7 +226,7 @@ class MeshTrainer:
         if (largest := int(batch.tokens["token_ids"].max())) >= vocabulary:
             raise UserError(
                 f"token id {largest} is outside the model's {vocabulary} embeddings; "
-                "policy.tokenizer.name must be a tokenizer of policy.model_name"
+                f"{self._policy.key('tokenizer')}.name must be a tokenizer of {self._policy.key('model_name')}"
             )
         flat = quirks.supports_packing(self._spec.config)
         budget = self._sizing.budget(gradient) if units else MicroBatchBudget()

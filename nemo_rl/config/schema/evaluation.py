@@ -124,7 +124,7 @@ class EvalRecipe(Section):
             precision=generation.precision or generation.vllm_cfg.precision,
             max_total_sequence_length=generation.max_total_sequence_length or generation.vllm_cfg.max_model_len,
             generation=GenerationConfig.model_validate(_shared(generation, EngineConfig) | {"vllm_cfg": vllm}),
-        )
+        ).under("generation", generation="generation", tokenizer="tokenizer")
 
 
 def _shared(section: Section, other: type[Section]) -> dict[str, Any]:

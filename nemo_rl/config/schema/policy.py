@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 
 from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.generation import GenerationConfig
@@ -204,6 +204,9 @@ class PolicyConfig(Section):
     megatron_cfg: MegatronConfig = MegatronConfig()
     generation: GenerationConfig = GenerationConfig()
 
+    _section: str = "policy"
+    _keys: dict[str, str] = PrivateAttr(default_factory=dict)
+
     @model_validator(mode="after")
     def _has_one_back_end(self) -> Self:
         if self.megatron_cfg.enabled and self.trainer:
@@ -231,8 +234,14 @@ class PolicyConfig(Section):
         """The section that limits a micro-batch's tokens. With none, its samples are limited."""
         return next((cfg for cfg in (self.dynamic_batching, self.sequence_packing) if cfg.enabled), None)
 
+    def under(self, section: str, **keys: str) -> Self:
+        """Record that the recipe sets this model in `section`, except for the fields in `keys`, and return it."""
+        self._section, self._keys = section, keys
+        return self
+
     def key(self, name: str) -> str:
-        """The recipe's key for a field of `parallelism`, for messages."""
-        if self.megatron_cfg.enabled:
-            return f"policy.megatron_cfg.{MEGATRON_NAMES[name]}"
-        return f"policy.dtensor_cfg.{name}"
+        """Return the recipe's key for one of these fields, or for one of `parallelism`, for use in a message."""
+        if name in DTensorConfig.model_fields:
+            on_megatron = self.megatron_cfg.enabled and name in MEGATRON_NAMES
+            name = f"megatron_cfg.{MEGATRON_NAMES[name]}" if on_megatron else f"dtensor_cfg.{name}"
+        return self._keys.get(name, f"{self._section}.{name}")

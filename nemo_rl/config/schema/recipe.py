@@ -194,7 +194,7 @@ class PPORecipe(RewardRecipe):
         own = {name: getattr(self.value, name) for name in self.value.model_fields_set - {"reward_model_cfg"}}
         return self.policy.model_copy(
             update={name: v for name, v in own.items() if v is not None or name in ("scheduler", "max_grad_norm")}
-        )
+        ).under("value")
 
 
 class SFTRecipe(Recipe):
@@ -244,7 +244,7 @@ class DistillationRecipe(RolloutRecipe):
 
     @property
     def teacher_models(self) -> dict[str, PolicyConfig]:
-        return {"teacher": self.teacher.beside(self.policy)}
+        return {"teacher": self.teacher.beside(self.policy).under("teacher")}
 
 
 class CrossTokenizerRecipe(Recipe):
@@ -270,7 +270,7 @@ class CrossTokenizerRecipe(Recipe):
 
     @property
     def teacher_models(self) -> dict[str, PolicyConfig]:
-        return {f"teachers.{index}": teacher.beside(self.policy) for index, teacher in enumerate(self.teachers)}
+        return {(key := f"teachers.{at}"): own.beside(self.policy).under(key) for at, own in enumerate(self.teachers)}
 
 
 RECIPES: dict[str, type[Recipe]] = {

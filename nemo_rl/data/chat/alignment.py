@@ -32,7 +32,7 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
     if "ByteLevel" not in decoder and "▁" not in decoder:
         raise UserError(
             f"the tokenizer of {tokenizer.name_or_path} is neither byte-level BPE nor SentencePiece, so its tokens "
-            "cannot be matched with another's; choose another policy.model_name"
+            "cannot be matched with another's; choose another model"
         )
     vocabulary, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
     pieces = [b""] * (max(vocabulary.values()) + 1)

@@ -20,25 +20,25 @@ logger = logging.getLogger(__name__)
 type Tokenizer = PreTrainedTokenizerBase  # an alias is lazy, so naming it does not import transformers
 
 JOIN_CONTENTS = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
-TEMPLATE_KEY = "policy.tokenizer.chat_template"
 
 
 def load_tokenizer(policy: PolicyConfig) -> Tokenizer:
     """Load a model's tokenizer, set its chat template and padding token, and try the template on one message."""
     name = policy.tokenizer.name or policy.model_name
-    key = "policy.model_name" if name == policy.model_name else "policy.tokenizer.name"
+    key = policy.key("model_name") if name == policy.model_name else f"{policy.key('tokenizer')}.name"
+    template_key = f"{policy.key('tokenizer')}.chat_template"
     if not name:
-        raise UserError("policy.model_name is not set; give a Hub name or a folder")
-    template = _template(policy.tokenizer.chat_template)
+        raise UserError(f"{key} is not set; give a Hub name or a folder")
+    template = _template(policy.tokenizer.chat_template, template_key)
     tokenizer = _load(name, key, policy)
     if template is None and not tokenizer.chat_template:
-        logger.warning(f"{name} has no chat template, so messages are joined as they are; {TEMPLATE_KEY} can set one")
+        logger.warning(f"{name} has no chat template, so messages are joined as they are; {template_key} can set one")
         template = JOIN_CONTENTS
     if template is not None:
         tokenizer.chat_template = template
     if tokenizer.pad_token is None and tokenizer.eos_token is not None:
         tokenizer.pad_token = tokenizer.eos_token
-    _try_template(tokenizer, policy)
+    _try_template(tokenizer, policy, template_key)
     return tokenizer
 
 
@@ -55,7 +55,7 @@ def processor_of(tokenizer: Tokenizer) -> "Processor | None":
 
 
 def _load(name: str, key: str, policy: PolicyConfig) -> Tokenizer:
-    folder = Path(name).expanduser()
+    folder, section, is_vlm = Path(name).expanduser(), policy.key("tokenizer"), policy.key("is_vlm")
     unreachable = None if folder.is_dir() else why_unreachable(name, "model", key)
 
     from transformers import AutoTokenizer
@@ -72,7 +72,7 @@ def _load(name: str, key: str, policy: PolicyConfig) -> Tokenizer:
         raise UserError(f"{key}={name}: its tokenizer cannot be loaded ({first_line(error)})") from error
     # Given a config and no tokenizer files, transformers 5 builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-        raise UserError(f"{key}={name} holds no tokenizer; name one in policy.tokenizer.name")
+        raise UserError(f"{key}={name} holds no tokenizer; name one in {section}.name")
     changes = policy.tokenizer.processor_kwargs
     if policy.is_vlm:
         from nemo_rl.data.chat.processor import Processor
@@ -83,17 +83,17 @@ def _load(name: str, key: str, policy: PolicyConfig) -> Tokenizer:
             raise
         except Exception as error:
             raise UserError(
-                f"policy.is_vlm=true, but {key}={name} gives no image processor that works ({first_line(error)}); "
-                f"name a folder that has one{', or mend policy.tokenizer.processor_kwargs' * bool(changes)}"
+                f"{is_vlm}=true, but {key}={name} gives no image processor that works ({first_line(error)}); "
+                f"name a folder that has one{f', or mend {section}.processor_kwargs' * bool(changes)}"
             ) from error
         vars(tokenizer)["processor"] = processor
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     elif changes:
-        raise UserError("policy.tokenizer.processor_kwargs is for images; remove it, or set policy.is_vlm=true")
+        raise UserError(f"{section}.processor_kwargs is for images; remove it, or set {is_vlm}=true")
     return tokenizer
 
 
-def _template(setting: str | None) -> str | None:
+def _template(setting: str | None, key: str) -> str | None:
     """Return the Jinja text that replaces the tokenizer's own template, or None to keep that."""
     if setting is None:
         return JOIN_CONTENTS
@@ -102,11 +102,11 @@ def _template(setting: str | None) -> str | None:
     if "{{" in setting or "{%" in setting:
         return setting
     if setting.endswith(".jinja"):
-        return read_text(setting, TEMPLATE_KEY)
-    raise UserError(f"{TEMPLATE_KEY}={setting} is not `default`, null, Jinja text or a path ending in .jinja")
+        return read_text(setting, key)
+    raise UserError(f"{key}={setting} is not `default`, null, Jinja text or a path ending in .jinja")
 
 
-def _try_template(tokenizer: Tokenizer, policy: PolicyConfig) -> None:
+def _try_template(tokenizer: Tokenizer, policy: PolicyConfig, key: str) -> None:
     question = "Is this shown?"
     content: Any = [{"type": "text", "text": question}] if policy.is_vlm else question
     try:
@@ -117,6 +117,6 @@ def _try_template(tokenizer: Tokenizer, policy: PolicyConfig) -> None:
             **(policy.tokenizer.chat_template_kwargs or {}),
         )
     except Exception as error:
-        raise UserError(f"{TEMPLATE_KEY} fails on one user message: {first_line(error)}") from error
+        raise UserError(f"{key} fails on one user message: {first_line(error)}") from error
     if question not in text:
-        raise UserError(f"{TEMPLATE_KEY} leaves out the user's message; it must print each `content` in `messages`")
+        raise UserError(f"{key} leaves out the user's message; it must print each `content` in `messages`")

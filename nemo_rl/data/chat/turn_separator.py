@@ -15,7 +15,7 @@ from typing import Any
 
 from nemo_rl.data.chat.conversations import CHARACTERS_PER_TOKEN
 from nemo_rl.data.chat.templates import QUESTION, Template, result_as_text
-from nemo_rl.data.chat.tokenizer import TEMPLATE_KEY, Tokenizer
+from nemo_rl.data.chat.tokenizer import Tokenizer
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.formats.messages import Message
 from nemo_rl.errors import UserError
@@ -38,7 +38,7 @@ class TurnSeparator:
         except Unusable as error:
             raise UserError(
                 f"grpo.max_rollout_turns is above 1, and a second turn cannot be written: {': '.join(error.args)}; "
-                f"set {TEMPLATE_KEY} to a template that takes several turns"
+                "set policy.tokenizer.chat_template to a template that takes several turns"
             ) from error
 
     def between(self, so_far: list[int], observation: Message, replies: int, limit: int) -> list[int] | None:

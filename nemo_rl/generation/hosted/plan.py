@@ -20,6 +20,11 @@ class EngineContext:
     device: str
     pool: ResourcePool
 
+    @property
+    def key(self) -> str:
+        """The recipe's key for the `generation` section, for messages."""
+        return self.policy.key("generation")
+
     def load_format(self, asked: str | None) -> str:
         """The engine's `load_format`. It is `dummy` where possible, since a refit comes before the first sample."""
         return asked or ("auto" if self.config and quirks.engine_reads_files(self.config) else "dummy")
@@ -69,25 +74,25 @@ def layout_problems(setting: EngineContext, keys: str, size: int, tp_key: str, t
     pool = setting.pool
     if pool.size % size:
         yield (
-            f"one engine takes {size} workers (policy.generation.{keys}), which does not divide the {pool.size} that "
+            f"one engine takes {size} workers ({setting.key}.{keys}), which does not divide the {pool.size} that "
             f"generate; lower it, or set cluster.gpus_per_node to a multiple of {size}"
         )
     elif pool.workers_per_node % size and size % pool.workers_per_node:
         yield (
-            f"one engine takes {size} workers (policy.generation.{keys}), so it would begin in the middle of a node "
+            f"one engine takes {size} workers ({setting.key}.{keys}), so it would begin in the middle of a node "
             f"of {pool.workers_per_node}; use a divisor or a multiple of that"
         )
     if setting.config and (heads := quirks.heads(setting.config)[0]) % tp:
-        yield f"policy.generation.{tp_key}={tp} does not divide the model's {heads} attention heads; use a divisor"
+        yield f"{setting.key}.{tp_key}={tp} does not divide the model's {heads} attention heads; use a divisor"
 
 
 def half_precision_problems(setting: EngineContext, title: str, precision: str | None) -> Iterator[str]:
     """Refuse float32 on a GPU, for a back end whose kernels have only half precision."""
     if setting.device == "cuda" and (precision or setting.policy.precision) == "float32":
-        yield f"{title}'s kernels do not compute in float32; override with policy.generation.backend=vllm"
+        yield f"{title}'s kernels do not compute in float32; override with {setting.key}.backend=vllm"
 
 
-def overridden(section: str, kwargs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
+def overridden(key: str, kwargs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
     """Refuse the user's `kwargs` that would override an argument in `ours`."""
     for name in kwargs.keys() & ours.keys():
-        yield f"policy.generation.{section}.{name} is set from other keys of the recipe, or is fixed; remove it"
+        yield f"{key}.{name} is set from other keys of the recipe, or is fixed; remove it"

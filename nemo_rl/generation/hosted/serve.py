@@ -27,7 +27,7 @@ class EngineServer:
 
     def start(self, name: str, launch: Launch, lockstep: bool) -> None:
         """Create the engine. `lockstep` means that it is one of several SPMD processes that must step together."""
-        self.engine: Engine = plugins.load(name, "policy.generation.backend")(launch)
+        self.engine: Engine = plugins.load(name, "generation.backend")(launch)
         self._lockstep = lockstep
         self._jobs: set[int] = set()
 

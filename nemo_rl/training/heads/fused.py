@@ -121,6 +121,4 @@ def passes_trial(vocabulary: Vocabulary, dtype: torch.dtype, device: torch.devic
             both.append([*rows, *torch.autograd.grad(rows, inputs, slopes.to(device))])
         return zip(*both, strict=True)
 
-    return proves_itself(
-        "the trainer's fused head", "policy.use_fused_linear_logprobs=false", results, TOLERANCE[dtype]
-    )
+    return proves_itself("the trainer's fused head", "use_fused_linear_logprobs=false", results, TOLERANCE[dtype])

@@ -37,13 +37,13 @@ class InitialWeights:
             if len(names) > 1 and not torch.equal(first_of_tied.setdefault(names[0], whole), whole):
                 raise UserError(
                     f"{self._folder}: the config ties {' and '.join(names)}, but the files hold different values for "
-                    "them; set policy.hf_config_overrides.tie_word_embeddings=false"
+                    f"them; set {self._spec.policy.key('hf_config_overrides')}.tie_word_embeddings=false"
                 )
             for name in filter(missing.__contains__, names):
                 if whole.shape != (shape := missing.pop(name).shape):
                     raise UserError(
                         f"{self._folder}: {stored} has the shape {list(whole.shape)}, but the config gives "
-                        f"{list(shape)}; check policy.hf_config_overrides"
+                        f"{list(shape)}; check {self._spec.policy.key('hf_config_overrides')}"
                     )
                 yield name, whole
             progress.tick()
@@ -62,4 +62,6 @@ class InitialWeights:
             return value * (0.1 if "lora_B" in name else 1)
         if spec.scalar_head and name.startswith("score."):
             return torch.randn(shape, generator=generator) / (shape[-1] + 1)
-        raise UserError(f"policy.model_name={spec.policy.model_name}: the files in {self._folder} lack {name}")
+        raise UserError(
+            f"{spec.policy.key('model_name')}={spec.policy.model_name}: the files in {self._folder} lack {name}"
+        )

@@ -101,7 +101,9 @@ def test_each_of_a_gpus_fast_paths_has_its_key_and_its_trial(
     stand_ins = {"triton_kernels": lambda: fast, "FusedForward": Fused, "CudaGraphs": Graphs, "_Uncaptured": Graphs}
     for name, value in (stand_ins | {"_is_cuda": lambda _: True} | replaced).items():
         monkeypatch.setattr(fast_paths, name, value)
-    runner = fast_paths.build_runner(*parts(tiny_model(), "cpu"), BuiltinConfig(**keys))
+    runner = fast_paths.build_runner(
+        *parts(tiny_model(), "cpu"), BuiltinConfig(**keys), "policy.generation.builtin_cfg"
+    )
     assert (runner._kernels is fast, isinstance(runner._forward, Fused), bool(runner._graphs)) == expected
     assert [warned in line for line in caplog.messages if "In a trial" in line] == [True] * bool(warned)
 
@@ -162,7 +164,7 @@ def test_a_cache_that_has_ceased_to_fit_is_sized_again(gpu, caplog):
 def test_a_generator_keeps_its_engines_sizes_and_hands_them_to_the_next(tiny_model, monkeypatch, tmp_path):
     chosen, given = sizes.Sizes("H100", {"max_batch_size": 24}), []
     monkeypatch.setattr(CacheBudget, "chosen", chosen)
-    monkeypatch.setattr(engine, "CacheBudget", lambda *own: given.append(own[-1]) or CacheBudget(*own))
+    monkeypatch.setattr(engine, "CacheBudget", lambda *own: given.append(own[-2]) or CacheBudget(*own))
     first = generator(tiny_model(), workers=(workers := LocalGroup("cpu")))
     workers.device_type = "cuda"
     first.load_weights(LiveWeights(tiny_model()))

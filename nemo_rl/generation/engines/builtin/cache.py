@@ -48,7 +48,7 @@ def probe(model: nn.Module, device: torch.device) -> list[Layer]:
     attender, zero = _Probe(), torch.zeros(1, 1, dtype=torch.long, device=device)
     model(input_ids=zero, position_ids=zero, use_cache=False, logits_to_keep=1, attender=attender)
     if not attender.layers:
-        raise UserError(f"policy.model_name is a {type(model).__name__}, whose attention the engine cannot reach")
+        raise UserError(f"the model is a {type(model).__name__}, whose attention the engine cannot reach")
     return attender.layers
 
 

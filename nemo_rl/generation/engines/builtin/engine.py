@@ -36,6 +36,7 @@ class BuiltinEngine(Engine):
 
     Attributes:
         recomputes: whether samples under way are read again after a refit.
+        key: the recipe's key for the `generation` section, for messages.
         saved_sizes: those of the run that this one resumes. They must be set before the first weights.
     """
 
@@ -43,7 +44,7 @@ class BuiltinEngine(Engine):
         self, launch: Launch, config: PreTrainedConfig | None = None, device: torch.device | None = None
     ) -> None:
         super().__init__(launch)
-        self.recomputes = False
+        self.recomputes, self.key = False, "policy.generation"
         self.saved_sizes: Sizes | None = None
         self._config = config or AutoConfig.from_pretrained(launch.folder, **launch.overrides)
         self._device, self._dtype = device or torch.empty(0, device=launch.device).device, getattr(torch, launch.dtype)
@@ -91,7 +92,9 @@ class BuiltinEngine(Engine):
             self._decoder.weights_changed(self.recomputes)
         else:
             limits, max_length = BuiltinConfig(**self.launch.options), self.launch.max_length
-            self._budget = CacheBudget(limits, self._config, self._dtype, self._device, max_length, self.saved_sizes)
+            self._budget = CacheBudget(
+                limits, self._config, self._dtype, self._device, max_length, self.saved_sizes, self.key
+            )
             kind = PagedDecoder if is_attention_only(self._config) else FallbackDecoder
             self._model, self._decoder = model, kind(model, self._device, self._budget)
         self._updates_seen = self._updates()

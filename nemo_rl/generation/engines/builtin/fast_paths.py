@@ -24,26 +24,28 @@ from nemo_rl.kernels.proof import TOLERANCE, proves_itself
 
 type Pairs = Iterator[tuple[Tensor, Tensor]]
 
-_KEY = "policy.generation.builtin_cfg"
 _TRIAL_PAGES = 12  # for each group of layers
 
 
-def build_runner(model: Any, cache: KVCache, limits: Limits, config: BuiltinConfig) -> Runner:
-    """A runner with every fast path that the device has, the recipe allows and the trial confirms."""
+def build_runner(model: Any, cache: KVCache, limits: Limits, config: BuiltinConfig, key: str) -> Runner:
+    """Build a runner with every fast path that the device has, `config` allows and the trial confirms.
+
+    `key` is the recipe's key for `config`, for messages.
+    """
     trial, on_gpu = _Trial(model, cache, limits), _is_cuda(cache.device)
     forward, kernels, cuda_graphs = ModuleForward(model), Kernels(), None
     proved = partial(proves_itself, limit=TOLERANCE[cache.dtype])
     fast = triton_kernels if on_gpu else cpu_kernels
     offered = config.use_kernels and (on_gpu or _suits_cpu_kernel(cache))
-    if offered and proved("the engine's kernels", f"{_KEY}.use_kernels=false", lambda: trial.kernels(fast())):
+    if offered and proved("the engine's kernels", f"{key}.use_kernels=false", lambda: trial.kernels(fast())):
         kernels = fast()
     if on_gpu and kernels != Kernels():
         if config.fuse_layers and FusedForward.takes(model):
             fused = FusedForward(model)
-            if proved("the engine's fused layers", f"{_KEY}.fuse_layers=false", lambda: trial.layers(fused, kernels)):
+            if proved("the engine's fused layers", f"{key}.fuse_layers=false", lambda: trial.layers(fused, kernels)):
                 forward = fused
         results = partial(trial.graphs, forward, kernels)
-        if not config.enforce_eager and proved("the engine's CUDA graphs", f"{_KEY}.enforce_eager=true", results):
+        if not config.enforce_eager and proved("the engine's CUDA graphs", f"{key}.enforce_eager=true", results):
             cuda_graphs = CudaGraphs(cache.device)
     cache.free()
     return Runner(model.config, forward, cache, kernels, limits, cuda_graphs)

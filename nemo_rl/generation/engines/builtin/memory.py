@@ -31,6 +31,7 @@ class CacheBudget:
         size: the cache's bytes.
         max_batch_size: the most samples that decode at once.
         token_bytes: one token's keys and values.
+        key: the recipe's key for the `generation` section, for messages.
     """
 
     def __init__(
@@ -41,10 +42,11 @@ class CacheBudget:
         device: torch.device,
         max_length: int,
         saved: sizes.Sizes | None = None,
+        key: str = "policy.generation",
     ) -> None:
         self.config, self.max_length, self.token_bytes = config, max_length, token_bytes(model, dtype)
         self.size, self.max_batch_size = int(config.kv_cache_gb * GIB), config.max_batch_size
-        self._device = device
+        self._device, self.key = device, key
         self._automatic = set() if device.type == "cpu" else {"kv_cache_gb", "max_batch_size"} - config.model_fields_set
         if not self._automatic:
             return
@@ -81,16 +83,16 @@ class CacheBudget:
     def _announce(self, why: str) -> None:
         logger.info(
             "The engine takes a KV cache of %.3g GiB and up to %d samples at once, %s. "
-            "policy.generation.builtin_cfg.kv_cache_gb and max_batch_size set them.",
+            f"{self.key}.builtin_cfg.kv_cache_gb and max_batch_size set them.",
             *(self.size / GIB, self.max_batch_size, why),
         )
 
     def never_fits(self, job: Job, token_bytes: int) -> UserError:
         needed = (len(job.prompt) + job.max_new_tokens) * token_bytes / GIB
         return UserError(
-            f"policy.generation.builtin_cfg.kv_cache_gb={self.size / GIB:g} cannot hold one sample of "
+            f"{self.key}.builtin_cfg.kv_cache_gb={self.size / GIB:g} cannot hold one sample of "
             f"{len(job.prompt)} prompt tokens and {job.max_new_tokens} new ones; raise it to {needed * 1.01:.3g} "
-            "or more, or lower policy.generation.max_new_tokens"
+            f"or more, or lower {self.key}.max_new_tokens"
         )
 
 

@@ -24,7 +24,7 @@ class PagedDecoder:
         self._cache, self._budget = KVCache(probe(model, device), device), budget
         sizes = ON_CPU if device.type == "cpu" else ON_ACCELERATOR
         self._limits = Limits(self._cache.windows, budget.max_batch_size, *sizes, budget.config.enable_prefix_caching)
-        self._runner = build_runner(model, self._cache, self._limits, budget.config)
+        self._runner = build_runner(model, self._cache, self._limits, budget.config, f"{budget.key}.builtin_cfg")
         self._scheduler: Scheduler | None = None
 
     @property

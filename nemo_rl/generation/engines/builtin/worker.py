@@ -38,7 +38,7 @@ class BuiltinWorker(GenerationWorker):
         options = policy.generation.builtin_cfg.model_dump(exclude_unset=True)
         launch = Launch(policy.model_name, {}, dtype, rank.device.type, policy.max_total_sequence_length, True, options)
         self._engine = BuiltinEngine(launch, config, rank.device)
-        self._engine.recomputes = recompute
+        self._engine.recomputes, self._engine.key = recompute, policy.key("generation")
 
     def read_in_place(self, model: nn.Module) -> None:
         self._engine.read_in_place(model)

@@ -36,7 +36,7 @@ def _missing(name: str) -> Any:
         raise AttributeError(name)
 
     def kernel(*_: Any, **__: Any) -> None:
-        raise NotImplementedError(f"sgl_kernel.{name} needs a GPU; use policy.generation.backend=builtin")
+        raise NotImplementedError(f"sgl_kernel.{name} needs a GPU; use the built-in engine")
 
     return kernel
 

@@ -31,10 +31,10 @@ def plan(setting: EngineContext) -> EnginePlan:
     problems = [
         *layout_problems(setting, "sglang_cfg.tp_size × pp_size", size, "sglang_cfg.tp_size", cfg.tp_size),
         *half_precision_problems(setting, "SGLang", cfg.dtype),
-        *overridden("sglang_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
+        *overridden(f"{setting.key}.sglang_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if cfg.tp_size % cfg.ep_size:
-        problems.append(f"policy.generation.sglang_cfg.ep_size={cfg.ep_size} must divide tp_size={cfg.tp_size}")
+        problems.append(f"{setting.key}.sglang_cfg.ep_size={cfg.ep_size} must divide tp_size={cfg.tp_size}")
     variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0"}
     if setting.device == "cpu":
         variables |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "SGLANG_NCCL_SO_PATH": "none.so"}

@@ -27,19 +27,17 @@ def plan(setting: EngineContext) -> EnginePlan:
     problems = [
         *layout_problems(setting, key, tp, key, tp),
         *half_precision_problems(setting, "TensorRT-LLM", cfg.precision),
-        *overridden("trtllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
+        *overridden(f"{setting.key}.trtllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if setting.device != "cuda":
         problems.append(
-            "policy.generation.backend=trtllm needs an NVIDIA GPU, and the workers are on a CPU; "
-            "override with policy.generation.backend=builtin"
+            f"{setting.key}.backend=trtllm needs an NVIDIA GPU, and the workers are on a CPU; "
+            f"override with {setting.key}.backend=builtin"
         )
     if setting.pool.workers_per_node < tp <= setting.pool.size:
-        problems.append(f"policy.generation.{key}={tp} spans nodes; use at most {setting.pool.workers_per_node}")
+        problems.append(f"{setting.key}.{key}={tp} spans nodes; use at most {setting.pool.workers_per_node}")
     if setting.policy.hf_config_overrides:
-        problems.append(
-            "TensorRT-LLM takes no policy.hf_config_overrides; override with policy.generation.backend=vllm"
-        )
+        problems.append(f"TensorRT-LLM takes no hf_config_overrides; override with {setting.key}.backend=vllm")
     cache = {"free_gpu_memory_fraction": cfg.gpu_memory_utilization} | (kwargs.get("kv_cache_config") or {})
     return EnginePlan(
         title="TensorRT-LLM",

@@ -9,13 +9,13 @@ _FIXED = ("model", "dtype", "max_model_len", "enable_sleep_mode", "worker_extens
 
 
 @cache  # a run makes its plan several times
-def _announce_experts(asked: int, tp: int) -> None:
+def _announce_experts(key: str, asked: int, tp: int) -> None:
     """Warn that expert parallelism is taken to be the tensor-parallel size.
 
     More would need vLLM's data parallelism, whose replicas must all step and be refitted together.
     """
     logging.getLogger(__name__).warning(
-        f"policy.generation.vllm_cfg.expert_parallel_size={asked} is taken as {tp}, the tensor_parallel_size. The "
+        f"{key}.vllm_cfg.expert_parallel_size={asked} is taken as {tp}, the tensor_parallel_size. The "
         f"model is the same, but each worker holds {asked / tp:g} times as many experts; "
         "if they do not fit, raise tensor_parallel_size."
     )
@@ -52,26 +52,26 @@ def plan(setting: EngineContext) -> EnginePlan:
     keys = "vllm_cfg.tensor_parallel_size × pipeline_parallel_size"
     problems = [
         *layout_problems(setting, keys, size, "vllm_cfg.tensor_parallel_size", tp),
-        *overridden("vllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
+        *overridden(f"{setting.key}.vllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if cfg.expert_parallel_size not in (1, tp):
-        _announce_experts(cfg.expert_parallel_size, tp)
+        _announce_experts(setting.key, cfg.expert_parallel_size, tp)
     for key in ("temperature", "val_temperature"):
         if (value := getattr(setting.policy.generation, key) or 0) > 2:
-            problems.append(f"policy.generation.{key}={value:g} is more than vLLM takes; use at most 2")
+            problems.append(f"{setting.key}.{key}={value:g} is more than vLLM takes; use at most 2")
     if policy.is_vlm and setting.config and setting.config.model_type == "smolvlm":
         problems.append(
             "vLLM's processor for SmolVLM2 needs `num2words`, which its environment lacks; "
-            "override with policy.generation.backend=builtin"
+            f"override with {setting.key}.backend=builtin"
         )
     if spans_nodes and executor == "mp":
         problems.append(
-            "policy.generation.vllm_cfg.distributed_executor_backend=mp cannot span nodes; use external_launcher"
+            f"{setting.key}.vllm_cfg.distributed_executor_backend=mp cannot span nodes; use external_launcher"
         )
     if executor == "external_launcher" and cfg.pipeline_parallel_size > 1:
         problems.append(
             "vLLM has no pipeline parallelism in SPMD mode, which an engine that spans nodes needs; "
-            "override with policy.generation.vllm_cfg.pipeline_parallel_size=1"
+            f"override with {setting.key}.vllm_cfg.pipeline_parallel_size=1"
         )
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     if setting.device == "cpu":

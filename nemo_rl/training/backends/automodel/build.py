@@ -54,11 +54,8 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> ModelPa
     hook_recurrent_layers(model)
     if mesh.tp and cfg.custom_parallel_plan:
         if cfg.sequence_parallel:
-            logger.warning(
-                "policy.dtensor_cfg.custom_parallel_plan replaces the built-in plan, so sequence_parallel=true has "
-                "no effect."
-            )
-        _apply_custom_plan(model, cfg.custom_parallel_plan, mesh)
+            logger.warning("custom_parallel_plan replaces the built-in plan, so sequence_parallel=true has no effect.")
+        _apply_custom_plan(model, cfg.custom_parallel_plan, spec.policy.key("custom_parallel_plan"), mesh)
     elif mesh.tp:
         for module in apply_tensor_parallel(model, list(layers.values()), mesh.devices["tp"], mesh.sequence_parallel):
             mark_tp_replica_gradient_reduction(module, "sum")
@@ -108,9 +105,7 @@ def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch
             # By name, as in Automodel: so Qwen's and Gemma 4's projections count as part of the tower.
             module.requires_grad_(not (frozen.freeze_vision_tower and ("vision" in name or "visual" in name)))
         if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise UserError(
-                "policy.dtensor_cfg.automodel_kwargs.freeze_config leaves nothing to train; unfreeze a part"
-            )
+            raise UserError(f"{spec.policy.key('automodel_kwargs')}.freeze_config leaves nothing to train")
 
 
 def _place_towers(model: Any, mesh: AutomodelMesh, recompute: bool) -> None:
@@ -142,10 +137,7 @@ def _keep_stage(model: Any, head_name: str, mesh: AutomodelMesh) -> dict[int, nn
     body, layers = decoder(model), decoder_layers(model)
     if mesh.stages > 1:
         if not all(hasattr(body, name) for name in ("embed_tokens", "layers", "norm")):
-            raise UserError(
-                f"`{model.config.model_type}` cannot be cut into stages; "
-                "set policy.dtensor_cfg.pipeline_parallel_size=1"
-            )
+            raise UserError(f"`{model.config.model_type}` cannot be cut into stages; set pipeline_parallel_size=1")
         stages = generate_hf_model_fqn_per_model_part(mesh.stages, len(layers), fqn_prefix="")
         for name in ("norm", *(f"layers.{index}" for index in range(len(layers)))):
             if name not in stages[mesh.stage]:
@@ -157,8 +149,7 @@ def _keep_stage(model: Any, head_name: str, mesh: AutomodelMesh) -> dict[int, nn
     return {index: layer for index, layer in enumerate(layers) if not isinstance(layer, _OtherStage)}
 
 
-def _apply_custom_plan(model: nn.Module, name: str, mesh: AutomodelMesh) -> None:
-    key = "policy.dtensor_cfg.custom_parallel_plan"
+def _apply_custom_plan(model: nn.Module, name: str, key: str, mesh: AutomodelMesh) -> None:
     plan = plugins.load(name, key)
     plan = plan() if callable(plan) else plan
     if not isinstance(plan, dict) or not all(isinstance(style, ParallelStyle) for style in plan.values()):
@@ -179,7 +170,7 @@ def _retie(embedding: Any, head: Any, policy: PolicyConfig) -> bool:
         head.weight = embedding.weight
         return True
     problem = (
-        f"policy.dtensor_cfg.custom_parallel_plan={policy.dtensor_cfg.custom_parallel_plan} unties the model's "
+        f"{policy.key('custom_parallel_plan')}={policy.dtensor_cfg.custom_parallel_plan} unties the model's "
         f"embeddings: the input's are {placements[0]} and the output's {placements[1]}"
     )
     if not env_vars.skip_tied_weight_check():

@@ -37,5 +37,5 @@ def probe(model: Any, forward: Forward) -> None:
     if (gap := float((ours - own).abs().mean())) > _TOLERANCE[forward.dtype]:
         raise UserError(
             f"`{model.config.model_type}` cannot be trained here: it treats its attention or logits in a way that the "
-            f"trainer does not reproduce (log-probs differ by {gap:.2g}); choose another policy.model_name"
+            f"trainer does not reproduce (log-probs differ by {gap:.2g}); choose another model"
         )

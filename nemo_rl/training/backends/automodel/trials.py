@@ -73,7 +73,7 @@ def _against_flex(spec: ModelSpec) -> str | None:
 def _against_compiling(spec: ModelSpec) -> str | None:
     cfg = spec.policy.dtensor_cfg
     if cfg.custom_parallel_plan and cfg.tensor_parallel_size > 1:
-        return "policy.dtensor_cfg.custom_parallel_plan gives each layer hooks of its own"
+        return "custom_parallel_plan gives each layer hooks of its own"
     if quirks.setting(spec.config, "num_kv_shared_layers"):
         return "they hand keys and values to each other"
     return None
@@ -105,7 +105,7 @@ class _Trial(FlexAttender):
         """Compare the pairs of `results`. TP and CP ranks agree on the verdict, so all stop at the same layer."""
         forward = self._forward
         if self.passed:
-            self.passed = proves_itself(name, f"policy.dtensor_cfg.{key}=false", results, TOLERANCE[forward.dtype])
+            self.passed = proves_itself(name, f"{self._spec.policy.key(key)}=false", results, TOLERANCE[forward.dtype])
             for group in filter(None, (forward.mesh.tp, forward.mesh.cp)):
                 self.passed = all_agree(self.passed, forward.device, group)
             progress.tick()

@@ -156,7 +156,7 @@ def _uses_transformer_engine(spec: ModelSpec, device: torch.device, dtype: torch
     if cfg.fp8_cfg.enabled or cfg.transformer_impl == "transformer_engine":
         if not usable:
             key = "fp8_cfg.enabled=true" if cfg.fp8_cfg.enabled else "transformer_impl=transformer_engine"
-            raise UserError(f"policy.megatron_cfg.{key} needs Transformer Engine, which the workers lack; remove it")
+            raise UserError(f"megatron_cfg.{key} needs Transformer Engine, which the workers lack; remove it")
         return True
     # Its float32 products are TF32, which would set the back ends 1e-3 apart.
     suits = usable and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)

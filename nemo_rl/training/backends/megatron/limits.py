@@ -10,8 +10,7 @@ from nemo_rl.models import quirks
 from nemo_rl.training.optimizer import DEFAULT_LR
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text")
-_KEY = "policy.megatron_cfg"
-_AUTOMODEL = f"train it on Automodel, with {_KEY}.enabled=false"
+_AUTOMODEL = "set it to false, to train on Automodel"
 # The torch optimizers that Megatron has, and the arguments that it can pass on.
 _TORCH_OPTIMIZERS = {
     "torch.optim.AdamW": {"lr", "weight_decay", "betas", "eps", "fused", "foreach"},
@@ -40,15 +39,15 @@ def optimizer_of(policy: PolicyConfig) -> MegatronOptimizerConfig:
 
 
 def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type: str | None) -> Iterator[str]:
-    cfg = policy.megatron_cfg
+    cfg, key = policy.megatron_cfg, policy.key("megatron_cfg")
     yield from _unread(policy)
     yield from _optimizer(policy)
     yield from _transformer_engine(policy, device_type)
     if policy.router_replay.enabled and cfg.activation_checkpointing and "moe" in (cfg.recompute_modules or ()):
-        yield f"{_KEY}.recompute_modules cannot hold `moe` with policy.router_replay; use recompute_granularity=full"
+        yield f"{key}.recompute_modules cannot hold `moe` with router_replay; use recompute_granularity=full"
     if config:
-        yield from _model(cfg, config)
-        yield from _stages(cfg, quirks.setting(config, "num_hidden_layers") or 1)
+        yield from _model(cfg, key, config)
+        yield from _stages(cfg, key, quirks.setting(config, "num_hidden_layers") or 1)
 
 
 def _unread(policy: PolicyConfig) -> Iterator[str]:
@@ -59,20 +58,20 @@ def _unread(policy: PolicyConfig) -> Iterator[str]:
         if given[name] != plain[name]:
             instead = f"set {policy.key(name)} instead" if name in MEGATRON_NAMES else "remove it"
             yield (
-                f"policy.dtensor_cfg.{name} is set, but Megatron does not read it; {instead}, "
-                "or switch the section off with policy.dtensor_cfg.enabled=false"
+                f"{policy.key('dtensor_cfg')}.{name} is set, but Megatron does not read it; {instead}, "
+                f"or switch the section off with {policy.key('dtensor_cfg')}.enabled=false"
             )
 
 
 def _optimizer(policy: PolicyConfig) -> Iterator[str]:
-    own, schedule = policy.megatron_cfg.optimizer, policy.megatron_cfg.scheduler
+    own, schedule, key = policy.megatron_cfg.optimizer, policy.megatron_cfg.scheduler, policy.key("megatron_cfg")
     name, kwargs = policy.optimizer.name, policy.optimizer.kwargs
     if not own and name not in _TORCH_OPTIMIZERS:
-        yield f"policy.optimizer.name={name} is not one of Megatron's; use {' or '.join(_TORCH_OPTIMIZERS)}"
+        yield f"{policy.key('optimizer')}.name={name} is not one of Megatron's; use {' or '.join(_TORCH_OPTIMIZERS)}"
     elif not own and (others := sorted(kwargs.keys() - _TORCH_OPTIMIZERS[name])):
-        yield f"policy.optimizer.kwargs.{others[0]} cannot be passed to Megatron's optimizer; remove it"
+        yield f"{policy.key('optimizer')}.kwargs.{others[0]} cannot be passed to Megatron's optimizer; remove it"
     if own and own.optimizer == "sgd" and own.use_distributed_optimizer:
-        yield f"{_KEY}.optimizer.optimizer=sgd cannot be sharded; set {_KEY}.optimizer.use_distributed_optimizer=false"
+        yield f"{key}.optimizer.optimizer=sgd cannot be sharded; set {key}.optimizer.use_distributed_optimizer=false"
     if not schedule:
         return
     lr = own.lr if own else kwargs.get("lr", DEFAULT_LR)
@@ -81,33 +80,33 @@ def _optimizer(policy: PolicyConfig) -> Iterator[str]:
         "optimizer.min_lr": schedule.lr_decay_style != "constant",
         "scheduler.lr_warmup_init": schedule.lr_warmup_iters,
     }
-    for key, value in lower.items():
-        if used[key] and isinstance(lr, int | float) and value > lr:
-            yield f"{_KEY}.{key}={value} is above the learning rate of {lr}; lower it"
+    for setting, value in lower.items():
+        if used[setting] and isinstance(lr, int | float) and value > lr:
+            yield f"{key}.{setting}={value} is above the learning rate of {lr}; lower it"
     if schedule.lr_decay_style != "constant" and (schedule.lr_decay_iters or 0) <= schedule.lr_warmup_iters:
         yield (
-            f"{_KEY}.scheduler.lr_decay_style={schedule.lr_decay_style} needs lr_decay_iters, the step at which the "
+            f"{key}.scheduler.lr_decay_style={schedule.lr_decay_style} needs lr_decay_iters, the step at which the "
             f"decay ends; set it above lr_warmup_iters={schedule.lr_warmup_iters}"
         )
 
 
 def _transformer_engine(policy: PolicyConfig, device_type: str | None) -> Iterator[str]:
-    cfg = policy.megatron_cfg
+    cfg, key = policy.megatron_cfg, policy.key("megatron_cfg")
     if device_type == "cpu" and cfg.transformer_impl == "transformer_engine":
-        yield f"{_KEY}.transformer_impl=transformer_engine needs CUDA, and the workers are on a CPU; use `auto`"
+        yield f"{key}.transformer_impl=transformer_engine needs CUDA, and the workers are on a CPU; use `auto`"
     if device_type == "cpu" and cfg.fp8_cfg.enabled:
-        yield f"{_KEY}.fp8_cfg.enabled=true needs CUDA, and the workers are on a CPU; set it to false"
+        yield f"{key}.fp8_cfg.enabled=true needs CUDA, and the workers are on a CPU; set it to false"
     elif cfg.fp8_cfg.enabled and (cfg.transformer_impl == "local" or policy.precision == "float32"):
-        yield f"{_KEY}.fp8_cfg.enabled=true needs {_KEY}.transformer_impl=auto and policy.precision=bfloat16"
+        yield f"{key}.fp8_cfg.enabled=true needs {key}.transformer_impl=auto and precision=bfloat16"
 
 
-def _model(cfg: MegatronConfig, config: PreTrainedConfig) -> Iterator[str]:
+def _model(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[str]:
     if config.model_type not in FAMILIES:
-        yield f"{_KEY}.enabled=true takes {', '.join(FAMILIES)}, and the model is a `{config.model_type}`; {_AUTOMODEL}"
+        yield f"{key}.enabled=true takes {', '.join(FAMILIES)}, and the model is a `{config.model_type}`; {_AUTOMODEL}"
         return
     unmapped = [name for name in _UNMAPPED if quirks.setting(config, name)]
     for name in unmapped + ["decoder_sparse_step"] * ((quirks.setting(config, "decoder_sparse_step") or 1) > 1):
-        yield f"{_KEY}.enabled=true cannot convert a model with {name}={quirks.setting(config, name)}; {_AUTOMODEL}"
+        yield f"{key}.enabled=true cannot convert a model with {name}={quirks.setting(config, name)}; {_AUTOMODEL}"
     tp, (heads, kv_heads) = cfg.tensor_model_parallel_size, quirks.heads(config)
     head_size = quirks.setting(config, "head_dim") or config.hidden_size // heads
     widths = {"query, key and value rows": (heads + 2 * kv_heads) * head_size}
@@ -115,17 +114,17 @@ def _model(cfg: MegatronConfig, config: PreTrainedConfig) -> Iterator[str]:
         widths["MLP columns"] = config.intermediate_size
     for name, width in widths.items():
         if width % tp and not heads % tp:
-            yield f"{_KEY}.tensor_model_parallel_size={tp} does not divide the model's {width} {name}; lower it"
+            yield f"{key}.tensor_model_parallel_size={tp} does not divide the model's {width} {name}; lower it"
     if quirks.experts(config) and tp > 1 and not cfg.sequence_parallel:
-        yield f"{_KEY}.tensor_model_parallel_size={tp} on a mixture of experts needs {_KEY}.sequence_parallel=true"
+        yield f"{key}.tensor_model_parallel_size={tp} on a mixture of experts needs {key}.sequence_parallel=true"
 
 
-def _stages(cfg: MegatronConfig, layers: int) -> Iterator[str]:
+def _stages(cfg: MegatronConfig, key: str, layers: int) -> Iterator[str]:
     stages = cfg.pipeline_model_parallel_size
     ends = [size for size in (cfg.num_layers_in_first_pipeline_stage, cfg.num_layers_in_last_pipeline_stage) if size]
     left, others = layers - sum(ends), stages - len(ends)
     if 1 < stages <= layers and (left < others or left % others if others else left):
         yield (
-            f"{_KEY}.pipeline_model_parallel_size={stages} leaves {left} of the model's {layers} layers for {others} "
+            f"{key}.pipeline_model_parallel_size={stages} leaves {left} of the model's {layers} layers for {others} "
             "equal stages; change it, or num_layers_in_first_pipeline_stage and num_layers_in_last_pipeline_stage"
         )

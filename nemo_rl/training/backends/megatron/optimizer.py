@@ -50,7 +50,7 @@ class MegatronOptimizer:
         self._mesh = mesh
         for name, given in {"optimizer": policy.optimizer.kwargs, "scheduler": policy.scheduler}.items():
             if given and getattr(policy.megatron_cfg, name) and mesh.rank == 0:
-                logger.info("policy.megatron_cfg.%s is used, and policy.%s is not", name, name)
+                logger.info("%s.%s is used, and %s is not", policy.key("megatron_cfg"), name, policy.key(name))
         self.max_norm = policy.max_grad_norm if cfg.clip_grad is None else cfg.clip_grad or None
         # No overlap with the backward pass: it needs to know which pass is a step's last, and every pass to reach
         # every parameter.
