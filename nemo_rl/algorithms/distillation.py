@@ -33,9 +33,8 @@ def train(
         """
         tokens = {name: column for name, column in batch.tokens.items() if check_drift or name != "generation_logprobs"}
         tokens["teacher_positions"] = (torch.arange(len(batch.mask)) - batch.per_token(batch.starts))[:, None]
-        loss = DistillationLoss(
-            recipe.loss_fn, TeacherOutputs(head, teacher.infer_sharded(batch, head)), sampling.temperature
-        )
+        outputs = TeacherOutputs(head, teacher.infer_sharded(batch, head))
+        loss = DistillationLoss(recipe.loss_fn, outputs, sampling.temperature)
         return replace(batch, tokens=tokens, samples=batch.samples | {"teacher_index": torch.arange(len(batch))}), loss
 
     def validate(prompts: list[Any], step: int) -> tuple[Metrics, list[dict[str, Any]]]:

@@ -140,9 +140,8 @@ def _rollout(run: Run[RolloutRecipe], ours: MeshTrainer, prompts: list[Any]) -> 
         )
         for at, prompt in enumerate(prompts)
     ]
-    with closing(
-        build_generator(policy, run.cluster.generation, run.tokenizer, run.recipe.cluster, beside=beside)
-    ) as engine:
+    engine = build_generator(policy, run.cluster.generation, run.tokenizer, run.recipe.cluster, beside=beside)
+    with closing(engine):
         engine.load_weights(ours.weights())
         # With top-k or top-p, rounding could move a token across the cut and look like a fault.
         batch = batch_of_groups(requests, engine.generate(requests, Sampling(cfg.temperature)))

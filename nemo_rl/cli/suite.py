@@ -18,6 +18,8 @@ from nemo_rl.run.terminal import console
 
 type Baseline = dict[str, dict[str, Series]]
 
+_RECIPES = bundled.EXAMPLES / "configs"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -25,13 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", nargs="+", default=["*"], metavar="GLOB", help="the runs to take, named RECIPE.RUN")
     add("--list", action="store_true", help="print the runs' names, and run nothing")
     add("--out", type=Path, metavar="FOLDER", help="for the results; an earlier suite's folder continues that suite")
-    add(
-        "--root",
-        type=Path,
-        default=bundled.EXAMPLES / "configs",
-        metavar="FOLDER",
-        help="recipes of your own, with expectations",
-    )
+    add("--root", type=Path, default=_RECIPES, metavar="FOLDER", help="recipes of your own, with expectations")
     add("--baseline", type=Path, metavar="FILE", help="by default, expectations/baseline.json under --root")
     add("--record", action="store_true", help="store the runs that pass as the baseline, instead of comparing with it")
     add("--slurm", type=Path, metavar="SCRIPT", help="submit each run but a rehearsal with this script, as ray.sub")

@@ -27,7 +27,7 @@ def free_bytes(device: torch.device) -> int:
     return module.mem_get_info(device)[0]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sizes:
     """The sizes by name in `values`, and in `device` the `device_kind` of the device that they were chosen on."""
 
@@ -35,8 +35,9 @@ class Sizes:
     values: dict[str, int]
 
     def write(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _FILE).write_text(json.dumps(asdict(self), indent=1))
+        if self.values:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _FILE).write_text(json.dumps(asdict(self), indent=1))
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

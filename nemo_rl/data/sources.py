@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 CHECKED_ROWS = 2_000_000
 """The most rows of one dataset that are checked before training starts."""
 ROWS_FOR_COLUMNS = 100
+_SET_IS_VLM = "set policy.is_vlm=true (for `eval`, generation.is_vlm=true)"
 
 
 class Table:
@@ -66,9 +67,7 @@ class Table:
             self.notices: list[str] = []
             self._images = columns.given("image_key") or columns.find("images", "image", "image_path", "image_url")
             if self._images and folders is None:
-                self.notices.append(
-                    f"{key}: the model does not see `{self._images}`; for images, set the model's is_vlm=true"
-                )
+                self.notices.append(f"{key}: the model does not see `{self._images}`; for images, {_SET_IS_VLM}")
             self.set_name = named.name if named else None
             if named and config.data_path and (named.generate or not all(map(columns.find, named.columns))):
                 self.set_name = None
@@ -90,7 +89,7 @@ class Table:
                 cell = next((value for name, value in row.items() if fold(name) == fold(self._images)), None)
                 place_images(sample, cell, self._folders, whole=whole)
             elif any("images" in turn for turn in sample.messages):
-                raise BadRow("a message has an image; use a model that has a vision tower, with is_vlm=true")
+                raise BadRow(f"a message has an image; {_SET_IS_VLM}, with a model that has a vision tower")
             for reader in self.task_readers:
                 reader({"ground_truth": sample.ground_truth} | row)
             return sample, row

@@ -77,9 +77,7 @@ class Environments(contextlib.ExitStack):
 
     def _start(self, key: str, name: str, config: ScorerConfig) -> Scorer:
         if config.model_name:
-            assert self._start_model, (
-                "a reward model needs workers; use nemo_rl.rollouts.reward_model.start_environments"
-            )
+            assert self._start_model, "a reward model needs workers; use `start_environments`"
             scorer = self._start_model(key, config)
         elif _is_users(config):
             scorer = UserScorer(key, config)

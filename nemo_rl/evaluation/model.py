@@ -31,9 +31,7 @@ class StoredModel:
     def buckets(self, workers: WorkerGroup) -> Iterator[dict[str, Tensor]]:
         if self.checkpoint:
             return self.checkpoint.buckets()
-        return folder_buckets(
-            model_folder(self.policy.model_name, self.policy.key("model_name")), skeleton(self.config), {}
-        )
+        return folder_buckets(model_folder(self.policy.model_name, "generation.model_name"), skeleton(self.config), {})
 
     def offload(self, *, keep_weights: bool) -> None:
         """Do nothing, because files take no device memory."""

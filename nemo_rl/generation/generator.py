@@ -167,10 +167,8 @@ class WorkerGenerator:
                 for request, future in ((requests[index], futures[index]) for index in share):
                     future.set_running_or_notify_cancel()  # from here on it cannot be cancelled
                     if request.seeds:
-                        self._unsent[replica].append(
-                            QueuedRequest(number := next(self._numbers), call, request, sampling)
-                        )
-                        self._open[number] = _Pending(replica, request, future)
+                        self._open[number := next(self._numbers)] = _Pending(replica, request, future)
+                        self._unsent[replica].append(QueuedRequest(number, call, request, sampling))
                     else:
                         future.set_result([])
         return futures

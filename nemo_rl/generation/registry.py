@@ -1,7 +1,7 @@
 """Chooses the engine that a recipe names, checks that it can run, and builds its `Generator`."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -34,11 +34,7 @@ from nemo_rl.training.interface import Weights
 
 logger = logging.getLogger(__name__)
 
-HOSTED: dict[str, Callable[[EngineContext], EnginePlan]] = {
-    "vllm": vllm.plan,
-    "sglang": sglang.plan,
-    "trtllm": trtllm.plan,
-}
+HOSTED = {"vllm": vllm.plan, "sglang": sglang.plan, "trtllm": trtllm.plan}
 _SYNCHRONOUS = AsyncConfig()
 
 
@@ -121,7 +117,7 @@ def build_generator(
     setting = EngineContext(policy, config, workers.device_type, ResourcePool(workers.size // per_node, per_node))
     if found := list(problems(setting, asynchrony)):
         raise UserError("\n".join(found))
-    interruptible |= asynchrony.enabled
+    interruptible, recomputes = interruptible or asynchrony.enabled, _recomputes(asynchrony)
     stop, vocabulary = StopRule(policy, config, text_only(tokenizer)), config.get_text_config().vocab_size
     if (hosted := plan(setting)) is None:
         in_place, local = not needs_own_weights(setting), isinstance(workers, LocalGroup)
@@ -129,7 +125,7 @@ def build_generator(
         traits = EngineTraits(
             vocabulary, interruptible=interruptible, takes_images=policy.is_vlm, reads_in_place=in_place
         )
-        remote = workers.create(BuiltinWorker, policy, config, stop, _recomputes(asynchrony), 0.0 if local else SLICE_S)
+        remote = workers.create(BuiltinWorker, policy, config, stop, recomputes, 0.0 if local else SLICE_S)
         return WorkerGenerator(workers, remote, traits)
 
     logger.info("Starting %s", hosted.title)
@@ -144,9 +140,7 @@ def build_generator(
         beside.offload(keep_weights=False)  # an engine sizes its cache by what is free
     length = min(policy.max_total_sequence_length, hosted.max_length or policy.max_total_sequence_length)
     environment = venv(hosted.extra, workers.device_type) if hosted.extra else None
-    hosting = HostingConfig(
-        hosted, environment, policy, config, cluster, length, beside_trainer, _recomputes(asynchrony)
-    )
+    hosting = HostingConfig(hosted, environment, policy, config, cluster, length, beside_trainer, recomputes)
     traits = EngineTraits(vocabulary, hosted.size, length, beside_trainer, interruptible, policy.is_vlm)
     return WorkerGenerator(workers, workers.create(HostedEngineWorker, hosting, stop), traits)
 

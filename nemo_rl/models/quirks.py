@@ -70,6 +70,11 @@ def supports_packing(config: PreTrainedConfig) -> bool:
     return is_attention_only(config) or text_config(config).model_type in _HOOKED_RECURRENT
 
 
+def head_size(config: PreTrainedConfig) -> int:
+    """Return the size of one attention head."""
+    return setting(config, "head_dim") or setting(config, "hidden_size") // heads(config)[0]
+
+
 def heads(config: PreTrainedConfig) -> tuple[int, int]:
     """Return the numbers of query heads and of key-value heads."""
     query = setting(config, "num_attention_heads") or 1

@@ -81,9 +81,7 @@ class ImageInputs:
     def ahead(self, config: PreTrainedConfig) -> list[AttentionSpan]:
         """Return the spans that make attention bidirectional within each image or tile, if the model has that."""
         layers = looks_ahead(config)
-        return (
-            [AttentionSpan(span, span, layers) for offsets in self._placed for span in _runs(offsets)] if layers else []
-        )
+        return [AttentionSpan(span, span, layers) for offsets in self._placed if layers for span in _runs(offsets)]
 
     def inputs(self, model: Any) -> dict[str, Any]:
         """Compute the decoder's arguments. Only the images of which this rank has a token are encoded, each once."""

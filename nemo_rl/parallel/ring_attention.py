@@ -56,9 +56,7 @@ class RingAttention:
                 ]
                 calls = [blockwise.Call(slice(None), slice(None), kernel, bounds=(attention.table(rows),))]
             else:
-                calls = [
-                    blockwise.Call(block.queries, block.keys, kernel, block.kind == "causal") for block in unmasked
-                ]
+                calls = [blockwise.Call(b.queries, b.keys, kernel, b.kind == "causal") for b in unmasked]
             self._planned[name] = calls, [block for block in found if block.kind in ("masked", "ahead")]
         calls, masked = self._planned[name]
         yield from calls

@@ -18,6 +18,7 @@ from nemo_rl.models.loading import compute_dtype, skeleton
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.problems import Preflight
 from nemo_rl.training import memory_estimate
+from nemo_rl.training.heads.logprobs import chunk_tokens
 from nemo_rl.training.packing import MicroBatchBudget
 
 # Python with torch, transformers and Automodel imported; a CUDA context with its libraries is of the same order.
@@ -60,18 +61,13 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     for key, teacher in recipe.teacher_models.items():
         with suppress(UserError):  # `preflight` has reported it
             shape, offloaded = Preflight().config_of(teacher), on_gpus and teacher.parallelism.cpu_offload
-            sizes = memory_estimate.estimate(
-                teacher, shape, count, expected_dtype(teacher, on_gpus), tokens, reference=True
-            )
+            sizes = estimate(teacher, shape, count, expected_dtype(teacher, on_gpus), tokens, reference=True)
             parts |= {} if offloaded else {f"the weights of `{key}`": sizes["reference model"]}
     if recipe.teacher_models:
         layout = ParallelDims.of(policy, count)
-        logits = 4 * quirks.setting(config, "vocab_size") // layout.tp
-        chunk = min(
-            tokens // layout.cp * logits,
-            (policy.logprob_chunk_size or 0) * logits or memory_estimate.chunk_bytes(on_gpus),
-        )
-        parts["head"] += _DISTILLATION_CHUNKS * chunk
+        columns = quirks.setting(config, "vocab_size") // layout.tp
+        chunk = min(tokens // layout.cp, policy.logprob_chunk_size or chunk_tokens(columns, on_gpus))
+        parts["head"] += _DISTILLATION_CHUNKS * 4 * chunk * columns
     setting = EngineContext(policy, config, "cuda" if on_gpus else "cpu", workers.generation)
     # Only the built-in engine counts. The others, which have a plan, free their memory while the policy trains.
     if isinstance(recipe, RolloutRecipe) and workers.colocated and engines.plan(setting) is None:

@@ -35,7 +35,7 @@ class FlopCounter:
         hidden, heads = quirks.setting(config, "hidden_size"), quirks.heads(config)[0]
         outputs = 1 if spec.scalar_head else quirks.setting(config, "vocab_size")
         self._prediction, self._unread = 2 * hidden * outputs + sum(flops[name] for name in last), not spec.scalar_head
-        self._score = 4 * heads * (quirks.setting(config, "head_dim") or hidden // heads)
+        self._score = 4 * heads * quirks.head_size(config)
         window, kinds = quirks.setting(config, "sliding_window"), quirks.setting(config, "layer_types")
         kinds = kinds or ["sliding_attention" if window else "full_attention"] * len(layers)
         self._layers = {None: kinds.count("full_attention"), window or 0: kinds.count("sliding_attention")}
@@ -50,11 +50,9 @@ class FlopCounter:
             for window, layers in self._layers.items()
             for first, end in stretches
         )
-        return (
-            self._token * sum(end - first for first, end in stretches)
-            + self._prediction * sum(trained[index] for unit in units for index in unit)
-            + self._score * scores
-        )
+        tokens = sum(end - first for first, end in stretches)
+        predictions = sum(trained[index] for unit in units for index in unit)
+        return self._token * tokens + self._prediction * predictions + self._score * scores
 
 
 def _scores(tokens: int, window: int | None) -> int:

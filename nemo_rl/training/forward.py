@@ -53,7 +53,7 @@ class Forward(ABC):
             quirks.setting(spec.config, "vocab_size"),
             *quirks.logit_transform(spec.config),
             spec.policy.logprob_chunk_size,
-            chunk_bytes=logprobs.CHUNK_BYTES if device.type == "cpu" else logprobs.GPU_CHUNK_BYTES,
+            on_gpus=device.type != "cpu",
         )
         self.fused_head = self._said_not_fused = False
         if fast_paths.apply_on(device) and spec.policy.use_fused_linear_logprobs and not spec.scalar_head:

@@ -5,23 +5,18 @@ import re
 import torch
 from transformers import PreTrainedConfig
 
-from nemo_rl import plugins
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import lora, quirks
 from nemo_rl.models.loading import decoder_layers, skeleton
 from nemo_rl.parallel.dims import ParallelDims, uses_ulysses
-from nemo_rl.training.heads.logprobs import CHUNK_BYTES, GPU_CHUNK_BYTES
+from nemo_rl.training.heads.logprobs import chunk_tokens
 from nemo_rl.training.optimizer import state_bytes
+from nemo_rl.training.registry import AUTOMODEL, backend_of
 
 # What the built-in tensor-parallel plan shards.
 _SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
 LASTING = ("weights", "master weights", "gradients", "optimizer state")
 """The parts of an estimate that do not depend on the size of the micro-batches."""
-
-
-def chunk_bytes(on_gpus: bool) -> int:
-    """Return the size of the chunk of fp32 logits that the plain head holds at one time."""
-    return GPU_CHUNK_BYTES if on_gpus else CHUNK_BYTES
 
 
 def estimate(
@@ -66,12 +61,10 @@ def estimate(
         copied_trained += copy * parameter.requires_grad
 
     vocabulary = 0 if scalar_head else quirks.setting(config, "vocab_size") / layout.tp
-    chunk = min(tokens / layout.cp, policy.logprob_chunk_size or chunk_bytes(on_gpus) / 4 / max(vocabulary, 1))
+    chunk = min(tokens / layout.cp, policy.logprob_chunk_size or chunk_tokens(vocabulary, on_gpus))
     head_gradient = 0 if cfg.lora_cfg.enabled else 4 * vocabulary * quirks.setting(config, "hidden_size")
-    automodel = not (policy.trainer or policy.megatron_cfg.enabled)
-    per_layer, between = _activations(policy, config, layout, size)
-    if on_gpus and cfg.enable_compile and cfg.use_flex_attention and automodel:
-        per_layer += _more_when_compiled(policy, config, layout, size)
+    compiled = on_gpus and cfg.enable_compile and cfg.use_flex_attention and backend_of(policy) is AUTOMODEL
+    per_layer, between = _activations(policy, config, layout, size, compiled)
     kept = stage_layers * (between if cfg.activation_checkpointing else per_layer) * layout.pp  # 1F1B's first stage
     wrapped = workers > 1 or size != 4
     resident = stage_layers if shards == 1 and not cfg.cpu_offload else 2
@@ -84,8 +77,7 @@ def estimate(
         "activations": (kept * gradient + per_layer * (1 + on_gpus)) * tokens / layout.cp,
         "head": 2 * 4 * chunk * vocabulary + head_gradient,  # a block of the fused head is no larger
     }
-    shards_weights = plugins.load(policy.trainer, policy.key("trainer")).shards_weights if policy.trainer else automodel
-    if not shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
+    if not backend_of(policy).shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
         del parts["gathered weights"]
         parts |= {
             "weights": size * copied,
@@ -97,12 +89,11 @@ def estimate(
 
 
 def _activations(
-    policy: PolicyConfig, config: PreTrainedConfig, layout: ParallelDims, size: int
+    policy: PolicyConfig, config: PreTrainedConfig, layout: ParallelDims, size: int, compiled: bool
 ) -> tuple[float, float]:
     """Return the bytes per token that a layer saves for its backward pass, and those of a layer's input."""
-    hidden = quirks.setting(config, "hidden_size")
+    hidden, head_size = quirks.setting(config, "hidden_size"), quirks.head_size(config)
     heads, kv_heads = quirks.heads(config)
-    head_size = quirks.setting(config, "head_dim") or hidden // heads
     inner = quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden
     if quirks.experts(config):
         per_expert = quirks.setting(config, "moe_intermediate_size") or inner
@@ -116,17 +107,9 @@ def _activations(
     fused = not family.startswith("gemma")
     inputs = 2 * hidden * size * (not fused or layout.tp > 1)
     mlp = (4 if quirks.experts(config) else 2) * inner * size
+    if compiled:  # The compiler also saves each projection's input, and under ring CP all ranks' keys and values.
+        others = 0 if uses_ulysses(policy, config) else layout.cp - 1
+        inputs += size * (2 * hidden + 2 * others * max(1, kv_heads / layout.tp) * head_size)
+        inputs += 4 * (heads / layout.tp + 4)  # each head's log-sum-exp, and each norm's scale
+        mlp += 0 if quirks.experts(config) else inner * size
     return norms * outside * (size if fused else 4 + size) + inputs + (attention + mlp) / layout.tp, outside * size
-
-
-def _more_when_compiled(policy: PolicyConfig, config: PreTrainedConfig, layout: ParallelDims, size: int) -> float:
-    """Return the further bytes per token that a compiled layer saves.
-
-    The compiler also saves each projection's input. Under ring CP, flex attention saves all ranks' keys and values.
-    """
-    hidden, (heads, kv_heads) = quirks.setting(config, "hidden_size"), quirks.heads(config)
-    head_size = quirks.setting(config, "head_dim") or hidden // heads
-    inner = 0 if quirks.experts(config) else quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden
-    others = 0 if uses_ulysses(policy, config) else layout.cp - 1
-    statistics = 4 * (heads / layout.tp + 4)  # each head's log-sum-exp, and each norm's scale
-    return statistics + size * (2 * hidden + inner / layout.tp + 2 * others * max(1, kv_heads / layout.tp) * head_size)

@@ -32,10 +32,8 @@ def build_optimizer(
 
 
 def build_scheduler(policy: PolicyConfig, optimizer: Optimizer) -> LRScheduler | None:
-    key, entries = (
-        policy.key("scheduler"),
-        policy.scheduler if isinstance(policy.scheduler, list) else [policy.scheduler],
-    )
+    key = policy.key("scheduler")
+    entries = policy.scheduler if isinstance(policy.scheduler, list) else [policy.scheduler]
     configs = [entry for entry in entries if isinstance(entry, SchedulerConfig)]
     milestones = entries[-1].milestones if entries and isinstance(entries[-1], Milestones) else []
     if configs and (len(milestones) != len(configs) - 1 or milestones != sorted(milestones)):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import PreTrainedConfig
@@ -42,30 +42,13 @@ def is_automatic(policy: PolicyConfig, config: PreTrainedConfig | None, *, gradi
     return gradient or not (cfg.logprob_mb_tokens or policy.logprob_batch_size)
 
 
-@dataclass
-class SavedSizes:
-    """The micro-batch sizes chosen for a trainer and its colocated models, which are stored in its checkpoints."""
-
-    device: str = ""
-    tokens: dict[str, int] = field(default_factory=dict)
-
-    def save(self, folder: Path) -> None:
-        if self.tokens:
-            Sizes(self.device, dict(self.tokens)).write(folder)
-
-    def load(self, folder: Path, device: Callable[[], str]) -> None:
-        if (saved := Sizes.read(folder)) is None:
-            return
-        if saved.device != (here := device()):
-            logger.info("The checkpoint's micro-batches were sized for %s, so they are sized again.", saved.device)
-            return
-        self.device, self.tokens = here, saved.values | self.tokens
-
-
 class Sizing:
-    """One model's micro-batch budgets, with and without a gradient. `role` names the model in messages and keys."""
+    """One model's micro-batch budgets, with and without a gradient. `role` names the model in messages and keys.
 
-    def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote, role: str, chosen: SavedSizes) -> None:
+    `chosen` has the automatic sizes of a trainer and its colocated models, which are stored in its checkpoints.
+    """
+
+    def __init__(self, spec: ModelSpec, workers: WorkerGroup, remote: Remote, role: str, chosen: Sizes) -> None:
         self._spec, self._workers, self._remote, self._role, self.chosen = spec, workers, remote, role, chosen
         self._budgets: dict[bool, MicroBatchBudget] = {}
 
@@ -91,7 +74,14 @@ class Sizing:
             except OutOfMemory as error:
                 self._shrink(error)
 
-    def device_kind(self) -> str:
+    def load(self, folder: Path) -> None:
+        """Reuse a checkpoint's sizes, if they were chosen for this kind of device."""
+        if (saved := Sizes.read(folder)) and saved.device == self._device_kind():
+            self.chosen.device, self.chosen.values = saved.device, saved.values | self.chosen.values
+        elif saved:
+            logger.info("The checkpoint's micro-batches were sized for %s, so they are sized again.", saved.device)
+
+    def _device_kind(self) -> str:
         if self._workers.device_type == "cpu":
             return "a CPU"
         return " and ".join(sorted(set(self._remote.call("device_kind"))))
@@ -102,13 +92,13 @@ class Sizing:
 
     def _choose(self, gradient: bool) -> int:
         source, entry = "as in the checkpoint", self._entry(gradient)
-        if entry not in self.chosen.tokens:
+        if entry not in self.chosen.values:
             most = MOST_TOKENS * self._spec.policy.parallelism.context_parallel_size
             share = _SHARE_ALONE if self._workers.size == 1 else _SHARE_AMONG_OTHERS
             fit = min(most, int(share * min(self._remote.call("tokens_that_fit", gradient, most))))
-            source, self.chosen.device = "from the free memory", self.device_kind()
-            self.chosen.tokens[entry] = max(1, fit // _ROUNDING) * _ROUNDING
-        tokens, kind = self.chosen.tokens[entry], "with" if gradient else "without"
+            source, self.chosen.device = "from the free memory", self._device_kind()
+            self.chosen.values[entry] = max(1, fit // _ROUNDING) * _ROUNDING
+        tokens, kind = self.chosen.values[entry], "with" if gradient else "without"
         logger.info(
             "The %s's micro-batches %s a gradient hold up to %d tokens, %s. %s sets that.",
             *(self._role, kind, tokens, source, self._key(gradient)),
@@ -148,4 +138,4 @@ class Sizing:
         logger.warning("The %s. The pass is done again from its start, with at most %d in each.", what, tokens)
         self._budgets[gradient] = replace(self.budget(gradient), tokens=tokens)
         if self._is_automatic(gradient):
-            self.chosen.tokens[self._entry(gradient)] = tokens
+            self.chosen.values[self._entry(gradient)] = tokens

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import Remote, WorkerGroup
+from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.cluster.transfer import Bucket, Link
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint
@@ -31,7 +32,7 @@ from nemo_rl.training import layout, optimizer
 from nemo_rl.training.flops import FlopCounter, WorkDone
 from nemo_rl.training.packing import MicroBatch, MicroBatchBudget, plan
 from nemo_rl.training.registry import backend_of
-from nemo_rl.training.sizing import SavedSizes, Sizing
+from nemo_rl.training.sizing import Sizing
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.state import shards
 
@@ -93,18 +94,16 @@ class MeshTrainer:
         workers: WorkerGroup,
         remote: Remote | None = None,
         role: str = "model",
-        chosen: SavedSizes | None = None,
+        chosen: Sizes | None = None,
     ) -> None:
         self._spec, self.workers, self._policy = spec, workers, spec.policy
         self._layout = ParallelDims.of(spec.policy, workers.size)
         self._adapter = remote is None
         self._skipped_in_a_row = 0
         self.work = WorkDone()
-        self.colocated_models: weakref.WeakSet[MeshTrainer] = (
-            weakref.WeakSet()
-        )  # other models, which are offloaded with this one
+        self.colocated_models = weakref.WeakSet[MeshTrainer]()  # other models, which are offloaded with this one
         self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
-        self._sizing = Sizing(spec, workers, self.remote, role, chosen or SavedSizes())
+        self._sizing = Sizing(spec, workers, self.remote, role, chosen or Sizes("", {}))
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batch.mask)))
@@ -119,9 +118,7 @@ class MeshTrainer:
                 routes[tokens[route.tokens], route.layer] = route.experts
         if self._policy.router_replay.enabled and not self._spec.frozen and "routed_experts" not in batch.tokens:
             if routes is None:
-                raise UserError(
-                    f"{self._policy.key('router_replay')}.enabled=true, but no router of this model can be replayed"
-                )
+                raise UserError(f"{self._policy.key('router_replay')}.enabled=true, but no router can be replayed")
             batch.tokens["routed_experts"] = routes
         return dict(outputs)
 
@@ -235,9 +232,8 @@ class MeshTrainer:
 
     def reference(self) -> "MeshTrainer":
         shared = self.remote if self._policy.parallelism.lora_cfg.enabled else None
-        reference = MeshTrainer(
-            replace(self._spec, frozen=True), self.workers, shared, "reference", self._sizing.chosen
-        )
+        spec = replace(self._spec, frozen=True)
+        reference = MeshTrainer(spec, self.workers, shared, "reference", self._sizing.chosen)
         if not shared:
             self.colocated_models.add(reference)
         return reference
@@ -270,7 +266,7 @@ class MeshTrainer:
 
     def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
         self._spec.config.save_pretrained(folder / "weights")
-        self._sizing.chosen.save(folder)
+        self._sizing.chosen.write(folder)
         self.remote.call("begin_save", folder)
 
         def wait() -> dict[str, Fingerprint]:
@@ -288,4 +284,4 @@ class MeshTrainer:
 
     def load(self, folder: Path, steps: int) -> None:
         self.remote.call("load", folder, steps)
-        self._sizing.chosen.load(folder, self._sizing.device_kind)
+        self._sizing.load(folder)

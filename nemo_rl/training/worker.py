@@ -26,8 +26,8 @@ from nemo_rl.models import lora
 from nemo_rl.objectives.interface import Denominator, DistributionHead, Head, Loss
 from nemo_rl.parallel.dtensor import local
 from nemo_rl.parallel.pipeline import run_schedule
-from nemo_rl.training import memory_estimate
 from nemo_rl.training.forward import DeviceMicroBatch, Forward
+from nemo_rl.training.memory_estimate import LASTING, estimate
 from nemo_rl.training.optimizer import step_scheduler
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import Inference, ModelSpec, OutOfMemory, TensorKind
@@ -112,9 +112,7 @@ class TrainingWorker(ABC):
     def _estimate(self, tokens: int, gradient: bool) -> dict[str, int]:
         spec = self.spec
         arguments = spec.policy, spec.config, dist.get_world_size(), self.forward.dtype, tokens
-        return memory_estimate.estimate(
-            *arguments, reference=False, scalar_head=spec.scalar_head, on_gpus=True, gradient=gradient
-        )
+        return estimate(*arguments, reference=False, scalar_head=spec.scalar_head, on_gpus=True, gradient=gradient)
 
     def _bytes_to_come(self) -> int:
         """Count what this model has yet to allocate: offloaded tensors, or its gradients and optimizer state."""
@@ -126,7 +124,7 @@ class TrainingWorker(ABC):
         storages = [local(tensor.detach()).untyped_storage() for tensor in tensors if tensor.device == self.device]
         held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         parts = self._estimate(1, gradient=True)
-        return max(away, sum(parts.get(name, 0) for name in memory_estimate.LASTING) - held)
+        return max(away, sum(parts.get(name, 0) for name in LASTING) - held)
 
     # Passes.
 

@@ -6,6 +6,8 @@ import pytest
 
 from nemo_rl.config.loading import ConfigError, load_recipe
 from nemo_rl.config.schema.evaluation import EvalRecipe
+from nemo_rl.errors import UserError
+from nemo_rl.models.loading import load_config
 
 IN_NEMO_RLS_STYLE = """
 eval: {metric: pass@k, num_tests_per_prompt: 1, seed: 42, k_value: 1, save_path: null}
@@ -90,3 +92,11 @@ def test_one_mistake_gives_one_message(load, override, message):
 def test_the_bundled_recipes_load(name, dataset):
     path = Path(__file__).parents[2] / "examples" / "configs" / f"{name}.yaml"
     assert load_recipe(path, [], EvalRecipe).recipe.data.dataset_name == dataset
+
+
+def test_a_message_names_the_key_of_the_eval_recipe_and_leaves_the_users_text_alone(tmp_path):
+    folder = tmp_path / "my policy.tokenizer.old"
+    folder.mkdir()
+    with pytest.raises(UserError) as caught:
+        load_config(EvalRecipe.model_validate({"generation": {"model_name": str(folder)}}).as_policy())
+    assert str(caught.value).startswith(f"generation.model_name={folder} has no config.json")

@@ -184,7 +184,7 @@ def test_settings_that_cannot_work_are_refused(load, tokenizer, message):
 
 def test_images_that_the_model_will_not_see_are_announced(read, write, caplog):
     assert read(write([PLAIN | {"image": URL}])) == [("u:Q", "R")]
-    assert "the model does not see `image`; for images, set the model's is_vlm=true" in caplog.text
+    assert "the model does not see `image`; for images, set policy.is_vlm=true" in caplog.text
 
 
 def test_the_shapes_tasks_answers_are_in_its_pictures():

@@ -134,7 +134,7 @@ def test_a_resume_reuses_the_sizes_on_the_same_kind_of_device_alone(tiny_model, 
 def test_a_size_is_not_reused_when_the_same_workers_shard_the_weights_differently(tiny_model, key):
     def entry(**cfg):
         spec = SimpleNamespace(policy=oracle.policy_config(tiny_model(), dtensor_cfg=cfg))
-        return sizing.Sizing(spec, SimpleNamespace(size=4), None, "model", sizing.SavedSizes())._entry(True)
+        return sizing.Sizing(spec, SimpleNamespace(size=4), None, "model", None)._entry(True)
 
     assert entry(**{key: 2}) != entry()
 

@@ -41,9 +41,8 @@ def of(model_type: str) -> TinyImageProcessor:
         return TinyImageProcessor("<boi>", _tokens("<{}>", "image boi eoi"), images, {"image_seq_length": 4})
     if model_type == "gemma4":
         tokens = _tokens("<{}>", "image boi eoi audio boa eoa") | _tokens("<|{}|>", "video")
-        return TinyImageProcessor(
-            "<image>", tokens, ("Gemma4", {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}), {}
-        )
+        images = "Gemma4", {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+        return TinyImageProcessor("<image>", tokens, images, {})
     tokens = _tokens("<{}>", "image fake_token_around_image end_of_utterance global-img")
     images = (
         "Idefics3",

@@ -111,9 +111,8 @@ class RayGroup:
             )
             for rank, bundle in enumerate(self._bundles)
         ]
-        self._supervisor.start(
-            "join", [serialization.pack((own,)) for own in assignments], "start-up", self._load_limit
-        )
+        arguments = [serialization.pack((own,)) for own in assignments]
+        self._supervisor.start("join", arguments, "start-up", self._load_limit)
 
     def finish_joining(self) -> None:
         """Wait until the process group has formed."""

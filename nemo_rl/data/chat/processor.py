@@ -55,7 +55,7 @@ class Processor:
         kind = processor_class(type(images).__name__.removesuffix("ImageProcessorPil"))
         own = set(inspect.signature(kind).parameters) - {*kind.get_attributes(), "kwargs", "chat_template"}
         if unknown := changes.keys() - (known := own | images.valid_kwargs.__annotations__.keys()):
-            raise UserError(f"processor_kwargs.{min(unknown)} is not the processor's; use {', '.join(sorted(known))}")
+            raise UserError(f"{min(unknown)} is not a setting of the processor; it has {', '.join(sorted(known))}")
         self._settings |= {key: value for key, value in changes.items() if key in own}
         self._images = images.from_dict(images.to_dict() | {k: v for k, v in changes.items() if k not in own})
         parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": self._images, "tokenizer": tokenizer}

@@ -176,12 +176,8 @@ class ColumnMap:
         if not (turns := as_turns(value, "assistant", column)):
             raise BadRow(f"`{column}` holds no messages")
         may_be_text = isinstance(value if self.kind == "pair" else cell, str)
-        if (
-            may_be_text
-            and context
-            and _starts_conversation(turns)
-            and _role_and_text(context[-1]) not in map(_role_and_text, turns)
-        ):
+        is_dialogue = may_be_text and context and _starts_conversation(turns)
+        if is_dialogue and _role_and_text(context[-1]) not in map(_role_and_text, turns):
             return [{"role": "assistant", "content": as_text(cell, column)}]  # A dialogue written as the reply.
         return turns
 

@@ -286,9 +286,8 @@ SETS = (
 
 def find_set(name: str) -> NamedSet | None:
     """Look a dataset up by its name, an alias or its Hub name, ignoring case and punctuation."""
-    return next(
-        (s for s in SETS if normalized_name(name) in map(normalized_name, (s.name, s.hub or s.name, *s.aliases))), None
-    )
+    wanted = normalized_name(name)
+    return next((s for s in SETS if wanted in map(normalized_name, (s.name, s.hub or s.name, *s.aliases))), None)
 
 
 def recognise_set(has_column: Callable[[str], object], kind: Kind) -> NamedSet | None:

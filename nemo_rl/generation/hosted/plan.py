@@ -29,6 +29,34 @@ class EngineContext:
         """The engine's `load_format`. It is `dummy` where possible, since a refit comes before the first sample."""
         return asked or ("auto" if self.config and quirks.engine_reads_files(self.config) else "dummy")
 
+    def layout_problems(self, keys: str, size: int, tp_key: str, tp: int) -> Iterator[str]:
+        """Check that replicas of `size` workers fit the nodes, and that `tp` divides the attention heads.
+
+        For messages, `keys` names the recipe keys whose product is `size`, and `tp_key` names the one that holds `tp`.
+        """
+        if (pool := self.pool).size % size:
+            yield (
+                f"one engine takes {size} workers ({self.key}.{keys}), which does not divide the {pool.size} that "
+                f"generate; lower it, or set cluster.gpus_per_node to a multiple of {size}"
+            )
+        elif pool.workers_per_node % size and size % pool.workers_per_node:
+            yield (
+                f"one engine takes {size} workers ({self.key}.{keys}), so it would begin in the middle of a node "
+                f"of {pool.workers_per_node}; use a divisor or a multiple of that"
+            )
+        if self.config and (heads := quirks.heads(self.config)[0]) % tp:
+            yield f"{self.key}.{tp_key}={tp} does not divide the model's {heads} attention heads; use a divisor"
+
+    def half_precision_problems(self, title: str, precision: str | None) -> Iterator[str]:
+        """Refuse float32 on a GPU, for a back end whose kernels have only half precision."""
+        if self.device == "cuda" and (precision or self.policy.precision) == "float32":
+            yield f"{title}'s kernels do not compute in float32; override with {self.key}.backend=vllm"
+
+    def overridden(self, section: str, kwargs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
+        """Refuse the user's `kwargs` that would override an argument in `ours`."""
+        for name in kwargs.keys() & ours.keys():
+            yield f"{self.key}.{section}.{name} is set from other keys of the recipe, or is fixed; remove it"
+
 
 @dataclass(frozen=True)
 class EnginePlan:
@@ -64,35 +92,3 @@ class EnginePlan:
     options: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-
-
-def layout_problems(setting: EngineContext, keys: str, size: int, tp_key: str, tp: int) -> Iterator[str]:
-    """Check that replicas of `size` workers fit the nodes, and that `tp` divides the attention heads.
-
-    For messages, `keys` names the recipe keys whose product is `size`, and `tp_key` names the one that holds `tp`.
-    """
-    pool = setting.pool
-    if pool.size % size:
-        yield (
-            f"one engine takes {size} workers ({setting.key}.{keys}), which does not divide the {pool.size} that "
-            f"generate; lower it, or set cluster.gpus_per_node to a multiple of {size}"
-        )
-    elif pool.workers_per_node % size and size % pool.workers_per_node:
-        yield (
-            f"one engine takes {size} workers ({setting.key}.{keys}), so it would begin in the middle of a node "
-            f"of {pool.workers_per_node}; use a divisor or a multiple of that"
-        )
-    if setting.config and (heads := quirks.heads(setting.config)[0]) % tp:
-        yield f"{setting.key}.{tp_key}={tp} does not divide the model's {heads} attention heads; use a divisor"
-
-
-def half_precision_problems(setting: EngineContext, title: str, precision: str | None) -> Iterator[str]:
-    """Refuse float32 on a GPU, for a back end whose kernels have only half precision."""
-    if setting.device == "cuda" and (precision or setting.policy.precision) == "float32":
-        yield f"{title}'s kernels do not compute in float32; override with {setting.key}.backend=vllm"
-
-
-def overridden(key: str, kwargs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
-    """Refuse the user's `kwargs` that would override an argument in `ours`."""
-    for name in kwargs.keys() & ours.keys():
-        yield f"{key}.{name} is set from other keys of the recipe, or is fixed; remove it"

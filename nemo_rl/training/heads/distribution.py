@@ -19,6 +19,8 @@ from nemo_rl.training.heads.logprobs import HeadGradients, Vocabulary, logits_of
 # Stands for a probability of zero, which has no logarithm.
 _LEAST = 1e-30
 
+type _Call = tuple[Vocabulary, Callable[[Tensor, slice], dict[str, Tensor]], dict[str, Tensor]]
+
 
 class _ShardedPrediction:
     """Implements `Prediction` on this rank's [n, columns] logits. Only [n, k] numbers cross between ranks."""
@@ -87,7 +89,7 @@ def read(
         return outputs
     if vocabulary.group:
         hidden = copy_to_tensor_parallel_region(hidden, vocabulary.group)
-    rows: Any = _Recomputed.apply(hidden, weight, bias, vocabulary, of_logits, outputs)
+    rows: Any = _Recomputed.apply(hidden, weight, bias, (vocabulary, of_logits, outputs))
     return {name: rows[index].clone() for index, name in enumerate(outputs)}
 
 
@@ -95,17 +97,9 @@ class _Recomputed(torch.autograd.Function):
     """Attaches a gradient to outputs that were computed without a graph, by recomputing them chunk by chunk."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        vocabulary: Vocabulary,
-        of_logits: Callable[[Tensor, slice], dict[str, Tensor]],
-        outputs: dict[str, Tensor],
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.vocabulary, ctx.of_logits = vocabulary, of_logits
+        ctx.vocabulary, ctx.of_logits, outputs = call
         return torch.stack(list(outputs.values()))
 
     @staticmethod
@@ -120,4 +114,4 @@ class _Recomputed(torch.autograd.Function):
             if vocabulary.softcap:
                 grad = grad * (1 - (logits / vocabulary.softcap).square_())
             gradients.add(at, grad)
-        return *gradients.returned, None, None, None
+        return *gradients.returned, None

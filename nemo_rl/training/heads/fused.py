@@ -17,7 +17,7 @@ from nemo_rl.kernels.proof import TOLERANCE, proves_itself
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.parallel.collectives import copy_to_tensor_parallel_region
 from nemo_rl.training.heads import logprobs as heads
-from nemo_rl.training.heads.logprobs import Vocabulary
+from nemo_rl.training.heads.logprobs import Call, Vocabulary
 
 BLOCK_BYTES = 1 << 30
 # Blocks are a multiple of this wide, so that the matrix products and the kernels see aligned rows at any length.
@@ -36,7 +36,7 @@ def token_logprobs(
     """The fused version of the plain head's function of this name. It needs a token, and no top-k or top-p."""
     if group := vocabulary.group:
         hidden, targets = copy_to_tensor_parallel_region(hidden, group), targets - group.rank() * vocabulary.shard_size
-    rows: Any = _FusedLogprobs.apply(hidden, weight, bias, targets, vocabulary, head.temperature)
+    rows: Any = _FusedLogprobs.apply(hidden, weight, bias, (targets, vocabulary, head))
     indices = {"logprobs": 0, "unfiltered_logprobs": 0} | ({"entropy": 1} if head.entropy else {})
     return {name: rows[index].clone() for name, index in indices.items()}
 
@@ -61,18 +61,11 @@ def _raw(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> T
 
 class _FusedLogprobs(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        vocabulary: Vocabulary,
-        temperature: float,
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
         """Return [2, tokens]: the targets' log-probs and the entropy."""
+        targets, vocabulary, head = call
         softcap = float(vocabulary.softcap) if vocabulary.softcap else None
-        ctx.transform = float(vocabulary.factor), softcap, float(temperature)
+        ctx.transform = float(vocabulary.factor), softcap, float(head.temperature)
         ctx.blocks, parts, raw = _blocks(hidden, weight, vocabulary), [], None
         for block in reversed(ctx.blocks):
             del raw
@@ -100,7 +93,7 @@ class _FusedLogprobs(torch.autograd.Function):
             if of_bias is not None:
                 of_bias[block] = grad.sum(0)
             del raw, grad
-        return of_hidden, of_weight, of_bias, None, None, None
+        return of_hidden, of_weight, of_bias, None
 
 
 def passes_trial(vocabulary: Vocabulary, dtype: torch.dtype, device: torch.device) -> bool:

@@ -19,11 +19,19 @@ from nemo_rl.kernels.matmul import add_outer
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.parallel.collectives import copy_to_tensor_parallel_region, gather_from_parallel_region
 
-CHUNK_BYTES = 128 << 20
-# A GPU needs larger chunks, or adding each chunk's share to the weight's gradient costs more than the matmuls.
-GPU_CHUNK_BYTES = 512 << 20
 # On a CPU, `logsumexp` takes this many rows at a time, so that its temporary stays in the cache.
 _ROWS = 16
+
+type Call = tuple[Tensor, Vocabulary, TokenLogprobs]
+"""The arguments of a head's autograd function that have no gradient: the targets, the vocabulary and the head."""
+
+
+def chunk_tokens(columns: float, on_gpus: bool) -> int:
+    """Return how many tokens' fp32 logits are held at one time by default, if each has `columns` of them.
+
+    A GPU needs larger chunks, or adding each chunk's share to the weight's gradient costs more than the matmuls.
+    """
+    return max(1, int((512 if on_gpus else 128) * 2**20 / 4 / max(columns, 1)))
 
 
 @dataclass(frozen=True)
@@ -38,14 +46,14 @@ class Vocabulary:
     softcap: float | None = None
     chunk_tokens: int | None = None
     group: ProcessGroup | None = None
-    chunk_bytes: int = CHUNK_BYTES
+    on_gpus: bool = False
 
     @property
     def shard_size(self) -> int:
         return -(-self.size // (self.group.size() if self.group else 1))
 
     def chunks(self, tokens: int) -> Iterator[slice]:
-        size = self.chunk_tokens or max(1, self.chunk_bytes // (4 * self.shard_size))
+        size = self.chunk_tokens or chunk_tokens(self.shard_size, self.on_gpus)
         return (slice(start, start + size) for start in range(0, tokens, size))
 
     def gather(self, values: Tensor) -> Tensor:
@@ -59,7 +67,7 @@ def token_logprobs(
     """Compute the head's [tokens] outputs from [tokens, hidden] states and the [tokens] ids that they predict."""
     if vocabulary.group:
         hidden = copy_to_tensor_parallel_region(hidden, vocabulary.group)
-    rows: Any = _TokenLogprobs.apply(hidden, weight, bias, targets, vocabulary, head)
+    rows: Any = _TokenLogprobs.apply(hidden, weight, bias, (targets, vocabulary, head))
     names = ["logprobs", "unfiltered_logprobs", *["entropy"] * head.entropy]
     return {name: rows[index].clone() for index, name in enumerate(names)}
 
@@ -112,21 +120,12 @@ def _dropped(logits: Tensor, floor: Tensor, columns: Tensor, here: Tensor) -> Te
 
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        vocabulary: Vocabulary,
-        head: TokenLogprobs,
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
         """Return [3, tokens]: the filtered log-probs, the unfiltered ones, and the entropy or zeros."""
+        targets, vocabulary, head = call
         filtered = head.top_k is not None or head.top_p < 1
         columns, here = _own_columns(targets, len(weight), vocabulary)
-        picked, floor, lse, kept_lse, entropy = (
-            hidden.new_zeros(len(hidden), 1, dtype=torch.float32) for _ in range(5)
-        )
+        picked, floor, lse, kept_lse, entropy = map(torch.clone, hidden.new_zeros(5, len(hidden), 1).float())
 
         def logsumexp(logits: Tensor) -> Tensor:
             own = [rows.logsumexp(1, keepdim=True) for rows in logits.split(_ROWS if logits.is_cpu else len(logits))]
@@ -146,9 +145,8 @@ class _TokenLogprobs(torch.autograd.Function):
                 if head.top_k is not None and head.top_k < vocabulary.shard_size:
                     candidates = candidates.topk(head.top_k).values
                 floor[at] = cutoff(vocabulary.gather(candidates), head.top_k, head.top_p)
-                kept_lse[at] = logsumexp(
-                    logits.masked_fill_(_dropped(logits, floor[at], columns[at], here[at]), -torch.inf)
-                )
+                logits.masked_fill_(_dropped(logits, floor[at], columns[at], here[at]), -torch.inf)
+                kept_lse[at] = logsumexp(logits)
         if vocabulary.group:
             dist.all_reduce(picked, group=vocabulary.group)
         ctx.save_for_backward(hidden, weight, bias, columns, here, floor, lse, kept_lse, entropy)
@@ -184,4 +182,4 @@ class _TokenLogprobs(torch.autograd.Function):
                 grad.mul_(slope)
             gradients.add(at, grad)
             del logits, grad
-        return *gradients.returned, None, None, None
+        return *gradients.returned, None

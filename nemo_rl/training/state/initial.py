@@ -62,6 +62,4 @@ class InitialWeights:
             return value * (0.1 if "lora_B" in name else 1)
         if spec.scalar_head and name.startswith("score."):
             return torch.randn(shape, generator=generator) / (shape[-1] + 1)
-        raise UserError(
-            f"{spec.policy.key('model_name')}={spec.policy.model_name}: the files in {self._folder} lack {name}"
-        )
+        raise UserError(f"{spec.policy.key('model_name')}={spec.policy.model_name}: {self._folder} lacks {name}")

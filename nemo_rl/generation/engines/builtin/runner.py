@@ -71,14 +71,11 @@ class Runner:
             return torch.as_tensor(values, dtype=dtype, device=self._device)
 
         samples, spans = [chunk.sample for chunk in chunks], [chunk.span for chunk in chunks]
-        image_inputs, width = (
-            image_inputs_of(samples, spans, self._device),
-            max(len(sample.pages[0]) for sample in samples),
-        )
+        images, width = image_inputs_of(samples, spans, self._device), max(len(sample.pages[0]) for sample in samples)
         rows = np.repeat(np.arange(len(spans)), [len(span) for span in spans])
         indices = np.concatenate([np.arange(span.start, span.stop) for span in spans])
         starts = np.cumsum([0, *(len(sample.tokens) for sample in samples)])[rows]  # of the samples, in the prefill
-        ahead = image_inputs.ahead(self._config) if image_inputs else []
+        ahead = images.ahead(self._config) if images else []
         table = tables.prefill_tiles(chunks)
         tiles, batches = [Tiles(tensor(table), tensor([len(table)]), tables.PREFILL_TILE)], []
         for group, window in enumerate(self._cache.windows):
@@ -93,7 +90,7 @@ class Runner:
         ids = [token for chunk in chunks for token in chunk.sample.tokens[chunk.span.start : chunk.span.stop]]
         lasts = np.cumsum([len(span) for span in spans])[[bool(chunk.drawing) for chunk in chunks]] - 1
         inputs = Inputs(
-            tensor(ids, torch.long), tensor(indices, torch.long), batches, tensor(lasts, torch.long), image_inputs
+            tensor(ids, torch.long), tensor(indices, torch.long), batches, tensor(lasts, torch.long), images
         )
         return self._forward(inputs, self._cache, self._kernels)
 

@@ -1,12 +1,6 @@
 """Translates the recipe's `sglang_cfg` and `sglang_kwargs` into SGLang's server arguments."""
 
-from nemo_rl.generation.hosted.plan import (
-    EngineContext,
-    EnginePlan,
-    half_precision_problems,
-    layout_problems,
-    overridden,
-)
+from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan
 
 _FIXED = ("model_path", "dtype", "context_length", "enable_memory_saver", "custom_weight_loader", "dp_size", "nnodes")
 
@@ -29,9 +23,9 @@ def plan(setting: EngineContext) -> EnginePlan:
     }
     size = cfg.tp_size * cfg.pp_size
     problems = [
-        *layout_problems(setting, "sglang_cfg.tp_size × pp_size", size, "sglang_cfg.tp_size", cfg.tp_size),
-        *half_precision_problems(setting, "SGLang", cfg.dtype),
-        *overridden(f"{setting.key}.sglang_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
+        *setting.layout_problems("sglang_cfg.tp_size × pp_size", size, "sglang_cfg.tp_size", cfg.tp_size),
+        *setting.half_precision_problems("SGLang", cfg.dtype),
+        *setting.overridden("sglang_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if cfg.tp_size % cfg.ep_size:
         problems.append(f"{setting.key}.sglang_cfg.ep_size={cfg.ep_size} must divide tp_size={cfg.tp_size}")

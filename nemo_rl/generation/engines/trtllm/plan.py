@@ -1,12 +1,6 @@
 """Translates the recipe's `trtllm_cfg` and `trtllm_kwargs` into TensorRT-LLM's arguments."""
 
-from nemo_rl.generation.hosted.plan import (
-    EngineContext,
-    EnginePlan,
-    half_precision_problems,
-    layout_problems,
-    overridden,
-)
+from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan
 
 _FIXED = ("model", "dtype", "max_seq_len", "enable_sleep", "orchestrator_type", "pipeline_parallel_size")
 
@@ -25,9 +19,9 @@ def plan(setting: EngineContext) -> EnginePlan:
         "skip_tokenizer_init": True,
     }
     problems = [
-        *layout_problems(setting, key, tp, key, tp),
-        *half_precision_problems(setting, "TensorRT-LLM", cfg.precision),
-        *overridden(f"{setting.key}.trtllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
+        *setting.layout_problems(key, tp, key, tp),
+        *setting.half_precision_problems("TensorRT-LLM", cfg.precision),
+        *setting.overridden("trtllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if setting.device != "cuda":
         problems.append(

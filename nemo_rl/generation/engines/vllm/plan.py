@@ -3,7 +3,7 @@
 import logging
 from functools import cache
 
-from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan, layout_problems, overridden
+from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan
 
 _FIXED = ("model", "dtype", "max_model_len", "enable_sleep_mode", "worker_extension_cls", "data_parallel_size")
 
@@ -51,8 +51,8 @@ def plan(setting: EngineContext) -> EnginePlan:
     }
     keys = "vllm_cfg.tensor_parallel_size × pipeline_parallel_size"
     problems = [
-        *layout_problems(setting, keys, size, "vllm_cfg.tensor_parallel_size", tp),
-        *overridden(f"{setting.key}.vllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
+        *setting.layout_problems(keys, size, "vllm_cfg.tensor_parallel_size", tp),
+        *setting.overridden("vllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if cfg.expert_parallel_size not in (1, tp):
         _announce_experts(setting.key, cfg.expert_parallel_size, tp)

@@ -68,19 +68,17 @@ class AutomodelForward(Forward):
             raise UserError("a batch has images, but one of the run's models was built for text; set its is_vlm=true")
         if not self._flat:
             return self._decode_padded(work.batch)
-        packed, host = work.attender.packed, work.attender.host_packed
+        attender, packed, host = work.attender, work.attender.packed, work.attender.host_packed
         ids, positions = (to_device(self.mesh.shard_tokens(x), self.device) for x in (host.token_ids, host.positions))
-        work.attender.received = received
+        attender.received = received
         inputs: dict[str, Any] = {"position_ids": positions[None]}
         inputs |= {"input_ids": ids[None]} if received is None else {"inputs_embeds": received}
         if quirks.takes_images(self._config):
             samples = zip(work.batch.images, packed.offsets.split(packed.lengths), strict=False)
-            image_inputs = ImageInputs(
-                packed.token_ids, samples, work.attender.local_token_indices, self.offsets(work.attender)
-            )
-            work.attender.extend(image_inputs.ahead(self._config))
-            inputs |= {"image_inputs": image_inputs} if received is None else image_inputs.positions
-        return self._decoder(**inputs, attender=work.attender, use_cache=False)[0]
+            pixels = ImageInputs(packed.token_ids, samples, attender.local_token_indices, self.offsets(attender))
+            attender.extend(pixels.ahead(self._config))
+            inputs |= {"image_inputs": pixels} if received is None else pixels.positions
+        return self._decoder(**inputs, attender=attender, use_cache=False)[0]
 
     def _decode_padded(self, batch: Batch) -> Tensor:
         """Run the model's own attention on a right-padded batch, in which no real token attends to padding."""

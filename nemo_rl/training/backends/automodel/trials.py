@@ -64,8 +64,7 @@ def choose_fast_paths(forward: AutomodelForward, spec: ModelSpec) -> None:
 def _against_flex(spec: ModelSpec) -> str | None:
     if not quirks.supports_packing(spec.config):
         return "it needs its own attention"
-    size = quirks.setting(spec.config, "head_dim")
-    if (size or quirks.setting(spec.config, "hidden_size") // quirks.heads(spec.config)[0]) < SMALLEST_HEAD:
+    if quirks.head_size(spec.config) < SMALLEST_HEAD:
         return f"its heads are smaller than {SMALLEST_HEAD}"
     return None
 

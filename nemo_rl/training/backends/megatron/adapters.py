@@ -31,19 +31,16 @@ class LoRAAdapter(nn.Module):
         (output, bias), base, tp, parted = result, self._base, self._mesh.tp, self._mesh.sequence_parallel
         if base.dim == 1 and tp:
             low = inputs[0] @ self.lora_A.index_select(1, base.there).T
-            low = (
-                collectives.reduce_scatter_to_sequence_parallel_region(low, tp, 0)
-                if parted
-                else collectives.reduce_from_parallel_region(low, tp)
-            )
+            if parted:
+                low = collectives.reduce_scatter_to_sequence_parallel_region(low, tp, 0)
+            else:
+                low = collectives.reduce_from_parallel_region(low, tp)
             return output + (low * self.lora_scale) @ self.lora_B.T, bias
         low = inputs[0] @ self.lora_A.T
-        if tp:
-            low = (
-                collectives.gather_from_sequence_parallel_region(low, tp, 0)
-                if parted
-                else collectives.copy_to_tensor_parallel_region(low, tp)
-            )
+        if tp and parted:
+            low = collectives.gather_from_sequence_parallel_region(low, tp, 0)
+        elif tp:
+            low = collectives.copy_to_tensor_parallel_region(low, tp)
         return output.index_add(2, base.here, (low * self.lora_scale) @ self.lora_B.index_select(0, base.there).T), bias
 
 

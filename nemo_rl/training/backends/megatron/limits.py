@@ -108,8 +108,7 @@ def _model(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[
     for name in unmapped + ["decoder_sparse_step"] * ((quirks.setting(config, "decoder_sparse_step") or 1) > 1):
         yield f"{key}.enabled=true cannot convert a model with {name}={quirks.setting(config, name)}; {_AUTOMODEL}"
     tp, (heads, kv_heads) = cfg.tensor_model_parallel_size, quirks.heads(config)
-    head_size = quirks.setting(config, "head_dim") or config.hidden_size // heads
-    widths = {"query, key and value rows": (heads + 2 * kv_heads) * head_size}
+    widths = {"query, key and value rows": (heads + 2 * kv_heads) * quirks.head_size(config)}
     if not quirks.experts(config):
         widths["MLP columns"] = config.intermediate_size
     for name, width in widths.items():
