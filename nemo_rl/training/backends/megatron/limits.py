@@ -10,7 +10,7 @@ from nemo_rl.models import quirks
 from nemo_rl.training.optimizer import DEFAULT_LR
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text")
-_AUTOMODEL = "set it to false, to train on Automodel"
+_AUTOMODEL = "train it on Automodel, by setting that key to false"
 # The torch optimizers that Megatron has, and the arguments that it can pass on.
 _TORCH_OPTIMIZERS = {
     "torch.optim.AdamW": {"lr", "weight_decay", "betas", "eps", "fused", "foreach"},
