@@ -33,7 +33,8 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in this tree, where they are found
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    with tempfile.TemporaryDirectory(prefix="nrl-", dir=_scratch(), ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="nrl-", dir=_scratch(), ignore_cleanup_errors=True) as private:
+        folder = os.path.join(private, "r")  # Ray opens the folder that it is given to every user
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 address, dead_daemons = start_node(options.join, folder, object_store, options.loopback, debugging())

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -188,6 +189,12 @@ def test_private_ray_listens_on_loopback_alone_and_runs_no_dashboard(probe):
 
 
 @pytest.mark.nightly
+def test_no_other_user_can_enter_private_rays_folder(cluster):
+    words = [word for child in psutil.Process().children(recursive=True) for word in child.cmdline()]
+    (folder,) = {match[1] for word in words if (match := re.match(r"--temp_dir=(.*/nrl-\w+)", word))}
+    assert os.stat(folder).st_mode & 0o777 == 0o700
+
+
 def test_a_tokenizer_makes_the_round_trip(probe, tiny_model):
     from transformers import AutoTokenizer
 
