@@ -5,6 +5,7 @@ The functions import torch only when they are called, so that importing the pack
 """
 
 import importlib
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from nemo_rl.run.terminal import console, notices
 
 __all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "train"]
 
+logger = logging.getLogger(__name__)
+
 
 @notices()
 def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> RunFolder | None:
@@ -30,6 +33,7 @@ def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> 
     if name not in RECIPES:
         raise UserError(f"algorithm={algorithm} is not known; use one of {', '.join(RECIPES)}")
     loaded = load_recipe(config, overrides, RECIPES[name])
+    logger.info("Starting %s with the recipe %s; importing PyTorch and transformers", name, config)
     from nemo_rl.run.launch import launch
 
     folder = launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train)
@@ -40,6 +44,7 @@ def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> 
 def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
     """Score a model or a checkpoint, and return the results in the form of `results.json`."""
     loaded = load_recipe(config, overrides, EvalRecipe)
+    logger.info("Starting the evaluation with the recipe %s; importing PyTorch and transformers", config)
     from nemo_rl.evaluation import loop
 
     return loop.evaluate(loaded)
@@ -48,6 +53,7 @@ def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
 @notices()
 def check(config: str | Path, *overrides: str) -> None:
     """Check a recipe without loading weights, and raise one `UserError` that lists all of its problems."""
+    logger.info("Checking the recipe %s", config)
     from nemo_rl.checks import check as command
 
     command.check(str(config), overrides)
@@ -56,6 +62,7 @@ def check(config: str | Path, *overrides: str) -> None:
 @notices()
 def export(checkpoint: str | Path, folder: str | Path, *, merge: bool = False) -> Path:
     """Turn a `step_N` folder into a Hugging Face folder. `merge` merges a LoRA adapter into its base model."""
+    logger.info("Exporting %s", checkpoint)
     from nemo_rl.checkpoints.export import export_checkpoint
 
     folder = Path(folder).expanduser()

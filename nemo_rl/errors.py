@@ -1,5 +1,7 @@
 """The exceptions that the command line reports without a traceback, and helpers that quote text in messages."""
 
+from nemo_rl.redaction import redact
+
 
 class UserError(Exception):
     """A mistake in the user's input. The message names the key or the file and line, the value and the fix."""
@@ -13,9 +15,13 @@ class UnavailableError(UserError):
     """A model, tokenizer or dataset may well exist on the Hub, but this machine cannot fetch it."""
 
 
+class Terminated(KeyboardInterrupt):
+    """A second SIGTERM has ended the run without a save."""
+
+
 def printable(text: str) -> str:
-    """Escape the control characters in text from a model or a data file, so that a terminal cannot act on them."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+    """Hide the secrets in a text, and escape its control characters so that a terminal cannot act on them."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in redact(text))
 
 
 def shortened(text: str, limit: int) -> str:

@@ -61,6 +61,7 @@ class Step:
         seconds: the time spent in each phase.
         samples: the records for `train_data_step<N>.jsonl`.
         check: is called with `metrics` when the step ends, and may raise to end the run before the step is saved.
+        why_untrained: is called when the step ends, and returns the cause and its fix if no token was trained on.
     """
 
     number: int
@@ -71,6 +72,7 @@ class Step:
     seconds: dict[str, float] = field(default_factory=dict)
     samples: Iterable[Mapping[str, Any]] = ()
     check: Callable[[Metrics], None] = lambda metrics: None
+    why_untrained: Callable[[], str | None] = lambda: None
 
     def log(self, metrics: Mapping[str, Mean | Count]) -> None:
         """Add metrics, which are logged as `train/<name>`. A name that is logged twice is merged."""

@@ -11,7 +11,7 @@ hypothesis.settings.load_profile("seeded")
 # These files start whole runs, several workers or compilers. Without them, the tests take under 5 minutes on two cores.
 SLOW = {
     "algorithms": "async distillation grpo relatives",
-    "checkpoints": "interruptions layouts resume store",
+    "checkpoints": "failures interruptions layouts resume secrets store",
     "checks": "suite",
     "cli": "recipes",
     "cluster": "failures groups nodes ray_sub signals",

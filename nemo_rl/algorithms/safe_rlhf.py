@@ -33,6 +33,8 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
         costs = torch.tensor([math.nan if score is None else score for score in scores], dtype=torch.float64)
         if scored := int((~costs.isnan()).sum()):
             multiplier.update(float(costs.nanmean()))
+        else:
+            step.why_untrained = lambda: f"env.{cost_env} could score no sample. Mend that environment"
         step.log({"cost": Mean(float(costs.nansum()), scored), "cost_failures": Count(len(costs) - scored)})
         step.log({"lambda": Mean(multiplier.value)})
 
@@ -55,11 +57,11 @@ class Multiplier:
     """The Lagrange multiplier λ, which is learnt through its logarithm so that it stays positive."""
 
     def __init__(self, config: SafeRLHFConfig) -> None:
-        self._config, self.value = config, config.lambda_init
+        self._config, self.value, self.updates = config, config.lambda_init, 0
 
     def update(self, cost: float) -> None:
         """Take the paper's step for a mean cost: ln λ ← ln λ + α · λ · (cost − limit)."""
-        config = self._config
+        config, self.updates = self._config, self.updates + 1
         logarithm = math.log(self.value) + config.lambda_lr * self.value * (cost - config.cost_limit)
         self.value = math.exp(min(max(logarithm, -20.0), math.log(config.lambda_max)))
 

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.checkpoints.format import TrainingInfo
-from nemo_rl.config.loading import ConfigError
-from nemo_rl.config.schema.recipe import Recipe
+from nemo_rl.config.loading import ConfigError, Loaded
+from nemo_rl.config.secrets import STAND_IN
+from nemo_rl.redaction import HIDDEN
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +20,10 @@ _LORA = "policy.dtensor_cfg.lora_cfg"
 _OPTIMIZERS = ("policy.optimizer.name", "policy.megatron_cfg.optimizer.optimizer")
 _FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", *_OPTIMIZERS, _LORA)
 _FREE_FORM = {"kwargs", "hf_config_overrides", "chat_template_kwargs", "cfg"}
+# These say where and for how long a run goes, so a change of them does not ask for another model.
+_INCIDENTAL = re.compile(
+    r"^(logger|checkpointing|cluster)\.|^\w+\.(max_num_(steps|epochs)|model_name)$|_(parallel|replicate)_size$"
+)
 _PROBES, _PROBE_BYTES = 64, 1 << 16
 
 
@@ -35,8 +41,9 @@ def model_digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def settings(recipe: Recipe) -> dict[str, Any]:
+def settings(loaded: Loaded[Any]) -> dict[str, Any]:
     """Return a recipe's values in the normalised form in which a checkpoint stores and compares them."""
+    recipe = loaded.recipe
     values = recipe.model_dump(mode="json")
     if recipe.policy.tokenizer.name == recipe.policy.model_name:
         values["policy"]["tokenizer"]["name"] = None
@@ -44,12 +51,15 @@ def settings(recipe: Recipe) -> dict[str, Any]:
     adapters = recipe.policy.parallelism.lora_cfg
     values["policy"]["dtensor_cfg"]["lora_cfg"] = adapters.model_dump() if adapters.enabled else {"enabled": False}
     del values["policy"]["megatron_cfg"]["peft"]
-    return values
+    return loaded.secrets.hidden(values)
 
 
-def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe, digest: str) -> None:
-    """Warn about each key that has changed since the checkpoint, and refuse changes that prevent a resume."""
-    advice = "or choose another checkpointing.checkpoint_dir"
+def report_changes(folder: Path, saved: TrainingInfo, loaded: Loaded[Any], digest: str, finished: bool) -> None:
+    """Warn about each key that has changed since the checkpoint, and refuse changes that prevent a resume.
+
+    If the run is `finished`, no step is left on which a change could take effect, so most are refused.
+    """
+    recipe, advice = loaded.recipe, "or choose another checkpointing.checkpoint_dir"
     if saved.algorithm != recipe.algorithm:
         raise ConfigError([f"{folder} is from a `{saved.algorithm}` run; resume it with that command, {advice}"])
     if saved.model_digest != digest:
@@ -59,7 +69,7 @@ def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe, digest: st
                 f"(those in {saved.recipe['policy']['model_name']} at the time); name that model, {advice}"
             ]
         )
-    changes = list(_differences(saved.recipe, settings(recipe)))
+    changes = list(differences(loaded.secrets.hidden(saved.recipe), settings(loaded)))
     if refused := [
         f"{key.replace(_LORA, recipe.policy.key('lora_cfg'))}={new}, but {folder} was trained with {old}; "
         f"change it back, {advice}"
@@ -67,16 +77,35 @@ def report_changes(folder: Path, saved: TrainingInfo, recipe: Recipe, digest: st
         if key.startswith(_FIXED)
     ]:
         raise ConfigError(refused)
+    if finished and (
+        unused := [f"{key}={new} (it was {old})" for key, old, new in changes if not _INCIDENTAL.search(key)]
+    ):
+        raise ConfigError(
+            [
+                f"the run in {folder.parent} has finished, at step {saved.step}, so nothing would be trained with "
+                f"{', '.join(unused)}; raise {recipe.section}.max_num_steps and max_num_epochs to go on, {advice}"
+            ]
+        )
     for key, old, new in changes:
         logger.warning("Changed since the checkpoint: %s, from %s to %s", key, old, new)
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
-    """Yield (dotted key, old value, new value) for each difference, with the values as JSON."""
+def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
+    """Yield (dotted key, old value, new value) for each difference, with the values as JSON.
+
+    All secrets count as equal, so that a key may be renewed between two starts.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
         # A key of the schema that only one side has came or went with a release, not with the user.
         users = key == "env" or _FREE_FORM.intersection(key.split("."))
         for name in old | new if users else [name for name in new if name in old]:
-            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and dict in map(type, new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, f"{key}.{index}")
     elif old != new:
-        yield key, json.dumps(old), json.dumps(new)
+        before, after = json.dumps(old), json.dumps(new)
+        if STAND_IN.sub(HIDDEN, before) != STAND_IN.sub(HIDDEN, after):
+            # An earlier version stored what a variable held, and nothing else may show that it was a secret.
+            unmarked = old and STAND_IN.search(after) and not STAND_IN.search(before)
+            yield key, HIDDEN if unmarked else before, after

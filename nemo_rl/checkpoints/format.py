@@ -2,10 +2,11 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.secrets import Secrets
 from nemo_rl.durable import Fingerprint, fingerprint
 from nemo_rl.errors import UserError
 
@@ -22,11 +23,13 @@ class TrainingInfo:
     """All that a run needs to go on, besides tensors. Randomness is keyed by the step, so it has no state.
 
     Attributes:
-        recipe: every key with its value, defaults included.
+        recipe: every key with its value, defaults included, and with stand-ins for its secrets.
         model_digest: tells the model that training started from, which is the KL reference and an adapter's base.
         data: the sampler's position.
         metrics: those of this step, by which checkpoints are ranked.
         run_id: marks the run's log folder.
+        untrained_steps: how many steps in a row, up to this one, have trained on no token.
+        unlogged: whether the run failed before it had validated and logged this step, which a resume then does.
     """
 
     step: int
@@ -36,9 +39,12 @@ class TrainingInfo:
     data: dict[str, int]
     metrics: dict[str, float]
     run_id: str
+    untrained_steps: int = 0
+    unlogged: bool = False
 
     def write(self, folder: Path) -> None:
-        (folder / INFO).write_text(json.dumps(asdict(self), indent=1))
+        given = {own.name: value for own in fields(self) if (value := getattr(self, own.name)) != own.default}
+        (folder / INFO).write_text(json.dumps(given, indent=1))
 
     @classmethod
     def read(cls, folder: Path) -> "TrainingInfo":
@@ -85,4 +91,6 @@ def open_checkpoint(folder: Path) -> TrainingInfo:
         for path in (folder / "policy" / part).glob("*"):
             if path.suffix in (".safetensors", ".json") and str(path.relative_to(folder)) not in files:
                 raise DamagedCheckpointError(f"{path} is not in the manifest")
-    return TrainingInfo.read(folder)
+    info = TrainingInfo.read(folder)
+    Secrets(info.recipe)  # an earlier version stored them, and no message may show them
+    return info

@@ -5,8 +5,10 @@ import fcntl
 import itertools
 import logging
 import math
+import os
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,9 +36,10 @@ class CheckpointStore:
         key = f"checkpointing.checkpoint_dir={config.checkpoint_dir}"
         try:
             self.root.mkdir(parents=True, exist_ok=True)
+            require_writable(config)
             self._lock = (self.root / ".lock").open("w")
         except OSError as error:
-            raise UserError(f"{key} cannot be written ({error.strerror}); choose another folder") from error
+            raise _unwritable(config, error) from error
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -53,6 +56,8 @@ class CheckpointStore:
         self._exports: dict[Path, Future[None]] = {}
         self.slowest_save = 0.0
         """The longest time so far, in seconds, from the start of a save to its commit."""
+        self.unwritable = False
+        """Whether a save has failed because it could not be written."""
 
     def folders(self) -> list[Path]:
         """List the committed checkpoints, newest first."""
@@ -82,6 +87,15 @@ class CheckpointStore:
             )
         return None
 
+    def check_room(self, trained_bytes: int) -> None:
+        """Warn if the disk has no room for a checkpoint of weights of this size, with AdamW's two moments."""
+        if (free := shutil.disk_usage(self.root).free) < 3 * trained_bytes:
+            logger.warning(
+                "%s has %.3g GB free, and a checkpoint with AdamW's state takes %.3g GB; make room before the next "
+                "save, or choose another checkpointing.checkpoint_dir.",
+                *(self.root, free / 1e9, 3 * trained_bytes / 1e9),
+            )
+
     def consolidate_with(self, export: Callable[[Path, Path], None]) -> None:
         """Run `export(checkpoint, folder)` in the background for each checkpoint, old or new, with no export."""
         self._export = export
@@ -102,6 +116,7 @@ class CheckpointStore:
             write_extras(partial)
             written = trainer.save(partial / "policy")
         except RunError:
+            shutil.rmtree(partial, ignore_errors=True)
             raise
         except Exception as error:  # a tokenizer's writer has its own exception for a full disk
             raise self._failed(partial, error) from error
@@ -120,6 +135,7 @@ class CheckpointStore:
         self._prune()
 
     def _failed(self, partial: Path, error: Exception) -> RunError:
+        self.unwritable = True
         shutil.rmtree(partial, ignore_errors=True)
         earlier = next((f"resumes from {folder}, which is intact" for folder in self.folders()), "starts again")
         return RunError(
@@ -180,6 +196,20 @@ class CheckpointStore:
         self._committer.shutdown()
         self._exporter.shutdown(cancel_futures=True)
         self._lock.close()
+
+
+def require_writable(config: CheckpointingConfig) -> None:
+    """Raise if `checkpoint_dir` exists and takes no new folder. That its old lock file can be opened proves nothing."""
+    if config.enabled and os.path.exists(root := os.path.expanduser(config.checkpoint_dir)):
+        try:
+            os.rmdir(tempfile.mkdtemp(prefix=".trial_", dir=root))
+        except OSError as error:
+            raise _unwritable(config, error) from error
+
+
+def _unwritable(config: CheckpointingConfig, error: OSError) -> UserError:
+    key = f"checkpointing.checkpoint_dir={config.checkpoint_dir}"
+    return UserError(f"{key} cannot be written ({error.strerror}); choose another folder")
 
 
 def ranking_metric(name: str, metrics: Mapping[str, float]) -> float | None:

@@ -5,14 +5,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
 from nemo_rl.checks.rehearsal.shrink import shrink
 from nemo_rl.cluster import placement
 from nemo_rl.cluster.start import start_cluster
-from nemo_rl.config.files import leaves
-from nemo_rl.config.interpolation import escape
-from nemo_rl.config.loading import ConfigError, load_recipe
+from nemo_rl.config.files import leaves, merge
+from nemo_rl.config.loading import ConfigError, load_recipe, validated
 from nemo_rl.config.schema.recipe import RECIPES, Recipe, RolloutRecipe
 from nemo_rl.config.tree import lookup, show
 from nemo_rl.errors import RunError, printable
@@ -30,15 +27,15 @@ from nemo_rl.training.trainer import training_extra
 
 def rehearse(command: str, config_path: str | Path, overrides: Sequence[str]) -> Path:
     """Rehearse a recipe in a new `rehearsal_NNN` folder under `logger.log_dir`, and return the run's log folder."""
-    recipe = load_recipe(config_path, overrides, RECIPES[command]).recipe
+    recipe = (loaded := load_recipe(config_path, overrides, RECIPES[command])).recipe
     if problems := _problems_at_full_size(recipe):
         raise ConfigError(problems)
     root = Path(recipe.logger.log_dir).expanduser().absolute()
     folder = next(path for n in itertools.count(1) if not (path := root / f"rehearsal_{n:03d}").exists())
     folder.mkdir(parents=True)
     tree = shrink(recipe, folder)
-    (file := folder / "recipe.yaml").write_text(OmegaConf.to_yaml(escape(tree)), encoding="utf-8")
-    small = load_recipe(file, [], type(recipe)).recipe
+    small = (shrunk := validated(tree, type(recipe), loaded.secrets, {})).recipe
+    (folder / "recipe.yaml").write_text(shrunk.to_yaml(), encoding="utf-8")
     console.print(f"Rehearsing in {folder}, with tiny random models, generated data and these changes:", style="bold")
     for line in _changes(recipe, small):
         console.print(f"  {printable(line.replace(str(folder), folder.name))}")
@@ -48,7 +45,8 @@ def rehearse(command: str, config_path: str | Path, overrides: Sequence[str]) ->
     # The halves share only their processes, which take longer to start than everything else takes to run.
     with start_cluster(small.cluster, colocation(small), training_extra(small.policy)) as cluster:
         for last in (steps // 2, steps):
-            with Run(load_recipe(file, [f"{small.section}.max_num_steps={last}"], type(small))) as run:
+            half = merge(tree, {small.section: {"max_num_steps": last}})
+            with Run(validated(half, type(small), loaded.secrets, {})) as run:
                 run.cluster = cluster
                 logs.append(run.train(train))
     if logs[0] != logs[1]:

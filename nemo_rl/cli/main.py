@@ -1,15 +1,20 @@
 """Parses the command line, and turns failures into short messages. Heavy imports wait until the recipe is read."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from nemo_rl import api
 from nemo_rl.cli import suite
 from nemo_rl.cluster.quiet import debugging, silence_libraries
-from nemo_rl.errors import RunError, UserError, printable
+from nemo_rl.config.secrets import remember_arguments
+from nemo_rl.errors import RunError, Terminated, UserError, printable
 from nemo_rl.run.terminal import notices
+
+logger = logging.getLogger("nemo_rl.cli")  # not `__name__`, which is `__main__` under `python -m`
 
 TRAINING = {
     "grpo": "train with GRPO or one of its relatives",
@@ -29,8 +34,15 @@ COMMANDS = TRAINING | {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    """Keeps secrets out of the messages that quote a misplaced argument."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(prog="nemo-rl", description="Post-training for language models.")
+    root = _Parser(prog="nemo-rl", description="Post-training for language models.")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -53,7 +65,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 2 for bad input, 1 for a failed run and 130 after Ctrl-C."""
+    """Run a command and return its exit status: 2 for bad input, 1 for a failed run, and 130 or 143 after a signal."""
+    remember_arguments(sys.argv[1:] if argv is None else argv)
     root = parser()
     arguments, rest = root.parse_known_args(argv)  # argparse takes overrides from one side of an option only
     if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
@@ -71,9 +84,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return 143 if isinstance(interrupt, Terminated) else 130
 
 
 def _dispatch(arguments: argparse.Namespace) -> int:
@@ -91,6 +104,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         case "eval":
             api.evaluate(arguments.config, *arguments.overrides)
         case "verify":
+            logger.info("Verifying the recipe %s", arguments.config)
             from nemo_rl.checks.verify import verify
 
             verify(arguments.config, arguments.overrides, arguments.layers)
@@ -98,6 +112,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
             algorithm = command.removeprefix("vlm_")
             overrides = ["++policy.is_vlm=true"] * (algorithm != command) + arguments.overrides
             if arguments.rehearse:
+                logger.info("Preparing a rehearsal of the recipe %s", arguments.config)
                 from nemo_rl.checks.rehearse import rehearse
 
                 rehearse(algorithm, arguments.config, overrides)

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from nemo_rl.config import bundled
+from nemo_rl.config.secrets import Secrets
 from nemo_rl.config.tree import map_text
 from nemo_rl.errors import UserError
 
@@ -30,11 +31,14 @@ def merge(base: Any, over: Any) -> Any:
     return base | {key: merge(base.get(key), value) for key, value in over.items()}
 
 
-def leaves(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flatten nested mappings into one mapping from dotted keys to values."""
+def leaves(tree: dict[Any, Any], prefix: str = "", *, lists: bool = False) -> dict[str, Any]:
+    """Flatten nested mappings, and with `lists` the lists of mappings too, into a mapping by dotted keys."""
     flat = {}
     for name, value in tree.items():
-        flat |= leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+        if lists and isinstance(value, list) and dict in map(type, value):
+            value = dict(enumerate(value))
+        key = f"{prefix}{name}"
+        flat |= leaves(value, f"{key}.", lists=lists) if isinstance(value, dict) else {key: value}
     return flat
 
 
@@ -76,6 +80,7 @@ def _parse(path: Path) -> dict[str, Any]:
         line = content.count(b"\n", 0, error.position) + 1
         raise UserError(f"{path}:{line}: {error.reason}; save the file as UTF-8 text") from None
     except yaml.MarkedYAMLError as error:
+        Secrets(content.decode(errors="replace").splitlines())  # YAML's message may quote one
         raise UserError(_syntax_message(path, content, error)) from None
     except GrammarParseError as error:
         raise UserError(f"{path}: {error.full_key} has a malformed `${{...}}`; write `\\${{` for plain text") from None
@@ -85,16 +90,29 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _check_shape(path: Path, content: bytes) -> None:
-    """Check the top level and the depth from YAML's flat event stream, before anything recurses into the file."""
-    depth = 0
+    """Check the top level, the depth and the size from YAML's flat event stream, before any alias is expanded."""
+    size, anchored = 0, {}
+    unclosed: list[tuple[str | None, int]] = []  # each collection's anchor, and the size at its start
     for event in yaml.parse(content, yaml.CSafeLoader):
         where = f"{path}:{event.start_mark.line + 1}"
         is_empty = isinstance(event, yaml.ScalarEvent) and not event.value
-        if depth == 0 and isinstance(event, yaml.ScalarEvent | yaml.SequenceStartEvent) and not is_empty:
+        if not unclosed and isinstance(event, yaml.ScalarEvent | yaml.SequenceStartEvent) and not is_empty:
             raise UserError(f"{where}: a recipe is a mapping of sections, such as `policy:`")
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
+        if isinstance(event, yaml.AliasEvent):
+            size += anchored.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = len(event.value)
+            size += len(event.value)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            anchored[anchor] = size - start
+        if len(unclosed) > MAX_DEPTH:
             raise UserError(f"{where}: nested more than {MAX_DEPTH} levels deep")
+        if size > MAX_BYTES:
+            raise UserError(f"{where}: its aliases expand to over {MAX_BYTES >> 20} MiB, the limit for a recipe")
 
 
 def _syntax_message(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> str:

@@ -11,6 +11,7 @@ from nemo_rl.config import fields, files, interpolation
 from nemo_rl.config.overrides import apply
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES, CrossTokenizerRecipe, Recipe
+from nemo_rl.config.secrets import Secrets, remember_arguments
 from nemo_rl.config.validation import RecipeValidator
 from nemo_rl.errors import UserError
 
@@ -43,18 +44,28 @@ class Loaded[R: AnyRecipe]:
     hints: list[str]
     """Keys that are accepted and have no effect here, since they only tune NeMo-RL's speed or memory."""
     resolved: dict[str, Any]
-    """The files and overrides merged, with nothing left to inherit or resolve. It loads to the same recipe."""
+    """The files and overrides merged, with nothing left to inherit or resolve."""
+    secrets: Secrets
+    """Whatever stores a value of the recipe must pass it through `secrets.hidden`."""
 
     def to_yaml(self) -> str:
-        """Dump `resolved` for `config.yaml`. With PyYAML's dump, text such as "1e3" would come back as a number."""
-        return OmegaConf.to_yaml(self.resolved)
+        """Return the text of `config.yaml`, which has no secret, and otherwise loads to the same recipe."""
+        tree = interpolation.escape(self.secrets.hidden(self.resolved), keep=self.secrets.references)
+        return OmegaConf.to_yaml(tree)  # with PyYAML's dump, text such as "1e3" would come back as a number
 
 
 def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe_class: type[R]) -> Loaded[R]:
     """Load a recipe as `recipe_class`, or raise a `ConfigError` that lists all its problems."""
     defaults = fields.defaults_of(recipe_class)
-    tree, problems = _read(path, overrides, defaults)
-    tree = interpolation.resolve(tree, defaults, problems)
+    typed, problems = _read(path, overrides, defaults)
+    tree = interpolation.resolve(typed, defaults, problems)
+    return validated(tree, recipe_class, Secrets(tree, typed), problems)
+
+
+def validated[R: AnyRecipe](
+    tree: dict[str, Any], recipe_class: type[R], secrets: Secrets, problems: dict[str, str]
+) -> Loaded[R]:
+    """Build a recipe from its resolved values, or raise a `ConfigError` with `problems` and those that it has."""
     others = [name for name in SCHEMAS if name in tree and name not in recipe_class.model_fields]
     for name in others:
         if tree.pop(name) is not None:
@@ -65,7 +76,7 @@ def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe
     validation = RecipeValidator(tree, recipe_class, problems)
     if problems:
         raise ConfigError(list(problems.values()), cast(R | None, validation.recipe))
-    return Loaded(cast(R, validation.recipe), unread + validation.hints, interpolation.escape(tree))
+    return Loaded(cast(R, validation.recipe), unread + validation.hints, tree, secrets)
 
 
 def algorithm_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
@@ -100,6 +111,7 @@ def _removed(tree: dict[str, Any], key: str) -> bool:
 def _read(
     path: str | Path, overrides: Sequence[str], defaults: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, str]]:
+    remember_arguments(overrides)
     try:
         tree = files.read(Path(path))
     except UserError as error:
@@ -110,4 +122,5 @@ def _read(
             apply(tree, override, defaults)
         except UserError as error:
             problems[override] = str(error)
+    Secrets(tree)  # a problem may quote a value as it was typed
     return tree, problems

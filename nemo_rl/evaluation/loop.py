@@ -56,7 +56,7 @@ def evaluate(loaded: Loaded[EvalRecipe]) -> dict[str, Any]:
     results = {"model": recipe.generation.model_name, "data": found.prompts.description, **scores.summary()}
     _report(scores, results)
     if folder:
-        folder.finish(results | {"recipe": recipe.model_dump(mode="json")})
+        folder.finish(results | {"recipe": loaded.secrets.hidden(recipe.model_dump(mode="json"))})
         console.print(f"Saved the results and samples to {printable(str(folder.path))}", style="bold green")
     if results["failed_scores"] == results["samples"]:
         raise RunError(f"none of the {results['samples']:,} samples could be scored, so there is no result")

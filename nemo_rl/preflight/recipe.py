@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from nemo_rl.checkpoints.store import require_writable
 from nemo_rl.cluster import devices, placement
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
@@ -50,6 +51,8 @@ def preflight(recipe: Recipe) -> Preflight:
     """Run every check that earlier failures leave possible, so that all problems are reported at once."""
     found, policy, loop = Preflight(), recipe.policy, recipe.loop
     device = expected_device(recipe.cluster)
+    with found.attempt():
+        require_writable(recipe.checkpointing)
     with found.attempt():
         found.workers = placement.plan(recipe.cluster, colocation(recipe))
     with found.attempt():

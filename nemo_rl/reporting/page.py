@@ -13,8 +13,10 @@ from typing import Any
 import jinja2
 
 from nemo_rl.config.files import leaves
+from nemo_rl.config.secrets import STAND_IN, Secrets
 from nemo_rl.config.tree import show
 from nemo_rl.errors import UserError, printable
+from nemo_rl.redaction import HIDDEN, redact
 from nemo_rl.reporting import chart
 from nemo_rl.reporting.findings import findings
 from nemo_rl.reporting.folder import RunFolder
@@ -33,16 +35,13 @@ def write_page(runs: Sequence[RunFolder], output: Path) -> None:
         raise UserError(f"a report tells apart 1 to {MAX_RUNS} runs, but {len(runs)} were named")
     if output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"the report would be written to {output}; name a file that ends in .html")
+    differences = _differences(runs)
     views = [_view(run, name) for run, name in zip(runs, _names(runs), strict=True)]
     names = sorted({name for run in runs for name in run.metrics})
     results = [name for name in ("train/reward", *filter(_VALIDATION.fullmatch, names), "train/loss") if name in names]
     main = results + [name for own in _HEALTH if (name := f"train/{own}") in names]
     last = max(run.last_step for run in runs)
     charts = {name: chart.chart(name, [run.metrics.get(name, {}) for run in runs], last) for name in names}
-    settings = [leaves(run.config) for run in runs]
-    keys = sorted({key for own in settings for key in own if not key.startswith("logger.")})
-    rows = {key: [own.get(key, ...) for own in settings] for key in keys}
-    differences = {key: row for key, row in rows.items() if any(value != row[0] for value in row)}
 
     page = _template("page.html").render(
         runs=views,
@@ -72,8 +71,24 @@ def _template(name: str) -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"text": _text, "show": lambda value: "" if value is ... else printable(show(value))}
+    environment.filters["seconds"] = lambda value: f"{value:.1f}" if value >= 1 else f"{value:.2g}"
     environment.globals["frame"] = chart  # pyright: ignore[reportArgumentType]
     return environment.get_template(name)
+
+
+def _differences(runs: Sequence[RunFolder]) -> dict[str, list[Any]]:
+    """Return each run's value, or `...` for none, of the keys in which the recipes differ.
+
+    An earlier version stored its secrets, so they are hidden here. A key that holds one in any run is hidden in all.
+    """
+    settings = [leaves(Secrets(run.config).hidden(run.config), lists=True) for run in runs]
+    rows = {}
+    for key in sorted({key for own in settings for key in own if not key.startswith("logger.")}):
+        row = [own.get(key, ...) for own in settings]
+        if any(value != row[0] for value in row):
+            secret = any(STAND_IN.search(str(value)) for value in row)
+            rows[key] = [HIDDEN if secret and v is not ... and not STAND_IN.search(str(v)) else v for v in row]
+    return rows
 
 
 def _names(runs: Sequence[RunFolder]) -> list[str]:
@@ -121,7 +136,7 @@ def _by_reward(samples: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _text(value: Any) -> str:
     """Shorten a long value for the page, and escape characters that are invisible or change the text's direction."""
-    text, half = str(value), MAX_CHARACTERS // 2
+    text, half = redact(str(value)), MAX_CHARACTERS // 2
     if len(text) > MAX_CHARACTERS:
         text = f"{text[:half]}\n[… {len(text) - MAX_CHARACTERS:,} characters left out …]\n{text[-half:]}"
     return printable(text)

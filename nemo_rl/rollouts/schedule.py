@@ -15,6 +15,7 @@ import torch
 
 from nemo_rl.config.schema.grpo import RolloutConfig
 from nemo_rl.config.schema.recipe import RolloutRecipe
+from nemo_rl.config.secrets import Secrets
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode, Reward
 from nemo_rl.environments.registry import Environments
@@ -52,8 +53,8 @@ class Rollouts:
     n − `recipe.steps_ahead` does, so the age of a sample never depends on how fast anything runs.
     """
 
-    def __init__(self, recipe: RolloutRecipe, runner: EpisodeRunner, weights: Weights) -> None:
-        self._recipe, self._runner, self._generator = recipe, runner, runner.generator
+    def __init__(self, recipe: RolloutRecipe, runner: EpisodeRunner, weights: Weights, secrets: Secrets) -> None:
+        self._recipe, self._runner, self._generator, self._secrets = recipe, runner, runner.generator, secrets
         self.environments, self.tokenizer = runner.environments, runner.tokenizer
         cfg, self._group_size = recipe.policy.generation, recipe.loop.num_generations_per_prompt
         self._sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
@@ -78,6 +79,7 @@ class Rollouts:
                 rollout = self._sample_dynamically(step, rollout, cfg)
             else:
                 self._shape_and_log(step, rollout)
+        step.why_untrained = partial(self._why_untrained, step, rollout, all_tied=not rollout.batch.mask.any())
         if isinstance(cfg, RolloutConfig) and cfg.overlong_filtering:
             rollout.batch.mask.logical_and_(~rollout.batch.per_token(shaping.truncated(rollout)))
         step.samples = rollout.each_record()
@@ -117,7 +119,7 @@ class Rollouts:
 
     def load(self, folder: Path) -> None:
         self._generator.load(folder)
-        for number, version, rollout in stored.read(folder, self._settings()):
+        for number, version, rollout in stored.read(folder, self._settings(), self._secrets):
             if number - 1 - version <= self._recipe.steps_ahead:  # the recipe may have lowered the bound since
                 self._pending[number] = _Pending(version, _finished(None), _finished(rollout))
 
@@ -176,6 +178,28 @@ class Rollouts:
         scored = not isinstance(self.environments, NoEnvironments)
         return {name: value for name, value in rollout.metrics().items() if scored or name != "reward_failures"}
 
+    def _why_untrained(self, step: Step, rollout: Rollout, all_tied: bool) -> str | None:
+        """Return why the step trained on no token, or None if it did. Equal rewards are not such a cause.
+
+        `all_tied` says that dynamic sampling kept no group. The algorithm's own filters show in the batch's mask.
+        """
+        cfg, section = self._recipe.loop, self._recipe.section
+        if not isinstance(cfg, RolloutConfig):  # distillation needs no score, and has no filter
+            return None
+        if "reward" not in values(step.metrics):
+            return "no sample could be scored. Mend the reward: it must give a number, such as 0, for a wrong reply"
+        scored = ~rollout.batch.samples["rewards"].isnan()
+        if all_tied or rollout.batch.trained[scored].any():
+            return None
+        if cfg.overlong_filtering and shaping.truncated(rollout)[scored].all():
+            return (
+                f"every sample was cut off, and {section}.overlong_filtering leaves those out. "
+                "Raise policy.generation.max_new_tokens and policy.max_total_sequence_length, or check the stop tokens"
+            )
+        if cfg.seq_logprob_error_threshold:
+            return f"{section}.seq_logprob_error_threshold left out every sample. Raise it, or run `nemo-rl verify`"
+        return "the algorithm masked every sample that was scored. Check its filters"
+
     def _check_drift(self, age: int, metrics: Metrics) -> None:
         """Raise if the engine did not sample from the policy that was trained. Older samples may differ by more."""
         limit, drift = self._recipe.policy.generation.max_logprob_drift, values(metrics).get("logprob_drift", 0.0)
@@ -191,7 +215,7 @@ class Rollouts:
         wanted = {"temperature", "top_k", "top_p", "max_new_tokens", "stop_token_ids", "stop_strings", "ignore_eos"}
         loop = {"max_rollout_turns", "num_generations_per_prompt", "seed"}
         parts = {self._recipe.algorithm: loop, "policy": {"generation": wanted}, "env": True}
-        return self._recipe.model_dump(mode="json", include=parts)
+        return self._secrets.hidden(self._recipe.model_dump(mode="json", include=parts))
 
     def _load_weights(self) -> None:
         """Copy the newest weights to the engine, unless it has them."""

@@ -13,6 +13,8 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from nemo_rl.batch import Batch
+from nemo_rl.checkpoints.changes import differences
+from nemo_rl.config.secrets import Secrets
 from nemo_rl.environments.interface import Episode
 from nemo_rl.rollouts.rollout import Rollout
 
@@ -27,11 +29,11 @@ def write(folder: Path, step: int, version: int, settings: dict[str, Any], rollo
     (folder / f"step_{step}.json").write_text(json.dumps(described, default=str))
 
 
-def read(folder: Path, settings: dict[str, Any]) -> Iterator[tuple[int, int, Rollout]]:
+def read(folder: Path, settings: dict[str, Any], secrets: Secrets) -> Iterator[tuple[int, int, Rollout]]:
     """Yield (step, weight version, rollout) for each stored rollout that was sampled and scored under `settings`."""
     for file in sorted(folder.glob("step_*.json")):
         described, tensors = json.loads(file.read_bytes()), load_file(file.with_suffix(".safetensors"))
-        if described["settings"] != settings:
+        if next(differences(secrets.hidden(described["settings"]), settings), None):
             continue
         tokens, samples = (
             {name.removeprefix(kind): t.clone() for name, t in tensors.items() if name.startswith(kind)}

@@ -1,5 +1,6 @@
 """Wires a run together from its recipe, and hands an algorithm the parts that it asks for."""
 
+import copy
 import inspect
 import itertools
 import logging
@@ -45,6 +46,7 @@ class Run[R: Recipe](ExitStack):
     def __init__(self, loaded: Loaded[R], stop: EarlyStop | None = None) -> None:
         super().__init__()
         self._loaded, self.recipe = loaded, loaded.recipe
+        logger.info("Checking the recipe, and loading the tokenizer and the data")
         found = preflight(self.recipe)
         if problems := found.problems + found.unreachable:
             raise ConfigError(problems)
@@ -53,8 +55,17 @@ class Run[R: Recipe](ExitStack):
         self._stop = stop or EarlyStop(self.recipe.checkpointing.time_limit)
 
     def train(self, algorithm: Callable[..., None]) -> Path:
-        """Call `algorithm` with those of `PARTS` that its parameters name, and return the run's folder."""
-        algorithm(**{name: getattr(self, name) for name in PARTS if name in inspect.signature(algorithm).parameters})
+        """Call `algorithm` with those of `PARTS` that its parameters name, and return the run's folder.
+
+        If it fails, the last finished step is saved first, unless the weights have moved on from there.
+        """
+        parts = {name: getattr(self, name) for name in PARTS if name in inspect.signature(algorithm).parameters}
+        try:
+            algorithm(**parts)
+        except (Exception, SystemExit):  # rich exits when the reader of the output has gone
+            with self._stop.training():
+                self.checkpointer.save_after_failure(self.policy, self.log)
+            raise
         return self.log.folder
 
     @cached_property
@@ -63,19 +74,25 @@ class Run[R: Recipe](ExitStack):
         store = self.enter_context(closing(CheckpointStore(config))) if config.enabled else None
         checkpointer = Checkpointer(self._loaded, self.tokenizer, store)
         if checkpointer.resumed:
-            self._sampler.load_state_dict(checkpointer.resumed[1].data)
+            info = checkpointer.resumed[1]
+            self._sampler.load_state_dict(info.data)
+            lookahead = copy.copy(self._sampler)
+            lookahead.take_counts()  # gives the copy counters of its own
+            at_end = 0 <= self.recipe.loop.max_num_steps <= info.step or lookahead.next_batch() is None
+            checkpointer.report_changes(finished=at_end and not info.unlogged)
         return checkpointer
 
     @cached_property
     def log(self) -> RunLog:
         resumed, store = self.checkpointer.resumed, self.checkpointer.store
-        run_id, step = (resumed[1].run_id, resumed[1].step) if resumed else (None, 0)
+        run_id, step = (resumed[1].run_id, resumed[1].step - resumed[1].unlogged) if resumed else (None, 0)
         log = RunLog(self.recipe.logger, self._loaded.to_yaml(), run_id, step, store.root if store else None)
         return self.enter_context(closing(log))
 
     @cached_property
     def cluster(self) -> Cluster:
         recipe = self.recipe
+        logger.info("Starting the workers")
         return self.enter_context(start_cluster(recipe.cluster, colocation(recipe), training_extra(recipe.policy)))
 
     @cached_property
@@ -89,6 +106,7 @@ class Run[R: Recipe](ExitStack):
             logger.info("Resuming from %s", resumed[0])
             trainer.load(resumed[0] / "policy", resumed[1].step)
         if store := self.checkpointer.store:
+            store.check_room(trainer.trained_bytes())
             self.callback(store.close)  # a second time, so that a save in progress ends before its workers do
         return trainer
 
@@ -125,13 +143,13 @@ class Run[R: Recipe](ExitStack):
 
     @cached_property
     def rollouts(self) -> Rollouts:
-        recipe = self.recipe
+        recipe, _ = self.recipe, self.checkpointer  # a folder that cannot be used is refused before anything starts
         assert isinstance(recipe, RolloutRecipe)
         # Environments come first, so that a broken reward fails before the policy loads. The engine comes last, so that
         # the other models are already on the devices when it starts.
         environments, _, generator = self._start_environments(recipe), self.reference, self.generator
         runner = EpisodeRunner(recipe.policy, generator, environments, self.tokenizer, recipe.loop.max_rollout_turns)
-        rollouts = self.enter_context(closing(Rollouts(recipe, runner, self.policy.weights())))
+        rollouts = self.enter_context(closing(Rollouts(recipe, runner, self.policy.weights(), self._loaded.secrets)))
         return self.checkpointer.keep("rollouts", rollouts)
 
     @cached_property
@@ -159,6 +177,10 @@ class _TrainerState:
 
     trainer: Trainer
     steps: int
+
+    @property
+    def updates(self) -> int:
+        return self.trainer.updates
 
     def save(self, folder: Path, hurry: bool) -> None:
         folder.mkdir()

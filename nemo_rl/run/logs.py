@@ -27,8 +27,9 @@ class RunLog:
     """Logs a run to its folder and to any experiment trackers.
 
     A new run gets a new `exp_NNN` under `logger.log_dir`. The resumed run `run_id` goes on in its earlier folder, whose
-    metrics are rewound to `step`. If its checkpoint has been copied to another `checkpoints` folder, it becomes a run
-    of its own, with a copy of the metrics so far.
+    metrics are rewound to `step`, and whose `config.yaml` stays until a step has been taken with the new recipe. If its
+    checkpoint has been copied to another `checkpoints` folder, it becomes a run of its own, with a copy of the metrics
+    so far.
     """
 
     def __init__(
@@ -47,15 +48,17 @@ class RunLog:
         else:
             self.folder, self.run_id = _new_folder(root), uuid.uuid4().hex
         self._tensorboard = None
+        self._unwritten_recipe: str | None = recipe_yaml
         with self._writing():
             marker = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "checkpoint_dir": place}
             self._replace("run.json", json.dumps(marker))
-            self._replace("config.yaml", recipe_yaml)
+            if not (self.folder / "config.yaml").exists():
+                self._write_recipe()
             self._rewind((earlier or self.folder) / METRICS, step)
             if config.tensorboard_enabled:
                 from torch.utils.tensorboard import SummaryWriter
 
-                purged = step + 1 if step else None
+                purged = step + 1 if run_id else None
                 self._tensorboard = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purged)
         self._trackers = start_trackers(config, recipe_yaml, self.run_id, self.folder)
 
@@ -74,6 +77,11 @@ class RunLog:
         (partial := self.folder / f".tmp_{name}").write_text(text, encoding="utf-8")
         durable.publish(partial, self.folder / name)
 
+    def _write_recipe(self) -> None:
+        if self._unwritten_recipe is not None:
+            self._replace("config.yaml", self._unwritten_recipe)
+            self._unwritten_recipe = None
+
     def _rewind(self, path: Path, step: int) -> None:
         """Keep the metrics up to `step`. Later steps will be taken again, so their lines move to a separate file."""
         kept, later = [], []
@@ -90,15 +98,17 @@ class RunLog:
         with self._writing():
             durable.sync(self.folder / METRICS)
 
-    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+    def metrics(self, step: int, values: Mapping[str, float], *, final: bool = True) -> None:
+        """Log a step. If its values are not `final`, the trackers do not get them, as they could not replace them."""
         with self._writing():
+            self._write_recipe()
             with (self.folder / METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line({"step": step, **values}))
             if self._tensorboard:
                 for name, value in values.items():
                     self._tensorboard.add_scalar(name, value, step)
                 self._tensorboard.flush()
-        for tracker in self._trackers:
+        for tracker in self._trackers if final else ():
             tracker.log(step, values)
 
     def samples(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:

@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from nemo_rl.config.loading import Loaded
 from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.data.loading import Splits
 from nemo_rl.data.sampler import BatchSampler
+from nemo_rl.errors import RunError
 from nemo_rl.metrics import Count, Metrics, Step, values
 from nemo_rl.models.loading import model_folder, skeleton
 from nemo_rl.preflight.recipe import total_steps
@@ -32,6 +34,8 @@ from nemo_rl.training.interface import Trainer
 
 logger = logging.getLogger(__name__)
 
+MAX_UNTRAINED_STEPS = 5
+
 type Validate = Callable[[list[Any], int], tuple[Metrics, Sequence[Mapping[str, Any]]]]
 """Takes a validation set's examples and the step's number, and returns the set's metrics and any samples to log."""
 
@@ -40,6 +44,8 @@ class Stateful(Protocol):
     """State besides the policy's, which has a folder of its own in each checkpoint.
 
     `save` must create the folder. `hurry` is true when the run is being stopped, and slow work should be left out.
+    State that changes in the course of a step counts its changes in an attribute `updates`, as a trainer does, so that
+    a failure later in that step does not save it as the previous step's.
     """
 
     def save(self, folder: Path, hurry: bool) -> None: ...
@@ -61,8 +67,14 @@ class Checkpointer:
         self._states: dict[str, Stateful] = {}
         self.resumed = store.newest() if store else None
         self.first_step = self.resumed[1].step if self.resumed else 0
-        if self.resumed:
-            report_changes(*self.resumed, self._recipe, self._base_digest)
+        self._unsaved: tuple[TrainingInfo, int] | None = None
+
+    def report_changes(self, finished: bool) -> None:
+        """Compare the recipe with that of the checkpoint to resume from. `finished` says that no step is left."""
+        assert self.resumed
+        report_changes(*self.resumed, self._loaded, self._base_digest, finished)
+        if finished:
+            logger.warning("The run in %s has finished, so no step is left to take.", self.resumed[0].parent)
 
     @cached_property
     def _base(self) -> Path:
@@ -80,11 +92,37 @@ class Checkpointer:
             state.load(self.resumed[0] / name)
         return state
 
-    def save(
-        self, policy: Trainer, step: int, position: dict[str, int], logged: dict[str, float], run_id: str, hurry: bool
-    ) -> None:
-        """Start to write a checkpoint. `position` is the data sampler's state, and `logged` has the step's metrics."""
-        recipe, name = self._recipe, self._recipe.checkpointing.metric_name
+    def reached(self, policy: Trainer, info: TrainingInfo) -> None:
+        """Note that the weights and all other state are now those of the step that `info` describes."""
+        self._unsaved = info, self._updates(policy)
+
+    def _updates(self, policy: Trainer) -> int:
+        return policy.updates + sum(getattr(state, "updates", 0) for state in self._states.values())
+
+    def save_after_failure(self, policy: Trainer, log: RunLog) -> None:
+        """Save the step that was last reached, if nothing has changed since. A failure here is only a warning."""
+        if not self.store or self.store.unwritable or not self._unsaved:
+            return
+        info, updates = self._unsaved
+        if info.unlogged:
+            with suppress(RunError):  # the logs may be what has failed
+                log.metrics(info.step, info.metrics, final=False)
+        if info.untrained_steps == info.step or (self.resumed and info is self.resumed[1]):
+            return
+        if updates != self._updates(policy):
+            return logger.warning("Step %d cannot be saved, as the next has begun to change the weights.", info.step)
+        try:
+            with suppress(RunError):
+                log.sync()
+            self.save(policy, info, hurry=True)
+            self.store.wait()
+        except Exception as error:  # the run's own error is the one to raise
+            logger.warning("Step %d could not be saved after the failure: %s", info.step, str(error).partition("\n")[0])
+
+    def save(self, policy: Trainer, info: TrainingInfo, hurry: bool) -> None:
+        """Start to write a checkpoint of the step in `info`, with the recipe and the base model's digest added."""
+        recipe, step, logged, self._unsaved = self._recipe, info.step, info.metrics, None
+        name = recipe.checkpointing.metric_name
         if name and ranking_metric(name, logged) is None:
             logger.warning(
                 "Step %d has no value for checkpointing.metric_name=%s, so its checkpoint ranks last. It has %s",
@@ -97,8 +135,8 @@ class Checkpointer:
             for kind, state in self._states.items():
                 state.save(folder / kind, hurry)
 
-        finite = {key: value for key, value in logged.items() if math.isfinite(value)}
-        info = TrainingInfo(step, recipe.algorithm, settings(recipe), self._base_digest, position, finite, run_id)
+        finite = {key: value for key, value in logged.items() if math.isfinite(value) or info.unlogged}
+        info = replace(info, recipe=settings(self._loaded), model_digest=self._base_digest, metrics=finite)
         assert self.store
         self.store.save(info, policy, write_extras)
 
@@ -150,6 +188,7 @@ class Steps:
         number, store = self.checkpointer.first_step, self.checkpointer.store
         with Display(number, total) as display:
             if loop.val_at_start and sets and not number:
+                logger.info("Validating on %d examples before the first step", sum(map(len, sets.values())))
                 self.log.metrics(0, self._validate(sets, 0, display))
                 display.restart_clock()
             if store and self.recipe.checkpointing.save_consolidated:
@@ -170,6 +209,10 @@ class Steps:
             return None if 0 <= loop.max_num_steps <= number + ahead else sampler.next_batch()
 
         examples, stop_reason = next_examples(), None
+        info = self.checkpointer.resumed[1] if self.checkpointer.resumed else None
+        if info and info.unlogged:
+            self.checkpointer.reached(self.policy, info)
+            stop_reason = self._conclude(info, sets, display, last=not examples, must_save=True)
         while examples and not stop_reason:
             step = Step(number := number + 1, examples, draw=self.sampler.next_batch)
             step.log({f"rows_{name}": Count(count) for name, count in self.sampler.take_counts().items()})
@@ -183,19 +226,16 @@ class Steps:
             logged = {f"train/{name}": value for name, value in values(step.metrics).items()}
             logged |= {f"timing/train/{phase}": seconds for phase, seconds in step.seconds.items()}
             logged |= monitor.throughput(self.policy.work, step.seconds)
-            display.step(number, logged)
+            cause = _why_untrained(step)
+            untrained = 1 + (info.untrained_steps if info else 0) if cause else 0
+            position, run_id = self.sampler.state_dict(), self.log.run_id
+            info = TrainingInfo(number, self.recipe.algorithm, {}, "", position, logged, run_id, untrained, True)
+            self.checkpointer.reached(self.policy, info)
             if step.samples:
                 self.log.samples(f"train_data_step{number}", step.samples)
-            position, examples = self.sampler.state_dict(), next_examples()
-            if (loop.val_period > 0 and number % loop.val_period == 0) or (loop.val_at_end and not examples):
-                logged |= self._validate(sets, number, display)
-            self.log.metrics(number, logged)
-            if store:
-                store.poll()
-                stop_reason = self.stop.reason(store.slowest_save)
-                if stop_reason or not examples or number % self.recipe.checkpointing.save_period == 0:
-                    self.log.sync()
-                    self.checkpointer.save(self.policy, number, position, logged, self.log.run_id, bool(stop_reason))
+            display.step(number, logged)
+            examples = next_examples()
+            stop_reason = self._conclude(info, sets, display, last=not examples, cause=cause)
 
         if store:
             store.finish()
@@ -203,6 +243,42 @@ class Steps:
             console.print(f"Stopped after step {number} ({stop_reason}). Run the same command to go on.", style="bold")
         else:
             self.checkpointer.export(self.policy, self.log.folder / "model")
+
+    def _conclude(
+        self,
+        info: TrainingInfo,
+        sets: dict[str, list[Any]],
+        display: Display,
+        *,
+        last: bool,
+        must_save: bool = False,
+        cause: str | None = None,
+    ) -> str | None:
+        """Validate, log and save a step whose training is done, and return the reason to stop after it, if any.
+
+        `cause` is why the step trained on no token.
+        """
+        loop, store, number, logged = self.recipe.loop, self.checkpointer.store, info.step, info.metrics
+        if (loop.val_period > 0 and number % loop.val_period == 0) or (loop.val_at_end and last):
+            logged = logged | self._validate(sets, number, display)
+        self.log.metrics(number, logged)
+        self.checkpointer.reached(
+            self.policy, info := replace(info, metrics=logged, run_id=self.log.run_id, unlogged=False)
+        )
+
+        never_trained = info.untrained_steps == number
+        if cause and (info.untrained_steps >= MAX_UNTRAINED_STEPS or (last and never_trained)):
+            raise RunError(f"no token has been trained on in the last {info.untrained_steps} step(s), because {cause}")
+        if cause:
+            logger.warning("Step %d trained on no token, because %s.", number, cause)
+        if not store:
+            return None
+        store.poll()
+        reason = self.stop.reason(store.slowest_save)
+        if must_save or reason or last or (number % self.recipe.checkpointing.save_period == 0 and not never_trained):
+            self.log.sync()
+            self.checkpointer.save(self.policy, info, hurry=bool(reason))
+        return reason
 
     def _validate(self, sets: dict[str, list[Any]], number: int, display: Display) -> dict[str, float]:
         """Score each validation set, show and store its samples, and return the metrics of all of them."""
@@ -218,3 +294,11 @@ class Steps:
         if records:
             self.log.samples(f"val_data_step{number}", records)
         return logged
+
+
+def _why_untrained(step: Step) -> str | None:
+    """Return why a finished step has taught the model nothing, with the fix, or None if it trained on some token."""
+    logged = values(step.metrics)
+    if logged.get("skipped_updates") and "grad_norm" not in logged:
+        return "the gradient was not finite. Check the rewards' scale, or lower policy.optimizer.kwargs.lr"
+    return step.why_untrained()

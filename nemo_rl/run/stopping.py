@@ -2,6 +2,7 @@
 
 import os
 import signal
+import stat
 import sys
 import threading
 import time
@@ -11,9 +12,14 @@ from types import FrameType
 
 import psutil
 
+from nemo_rl.errors import Terminated
 from nemo_rl.run.terminal import console
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_INSISTENT = (signal.SIGINT, signal.SIGTERM)
+"""The signals that end the run at once when one of them comes a second time."""
+_OTHERS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+"""A closed terminal and the schedulers' warnings. One that is ignored, as under `nohup`, or handled stays so."""
+CLEAN_UP_S = 3.0
 
 
 class NothingToSave(KeyboardInterrupt):
@@ -21,7 +27,7 @@ class NothingToSave(KeyboardInterrupt):
 
 
 class EarlyStop:
-    """Watches for SIGINT, SIGTERM and the time limit, so that the loop can stop between steps.
+    """Watches for signals and the time limit, so that the loop can stop between steps.
 
     `time_limit` is in seconds from the start of this process, as a cluster job's limit is.
 
@@ -33,16 +39,20 @@ class EarlyStop:
         self._deadline = psutil.Process().create_time() + time_limit
         self.signal: str | None = None
         self._training = False
-        self._signal_time = self._step_start = self._longest_step = 0.0
+        self._asked_at: float | None = None
+        self._step_start = self._longest_step = 0.0
+        self._exit = threading.Timer(CLEAN_UP_S, os._exit, [128 + signal.SIGTERM])
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Handle signals in this block: the first raises `NothingToSave`, and a later SIGINT interrupts as usual."""
+        """Handle signals in this block: the first raises `NothingToSave`, and a second SIGINT or SIGTERM interrupts."""
         main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._on_signal) for number in _SIGNALS if main}
+        fatal = [number for number in _OTHERS if signal.getsignal(number) == signal.SIG_DFL]
+        previous = {number: signal.signal(number, self._on_signal) for number in (*_INSISTENT, *fatal) if main}
         try:
             yield
         finally:
+            self._exit.cancel()
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
@@ -56,17 +66,27 @@ class EarlyStop:
             self._training = False
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        now = time.monotonic()
+        if number == signal.SIGHUP:  # each write to a terminal that has closed would raise
+            for descriptor in (1, 2):
+                if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+                    _discard_output(descriptor)
+        if number in _INSISTENT and self._asked_at is None:
+            self._asked_at = time.monotonic()
+        elif number in _INSISTENT and time.monotonic() - (self._asked_at or 0) > 0.5:  # a launcher may repeat the first
+            if number == signal.SIGINT:
+                raise KeyboardInterrupt
+            if not self._exit.is_alive():  # closing would wait for a save in progress, and for the trackers
+                self._exit.start()
+            raise Terminated
         if self.signal is None:
-            self.signal, self._signal_time = signal.Signals(number).name, now
+            self.signal = signal.Signals(number).name
             # In `… | tee log` the same signal ends the reader, and rich would then exit before the save.
-            console.on_broken_pipe = _discard_output
+            console.on_broken_pipe = lambda: _discard_output(sys.stdout.fileno())
             if not self._training:
                 raise NothingToSave
             with suppress(OSError):
-                os.write(2, b"Saving after this step, then exiting. Press Ctrl-C again to quit at once.\n")
-        elif number == signal.SIGINT and now - self._signal_time > 0.5:  # a launcher may repeat the first
-            raise KeyboardInterrupt
+                os.write(2, b"Saving after this step, then exiting. A second Ctrl-C or SIGTERM quits at once.\n")
+            time.sleep(0.2)  # a repeat that came during a long call of torch would be handled late, and so count
 
     def reason(self, save_seconds: float) -> str | None:
         """Return why the run should stop now, or None. Call it once after each step.
@@ -79,6 +99,6 @@ class EarlyStop:
         return self.signal or ("checkpoint_must_save_by" if late else None)
 
 
-def _discard_output() -> None:
+def _discard_output(descriptor: int) -> None:
     with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        os.dup2(nowhere.fileno(), descriptor)

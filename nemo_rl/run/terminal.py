@@ -2,6 +2,7 @@
 
 import logging
 import time
+import traceback
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from nemo_rl import env_vars
-from nemo_rl.errors import one_line, printable
+from nemo_rl.config.secrets import Secrets
+from nemo_rl.errors import RunError, UserError, one_line, printable
+from nemo_rl.redaction import redact
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -35,6 +38,7 @@ class NoticeHandler(logging.Handler):
     """Prints the package's log records above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        record.msg, record.args = redact(record.getMessage()), ()  # also for a script's own handlers, which come later
         warning = record.levelno >= logging.WARNING
         message = "Warning: " * warning + printable(record.getMessage())
         console.print(Text(message, style="yellow" if warning else "dim"))
@@ -42,15 +46,25 @@ class NoticeHandler(logging.Handler):
 
 @contextmanager
 def notices() -> Iterator[None]:
-    """Print the package's log records while the block runs. Nested uses print each record only once."""
+    """Print the package's log records while the block runs. Nested uses print each record only once.
+
+    An exception that shows a secret, in its message or in its causes, is replaced by one that does not.
+    """
     logger, handler = logging.getLogger("nemo_rl"), NoticeHandler()
     level, outermost = logger.level, not any(isinstance(other, NoticeHandler) for other in logger.handlers)
     try:
         if outermost:
             logger.setLevel(env_vars.log_level())
             logger.addHandler(handler)
+            Secrets()  # those of the environment
             env_vars.warn_unknown()
         yield
+    except Exception as error:
+        if redact(whole := "".join(traceback.format_exception(error))) == whole:
+            raise
+        kind = UserError if isinstance(error, UserError) else RunError
+        text = str(error) if isinstance(error, UserError | RunError | OSError) else whole
+        raise kind(redact(text)).with_traceback(error.__traceback__) from None
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -54,7 +54,10 @@ class Wandb:
             mode="offline" if keyless else None,
             dir=folder,
             config=recipe,
-            settings=wandb.Settings(console="off", silent=True, finish_timeout=CLOSE_TIMEOUT_S / 2),
+            # Its metadata has the command line, and its saved code the checkout's diff. Either may hold a secret.
+            settings=wandb.Settings(
+                console="off", silent=True, finish_timeout=CLOSE_TIMEOUT_S / 2, x_disable_meta=True, save_code=False
+            ),
         )
         if not offline and not keyless:
             logger.info("Logging to %s", self._run.url)

@@ -42,6 +42,8 @@ class Trainer(Protocol):
 
     work: WorkDone
     """The tokens and FLOPs of the calls of `train` since this was last reset."""
+    updates: int
+    """The number of updates that have been begun. While it stays the same, so does all that `save` stores."""
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
         """Compute the head's [tokens] outputs without a gradient.

@@ -99,7 +99,7 @@ class MeshTrainer:
         self._spec, self.workers, self._policy = spec, workers, spec.policy
         self._layout = ParallelDims.of(spec.policy, workers.size)
         self._adapter = remote is None
-        self._skipped_in_a_row = 0
+        self._skipped_in_a_row = self.updates = 0
         self.work = WorkDone()
         self.colocated_models = weakref.WeakSet[MeshTrainer]()  # other models, which are offloaded with this one
         self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
@@ -181,6 +181,7 @@ class MeshTrainer:
             return self._sums(batch, loss, units[False], units[True])
 
         metrics = self._sizing.retrying(attempt)
+        self.updates += 1  # already here, because Megatron moves the routers' biases when it reduces the gradients
         self.remote.call("finish_gradients")
         self.work.tokens += len(batch.mask)
         self.work.flops += self._cost.forward(batch, units[False])
@@ -255,6 +256,10 @@ class MeshTrainer:
             for names in shards.bucketed({name: size for name, size in sizes.items() if name not in seen}, limit):
                 yield rank, names
             seen.update(sizes)
+
+    def trained_bytes(self) -> int:
+        """Return the size of the weights that are trained, in fp32."""
+        return sum({name: n for sizes in self.remote.call("sizes", "gradients") for name, n in sizes.items()}.values())
 
     def tensors(self, kind: TensorKind) -> Iterator[dict[str, Tensor]]:
         """Gather the full tensors to the driver, one bucket at a time."""

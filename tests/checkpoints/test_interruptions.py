@@ -1,6 +1,8 @@
 """Signals and dead workers, in real processes."""
 
+import functools
 import os
+import pty
 import signal
 import subprocess
 
@@ -78,10 +80,52 @@ def die():
     raise WorkerError("training rank 0 died")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@nightly
+def test_a_run_whose_terminal_closes_saves_and_exits(new_run):
+    run, (ours, theirs) = new_run("grpo", steps=ENDLESS), pty.openpty()
+    with run.start(f"checkpointing.save_period={ENDLESS}", stdout=theirs) as process:
+        os.close(theirs)
+        process.until(lambda: b"ETA" in os.read(ours, 1 << 16))
+        process.signal(signal.SIGSTOP)  # so that both happen at one moment
+        os.close(ours)
+        process.signal(signal.SIGHUP)
+        process.signal(signal.SIGCONT)
+        assert process.finish() in (0, 1)  # a write that was under way may fail before the signal is handled
+    assert run.saved() == [run.metrics()[-1]["step"]]
+
+
+@nightly
+def test_a_second_sigterm_waits_for_neither_a_step_nor_a_tracker(new_run):
+    run = new_run("grpo", steps=ENDLESS)
+    stuck = "import time\ndef varied(completions):\n    open('stuck', 'w')\n    time.sleep(1000)\n"
+    (run.folder / "reward.py").write_text(stuck)
+    with run.start("grpo.val_at_start=false") as process:
+        process.until((run.folder / "stuck").exists)
+        process.family()
+        process.signal(signal.SIGTERM)
+        process.until(lambda: "Saving after this step" in process.output)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.popen.wait(1)
+        process.signal(signal.SIGTERM)
+        assert process.finish(seconds=50) == 143 and run.saved() == []
+
+
+def test_a_hangup_that_is_ignored_as_under_nohup_stays_so():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with (stop := stopping.EarlyStop(100)).listening():
+            signal.raise_signal(signal.SIGHUP)
+        assert stop.signal is None
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_at_once_before_the_first_step_and_later_after_a_save(
-    run, unbroken, monkeypatch, capsys, number
+    run, unbroken, monkeypatch, capsys, request, number
 ):
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
+    monkeypatch.setattr(stopping, "_discard_output", lambda descriptor: None)  # it may be pytest's own terminal
     handler = signal.getsignal(number)
     before(monkeypatch, "evaluate", {1: lambda: signal.raise_signal(number)})
     before(monkeypatch, "train", {3: lambda: [signal.raise_signal(number) for _ in range(2)]})
@@ -92,16 +136,18 @@ def test_a_signal_stops_at_once_before_the_first_step_and_later_after_a_save(
     assert differences(run.outcome(), unbroken) == [] and signal.getsignal(number) is handler
 
 
-def test_a_second_ctrl_c_quits_without_saving(run, monkeypatch):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_second_signal_quits_without_saving(run, monkeypatch, number, status):
     def interrupt_twice():
-        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(number)
         later = stopping.time.monotonic() + 1
         with monkeypatch.context() as patch:
             patch.setattr(stopping.time, "monotonic", lambda: later)
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
 
-    before(monkeypatch, "train", {3: interrupt_twice})
-    assert run() == 130 and run.saved() == [2]
+    monkeypatch.setattr(stopping, "CLEAN_UP_S", 600)  # or a slow machine would lose the process of the tests
+    before(monkeypatch, "train", {4: interrupt_twice})
+    assert run() == status and run.saved() == [2]
 
 
 def test_the_time_limit_leaves_room_for_a_step_and_a_save(monkeypatch):

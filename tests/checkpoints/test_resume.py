@@ -86,8 +86,14 @@ def test_steps_after_the_checkpoint_are_logged_once_and_a_torn_line_does_no_harm
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_finished_run_takes_no_further_step(run, unbroken):
-    assert run() == 0 and run() == 0
+@pytest.mark.parametrize("limit", [[], ["sft.max_num_steps=-1", "sft.max_num_epochs=2"]], ids=["steps", "epochs"])
+def test_a_finished_run_takes_no_further_step_and_keeps_its_record(run, unbroken, capsys, limit):
+    assert run(*limit) == 0
+    record = (run.log / "config.yaml").read_text()
+    assert run(*limit, "logger.num_val_samples_to_print=1") == 0 and "has finished" in capsys.readouterr().out
+    assert run(*limit, "policy.optimizer.kwargs.lr=0.5") == 2
+    assert "nothing would be trained with policy.optimizer.kwargs.lr=0.5 (it was 0.001)" in capsys.readouterr().err
+    assert (run.log / "config.yaml").read_text() == record
     assert differences(run.outcome(), unbroken) == []
 
 
@@ -116,6 +122,7 @@ def test_a_changed_recipe_is_reported_key_by_key(run, capsys):
 
 def test_a_recipe_that_cannot_go_on_is_refused_and_changes_nothing(run, unbroken, tiny_model, capsys):
     assert run(steps=2) == 0
+    record = (run.log / "config.yaml").read_text()
     for override, named in {
         f"policy.model_name={tiny_model('llama')}": "has other weights",
         f"policy.model_name={tiny_model('qwen3', seed=1)}": "has other weights",
@@ -125,7 +132,7 @@ def test_a_recipe_that_cannot_go_on_is_refused_and_changes_nothing(run, unbroken
         "policy.optimizer.kwargs.amsgrad=true": "max_exp_avg_sq",
     }.items():
         assert run(override) == 2
-        assert named in capsys.readouterr().err
+        assert named in capsys.readouterr().err and (run.log / "config.yaml").read_text() == record
     assert TinyRun(run.folder, "dpo", tiny_model("qwen3"))() == 2
     assert "is from a `sft` run" in capsys.readouterr().err
     assert TinyRun(run.folder, "sft", tiny_model("qwen3"))() == 0

@@ -8,12 +8,14 @@ import subprocess
 import threading
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from nemo_rl import durable
 from nemo_rl.checkpoints.format import open_checkpoint
 from nemo_rl.checkpoints.store import CheckpointStore, ranking_metric
+from nemo_rl.cli.main import main
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.run import loop
 from nemo_rl.training.state import shards
@@ -95,6 +97,30 @@ def test_a_folder_that_turns_read_only_keeps_its_checkpoint(run, small_disk, mon
     assert open_checkpoint(run.checkpoints / "step_2").step == 2
     assert run(KEEP_ONE) == 2
     assert "checkpoint_dir=checkpoints cannot be written (Read-only file system)" in capsys.readouterr().err
+
+
+def test_a_folder_that_takes_no_new_entry_is_refused_though_its_old_lock_opens(run, monkeypatch, capsys):
+    def refusing(path, *args, real=os.mkdir):  # as mode 555 does for anyone but root
+        if Path(path).absolute().parent == run.checkpoints:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        real(path, *args)
+
+    run.checkpoints.mkdir()
+    (run.checkpoints / ".lock").touch()
+    monkeypatch.setattr(os, "mkdir", refusing)
+    monkeypatch.chdir(run.folder)
+    for command in ("check", "sft"):
+        assert main([command, "--config", "recipe.yaml"]) == 2
+        assert "checkpoint_dir=checkpoints cannot be written (Permission denied)" in capsys.readouterr().err
+    assert not run.logs.exists()
+
+
+@pytest.mark.parametrize(("share", "warned"), [(0.9, True), (1.1, False)])
+def test_too_little_room_for_a_checkpoint_is_named_at_the_start(run, unbroken, monkeypatch, capsys, share, warned):
+    size = sum(len(data) for name, data in unbroken.items() if name.startswith(("weights/", "optimizer/")))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=share * size))
+    assert run(steps=1) == 0
+    assert ("make room before the next save" in capsys.readouterr().out.partition("step 1/1")[0]) == warned
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])

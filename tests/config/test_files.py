@@ -49,6 +49,7 @@ def test_editors_encodings_and_line_ends_read_alike(write, encoding, newline):
 
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
+MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(40))
 BAD_FILES = {
     "tab": (b"a:\n\tb: 1\n", "a.yaml:2: the line is indented with a tab"),
     "duplicate key": (b"a:\n  b: 1\n  b: 2\n", "a.yaml:3: found duplicate key b"),
@@ -59,7 +60,10 @@ BAD_FILES = {
     "open interpolation": (b"a: {b: '${c'}\n", "a.b has a malformed"),
     "python tag": (b"a: !!python/object/apply:os.getcwd []\n", "a.yaml:1: could not determine a constructor"),
     "defaults of Hydra's kind": (b"defaults: [{a: b}]\n", "write a path"),
-    "alias bomb": (ALIAS_BOMB.encode(), "limit of 10000"),
+    "alias bomb": (ALIAS_BOMB.encode(), "aliases expand to over 1 MiB"),
+    "many nodes by aliases": ("".join(ALIAS_BOMB.splitlines(True)[:13]).encode(), "limit of 10000"),
+    "long text by aliases": (b"a: &a " + b"x" * 200_000 + b"\nb: [" + b"*a, " * 2000 + b"]", "a.yaml:2: its aliases"),
+    "merge keys": (MERGE_BOMB.encode(), "aliases expand to over 1 MiB"),
     "deep nesting": (b"a: " + b"[" * 40 + b"]" * 40, "more than 32 levels"),
     "endless nesting": (b"a: " + b"[" * 100_000, "a.yaml:1: "),
     "no-break space": ("a:\n  b:\xa01\n  c: 2\n".encode(), "a.yaml:2: the line has a no-break space"),

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nemo_rl.config import fields, keys
+from nemo_rl.config import fields, interpolation, keys
 from nemo_rl.config.loading import SCHEMAS, ConfigError, algorithm_of, command_of, load_recipe
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import GRPORecipe
@@ -33,6 +33,34 @@ def test_interpolations_see_overrides_and_schema_defaults(load):
     policy = load("grpo.num_prompts_per_step=3", yaml=yaml).recipe.policy
     assert (policy.train_global_batch_size, policy.logprob_batch_size) == (48, 4)
     assert policy.generation.max_new_tokens == 2048
+
+
+def chain(first, link, lines=10):
+    """A recipe in which each of `lines` keys is `link`, with `@` for the name of the next."""
+    keys = [f"a{n}: {link.replace('@', f'policy.hf_config_overrides.a{n + 1}')}" for n in range(lines)]
+    return "policy:\n  hf_config_overrides:\n" + "".join(f"    {line}\n" for line in [*keys, f"a{lines}: {first}"])
+
+
+@pytest.mark.parametrize(
+    ("yaml", "message"),
+    [
+        (chain("text", "${@}" * 10), "expand to over 10,000 values or 4 MiB"),
+        (chain("text", "${@}${@}", lines=25), "expand to over"),
+        (chain("text", "${oc.select:@}" * 10), "expand to over"),
+        (chain("[]", "[" + "'${@}', " * 10 + "]"), "expand to over"),
+        (chain("9", "${mul:" + "${@}," * 9 + "${@}}"), "which is the limit"),
+    ],
+    ids=["text", "doubling", "selected", "lists", "products"],
+)
+def test_interpolations_that_multiply_are_refused_at_a_limit(problems, yaml, message):
+    assert all(message in problem for problem in problems(yaml=yaml))
+
+
+def test_each_interpolation_is_resolved_once(load, monkeypatch):
+    calls = []
+    monkeypatch.setitem(interpolation._RESOLVERS, "add", lambda a, b: calls.append(1) or a + b)
+    overrides = load(yaml=chain("1", "${add:${@},${@}}", lines=20)).recipe.policy.hf_config_overrides
+    assert overrides["a0"] == 2**20 and len(calls) == 20
 
 
 @pytest.mark.parametrize(

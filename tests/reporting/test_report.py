@@ -112,6 +112,23 @@ def test_phases_add_up_to_the_mean_step(tmp_path, report):
     }
 
 
+def test_the_bar_of_a_run_that_is_too_quick_for_labels_still_shows(tmp_path, report):
+    names = [f"timing/train/{name}" for name in ("generation", "total_step_time")]
+    page = report(*(write_run(tmp_path, [dict.fromkeys(names, seconds)]) for seconds in (0.02, 30)))
+    assert ["".join(text).strip() for _, a, text in page.elements if "title" in a] == ["", "30.0"]
+    assert "0.02 s" in page.texts("td")
+    style = page.texts("style")[0]  # without these, an empty span has neither height nor width
+    assert re.search(r"\.bar \{[^}]* height: \d+px", style) and re.search(r"\.bar span \{ min-width: \d+px", style)
+
+
+def test_the_secrets_in_a_folder_of_an_earlier_version_are_not_shown(tmp_path, report):
+    recipe = "env: {e: {reward_functions: [{weight: %d, kwargs: {api_key: %s, judge: '%s'}}]}}"
+    old = write_run(tmp_path, [HEALTHY], recipe=recipe % (1, "MARK-old-key", "MARK-from-a-variable"))
+    new = write_run(tmp_path, [HEALTHY], recipe=recipe % (2, "<hidden-secret>", "${oc.env:JUDGE}"))
+    cells = report(old, new).texts("td")
+    assert cells[-3:] == ["env.e.reward_functions.0.weight", "1", "2"] and "MARK" not in "".join(cells)
+
+
 def test_samples_are_sorted_into_bands_and_a_failed_score_is_not_a_zero(tmp_path, report):
     samples = [sample(0, reply="wrong"), sample(math.nan, reply="lost"), sample(1, reply="right")]
     page = report(write_run(tmp_path, [HEALTHY], samples))

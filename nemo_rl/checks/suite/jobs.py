@@ -13,7 +13,7 @@ from pathlib import Path
 from nemo_rl.checks.suite.expectations import SuiteCase, read_metrics, steps_taken
 from nemo_rl.config.loading import algorithm_of, load_recipe
 from nemo_rl.config.schema.recipe import RECIPES
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, printable
 
 OUTPUT = "output.log"
 _SAVE_PERIOD = 50
@@ -39,7 +39,7 @@ def execute(case: SuiteCase, folder: Path, minutes: float, slurm: Path | None) -
     try:
         command, variables = _command(case, folder, minutes, slurm)
     except UserError as error:
-        (folder / OUTPUT).write_text(f"Error: {error}\n", encoding="utf-8")
+        (folder / OUTPUT).write_text(f"Error: {printable(str(error))}\n", encoding="utf-8")
         return JobResult(2, 0, 0)
     start, jobs, taken = time.monotonic(), 0, len(steps_taken(read_metrics(folder)))
     while True:
@@ -83,7 +83,7 @@ def _quoted(path: Path) -> str:
 
 def _job(command: list[str], variables: dict[str, str], output: Path, timeout: float | None) -> int:
     with output.open("a", encoding="utf-8") as file:
-        print("$", shlex.join(command), file=file, flush=True)
+        print("$", printable(shlex.join(command)), file=file, flush=True)
         try:
             streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
             return subprocess.run(command, env=os.environ | variables, timeout=timeout, **streams).returncode  # pyright: ignore[reportCallIssue, reportArgumentType]
