@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -22,8 +21,10 @@ from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.config.schema.recipe import RECIPES
 from nemo_rl.data.chat.tokenizer import processor_of
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.models import files, lora
+from nemo_rl.models import files, lora, quantization
 from nemo_rl.models.loading import model_folder, skeleton
+from nemo_rl.models.tensor_files import save_tensors
+from nemo_rl.models.writing import copy_processor_files, write_model
 from nemo_rl.training.interface import Trainer
 from nemo_rl.training.state import shards
 
@@ -37,9 +38,9 @@ def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, base: Pat
     tokenizer.save_pretrained(folder)
     if processor := processor_of(tokenizer):
         processor.save(folder)
-    for file in (base / "generation_config.json", base / "video_preprocessor_config.json"):
-        if file.exists():
-            shutil.copyfile(file, folder / file.name)
+    copy_processor_files(base, folder)
+    if (file := base / "generation_config.json").exists():
+        shutil.copyfile(file, folder / file.name)
 
 
 @contextmanager
@@ -71,13 +72,11 @@ def folder_buckets(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Ite
 
     `model` is on the meta device, and gives only the names and the shapes.
     """
-    tensors = files.stored_tensors(model)
-    first_names = {id(tensor): name for name, tensor in tensors.items()}
-    aliases = {name: first_names[id(tensor)] for name, tensor in model.state_dict(keep_vars=True).items()}
+    stored, tensors, aliases = files.open_weights(folder), files.stored_tensors(model), files.first_names(model)
     for names in shards.bucketed({name: tensor.nbytes for name, tensor in tensors.items()}, BUCKET_BYTES):
         bucket = {name: tensors[name] for name in names if not tensors[name].is_meta}  # a file may leave buffers out
         wanted = [alias for alias, name in aliases.items() if name in names]  # and holds a tied tensor under either
-        bucket |= {aliases[alias]: value for alias, value in files.read_weights(folder, model, wanted)}
+        bucket |= {aliases[alias]: value for alias, value in files.read_weights(stored, model, wanted)}
         bucket |= {name: replaced[name] for name in names if name in replaced}
         for name in names:
             if name not in bucket or bucket[name].shape != tensors[name].shape:
@@ -108,6 +107,7 @@ class SavedModel:
         self.lora = LoRAConfig.model_validate(info.recipe["policy"]["dtensor_cfg"]["lora_cfg"])
         self.scalar_head = RECIPES[info.algorithm].scalar_head
         self.config: PreTrainedConfig = AutoConfig.from_pretrained(self._weights, trust_remote_code=False)
+        quantization.forget(self.config)  # the saved tensors are plain, whatever an earlier version copied here
         self.model = model or skeleton(self.config, scalar_head=self.scalar_head)
         self._stored = shards.stored(self._weights)
 
@@ -115,16 +115,20 @@ class SavedModel:
         """Read all the saved tensors at once. This is meant for LoRA checkpoints, which are small."""
         return shards.read_whole(self._weights, self._stored, self._stored)
 
+    def base_folder(self) -> Path:
+        """Return the folder of the model that training started from, after checking that it is still that model."""
+        if model_digest(base := model_folder(self.base)) != self._digest:
+            raise UserError(f"{self.base} no longer has the weights that training started from; restore them")
+        return base
+
     def buckets(self) -> Iterator[dict[str, Tensor]]:
         """Yield every tensor of the model in fp32, in buckets, with any LoRA adapter merged in."""
         if not self.lora.enabled:
             for names in shards.bucketed({name: t.nbytes for name, t in self._stored.items()}, BUCKET_BYTES):
                 yield shards.read_whole(self._weights, self._stored, names)
             return
-        trained, base = self.trained(), model_folder(self.base)
-        if model_digest(base) != self._digest:
-            raise UserError(f"{self.base} no longer has the weights that the adapter was trained on; restore them")
-        for bucket in folder_buckets(base, self.model, trained):
+        trained = self.trained()
+        for bucket in folder_buckets(self.base_folder(), self.model, trained):
             yield {name: lora.merged(name, value, trained.get, self.lora) for name, value in bucket.items()}
 
 
@@ -137,7 +141,9 @@ def export_checkpoint(checkpoint: Path, folder: Path, *, merge: bool = False, mo
         if saved.lora.enabled and not merge:
             _write_adapter(partial, saved)
         else:
-            files.write_weights(partial, saved.model, saved.buckets())
+            if saved.lora.enabled:
+                saved.base_folder()  # a merge cannot do without it
+            write_model(partial, saved.model, saved.config, saved.buckets(), saved.base_folder)
         for file in saved.companions.rglob("*"):
             if file.is_file():
                 (target := partial / file.relative_to(saved.companions)).parent.mkdir(exist_ok=True)
@@ -148,17 +154,30 @@ def _write_adapter(folder: Path, saved: SavedModel) -> None:
     if saved.overrides:
         logger.warning("An adapter cannot hold policy.hf_config_overrides; load its base with %s", saved.overrides)
     trained = saved.trained()
+    if refused := sorted(filter(None, {lora.why_unfit(saved.model, layer) for layer in lora.adapted(trained)})):
+        logger.warning("This checkpoint adapts layers that are unfit for LoRA: %s.", "; ".join(refused))
+    if type(saved.model.config) is not type(saved.config):
+        # transformers opens such a base with its vision tower or without, and the two name their layers differently.
+        trained |= {_name_beside_a_tower(saved.model, name): value.clone() for name, value in trained.items()}
     tensors = {f"base_model.model.{name}{'.weight' * lora.is_adapter(name)}": value for name, value in trained.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    owners = {name: name.rpartition(".")[0] for name in trained}
+    if saved.config.model_type == "laguna":  # PEFT renames these keys as it would stored ones, which spoils any other
+        tensors = {name.replace(".shared_experts.", ".shared_expert."): value for name, value in tensors.items()}
+    save_tensors(tensors, folder / "adapter_model.safetensors")
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if saved.scalar_head else "CAUSAL_LM",
         "base_model_name_or_path": saved.base,
         "r": saved.lora.dim,
         "lora_alpha": saved.lora.alpha,
-        "target_modules": sorted({owner for name, owner in owners.items() if lora.is_adapter(name)}),
-        "modules_to_save": sorted({owner for name, owner in owners.items() if not lora.is_adapter(name)}) or None,
+        "target_modules": lora.adapted(trained),
+        "modules_to_save": sorted({name.rpartition(".")[0] for name in trained if not lora.is_adapter(name)}) or None,
         "inference_mode": True,
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))
+
+
+def _name_beside_a_tower(model: Any, name: str) -> str:
+    """Return the name that a tensor of a language model has in the class that also builds the vision tower."""
+    if model.config.model_type == "llama4_text":
+        return f"language_model.{name}"
+    return name.replace("model.", "model.language_model.", 1)

@@ -15,6 +15,8 @@ from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.loading import load_config, model_folder, skeleton
+from nemo_rl.training.spec import ModelSpec
+from nemo_rl.training.state.initial import fetch_weights
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,9 @@ class StoredModel:
     def buckets(self, workers: WorkerGroup) -> Iterator[dict[str, Tensor]]:
         if self.checkpoint:
             return self.checkpoint.buckets()
-        return folder_buckets(model_folder(self.policy.model_name, "generation.model_name"), skeleton(self.config), {})
+        fetch_weights(ModelSpec(self.policy, self.config))
+        folder = model_folder(self.policy.model_name, self.policy.key("model_name"))
+        return folder_buckets(folder, skeleton(self.config), {})
 
     def offload(self, *, keep_weights: bool) -> None:
         """Do nothing, because files take no device memory."""

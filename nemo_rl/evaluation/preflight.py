@@ -41,6 +41,8 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     found.workers, device = placement.plan(recipe.cluster), expected_device(recipe.cluster)
     with found.attempt():
         found.model = model = open_model(recipe.as_policy())
+        if not model.checkpoint:
+            found.check_weights(model.policy, model.config)
         found.problems += position_problems(model.policy, model.config, skeleton(model.config))
         found.tokenizer = load_tokenizer(model.policy)
         found.problems += engines.problems(EngineContext(model.policy, model.config, device, found.workers.generation))

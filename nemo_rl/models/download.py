@@ -7,17 +7,13 @@ from pathlib import Path
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from nemo_rl.errors import UnavailableError, UserError, one_line
+from nemo_rl.models.quantization import SIDE_FILES
+from nemo_rl.models.tensor_files import INDEX, SINGLE_FILE
 
 _TIMEOUT_S = 10
-_INDEX = "model.safetensors.index.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # An export copies some of these from the model's folder, and a hosted engine reads the others there.
-_COMPANIONS = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
+COMPANIONS = ("tokenizer.json", "tokenizer_config.json", *PROCESSOR_FILES)
 
 
 def download(name: str, key: str, *, weights: bool) -> Path:
@@ -45,12 +41,24 @@ def download(name: str, key: str, *, weights: bool) -> Path:
     assert config
     folder, commit = config.parent, config.parent.name  # The other files come from the same commit.
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda file: fetch(file, commit), ("generation_config.json", *_COMPANIONS * weights)))
-        if weights and (index := fetch(_INDEX, commit)):
+        list(pool.map(lambda file: fetch(file, commit), ("generation_config.json", *SIDE_FILES, *COMPANIONS * weights)))
+        if weights and (index := fetch(INDEX, commit)):
             list(pool.map(lambda file: fetch(file, commit, required=True), _shards(index)))
         elif weights:
-            fetch("model.safetensors", commit, required=bool(unreachable))
+            fetch(SINGLE_FILE, commit, required=bool(unreachable))
     return folder
+
+
+def lacks_safetensors(name: str, key: str) -> bool:
+    """Whether the Hub says that a model has no safetensors weights. Nothing is downloaded."""
+    for file in (INDEX, SINGLE_FILE):
+        try:
+            get_hf_file_metadata(hf_hub_url(name, file), timeout=_TIMEOUT_S)
+        except Exception as error:  # any other failure is reported by the download
+            if _is_not_found(error):
+                continue
+        return False
+    return not _why_unreachable(name, key)  # a mirror that lacks the whole model says nothing about the cached copy
 
 
 def _why_unreachable(name: str, key: str) -> Exception | None:

@@ -1,19 +1,17 @@
-"""Reads and writes a Hugging Face model's weights one tensor at a time, so that no process holds them all.
+"""Reads a Hugging Face model's weights one tensor at a time, so that no process holds them all.
 
-Some models store their weights in another form than they run in, such as a tensor for each expert. transformers' own
-conversion rules translate between the two.
+Some models store their weights under other names or in another form than they run in, such as a tensor for each expert.
+transformers' own conversion rules translate between the two. Here a *name* is that of the model's `state_dict`, and a
+*key* is that of a stored tensor.
 """
 
 import copy
-import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -24,9 +22,23 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from nemo_rl.errors import UserError
+from nemo_rl.models.quantization import dequantized
+from nemo_rl.models.tensor_files import StoredTensor, list_tensors
 
-_INDEX = "model.safetensors.index.json"
+# A language model's head and a reward model's. A model that has one of them has no use for the other.
+_HEAD = re.compile(r"(language_model\.)?(lm_head|embed_out|score)\.")
+
+
+@dataclass(frozen=True)
+class KeyGroup:
+    """The stored tensors from which the model's tensors `names` are made.
+
+    `keys` has the pattern by which `converter` takes each of them. With no converter, each is that tensor as it is.
+    """
+
+    names: list[str]
+    converter: WeightConverter | None
+    keys: dict[str, str] = field(default_factory=dict)
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
@@ -35,58 +47,71 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in [*model.named_parameters(), *model.named_buffers()] if name in names}
 
 
-def read_weights(folder: Path, model: Any, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-    """Yield those tensors of the folder that have these `state_dict` names. `model` may be on the meta device."""
-    return _converted(model, {key: partial(_read, file, key) for key, file in _stored(folder).items()}, names)
+def first_names(model: Any) -> dict[str, str]:
+    """Map each `state_dict` name to that under which `stored_tensors` lists its tensor."""
+    by_tensor = {id(tensor): name for name, tensor in stored_tensors(model).items()}
+    return {name: by_tensor.get(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def open_weights(folder: Path) -> dict[str, StoredTensor]:
+    """List a folder's tensors by key, with quantised ones as the plain tensors that they stand for."""
+    return dequantized(folder, list_tensors(folder))
+
+
+def read_weights(
+    stored: Mapping[str, StoredTensor], model: Any, names: Collection[str]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield those of the stored tensors that have these `state_dict` names. `model` may be on the meta device."""
+    return convert(model, {key: tensor.read for key, tensor in stored.items()}, names)
 
 
 def as_loaded(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Convert tensors from their stored names and form to those of `state_dict`. It is the inverse of `as_stored`."""
-    return dict(_converted(model, {key: tensor.detach for key, tensor in tensors.items()}, model.state_dict().keys()))
+    return dict(convert(model, {key: tensor.detach for key, tensor in tensors.items()}, model.state_dict().keys()))
 
 
-def _converted(
-    model: Any, readers: Mapping[str, Callable[[], Tensor]], names: Collection[str]
-) -> Iterator[tuple[str, Tensor]]:
+def sources(model: Any, keys: Iterable[str], also: Iterable[str] = ()) -> list[KeyGroup]:
+    """Group the keys by the tensor that they make up, leaving out those that neither the model nor `also` names."""
     conversions = get_model_conversion_mapping(model)
     renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    known = dict.fromkeys([*model.state_dict(), *names], True)
-    pending: dict[str, WeightConverter] = {}
-    for key, read in sorted(readers.items(), key=lambda item: dot_natural_key(item[0])):
+    known = dict.fromkeys([*model.state_dict(), *also], True)
+    found: dict[tuple[str, bool], KeyGroup] = {}
+    for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
         if name not in known and key in known:
             name, pattern = key, None
-        if pattern is not None and name in known:
-            if name not in pending:
-                pending[name] = copy.deepcopy(by_pattern[pattern])
-            pending[name].add_tensor(name, key, pattern, read)  # pyright: ignore[reportArgumentType]
-        elif name in names:
-            yield name, read()
-    for first, converter in pending.items():
-        if first in names:
-            for name, value in converter.convert(first, model=model, config=model.config).items():
+        if name in known:
+            converter = by_pattern[pattern] if pattern else None
+            first, *others = converter.target_patterns if converter else [name]  # as when q, k and v are stored fused
+            names = [name, *filter(known.__contains__, (name.replace(first, other) for other in others))]
+            found.setdefault((name, not converter), KeyGroup(names, converter)).keys[key] = pattern or ""
+    return list(found.values())
+
+
+def convert(
+    model: Any, readers: Mapping[str, Callable[[], Tensor]], names: Collection[str]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the model's tensors that have these names, calling only those of the readers, by key, that they need."""
+    for source in sources(model, readers, names):
+        if not any(name in names for name in source.names):
+            continue
+        first, converter = source.names[0], copy.deepcopy(source.converter)
+        if converter is None:
+            yield from ((first, readers[key]()) for key in source.keys)
+            continue
+        for key, pattern in source.keys.items():
+            converter.add_tensor(first, key, pattern, readers[key])  # pyright: ignore[reportArgumentType]
+        for name, value in converter.convert(first, model=model, config=model.config).items():
+            if name in names:
                 yield name, value[0] if isinstance(value, list) else value
 
 
-def _stored(folder: Path) -> dict[str, Path]:
-    """Map the name of each stored tensor to the file that holds it."""
-    file = folder / _INDEX
-    try:
-        names = set(json.loads(file.read_text())["weight_map"].values()) if file.exists() else {"model.safetensors"}
-        stored = {}
-        for file in (folder / name for name in names):
-            with safe_open(file, "pt") as opened:
-                stored |= dict.fromkeys(opened.keys(), file)
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise UserError(f"{file} cannot be read ({error}); download or save the model again") from error
-    return stored
-
-
-def _read(file: Path, key: str) -> Tensor:
-    with safe_open(file, "pt") as opened:  # opened anew for each tensor, so that its pages leave memory with it
-        return opened.get_tensor(key)
+def unused_keys(model: Any, keys: Collection[str]) -> list[str]:
+    """Return the keys that the model does not read, other than those of a head that it has replaced."""
+    used = {key for source in sources(model, keys) for key in source.keys}
+    return [key for key in keys if key not in used and not _HEAD.match(key)]
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -96,18 +121,3 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return stored
     # transformers 5.18 drops this part of the tower's names when it reads them, and does not put it back.
     return {re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", name): t for name, t in stored.items()}
-
-
-def write_weights(folder: Path, model: Any, buckets: Iterable[dict[str, Tensor]]) -> None:
-    """Write one file for each bucket, their index and the model's config. `model` may be on the meta device."""
-    folder.mkdir(parents=True, exist_ok=True)
-    files, size = {}, 0
-    for number, bucket in enumerate(buckets, 1):
-        stored = {key: value.contiguous().clone() for key, value in as_stored(model, bucket).items()}
-        save_file(stored, folder / (file := f"model-{number:05d}.safetensors"), {"format": "pt"})
-        files |= dict.fromkeys(stored, file)
-        size += sum(value.nbytes for value in stored.values())
-    (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=1))
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)

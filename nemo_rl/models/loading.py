@@ -21,7 +21,8 @@ from transformers.initialization import no_init_weights
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.models.download import download
+from nemo_rl.models import quantization
+from nemo_rl.models.download import download, lacks_safetensors
 from nemo_rl.models.fused_layers import use_fused_layers
 from nemo_rl.models.hook import ATTENTION
 from nemo_rl.models.quirks import VISION_FAMILIES, supports_packing, takes_images
@@ -36,14 +37,30 @@ def model_folder(name: str, key: str = "policy.model_name", *, weights: bool = T
     if not (folder / "config.json").is_file():
         raise UserError(f"{key}={name} has no config.json; name a model saved by transformers")
     if weights and not any(folder.glob("*.safetensors")):
-        raise UserError(f"{key}={name} has no .safetensors weights; load it in transformers and use `save_pretrained`")
+        raise _no_safetensors(name, key)
     return folder
 
 
+def require_safetensors_on_hub(name: str, key: str) -> None:
+    """Raise what `model_folder` would for a Hub model with no safetensors, but without downloading its weights."""
+    if lacks_safetensors(name, key):
+        raise _no_safetensors(name, key)
+
+
+def _no_safetensors(name: str, key: str) -> UserError:
+    return UserError(f"{key}={name} has no .safetensors weights; load it in transformers and use `save_pretrained`")
+
+
 def load_config(policy: PolicyConfig) -> PreTrainedConfig:
-    """Load the model's config and apply the recipe's overrides. No weights are fetched."""
+    """Load the config of the model as it runs: dequantised, and with the recipe's overrides. No weights are fetched.
+
+    Its `name_or_path` is the model's local folder.
+    """
     name, key = policy.model_name, policy.key("model_name")
     folder = model_folder(name, key, weights=False)
+    quantization.require_readable(folder, f"{key}={name}")
+    if policy.hf_config_overrides.get("quantization_config"):
+        raise UserError(f"{policy.key('hf_config_overrides')}.quantization_config cannot be changed; remove it")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if policy.hf_config_overrides:
@@ -54,6 +71,8 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         raise UserError(f"{key}={name}: transformers refuses its config: {reason}") from error
+    quantization.forget(config)
+    config.name_or_path = str(folder.absolute())
     has_tower = config.model_type in VISION_FAMILIES and getattr(config, "vision_config", None)
     if policy.is_vlm and not has_tower:
         raise UserError(

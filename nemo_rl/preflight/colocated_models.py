@@ -22,6 +22,7 @@ def check_teacher(
     unreachable, tokenizer, policy = len(found.unreachable), None, recipe.policy
     with found.attempt():
         config = found.config_of(teacher)
+        found.check_weights(teacher, config)
         if found.workers:
             found.problems += _colocation_problems(key, teacher, config, policy, found.workers.training_workers, device)
         found.problems += position_problems(teacher, config, skeleton(config))
@@ -85,6 +86,7 @@ def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator
         return
     value, policy = recipe.value_model, recipe.policy
     config = found.config_of(value)
+    found.check_weights(value, config, scalar_head=True)
     trainable_skeleton(value, config, scalar_head=True)
     if value.tokenizer.name not in (None, value.model_name, policy.tokenizer.name or policy.model_name):
         yield "the value model reads the policy's tokens; override with ~value.tokenizer"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -17,6 +18,8 @@ from nemo_rl.errors import UnavailableError, UserError
 from nemo_rl.models import lora, quirks, shapes
 from nemo_rl.models.loading import load_config, skeleton
 from nemo_rl.rollouts.reward_model import RewardModel
+from nemo_rl.training.spec import ModelSpec
+from nemo_rl.training.state.initial import check_weights
 
 
 @dataclass
@@ -60,6 +63,12 @@ class Preflight:
             self.unreachable.append(f"{error}. Its layout and memory are checked against the bundled shape")
             return config
 
+    def check_weights(self, policy: PolicyConfig, config: PreTrainedConfig, *, scalar_head: bool = False) -> None:
+        """Record why the model's files could not be loaded, unless the Hub is known to be out of reach."""
+        if not self.unreachable or Path(policy.model_name).expanduser().is_dir():
+            with self.attempt():
+                check_weights(ModelSpec(policy, config, scalar_head=scalar_head))
+
     def check_environments(
         self, configs: dict[str, EnvConfig], names: set[str], unanswered: Unanswered, device: str, *, on_megatron: bool
     ) -> None:
@@ -76,7 +85,7 @@ def trainable_skeleton(policy: PolicyConfig, config: PreTrainedConfig, *, scalar
     """Build the model on the meta device, and raise if it cannot have the head or the LoRA adapters asked for."""
     model = skeleton(config, scalar_head=scalar_head)
     if policy.parallelism.lora_cfg.enabled:
-        lora.targets(model, policy.parallelism.lora_cfg, policy.key("lora_cfg"))
+        lora.check_targets(model, policy.parallelism.lora_cfg, policy.key("lora_cfg"))
     return model
 
 

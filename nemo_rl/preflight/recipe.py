@@ -57,6 +57,7 @@ def preflight(recipe: Recipe) -> Preflight:
         found.workers = placement.plan(recipe.cluster, colocation(recipe))
     with found.attempt():
         found.config = found.config_of(policy)
+        found.check_weights(policy, found.config, scalar_head=recipe.scalar_head)
         model = trainable_skeleton(policy, found.config, scalar_head=recipe.scalar_head)
         found.problems += position_problems(policy, found.config, model)
     if found.workers:

@@ -27,6 +27,8 @@ from nemo_rl.models.loading import load_config, model_folder, skeleton
 from nemo_rl.objectives.interface import Values
 from nemo_rl.training import layout
 from nemo_rl.training.interface import Trainer
+from nemo_rl.training.spec import ModelSpec
+from nemo_rl.training.state.initial import check_weights
 from nemo_rl.training.trainer import build_trainer
 
 logger = logging.getLogger(__name__)
@@ -195,13 +197,14 @@ def _trained_config(policy: PolicyConfig) -> PreTrainedConfig:
         raise UserError(f"{name} has {config.num_labels} labels; name a model that gives one score")
     if folder.is_dir():  # the files of a model on the Hub are not fetched before a run starts
         _require_head(policy, config)
+    check_weights(ModelSpec(policy, config, scalar_head=True))
     return config
 
 
 def _require_head(policy: PolicyConfig, config: PreTrainedConfig) -> None:
     """Raise if the model's files have no scalar head, which a trainer would otherwise initialise at random."""
-    model = skeleton(config, scalar_head=True)
-    if not list(files.read_weights(model_folder(policy.model_name, policy.key("model_name")), model, ["score.weight"])):
+    stored = files.open_weights(model_folder(policy.model_name, policy.key("model_name")))
+    if not list(files.read_weights(stored, skeleton(config, scalar_head=True), ["score.weight"])):
         raise _no_head_error(policy)
 
 

@@ -10,12 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from nemo_rl.batch import Batch
 from nemo_rl.checkpoints.changes import differences
 from nemo_rl.config.secrets import Secrets
 from nemo_rl.environments.interface import Episode
+from nemo_rl.models.tensor_files import save_tensors
 from nemo_rl.rollouts.rollout import Rollout
 
 
@@ -23,7 +24,7 @@ def write(folder: Path, step: int, version: int, settings: dict[str, Any], rollo
     folder.mkdir(exist_ok=True)
     batch = rollout.batch
     tensors = {f"{kind}.{name}": t for kind in ("tokens", "samples") for name, t in getattr(batch, kind).items()}
-    save_file({"lengths": batch.lengths, **tensors}, folder / f"step_{step}.safetensors")
+    save_tensors({"lengths": batch.lengths, **tensors}, folder / f"step_{step}.safetensors")
     episodes = [vars(replace(episode, columns={})) for episode in rollout.episodes]  # only scoring reads columns
     described = {"step": step, "weight_version": version, "settings": settings, "episodes": episodes}
     (folder / f"step_{step}.json").write_text(json.dumps(described, default=str))

@@ -29,6 +29,7 @@ from nemo_rl.run.loop import Checkpointer, Steps
 from nemo_rl.run.stopping import EarlyStop, NothingToSave
 from nemo_rl.run.terminal import console
 from nemo_rl.training.interface import Trainer
+from nemo_rl.training.state.saving import with_saved_adapters
 from nemo_rl.training.trainer import build_trainer, training_extra
 
 logger = logging.getLogger(__name__)
@@ -101,8 +102,10 @@ class Run[R: Recipe](ExitStack):
         config, folder, workers = self.recipe.policy, self.log.folder, self.cluster.training
         layout = ParallelDims.of(config, workers.size)
         logger.info("Training %s on %s (%s); logs are in %s", config.model_name, workers.device_type, layout, folder)
-        trainer = build_trainer(config, workers, seed=self.recipe.loop.seed, scalar_head=self.recipe.scalar_head)
         if resumed := self.checkpointer.resumed:
+            config = with_saved_adapters(config, resumed[0] / "policy")
+        trainer = build_trainer(config, workers, seed=self.recipe.loop.seed, scalar_head=self.recipe.scalar_head)
+        if resumed:
             logger.info("Resuming from %s", resumed[0])
             trainer.load(resumed[0] / "policy", resumed[1].step)
         if store := self.checkpointer.store:
@@ -119,7 +122,9 @@ class Run[R: Recipe](ExitStack):
     def critic(self) -> Trainer:
         """PPO's value model, which trains on the policy's workers and is saved and resumed with it."""
         assert isinstance(self.recipe, PPORecipe)
-        critic = self.policy.colocate(self.recipe.value_model, seed=self.recipe.loop.seed, scalar_head=True)
+        config, resumed = self.recipe.value_model, self.checkpointer.resumed
+        config = with_saved_adapters(config, resumed[0] / "value") if resumed else config
+        critic = self.policy.colocate(config, seed=self.recipe.loop.seed, scalar_head=True)
         return self.checkpointer.keep("value", _TrainerState(critic, self.checkpointer.first_step)).trainer
 
     @cached_property

@@ -24,8 +24,9 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.metrics import Count, Mean, Metrics, merge
-from nemo_rl.models import files, quirks
-from nemo_rl.models.loading import load_config, model_folder, skeleton
+from nemo_rl.models import quirks
+from nemo_rl.models.loading import load_config, skeleton
+from nemo_rl.models.writing import write_model
 from nemo_rl.objectives.interface import DistributionHead, Head, Loss, denominators
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training import layout, optimizer
@@ -35,6 +36,7 @@ from nemo_rl.training.registry import backend_of
 from nemo_rl.training.sizing import Sizing
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.state import shards
+from nemo_rl.training.state.initial import fetch_weights
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +59,10 @@ def _checked_spec(policy: PolicyConfig, workers: WorkerGroup, settings: dict[str
     problems = layout.problems(policy, workers.size, config, workers.device_type)
     if problems := problems + ([] if settings.get("frozen") else optimizer.problems(policy)):
         raise UserError("\n".join(problems))
-    model_folder(policy.model_name, policy.key("model_name"))  # fetched here first, where progress can be seen
+    fetch_weights(spec := ModelSpec(policy, config, **settings))  # here first, where progress can be seen
     for line in quirks.describe(config, policy.parallelism.tensor_parallel_size):
         logger.info("Model quirk: %s", line)
-    return ModelSpec(policy, config, **settings)
+    return spec
 
 
 @dataclass(frozen=True)
@@ -266,8 +268,9 @@ class MeshTrainer:
         return (self.remote.call("gather", kind, names)[rank] for rank, names in self.buckets(kind))
 
     def export(self, folder: Path) -> None:
-        model = skeleton(self._spec.config, scalar_head=self._spec.scalar_head)
-        files.write_weights(folder, model, self.tensors("export"))
+        config = self._spec.config
+        model = skeleton(config, scalar_head=self._spec.scalar_head)
+        write_model(folder, model, config, self.tensors("export"), lambda: Path(config.name_or_path))
 
     def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
         self._spec.config.save_pretrained(folder / "weights")

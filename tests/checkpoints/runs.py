@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import yaml
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from nemo_rl.cli.main import main
 
@@ -101,6 +102,10 @@ class TinyRun:
                     names = file.keys()
                     found |= {f"{folder.name}/{path.name}/{name}": file.get_tensor(name).tobytes() for name in names}
         return found
+
+
+def tensors_in(folder):
+    return {key: value for file in Path(folder).glob("*.safetensors") for key, value in load_file(file).items()}
 
 
 def differences(ours, expected):

@@ -186,7 +186,7 @@ def test_a_tied_weight_is_found_under_either_name_and_a_missing_one_is_refused(r
     found = run("generation.model_name=copy", "generation.temperature=0")
     assert_greedy_replies_of(tiny.plain(tiny_model("qwen2")), found.samples)
     save_file(tensors, file)
-    assert "has no model.embed_tokens.weight" in run("generation.model_name=copy").err
+    assert "its files lack model.embed_tokens.weight" in run("generation.model_name=copy").err
 
 
 def test_check_describes_an_evaluation_and_reports_all_problems_at_once(run):

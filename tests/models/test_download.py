@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from nemo_rl.errors import UnavailableError, UserError
-from nemo_rl.models.loading import model_folder
+from nemo_rl.models.loading import model_folder, require_safetensors_on_hub
 
 COMMIT = "a" * 40
 CONFIGS = {"config.json": b"{}", "generation_config.json": b'{"eos_token_id": 2}'}
@@ -100,3 +100,21 @@ def test_a_model_that_has_no_safetensors_is_the_users_mistake(served):
     with pytest.raises(UserError, match=r"has no \.safetensors weights") as raised:
         model_folder("owner/model")
     assert not isinstance(raised.value, UnavailableError)
+
+
+@pytest.mark.parametrize("weights", [WHOLE, SHARDED, {"model.safetensors": 503}])
+def test_check_learns_that_there_are_no_safetensors_without_a_download(served, weights, tmp_path):
+    with pytest.raises(UserError, match=r"key=owner/model has no \.safetensors weights"):
+        require_safetensors_on_hub("owner/model", "key")
+    served |= weights
+    require_safetensors_on_hub("owner/model", "key")
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("served", ["mirror"], indirect=True)
+def test_a_mirror_that_lacks_the_model_is_not_taken_for_a_model_without_safetensors(served):
+    served |= WHOLE
+    model_folder("owner/model")
+    served.clear()
+    require_safetensors_on_hub("owner/model", "key")
+    assert contents(model_folder("owner/model")) == CONFIGS | WHOLE

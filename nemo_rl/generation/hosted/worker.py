@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+import shutil
 import socket
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +31,8 @@ from nemo_rl.generation.hosted.staging import Staged, StagingBuffer
 from nemo_rl.generation.interface import QueuedRequest
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.generation.worker import GenerationWorker, PartialCompletion, Results
-from nemo_rl.models import files
+from nemo_rl.models import files, quantization
+from nemo_rl.models.download import COMPANIONS
 from nemo_rl.models.loading import compute_dtype, load_config, model_folder
 
 
@@ -82,6 +86,8 @@ class HostedEngineWorker(GenerationWorker):
         if plan.processes == "node" and self._replica_rank != same_node[0]:
             return None
         folder = model_folder(hosting.policy.model_name, weights=plan.options.get("load_format") == "auto")
+        if quantization.formats(folder):
+            folder = self._dequantized_folder(folder)
         launch = Launch(
             folder=str(folder.absolute()),
             overrides=_overrides(hosting),
@@ -104,6 +110,16 @@ class HostedEngineWorker(GenerationWorker):
             "DO_NOT_TRACK": "1",
         }
         return start_engine(hosting, launch, variables | plan.variables)
+
+    def _dequantized_folder(self, base: Path) -> Path:
+        """Return a folder with no weights that describes a plain model, so that the engine builds what is refitted."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="nrl-")
+        folder = Path(self._scratch.name)
+        load_config(self._hosting.policy.model_copy(update={"hf_config_overrides": {}})).save_pretrained(folder)
+        for file in base.iterdir():
+            if file.name in (*COMPANIONS, "generation_config.json"):
+                shutil.copyfile(file, folder / file.name)
+        return folder
 
     def _gather_in_replica(self, value: Any) -> list[Any]:
         """Return `value` from each worker of this replica. This is a collective over the whole group."""

@@ -1,23 +1,51 @@
 """The weights that training starts from: those in the Hugging Face files, and new ones for what they do not hold."""
 
+import logging
+import re
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from nemo_rl.cluster import progress
 from nemo_rl.errors import UserError
-from nemo_rl.models import files, lora
-from nemo_rl.models.loading import model_folder, skeleton
+from nemo_rl.models import files, lora, quantization
+from nemo_rl.models.loading import model_folder, require_safetensors_on_hub, skeleton
+from nemo_rl.models.tensor_files import StoredTensor
 from nemo_rl.training.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+# Buffers that older versions of transformers stored, and that a model now computes.
+_COMPUTED = r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$"
+_TOWERS = r"^(model\.)?(vision|visual|audio|multi_modal|vqmodel)"
+
+
+def check_weights(spec: ModelSpec) -> None:
+    """Raise if the model's files cannot be loaded, as far as that shows without downloading or reading a tensor."""
+    policy = spec.policy
+    if Path(policy.model_name).expanduser().is_dir():
+        InitialWeights(spec).check()
+    else:
+        require_safetensors_on_hub(policy.model_name, policy.key("model_name"))
+
+
+def fetch_weights(spec: ModelSpec) -> None:
+    """Download a model from the Hub, and make the checks for which `check_weights` did not have its files."""
+    if not Path(spec.policy.model_name).expanduser().is_dir():
+        InitialWeights(spec).check()
 
 
 class InitialWeights:
     """Reads a model's starting weights one tensor at a time, so that no process holds them all."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._spec, self._folder = spec, model_folder(spec.policy.model_name)
+        self._spec, self._folder = spec, model_folder(spec.policy.model_name, spec.policy.key("model_name"))
+        self._stored = files.open_weights(self._folder)
         self._model = skeleton(spec.config, scalar_head=spec.scalar_head)
         self._buffers = dict(self._model.named_buffers())
         by_tensor: dict[int, list[str]] = {}
@@ -30,11 +58,33 @@ class InitialWeights:
 
         A buffer that no file holds is left out.
         """
+        return self._read(self._stored, wanted)
+
+    def check(self) -> None:
+        """Load the model on the meta device, to raise as `read` would. Warn of what is not used as it is stored."""
+        empty = {k: replace(t, read=partial(torch.empty, t.shape, device="meta")) for k, t in self._stored.items()}
+        list(self._read(empty, files.stored_tensors(self._model)))
+        subject = f"{self._spec.policy.key('model_name')}={self._spec.policy.model_name}"
+        if formats := quantization.formats(self._folder):
+            logger.warning("%s is quantised (%s). It is dequantised, and runs as a plain model.", subject, min(formats))
+        towers = [_TOWERS] * (type(self._model.config) is not type(self._spec.config))
+        expected = "|".join([_COMPUTED, *towers, *(self._model._keys_to_ignore_on_load_unexpected or ())])
+        if unused := [key for key in files.unused_keys(self._model, self._stored) if not re.search(expected, key)]:
+            logger.warning(
+                "%s has %d tensor(s) that a `%s` of its config does not use, such as %s. They have no effect here; if "
+                "they should, mend its config.json.",
+                *(subject, len(unused), type(self._model).__name__, ", ".join(sorted(unused)[:3])),
+            )
+        if (self._folder / "adapter_config.json").exists():
+            logger.warning("%s also has a PEFT adapter, which is not applied; merge it first to use it.", subject)
+
+    def _read(self, tensors: Mapping[str, StoredTensor], wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         aliases = {alias for name in wanted for alias in self._tied.get(name, [name])}  # a file holds any of them
         missing, first_of_tied = dict(wanted), {}
-        for stored, whole in files.read_weights(self._folder, self._model, aliases):
+        for stored, whole in files.read_weights(tensors, self._model, aliases):
             names = self._tied.get(stored, [stored])
-            if len(names) > 1 and not torch.equal(first_of_tied.setdefault(names[0], whole), whole):
+            compared = len(names) > 1 and not whole.is_meta
+            if compared and not torch.equal(first_of_tied.setdefault(names[0], whole), whole):
                 raise UserError(
                     f"{self._folder}: the config ties {' and '.join(names)}, but the files hold different values for "
                     f"them; set {self._spec.policy.key('hf_config_overrides')}.tie_word_embeddings=false"
@@ -62,4 +112,4 @@ class InitialWeights:
             return value * (0.1 if "lora_B" in name else 1)
         if spec.scalar_head and name.startswith("score."):
             return torch.randn(shape, generator=generator) / (shape[-1] + 1)
-        raise UserError(f"{spec.policy.key('model_name')}={spec.policy.model_name}: {self._folder} lacks {name}")
+        raise UserError(f"{spec.policy.key('model_name')}={spec.policy.model_name}: its files lack {name}")

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint, fingerprint, sync
+from nemo_rl.models import lora
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.training.state import shards
 
@@ -47,6 +49,16 @@ def begin_writing(snapshot: Snapshot, folder: Path, mesh: Mesh) -> Future[dict[s
     future = executor.submit(write)
     executor.shutdown(wait=False)
     return future
+
+
+def with_saved_adapters(policy: PolicyConfig, folder: Path) -> PolicyConfig:
+    """Return the config with LoRA on the layers that a checkpoint has adapted, which need not be today's default."""
+    adapters = policy.dtensor_cfg.lora_cfg
+    if not adapters.enabled or adapters.target_modules:
+        return policy
+    policy = policy.model_copy(deep=True)
+    policy.dtensor_cfg.lora_cfg.target_modules = lora.adapted(shards.stored(folder / "weights"))
+    return policy
 
 
 def read_scalars(folder: Path) -> dict[str, float]:
