@@ -29,7 +29,7 @@ _HARMLESS_NAME = re.compile(
 _WORDS = re.compile(r"[A-Z]?[a-z]{1,14}([_.][a-z]{1,14})*(_?\d)?|[-+.\de]+")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])(--[\w-]{1,64} |[\w-]{1,64}["']? ?[=:])"""
-    r"""(?= *["']?(?:(?i:Bearer|Basic|Token) )?+([^\s&;,"'{}[\]]{4,}))"""
+    r"""(?= *["']?(?:(?i:Bearer|Basic|Token) )?+([^\s&;,"'{}[\]]{4,4096}))"""
 )
 _PASSED_ON = {"kwargs", "cfg", "env_vars", "task_config", "url", "tracking_uri"}
 _PASSED_ON |= {"vllm_kwargs", "sglang_kwargs", "trtllm_kwargs"}
