@@ -8,6 +8,7 @@ import torch
 
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.secrets import Secrets
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.registry import Environments
 from nemo_rl.environments.user import MAX_FAILED_STEPS
@@ -237,5 +238,5 @@ def test_a_rollout_comes_back_from_a_checkpoint(play, tmp_path):
     prompts = [prompt({}, {"reward": 1}), prompt({}, text="R")]
     rollout = play(*prompts)
     stored.write(tmp_path, 2, 1, {}, rollout)
-    ((_, _, read),) = stored.read(tmp_path, {})
+    ((_, _, read),) = stored.read(tmp_path, {}, Secrets())
     assert (read.records(), read.metrics()) == (rollout.records(), rollout.metrics()) and read.answers(prompts)
