@@ -5,13 +5,13 @@ import re
 import torch
 from transformers import PreTrainedConfig
 
+from nemo_rl import plugins
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import lora, quirks
 from nemo_rl.models.loading import decoder_layers, skeleton
 from nemo_rl.parallel.dims import ParallelDims, uses_ulysses
 from nemo_rl.training.heads.logprobs import chunk_tokens
 from nemo_rl.training.optimizer import state_bytes
-from nemo_rl.training.registry import AUTOMODEL, backend_of
 
 # What the built-in tensor-parallel plan shards.
 _SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
@@ -63,7 +63,8 @@ def estimate(
     vocabulary = 0 if scalar_head else quirks.setting(config, "vocab_size") / layout.tp
     chunk = min(tokens / layout.cp, policy.logprob_chunk_size or chunk_tokens(vocabulary, on_gpus))
     head_gradient = 0 if cfg.lora_cfg.enabled else 4 * vocabulary * quirks.setting(config, "hidden_size")
-    compiled = on_gpus and cfg.enable_compile and cfg.use_flex_attention and backend_of(policy) is AUTOMODEL
+    automodel = not (policy.trainer or policy.megatron_cfg.enabled)
+    compiled = on_gpus and cfg.enable_compile and cfg.use_flex_attention and automodel
     per_layer, between = _activations(policy, config, layout, size, compiled)
     kept = stage_layers * (between if cfg.activation_checkpointing else per_layer) * layout.pp  # 1F1B's first stage
     wrapped = workers > 1 or size != 4
@@ -77,7 +78,8 @@ def estimate(
         "activations": (kept * gradient + per_layer * (1 + on_gpus)) * tokens / layout.cp,
         "head": 2 * 4 * chunk * vocabulary + head_gradient,  # a block of the fused head is no larger
     }
-    if not backend_of(policy).shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
+    shards_weights = plugins.load(policy.trainer, policy.key("trainer")).shards_weights if policy.trainer else automodel
+    if not shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
         del parts["gathered weights"]
         parts |= {
             "weights": size * copied,
