@@ -19,7 +19,9 @@ def group_advantages(rewards: Tensor, group: Tensor, *, leave_one_out: bool, nor
         rewards: [samples] NaN marks a failed score, which enters no statistic and gets advantage 0.
         group: [samples] any integer ids, in any order.
         leave_one_out: leave each sample out of its own mean and standard deviation.
-        normalize: divide by the sample standard deviation (with n - 1), unless that is almost zero.
+        normalize: divide by the sample standard deviation (with n - 1), unless that is almost zero. In a group
+            with more than two different rewards, an advantage that would then be over twice the group's size is divided
+            by the whole group's deviation instead.
 
     Returns:
         [samples] fp32. A group whose scored rewards are all equal gets exact zeros.
@@ -34,17 +36,21 @@ def group_advantages(rewards: Tensor, group: Tensor, *, leave_one_out: bool, nor
 
     # Measuring from the lowest reward makes equal rewards exactly zero, whatever their value.
     rewards = rewards - over_group(rewards, "amin")
-    count = over_group(torch.ones_like(rewards), "sum")
+    count = size = over_group(torch.ones_like(rewards), "sum")
     centred = rewards - over_group(rewards, "mean")
     squares = over_group(centred**2, "sum")
+    whole_deviation = (squares / (count - 1).clamp(min=1)).sqrt()
     if leave_one_out:
         # The mean of the others lies n / (n - 1) times as far away as the mean of all.
         distance = centred * count / (count - 1).clamp(min=1)
         centred, squares, count = distance, (squares - centred * distance).clamp(min=0), count - 1
     if normalize:
         deviation = (squares / (count - 1).clamp(min=1)).sqrt()
-        usable = deviation >= SMALLEST_SPREAD * over_group(rewards, "amax")
-        centred = torch.where(usable, centred / (deviation + EPSILON), centred)
+        highest = over_group(rewards, "amax")
+        scaled = torch.where(deviation >= SMALLEST_SPREAD * highest, centred / (deviation + EPSILON), centred)
+        # A sample that is left out of its own deviation can lie any number of deviations from a near tie.
+        graded = over_group(((rewards > 0) & (rewards < highest)).double(), "amax") > 0
+        centred = torch.where(graded & (scaled.abs() > 2 * size), centred / (whole_deviation + EPSILON), scaled)
     advantages[scored] = centred.float()
     return advantages
 

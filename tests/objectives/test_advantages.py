@@ -31,7 +31,10 @@ def by_definition(rewards, group, leave_one_out, normalize):
             continue
         deviation = statistics.stdev(others) if len(others) > 1 else 0
         scaled = normalize and deviation > 0 and deviation >= (max(members.values()) - min(members.values())) / 100
-        result.append((reward - statistics.mean(others)) / (deviation + 1e-6 if scaled else 1))
+        advantage = (reward - statistics.mean(others)) / (deviation + 1e-6 if scaled else 1)
+        if normalize and len(set(members.values())) > 2 and abs(advantage) > 2 * len(members):
+            advantage = (reward - statistics.mean(others)) / (statistics.stdev(members.values()) + 1e-6)
+        result.append(advantage)
     return result
 
 
@@ -52,6 +55,14 @@ def test_a_spread_that_is_only_rounding_scales_nothing(others, last, dtype):
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1] * 7, [5.0], [-1, -1, NAN], [NAN, NAN], [NAN, 3], []])
 def test_a_group_with_nothing_to_tell_apart_gets_exact_zeros(rewards, leave_one_out, dtype):
     assert advantages(rewards, leave_one_out=leave_one_out, dtype=dtype) == [0] * len(rewards)
+
+
+def test_a_near_tie_among_the_others_is_no_measure_of_spread():
+    assert advantages([0.171, 0.82, 0.143, 0.143]) == pytest.approx([-0.50571, 1.99843, -0.61351, -0.61351], abs=1e-5)
+    assert advantages([0.9, 0.1, 0.88, NAN])[1] == pytest.approx(-0.79 / statistics.stdev([0.9, 0.1, 0.88]), abs=1e-4)
+    assert advantages([10, 10.01, 10, 100])[3] == pytest.approx(2, abs=1e-4)
+    assert advantages([10, 10, 10, 100]) == pytest.approx([-0.57735] * 3 + [90], abs=1e-4)
+    assert advantages([10, 11, 10, 100], normalize=False)[3] == pytest.approx(100 - 31 / 3)
 
 
 def test_uneven_groups_each_get_their_own_baseline():
