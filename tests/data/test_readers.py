@@ -1,5 +1,6 @@
 import bz2
 import csv
+import functools
 import gzip
 import io
 import json
@@ -228,6 +229,52 @@ def test_a_row_has_a_size_limit(write, read, monkeypatch, name, form):
     monkeypatch.setattr(text, "CHUNK", 64)
     with pytest.raises(UserError, match=":2: the row is larger than the limit"):
         read(write(form % ("x" * 5000), name))
+
+
+MANY = [{"question": f"Is {n} é?", "answer": n * 1001.5} for n in range(60)]
+
+
+@pytest.mark.parametrize("chunk", [7, 4096])
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"data": MANY},
+        {"version": 1.25, "info": {"by": "me"}, "Rows": MANY, "count": 60},
+        {key: {str(index): row[key] for index, row in enumerate(MANY)} for key in MANY[0]},
+    ],
+    ids=["wrapped", "among other keys", "by columns"],
+)
+def test_a_table_in_one_object_may_be_larger_than_a_row(write, monkeypatch, whole, indent, chunk):
+    monkeypatch.setattr(json_files, "MAX_ROW_BYTES", 500)
+    monkeypatch.setattr(text, "CHUNK", chunk)
+    content = json.dumps(whole, indent=indent, ensure_ascii=False)
+    rows = read_file(Path(write(content.encode("utf-8-sig"), "a.json")))
+    assert [rows[index] for index in range(len(rows))] == MANY
+    for cut in (len(content) // 2, -1):
+        with pytest.raises(UserError, match=r"not valid JSON|never closed"):
+            read_file(Path(write(content[:cut], "a.json")))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [{"messages": MANY}, {"data": MANY, "rows": MANY}, {"data": [{"input": "x" * 600}]}, {"input": "é" * 300}],
+)
+def test_a_large_object_that_is_no_table_of_small_rows_is_refused(write, monkeypatch, content):
+    monkeypatch.setattr(json_files, "MAX_ROW_BYTES", 500)
+    with pytest.raises(UserError, match=r"a\.json:1: the row is larger than the limit"):
+        read_file(Path(write(json.dumps(content, ensure_ascii=False), "a.json")))
+
+
+def test_a_stray_quote_means_the_same_in_a_file_that_is_larger_than_a_row(write, read, monkeypatch, request):
+    request.addfinalizer(functools.partial(csv.field_size_limit, csv.field_size_limit(500)))
+    monkeypatch.setattr(csv_files, "MAX_ROW_BYTES", 500)
+    content = 'input\toutput\na\tb\n"5 inch\tc\n' + "d\te\n" * 200
+    assert read(write(content, "a.tsv")) == [("u:a", "b"), ('u:"5 inch', "c")] + [("u:d", "e")] * 200
+    with pytest.raises(UserError, match=r"a\.csv:3: .*a quote in it is never closed"):
+        read(write(content.replace("\t", ","), "a.csv"))
+    with pytest.raises(UserError, match=r"a\.tsv:2: the row is larger than the limit"):
+        read(write('input\toutput\na\t"' + "line\n" * 200 + '"\n', "a.tsv"))
 
 
 VALUES = st.recursive(

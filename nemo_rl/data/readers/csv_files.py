@@ -125,8 +125,9 @@ def _unquoted_line(lines: Iterator[str], dialect: _Dialect) -> int | None:
                 if not found and not all(map(_as_written_by_csv, first.rstrip("\n").split("\t"))):
                     found = dialect.header_line + done + 1
             done = reader.line_num
-    except csv.Error:
-        return None
+    except csv.Error:  # A quote has joined more lines than a cell can hold.
+        alike = Counter(line.count("\t") == tabs for line in itertools.islice(copy, reader.line_num - done))
+        return found or dialect.header_line + done + 1 if alike[True] > alike[False] else None
     return found
 
 
@@ -167,7 +168,9 @@ def _rows(lines: Iterator[str], name: str, dialect: _Dialect) -> Iterator[tuple[
             line = dialect.header_line + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
-            raise UserError(f"{name}:{line}: {TOO_LARGE}") from error
+            raise UserError(
+                f"{name}:{line}: {TOO_LARGE}, or a quote in it is never closed; write a quote inside a cell twice"
+            ) from error
         problem = _BadQuotes(
             f"{name}:{line}: a quoted cell is not closed properly ({error}); write a quote inside a cell twice"
         )

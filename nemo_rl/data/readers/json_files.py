@@ -4,7 +4,9 @@ The standard library's decoder does all the parsing. Rows stay on disk as the te
 access, so memory stays bounded and no row takes on another's columns or types, as it would in Arrow.
 """
 
+import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -31,6 +33,10 @@ from nemo_rl.errors import UserError
 WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "samples", "train")
 _ROWS_ON_ONE_LINE = re.compile(rb'\}[ \t\r]*\{\s*"')  # As when files with no last line feed are joined.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+class _TooLarge(UserError):
+    """An object is past the limit on a row's size."""
 
 
 class TypedFloat(float):
@@ -128,10 +134,25 @@ def read_json(file: IO[bytes], name: str) -> Rows:
         file.seek(begin)
         with io.TextIOWrapper(file, "utf-8") as stream:
             try:
-                rows = JsonRows.store(name, _objects(stream, name))
+                rows = _copied(stream, name)
             except UnicodeDecodeError as error:
                 raise text.not_utf8(file, name) from error
-    return _unwrapped(rows, name) if len(rows) == 1 else rows
+    return _unwrapped(rows, name) if isinstance(rows, JsonRows) and len(rows) == 1 else rows
+
+
+def _copied(stream: io.TextIOWrapper, name: str) -> Rows:
+    """Copy a file's objects to a temporary one. If the first is too large to be a row, it may be a whole table."""
+    begin, objects = stream.tell(), _objects(scanner := _Scanner(stream, name))
+    first, fits = [], False
+    with contextlib.suppress(_TooLarge):
+        first = list(itertools.islice(objects, 1))
+        fits = all(len(content.encode()) <= MAX_ROW_BYTES for _, content in first)
+    if fits:
+        return JsonRows.store(name, itertools.chain(first, objects))
+    stream.seek(begin)
+    if (table := _large_table(_Scanner(stream, name))) is None:
+        raise UserError(f"{name}:{first[0][0] if first else scanner.line}: {TOO_LARGE}")
+    return table
 
 
 def _index_lines(file: IO[bytes]) -> tuple[array, array] | None:
@@ -152,47 +173,129 @@ def _index_lines(file: IO[bytes]) -> tuple[array, array] | None:
     return starts, lines
 
 
-def _objects(stream: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """Yield the line and the text of each object at the top level or in a top-level array.
+class _Scanner:
+    """Walks through JSON text that is read in chunks, and counts its lines."""
 
-    The file is read in chunks. `raw_decode` finds where an object ends, and is tried again with more text if the chunk
-    ended first.
-    """
-    buffer, position, line, array_line = "", 0, 1, 0
-    scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
-    while True:
-        gap = _BETWEEN_ROWS.match(buffer, position)
-        assert gap
-        line, position = line + gap[0].count("\n"), gap.end()
-        if position == len(buffer):
-            buffer, position = stream.read(text.CHUNK), 0
-            if not buffer:
-                break
-        elif buffer[position] == ("]" if array_line else "["):
-            array_line, position = 0 if array_line else line, position + 1
-        elif buffer[position] != "{":
-            found = buffer[position : position + 80].partition("\n")[0]
-            raise UserError(f"{name}:{line}: a row must be a JSON object, in braces, but this is {show(found)}")
-        else:
+    def __init__(self, stream: IO[str], name: str) -> None:
+        self._stream, self._buffer, self._position = stream, "", 0
+        self._scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
+        self.name, self.line = name, 1
+
+    def peek(self, size: int = 1) -> str:
+        """Skip spaces and commas, and return up to `size` of the next characters. At the end, there are none."""
+        while True:
+            gap = _BETWEEN_ROWS.match(self._buffer, self._position)
+            assert gap
+            self.line, self._position = self.line + gap[0].count("\n"), gap.end()
+            if self._position + size <= len(self._buffer) or not self._read_more():
+                return self._buffer[self._position : self._position + size]
+
+    def take(self, sign: str) -> bool:
+        """Pass over the next character if it is `sign`, and return whether it was."""
+        if found := self.peek() == sign:
+            self._position += 1
+        return found
+
+    def value(self) -> tuple[int, str]:
+        """Pass over the next value, and return its line and its text.
+
+        `raw_decode` finds where it ends, and is tried again with more text if the chunk ended first.
+        """
+        self.peek()
+        while True:
+            buffer, start, line = self._buffer, self._position, self.line
             try:
-                end = scan(buffer, position)[1]
+                end = self._scan(buffer, start)[1]
             except RecursionError as error:
-                raise UserError(f"{name}:{line}: {TOO_DEEP}") from error
+                raise UserError(f"{self.name}:{line}: {TOO_DEEP}") from error
             except json.JSONDecodeError as error:
-                if error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16:  # It may go on.
-                    if len(buffer) - position > MAX_ROW_BYTES:
-                        raise UserError(f"{name}:{line}: {TOO_LARGE}") from error
-                    if more := stream.read(max(text.CHUNK, len(buffer) - position)):
-                        buffer, position = buffer[position:] + more, 0
-                        continue
-                at = line + buffer.count("\n", position, error.pos)
+                if (error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16) and self._read_more():
+                    continue
+                at = line + buffer.count("\n", start, error.pos)
                 raise UserError(
-                    f"{name}:{line}: the row that starts here is not valid JSON ({_cause(error)} on line {at})"
+                    f"{self.name}:{line}: the row that starts here is not valid JSON ({_cause(error)} on line {at})"
                 ) from error
-            yield line, buffer[position:end]
-            line, position = line + buffer.count("\n", position, end), end
+            if end > len(buffer) - 3 and buffer[end - 1].isdigit() and self._read_more():  # A number may go on.
+                continue
+            self.line, self._position = line + buffer.count("\n", start, end), end
+            return line, buffer[start:end]
+
+    def members(self) -> Iterator[str]:
+        """Yield the keys of the next value, which is an object. The caller passes over the value of each."""
+        self.take("{")
+        while not self.take("}"):
+            if self.peek() != '"' or not ((key := self.value()[1]) and self.take(":")):
+                raise UserError(f"{self.name}:{self.line}: this is not valid JSON (expecting a key and a colon)")
+            yield json.loads(key, strict=False)
+
+    def _read_more(self) -> bool:
+        if (held := len(self._buffer) - self._position) > MAX_ROW_BYTES:
+            raise _TooLarge(f"{self.name}:{self.line}: {TOO_LARGE}")
+        if more := self._stream.read(min(max(text.CHUNK, held), MAX_ROW_BYTES + 1 - held)):
+            self._buffer, self._position = self._buffer[self._position :] + more, 0
+        return bool(more)
+
+
+def _objects(scanner: _Scanner, *, one_array: bool = False) -> Iterator[tuple[int, str]]:
+    """Yield the line and the text of each object at the top level or in a top-level array, or in the next array."""
+    array_line = 0
+    while sign := scanner.peek():
+        if sign == "{":
+            yield scanner.value()
+        elif scanner.take("]" if array_line else "["):
+            array_line = 0 if array_line else scanner.line
+            if one_array and not array_line:
+                return
+        else:
+            found = show(scanner.peek(80).partition("\n")[0])
+            raise UserError(
+                f"{scanner.name}:{scanner.line}: a row must be a JSON object, in braces, but this is {found}"
+            )
     if array_line:
-        raise UserError(f"{name}:{array_line}: the array that starts here is never closed; is the file cut short?")
+        raise UserError(
+            f"{scanner.name}:{array_line}: the array that starts here is never closed; is the file cut short?"
+        )
+
+
+class _Columns(Rows):
+    """A table that is stored by column. Each column's rows hold that column alone."""
+
+    def __init__(self, name: str, columns: list[JsonRows]) -> None:
+        self._name, self._columns = name, columns
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, index: int) -> Row:
+        return {key: value for column in self._columns for key, value in column[index].items()}
+
+
+def _large_table(scanner: _Scanner) -> Rows | None:
+    """Read what `_unwrapped` does, from an object that is too large to be a row. Return None if it is no table."""
+    tables: list[JsonRows] = []
+    columns: list[JsonRows] = []
+    indices, others = set(), 0
+
+    def cells(column: str) -> Iterator[tuple[int, str]]:
+        order = 0
+        for index in scanner.members():
+            line, cell = scanner.value()
+            order = hash((order, index))
+            yield line, f"{{{json.dumps(column)}:{cell}}}"
+        indices.add(order)
+
+    for key in scanner.members() if scanner.peek() == "{" else ():
+        if scanner.peek() == "[":
+            if tables or key.lower() not in WRAPPERS:
+                return None
+            tables.append(JsonRows.store(scanner.name, _objects(scanner, one_array=True)))
+        elif re.match(r'\{\s*"\d+"', scanner.peek(200)):
+            columns.append(JsonRows.store(scanner.name, cells(key)))
+        elif (others := others + len(key) + len(scanner.value()[1])) > MAX_ROW_BYTES:
+            return None
+    if scanner.peek():
+        return None
+    return tables[0] if tables else _Columns(scanner.name, columns) if len(indices) == 1 and not others else None
 
 
 def _unwrapped(rows: JsonRows, name: str) -> Rows:
