@@ -1,16 +1,20 @@
 """The contract of every sandbox, and bubblewrap's isolation from files and a server that these tests set up."""
 
+import base64
 import http.server
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -36,20 +40,24 @@ class StandIn(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body.encode())
 
     def run(self, request):
+        """As in the real server, nothing reads the pipes until the program has ended."""
         command = ["prlimit", f"--as={request['memory_limit_MB'] << 20}", sys.executable, "-Sc", request["code"]]
-        try:
-            done = subprocess.run(
-                command, input=request["stdin"], capture_output=True, encoding="utf-8", timeout=request["run_timeout"]
-            )
-            result = {
-                "status": "Finished",
-                "return_code": done.returncode,
-                "stdout": done.stdout,
-                "stderr": done.stderr,
-            }
-        except subprocess.TimeoutExpired:
-            result = {"status": "TimeLimitExceeded", "return_code": None, "stdout": "", "stderr": ""}
-        return {"status": "Success" if result["return_code"] == 0 else "Failed", "message": "", "run_result": result}
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            subprocess.Popen(command, cwd=folder, encoding="utf-8", process_group=0, **pipes) as process,
+        ):
+            process.stdin.write(request["stdin"])
+            process.stdin.close()
+            try:
+                result = {"status": "Finished", "return_code": process.wait(request["run_timeout"])}
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                result = {"status": "TimeLimitExceeded", "return_code": None}
+            result |= {"stdout": process.stdout.read(), "stderr": process.stderr.read()}
+            wanted = [path for path in Path(folder).iterdir() if path.name in request.get("fetch_files", ())]
+            files = {path.name: base64.b64encode(path.read_bytes()).decode() for path in wanted}
+        return {"status": "Success" if result["return_code"] == 0 else "Failed", "run_result": result, "files": files}
 
     def log_message(self, *_):
         pass
@@ -101,6 +109,37 @@ def test_every_sandbox_runs_a_program_within_its_limits(make, backend):
     assert not sandbox.run("import time; time.sleep(600)", "", 0.2).ok
 
 
+@pytest.mark.parametrize("backend", SANDBOXES)
+def test_every_sandbox_returns_more_output_than_a_pipe_holds(make, backend):
+    program = "from __future__ import annotations\nimport sys\nsys.stderr.write('!' * 10**6)\nprint('é' * 10**6)"
+    outcome = make(backend).run(program, "", 20)
+    assert outcome.ok and outcome.stdout == "é" * 10**6 + "\n"
+
+
+def test_a_program_can_have_a_pool_of_processes(make):
+    program = """
+import concurrent.futures, multiprocessing
+def square(n): return n * n
+for pool in (multiprocessing.Pool, lambda: multiprocessing.Pool(4), concurrent.futures.ProcessPoolExecutor):
+    with pool() as workers: print(multiprocessing.cpu_count(), sum(workers.map(square, range(4))))
+"""
+    outcome = make().run(program, "", 60)
+    assert outcome.stdout == "2 14\n" * 3, outcome.stderr
+
+
+def test_memory_that_no_limit_would_count_cannot_be_had(make):
+    program = """
+import ctypes, errno
+libc = ctypes.CDLL(None, use_errno=True)
+calls = [("memfd_create", b"m", 0), ("shmget", 0, 4096, 0o1600), ("semget", 0, 1, 0o1600), ("msgget", 0, 0o1600)]
+for name, *arguments in [*calls, ("mount", b"none", b"/tmp", b"tmpfs", 0, None)]:
+    print(getattr(libc, name)(*arguments), errno.errorcode.get(ctypes.get_errno()))
+"""
+    assert make().run(program, "", 60).stdout == "-1 ENOSYS\n" * 5
+    fill = "for path in ('/tmp/a', '/dev/shm/b'): open(path, 'wb').write(bytes(3 << 19))"
+    assert "No space left" in make(scratch_mb=2).run(fill, "", 60).stderr
+
+
 @pytest.mark.parametrize(("backend", "reached"), [("bubblewrap", False), ("none", True)])
 def test_only_with_no_isolation_can_a_program_reach_a_server_or_files(make, backend, reached, tmp_path):
     sandbox = make(backend)
@@ -140,7 +179,7 @@ def test_processes_are_limited_and_end_with_the_program(make):
     program += "start_new_session=True)\n    print(n)"
     outcome = make(max_processes=5).run(program, "", 60)
     assert "BlockingIOError" in outcome.stderr
-    assert len(outcome.stdout.split()) in (3, 4)  # In a user namespace, bwrap's first process counts too.
+    assert len(outcome.stdout.split()) == 4
     assert eventually(lambda: not holders_of(word))
 
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from nemo_rl.environments.sandboxes import seccomp
 from nemo_rl.environments.sandboxes.interface import MB, Outcome, Sandbox, SandboxError
 
 _PYTHON = os.path.realpath(sys.executable)
@@ -31,6 +32,11 @@ _ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",
 }
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
+_DEVICES = ("null", "zero", "full", "random", "urandom")
+_LINKS = {"fd": "/proc/self/fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2", "shm": "/tmp"}
+"""The links in `/dev`. `multiprocessing` keeps its locks in `shm`, which thus shares the scratch folder's limit."""
+_CPUS = "0-1\n"
+"""The processors that a program is told of, so that a pool with a worker for each fits `max_processes` anywhere."""
 _STDERR_BYTES = 2000
 
 
@@ -74,27 +80,33 @@ class Bubblewrap(_Local):
     def run(self, program: str, stdin: str, seconds: float) -> Outcome:
         if not (bwrap := shutil.which("bwrap")):
             raise SandboxError("there is no `bwrap` on PATH")
-        with _file(program) as source, _file() as status:
+        denied, is_root = seccomp.program(), _is_machines_root()
+        with _file(program) as source, _file(_CPUS) as cpus, _file(denied or b"") as rules, _file() as status:
             command = [bwrap, "--die-with-parent", "--new-session", "--json-status-fd", str(status.fileno())]
             command += ["--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
-            command += [*self._mounts(source.fileno()), *_as_ordinary_user()]
-            command += [*self._limits(seconds), f"--nproc={self.config.max_processes}", _PYTHON, "/main.py"]
-            outcome, late = self._execute(command, stdin, seconds, "/tmp", [source, status])
+            command += ["--seccomp", str(rules.fileno())] if denied else []
+            command += [*self._mounts(source.fileno(), cpus.fileno()), *_as_ordinary_user(is_root)]
+            processes = self.config.max_processes + (not is_root)  # In a user namespace, bwrap's own one counts.
+            command += [*self._limits(seconds), f"--nproc={processes}", _PYTHON, "/main.py"]
+            outcome, late = self._execute(command, stdin, seconds, "/tmp", [source, cpus, rules, status])
             status.seek(0)
             # bwrap's own failure has status 1, like a program's, but it reports an exit code only for the program.
             if not late and b'"exit-code"' not in status.read():
                 raise SandboxError(outcome.stderr.strip() or "bwrap ended without running the program")
         return outcome
 
-    def _mounts(self, source: int) -> list[str]:
-        mounts = ["--proc", "/proc", "--dev", "/dev", "--file", str(source), "/main.py"]
+    def _mounts(self, source: int, cpus: int) -> list[str]:
+        mounts = ["--proc", "/proc", "--file", str(source), "/main.py", "--dir", "/dev"]
+        mounts += [word for name in _DEVICES for word in ("--dev-bind", f"/dev/{name}", f"/dev/{name}")]
+        mounts += [word for name, target in _LINKS.items() for word in ("--symlink", target, f"/dev/{name}")]
+        mounts += ["--dir", "/sys/devices/system/cpu", "--file", str(cpus), "/sys/devices/system/cpu/online"]
         mounts += ["--perms", "1777", "--size", str(self.config.scratch_mb * MB), "--tmpfs", "/tmp"]
         base = Path(sys.base_prefix).resolve()
         for path in dict.fromkeys(map(str, (*_SYSTEM, base / "lib", base / sys.platlibdir, _PYTHON, _PACKAGES))):
             if path in _SYSTEM or not path.startswith("/usr/"):
                 # Without `--dir`, bwrap 0.8 makes the empty folders above a mount readable by their owner alone.
                 mounts += ["--dir", os.path.dirname(path), "--ro-bind-try", path, path]
-        return [*mounts, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+        return [*mounts, "--remount-ro", "/", "--chdir", "/tmp"]
 
 
 class Unisolated(_Local):
@@ -107,13 +119,17 @@ class Unisolated(_Local):
             return self._execute(command, stdin, seconds, folder)[0]
 
 
-def _as_ordinary_user() -> list[str]:
+def _is_machines_root() -> bool:
+    return os.getuid() == 0 and Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+
+
+def _as_ordinary_user(is_root: bool) -> list[str]:
     """Return the last of bwrap's options and the start of its command, which together drop privileges.
 
     The kernel exempts the machine's root from the limit on processes, even in a user namespace. So root's programs run
     under an unused user id, and each has its own, since processes are counted by user.
     """
-    if os.getuid() != 0 or Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]:
+    if not is_root:
         return ["--unshare-user", "--cap-drop", "ALL", "--"]
     user = 2**30 + secrets.randbelow(2**29)
     capabilities = ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
@@ -141,10 +157,10 @@ def _wait(process: subprocess.Popen[bytes], seconds: float) -> bool:
 
 
 @contextlib.contextmanager
-def _file(text: str = "") -> Iterator[IO[bytes]]:
+def _file(content: str | bytes = "") -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as file:
         os.fchmod(file.fileno(), 0o666)  # It has no name. A program under another id may open it as /dev/stdin.
-        file.write(text.encode(errors="replace"))
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
         file.seek(0)
         yield file
 
