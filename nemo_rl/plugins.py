@@ -34,7 +34,13 @@ def cannot_load(target: str) -> str | None:
     if not source or (source.startswith(".") and not source.endswith(".py")) or attribute in ("", "py"):
         return "it names no object; write `file.py:name` or `package.module.name`"
     if not source.endswith(".py"):
-        found = importlib.util.find_spec(package := source.partition(".")[0])
+        package = source.partition(".")[0]
+        if package == "__main__" or (package in sys.modules and sys.modules[package].__spec__ is None):
+            return (
+                f"it runs in a process of its own, which cannot import this one's `{package}`; "
+                f"move `{attribute}` to a file, and write `file.py:{attribute}`"
+            )
+        found = importlib.util.find_spec(package)
         return None if found else f"there is no module {package}; for a file, write `file.py:name`"
     try:
         code = Path(source).read_bytes()
@@ -43,6 +49,12 @@ def cannot_load(target: str) -> str | None:
         return f"cannot read {Path(source).absolute()}: {error.strerror}"
     except SyntaxError as error:
         return f"{source}:{error.lineno} is not valid Python: {error.msg}"
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    if Path(source).resolve() == Path(script).resolve() and b"__main__" not in code:
+        return (
+            f"importing {source} would run the whole script again; "
+            f'move `{attribute}` to another file, or the script\'s work under `if __name__ == "__main__":`'
+        )
     if attribute.encode() not in code and b"import *" not in code:
         return f"{source} defines no `{attribute}`"
     return None

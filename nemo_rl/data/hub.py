@@ -30,6 +30,13 @@ def why_unreachable(name: str, repo_type: str, key: str) -> str | None:
     return None
 
 
+def needs_remote_code(error: BaseException) -> str | None:
+    """Reword transformers' advice to pass `trust_remote_code`, which no key does. Return None for any other error."""
+    if "trust_remote_code" not in str(error):
+        return None
+    return "it needs code from its own repository, which is never run; use one that transformers itself implements"
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, short enough to quote in a message."""
-    return str(error).strip().partition("\n")[0][:200]
+    return needs_remote_code(error) or str(error).strip().partition("\n")[0][:200]

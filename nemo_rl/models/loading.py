@@ -20,6 +20,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.hub import needs_remote_code
 from nemo_rl.errors import UserError
 from nemo_rl.models import quantization
 from nemo_rl.models.download import download, lacks_safetensors
@@ -69,7 +70,7 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     except UserError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:300]
+        reason = needs_remote_code(error) or " ".join(str(error).split())[:300]
         raise UserError(f"{key}={name}: transformers refuses its config: {reason}") from error
     quantization.forget(config)
     config.name_or_path = str(folder.absolute())
@@ -115,7 +116,7 @@ def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head:
         config.num_labels, auto_class = 1, AutoModelForSequenceClassification
     elif takes_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         auto_class, attentions = AutoModelForImageTextToText, {"text_config": attention}
-    model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attentions)
+    model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attentions, trust_remote_code=False)
     use_fused_layers(model)
     if takes_images(config):
         hook_images(model)

@@ -3,6 +3,7 @@ import pytest
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat.tokenizer import load_tokenizer
 from nemo_rl.errors import UserError
+from nemo_rl.models.loading import load_config
 
 MESSAGES = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
 CUSTOM = "{% for m in messages %}({{ m.content }}){% endfor %}"
@@ -52,3 +53,12 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path, write, config):
         write(config, "config.json")
     with pytest.raises(UserError, match=r"policy\.model_name=.*tokenizer"):
         load_tokenizer(PolicyConfig(model_name=str(tmp_path)))
+
+
+def test_a_model_with_code_of_its_own_is_refused_without_advice_that_no_key_follows(tmp_path, write):
+    write('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}', "config.json")
+    write('{"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": ["mine.Mine", null]}}', "tokenizer_config.json")
+    for load in (load_config, load_tokenizer):
+        with pytest.raises(UserError, match="needs code from its own repository, which is never run") as caught:
+            load(PolicyConfig(model_name=str(tmp_path)))
+        assert "trust_remote_code" not in str(caught.value)

@@ -1,6 +1,8 @@
 import re
 import subprocess
+import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -78,3 +80,14 @@ def test_all_problems_are_found_without_running_anything(python_file, tmp_path, 
     for found, (_, expected) in zip(problems(configs, set(cases)), cases.values(), strict=True):
         assert re.search(expected, found)
     assert problems({"mine": EnvConfig(reward_function="mine.py:reward")}, {"mine", "math", "arithmetic"}) == []
+
+
+def test_a_reward_in_the_running_script_is_told_where_to_go(python_file, monkeypatch):
+    script = types.ModuleType("__main__")
+    script.__file__ = str(python_file("def reward(): ...\nprint('training')"))
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    for name in ("__main__.reward", "__main__:reward", f"{script.__file__}:reward"):
+        [problem] = problems({"mine": EnvConfig(reward_function=name)}, {"mine"})
+        assert "move `reward` to a" in problem
+    python_file("def reward(): ...\nif __name__ == '__main__': print('training')")
+    assert problems({"mine": EnvConfig(reward_function=f"{script.__file__}:reward")}, {"mine"}) == []
