@@ -3,6 +3,7 @@
 env:
   brevity:
     reward_function: examples/rewards/brevity.py:right_and_brief
+    reward_input: messages
 data:
   default:
     env_name: brevity

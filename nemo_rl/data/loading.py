@@ -1,18 +1,15 @@
 """Builds the training and validation sets of a recipe."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 
-import numpy as np
-
-from nemo_rl.config.schema.data import DataConfig, DatasetConfig
+from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data import notices
+from nemo_rl.data import held_out, notices
 from nemo_rl.data.chat.tokenizer import Tokenizer
 from nemo_rl.data.dataset import Dataset, DatasetPart
 from nemo_rl.data.encoding import Encoder
@@ -36,6 +33,11 @@ class Splits:
     env_names: set[str]
     unanswered: Unanswered
 
+    @property
+    def sources(self) -> list[Source]:
+        datasets = self.train, *self.validation.values()
+        return list(dict.fromkeys(part.source for dataset in datasets for part in dataset.parts))
+
 
 class DataErrors(UserError):
     """The errors of several datasets, raised together."""
@@ -57,10 +59,12 @@ def load_data(
     seed: int,
     only_last_turn: bool = False,
     own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
+    split_by_prompt: bool = True,
 ) -> Splits:
     """Open and check every dataset under `data`, and raise the problems of all of them together.
 
-    `seed` chooses the rows that are held out for validation. `own_rewards` is as in `Source`.
+    `seed` chooses the rows that are held out for validation, and `split_by_prompt` keeps a prompt's rows together.
+    `own_rewards` is as in `Source`.
     """
     if not data.datasets("train"):
         raise UserError("data.train is an empty list; give at least one dataset")
@@ -71,16 +75,20 @@ def load_data(
     errors: dict[str, UserError] = {}
     envs: dict[str, str] = {}
     open_source = partial(Source, kind=kind, own_rewards=own_rewards, images=policy.is_vlm)
+    validates = bool(data.datasets("validation")) or any(
+        c.split_validation_size for c in data.datasets("train").values()
+    )
     for key, config in data.datasets("train").items():
         envs[key] = config.env_name or "math"
         with _collected(errors):
             source = open_source(config, key)
             envs[key] = source.env_name
-            source.check()
-            kept, held_out = _split(len(source), config, key, seed if config.seed is None else config.seed)
+            source.check(hash_prompts=validates, every_row=split_by_prompt and bool(config.split_validation_size))
+            own_seed = seed if config.seed is None else config.seed
+            kept, held = held_out.split(source, config, own_seed, by_prompt=split_by_prompt)
             train.append(DatasetPart(source, kept, config.repeat))
-            if len(held_out):
-                validation.setdefault(config.name, []).append(DatasetPart(source, held_out))
+            if len(held):
+                validation.setdefault(config.name, []).append(DatasetPart(source, held))
     env, *other_envs = set(envs.values())
     for key, config in data.datasets("validation").items():
         with _collected(errors):
@@ -92,8 +100,10 @@ def load_data(
                     f"{key} and {shared[0]} both read {source.label}, so validation scores rows that are trained on; "
                     f"give it other data, or hold rows out with {shared[0]}.split_validation_size"
                 )
-            source.check()
+            source.check(hash_prompts=True)
             validation.setdefault(config.name, []).append(DatasetPart(source, range(len(source)), config.repeat))
+    for notice in held_out.overlaps(train, [part for parts in validation.values() for part in parts]):
+        logger.warning(notice)
 
     encoder = Encoder(data, policy, tokenizer, kind, only_last_turn)
 
@@ -124,20 +134,3 @@ def _collected(errors: dict[str, UserError]) -> Iterator[None]:
         yield
     except UserError as error:
         errors.setdefault(str(error), error)
-
-
-def _split(size: int, config: DatasetConfig, key: str, seed: int) -> tuple[range | np.ndarray, range | np.ndarray]:
-    """Return the indices of the training rows, in file order, and of the held-out rows.
-
-    The held-out rows are in random order, so that any prefix of them is a fair sample.
-    """
-    wanted = config.split_validation_size
-    if not wanted:
-        return range(size), range(0)
-    count = int(wanted) if wanted >= 1 else math.ceil(round(wanted * size, 6))
-    if count >= size:
-        raise UserError(
-            f"{key}.split_validation_size={wanted:g} leaves none of the {size:,} rows to train on; lower it"
-        )
-    held_out = np.random.default_rng(seed % 2**64).choice(size, count, replace=False)
-    return np.delete(np.arange(size, dtype=np.uint32), held_out), held_out

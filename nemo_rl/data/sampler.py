@@ -16,10 +16,20 @@ class BatchSampler:
     """Draws batches of `batch_size` examples, replacing each dropped row by the next one.
 
     Rows at the end of an epoch that do not fill a batch are skipped, as with `drop_last`. `max_epochs=-1` sets no
-    limit.
+    limit. `split_by_prompt` is the argument of `load_data`, which the state records for a resumed run.
     """
 
-    def __init__(self, dataset: Dataset, batch_size: int, *, shuffle: bool, seed: int, max_epochs: int) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool,
+        seed: int,
+        max_epochs: int,
+        split_by_prompt: bool = False,
+    ) -> None:
+        self._split = {"split_by_prompt": 1} if split_by_prompt else {}
         self._dataset, self._batch_size = dataset, batch_size
         self._shuffle, self._seed, self._max_epochs = shuffle, seed, max_epochs
         if len(dataset) < batch_size:
@@ -58,7 +68,7 @@ class BatchSampler:
         return counts
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "position": self._position, "rows": len(self._dataset)}
+        return {"epoch": self.epoch, "position": self._position, "rows": len(self._dataset), **self._split}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.epoch, self._position = state["epoch"], state["position"]

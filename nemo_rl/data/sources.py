@@ -9,11 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
+import numpy as np
+
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import notices
 from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.formats.columns import ParsedRow
-from nemo_rl.data.formats.images import place_images
+from nemo_rl.data.formats.images import TAG, place_images
+from nemo_rl.data.formats.messages import IMAGE
 from nemo_rl.data.formats.named import recognise_set
 from nemo_rl.data.formats.prompt_files import PromptFiles
 from nemo_rl.data.formats.recognition import Columns, recognise
@@ -29,6 +32,9 @@ CHECKED_ROWS = 2_000_000
 """The most rows of one dataset that are checked before training starts."""
 ROWS_FOR_COLUMNS = 100
 _SET_IS_VLM = "set policy.is_vlm=true (for `eval`, generation.is_vlm=true)"
+CHECKED_ANSWERS, LONGEST_CHECKED_ANSWER = 20_000, 200
+UNREAD = 0
+"""The entry of `Source.prompts` for a row that was not checked."""
 
 
 class Table:
@@ -153,6 +159,12 @@ class Source:
         self.env_name = config.env_name or (named.env_name if named else default_env)
         self.unanswered: str | None = None
         """The `file:line` of the first prompt that has no answer. `check` sets it."""
+        self.answers: dict[str, int] = {}
+        """Different short reference answers, each with the index of its first row. `check` fills it."""
+        self.text_prompts = False
+        """Whether a row gives its prompt as a string, and not as messages. `check` sets it."""
+        self.prompts = np.empty(0, np.int64)
+        """A hash of each row's prompt, if `check` was asked for them. It is only good within this process."""
         own, built_in = self.env_name in own_rewards, own_rewards.get(self.env_name, [self.env_name])
         for table in self._tables:
             table.layout = replace(table.layout, optional_answer=own or self.env_name in READERS)
@@ -189,25 +201,48 @@ class Source:
             columns["ground_truth"] = sample.ground_truth if own is None or is_turns else own
         return sample, columns
 
-    def check(self) -> None:
-        """Read every row once, so that a malformed one stops the run now rather than hours in."""
-        step = -(-len(self) // CHECKED_ROWS)
+    def check(self, *, hash_prompts: bool = False, every_row: bool = False) -> None:
+        """Read the rows once, so that a malformed one stops the run now rather than hours in.
+
+        Of a very large dataset only some are read, unless `every_row` is true.
+        """
+        step = 1 if every_row else -(-len(self) // CHECKED_ROWS)
+        self.prompts = np.full(len(self) if hash_prompts else 0, UNREAD, np.int64)
         if step > 1:
             logger.warning(f"{self.label} has {len(self):,} rows: one in {step} is checked now, the rest when used")
         no_images = self._takes_images
         for table, start in zip(self._tables, self._starts, strict=False):
             for index in range(0, min(len(table.rows), len(self) - start), step):
                 try:
-                    sample, _ = table.read(index, whole=False)
+                    sample, row = table.read(index, whole=False)
                 except Unusable:
+                    self.prompts[start + index : start + index + 1] = hash((id(self), start + index))  # like no other
                     continue
+                if hash_prompts:
+                    self.prompts[start + index] = _prompt_hash(sample)
+                if self._kind == "prompt":
+                    self._note(sample, row.get(table.layout.prompt or ""), start + index)
                 no_images = no_images and not any("images" in turn for turn in sample.messages)
-                if sample.ground_truth is None and self._kind == "prompt" and not self.unanswered:
-                    self.unanswered = table.rows.source(index)
         if no_images:
             columns = ", ".join(f"`{name}`" for name in self._tables[0].rows[0])
             logger.warning(f"{self.label} has no images; if one of {columns} holds them, set {self.key}.image_key")
 
+    def _note(self, sample: ParsedRow, prompt: object, index: int) -> None:
+        """Record what the rewards need to know of a row. `prompt` is the cell of its prompt."""
+        if (answer := sample.ground_truth) is None:
+            self.unanswered = self.unanswered or self.where(index)
+        elif len(answer) <= LONGEST_CHECKED_ANSWER and len(self.answers) < CHECKED_ANSWERS:
+            self.answers.setdefault(answer.strip(), index)
+        if not self.text_prompts and isinstance(prompt, str):  # In a CSV file, it may spell out messages.
+            self.text_prompts = prompt.replace(TAG, IMAGE) in sample.context[-1]["content"]
+
     def _locate(self, index: int) -> tuple[Table, int]:
         number = bisect.bisect_right(self._starts, index) - 1
         return self._tables[number], index - self._starts[number]
+
+
+def _prompt_hash(sample: ParsedRow) -> int:
+    """Hash the messages before a row's last reply, with their images, leaving aside differences of spacing."""
+    turns = sample.context + (sample.replies[0] if sample.replies else [])
+    end = max((number for number, turn in enumerate(turns, 1) if turn["role"] != "assistant"), default=len(turns))
+    return hash(tuple((turn["role"], *turn["content"].split(), *turn.get("images", ())) for turn in turns[:end]))

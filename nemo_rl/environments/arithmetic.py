@@ -4,10 +4,10 @@ import re
 from decimal import Decimal
 
 from nemo_rl.environments.interface import Episode, Scorer
-from nemo_rl.errors import UserError
+from nemo_rl.environments.numerals import number, plain_numerals
 
 # The minus of `12-5` is not a sign, and a comma belongs to a number only between groups of three digits.
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 class ArithmeticScorer(Scorer):
@@ -17,17 +17,18 @@ class ArithmeticScorer(Scorer):
         return [float(_is_right(episode)) for episode in episodes]
 
 
-def _is_right(episode: Episode) -> bool:
-    reference = episode.ground_truth()
-    if not _NUMBER.fullmatch(reference):
-        raise UserError(
-            f"{episode.source}: the `arithmetic` environment needs a plain number as the reference answer, "
-            f"and this row has {reference!r:.80}; for other answers set `env_name: math`"
+def reference(answer: str) -> Decimal:
+    """Return the value of a reference answer. Raises `ValueError` if it is no number."""
+    if (value := number(answer)) is None:
+        raise ValueError(
+            "the `arithmetic` environment needs a plain number as the reference answer, "
+            f"and this row has {answer!r:.80}; for other answers set `env_name: math`"
         )
-    numbers = _NUMBER.findall(episode.reply)
+    return value
+
+
+def _is_right(episode: Episode) -> bool:
+    expected = episode.reference(reference)
+    numbers = _NUMBER.findall(plain_numerals(episode.answer))
     # A reply that was cut off has given no answer, whatever number it happened to reach.
-    return episode.finish_reason == "stop" and bool(numbers) and _value(numbers[-1]) == _value(reference)
-
-
-def _value(number: str) -> Decimal:
-    return Decimal(number.replace(",", "").replace("−", "-"))
+    return episode.finish_reason == "stop" and bool(numbers) and Decimal(numbers[-1].replace(",", "")) == expected

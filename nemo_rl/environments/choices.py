@@ -4,7 +4,6 @@ import re
 import unicodedata
 
 from nemo_rl.environments.interface import Episode, Scorer
-from nemo_rl.errors import UserError
 
 _MARKUP = re.compile(r"\\(?:boxed|text(?:bf)?|math(?:rm|bf))|\\?[*${}()\[\]]")
 # "Answer" in the languages of MMMLU. A word also matches as the end of a longer one, as 답 does in 정답.
@@ -25,19 +24,20 @@ class ChoiceScorer(Scorer):
         self._pattern = _MULTILINGUAL if multilingual else _ENGLISH
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        return [float(self._choice(episode.reply) == _reference(episode)) for episode in episodes]
+        return [float(self._choice(episode.answer) == episode.reference(reference)) for episode in episodes]
 
     def _choice(self, reply: str) -> str | None:
         found = self._pattern.search(_plain(reply))
         return _LETTERS.get(found[1], found[1]) if found else None
 
 
-def _reference(episode: Episode) -> str:
-    letter = _plain(episode.ground_truth()).strip(" .").upper()
+def reference(answer: str) -> str:
+    """Return the letter of a reference answer. Raises `ValueError` if it is no letter."""
+    letter = _plain(answer).strip(" .").upper()
     if not re.fullmatch("[A-Z]", letter):
-        raise UserError(
-            f"{episode.source}: a multiple-choice verifier needs a letter as the reference answer, and this row has "
-            f"{episode.ground_truth()!r:.80}; set `output_key` to a column of letters"
+        raise ValueError(
+            "a multiple-choice verifier needs a letter as the reference answer, and this row has "
+            f"{answer!r:.80}; set `output_key` to a column of letters"
         )
     return letter
 

@@ -8,7 +8,8 @@ from nemo_rl.environments.interface import Episode, Reward, Scorer
 class CombinedScorer(Scorer):
     """The weighted mean of several scorers. Weights are divided by their sum, as in NeMo-RL.
 
-    If a part fails, so does the total, unless that part has a weight of 0 and so is only logged.
+    If a part fails, so does the total, unless that part has a weight of 0 and so is only logged. A part that gives NaN
+    has skipped the episode and adds nothing, but the total fails if all parts skip.
     """
 
     def __init__(self, parts: dict[str, Scorer], weights: dict[str, float]) -> None:
@@ -25,4 +26,7 @@ class CombinedScorer(Scorer):
 
     def _total(self, parts: dict[str, float | None]) -> float | None:
         terms = [weight * value for name, weight in self._weights.items() if (value := parts[name]) is not None]
-        return math.fsum(terms) / math.fsum(self._weights.values()) if len(terms) == len(self._weights) else None
+        given = [term for term in terms if not math.isnan(term)]
+        if len(terms) < len(self._weights) or not given:
+            return None
+        return math.fsum(given) / math.fsum(self._weights.values())

@@ -18,7 +18,7 @@ class CountdownScorer(Scorer):
     """Checks the expression in a reply's `<answer>` tags, which is parsed and never executed."""
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        return [float(_solves(tagged(episode.reply) or "", *episode.read(countdown_puzzle))) for episode in episodes]
+        return [float(_solves(tagged(episode.answer) or "", *episode.read(countdown_puzzle))) for episode in episodes]
 
 
 def _solves(answer: str, numbers: list[int], target: int) -> bool:

@@ -8,6 +8,7 @@ import re
 
 from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.environments.maths import final_answer
+from nemo_rl.environments.numerals import plain_numerals, with_decimal_point
 
 TAIL = 300
 """How many of a reply's last characters are searched."""
@@ -37,7 +38,7 @@ class DapoScorer(Scorer):
     """Gives 1 to a reply whose answer matches by DAPO's rule, and otherwise 0."""
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        return [float(_is_right(episode.reply, final_answer(episode.ground_truth()))) for episode in episodes]
+        return [float(_is_right(episode.answer, final_answer(episode.ground_truth()))) for episode in episodes]
 
 
 def _is_right(reply: str, reference: str) -> bool:
@@ -46,7 +47,8 @@ def _is_right(reply: str, reference: str) -> bool:
 
 
 def _normalised(answer: str) -> str:
-    answer = answer.rpartition("=")[2]
+    answer = plain_numerals(answer.rpartition("=")[2])
     for pattern, replacement in _REWRITES:
         answer = re.sub(pattern, replacement, answer)
-    return answer.replace(",", "") if re.fullmatch(r"[\d,]+", answer) else answer
+    answer = with_decimal_point(answer) or answer
+    return answer.replace(",", "") if re.fullmatch(r"\d+(,\d{2})*(,\d{3})*,?", answer) else answer

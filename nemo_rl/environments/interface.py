@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.formats.answers import answer_text
 from nemo_rl.data.readers.rows import BadRow
+from nemo_rl.environments.thinking import without_thinking
 from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Episode:
         finish_reason: `length` if generation was cut off at a token limit, and otherwise `stop`.
         completion_ids: the sampled token ids.
         source: the row's `file:line`, for error messages.
+        prompt_end: the last tokens before the last reply, as text. A chat template may open the thinking there.
+        marked_reply: the last reply with the special tokens that mark its thinking, if it has any.
     """
 
     env_name: str
@@ -35,11 +38,18 @@ class Episode:
     finish_reason: Literal["stop", "length"]
     completion_ids: list[int]
     source: str
+    prompt_end: str = ""
+    marked_reply: str | None = None
 
     @property
     def reply(self) -> str:
         """The text of the assistant's last reply."""
         return self.messages[-1]["content"]
+
+    @property
+    def answer(self) -> str:
+        """The last reply without its thinking, which is what the built-in rewards grade."""
+        return without_thinking(self.marked_reply or self.reply, self.prompt_end)
 
     def ground_truth(self) -> str:
         """Return the reference answer as text. Raises `UserError` if the row has none."""
@@ -50,6 +60,13 @@ class Episode:
                 f"and this row has {value!r:.80}; fill it in, or set `output_key` to the column that holds it"
             )
         return text.strip()
+
+    def reference[T](self, parse: Callable[[str], T]) -> T:
+        """Parse the reference answer. A `ValueError` from `parse` becomes a `UserError` with the row's location."""
+        try:
+            return parse(self.ground_truth())
+        except ValueError as error:
+            raise UserError(f"{self.source}: {error}") from error
 
     def read[T](self, reader: Callable[[dict[str, Any]], T]) -> T:
         """Parse the row with a reader from `data.formats.tasks`. A bad row raises a `UserError` with its location."""
@@ -72,7 +89,10 @@ class Scorer(ABC):
 
     @abstractmethod
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        """Return one finite reward for each episode, or None where it could not be scored."""
+        """Return one finite reward for each episode, or None where it could not be scored.
+
+        Under `skip_none`, one of `reward_functions` gives NaN for an episode that is not its own.
+        """
 
     def score_parts(self, episodes: list[Episode]) -> list[Reward]:
         """Like `score`, but with the parts that each reward is combined from."""

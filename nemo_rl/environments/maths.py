@@ -4,17 +4,18 @@ import functools
 import logging
 import re
 from collections.abc import Callable
-from decimal import Decimal
 
 from nemo_rl.config.schema.env import ScorerConfig
 from nemo_rl.data.formats.answers import braced
 from nemo_rl.environments.interface import Episode
+from nemo_rl.environments.numerals import plain_numerals, with_decimal_point
 from nemo_rl.environments.per_reply import PerReplyScorer
 from nemo_rl.environments.pool import ScorerPool
 from nemo_rl.errors import UserError
 
 _FINAL_NUMBER = re.compile(r"####[ \t]*(-?\$?[\d.][\d.,/]*)\s*\Z")
-_SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}")
+_ROOT = re.compile(r"√\s*(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-zπ]))")
+_SIGNS = {"π": "pi", "×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "±": "pm", "≤": "le", "≥": "ge", "∞": "infty"}
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
 _PRODUCT = re.compile(r"a?b?c?d?|m?n?|p?q?r?|x?y?z?")
 """Matches letters that are a product of the usual variables, such as `xy`, and not a word."""
@@ -30,24 +31,36 @@ class MathScorer(PerReplyScorer):
     def item(self, episode: Episode) -> tuple[str, str]:
         if not final_answer(episode.ground_truth()):
             raise UserError(f"{episode.source}: the reference answer's last `####` or box is empty; fill it in")
-        return episode.reply, episode.ground_truth()
+        return episode.answer, episode.ground_truth()
 
 
 def load_verifier() -> Callable[[tuple[str, str]], float]:
     """Return a function that scores a (reply, reference) pair. Only scorer processes call this and import sympy."""
     import math_verify
+    import sympy
 
+    from nemo_rl.environments import closeness
+
+    closeness.install()
     # math-verify's own time-outs would turn a slow answer into a wrong one. The pool's time-out applies instead.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
-    parse = functools.partial(math_verify.parse, parsing_timeout=0)
+
+    def parse(text: str, *, euler: bool = False) -> list:
+        text = plain_numerals(text, euler=euler)
+        text = re.sub(r"\\boxed\{.*|\$[^$\n]+\$", lambda formula: _latex(formula[0]), text)
+        return math_verify.parse(text, parsing_timeout=0)
 
     @functools.lru_cache(maxsize=256)
     def parse_reference(text: str) -> list | None:
         """Parse a reference. Returns None for words, which math-verify would read as products of their letters."""
         if "####" not in text and "\\boxed" not in text and _is_prose(text) and (found := parse(text)):
             return found
+        if _is_words(answer := final_answer(text)):
+            return None
+        # `1,5` is a list or a number.
+        readings = filter(None, dict.fromkeys((answer, answer.rstrip("."), with_decimal_point(answer))))
         # Outside a box, math-verify would read `2\sqrt{3}` as 2 and `1, 2, 3` as 3.
-        return None if _is_words(final_answer(text)) else parse(f"\\boxed{{{final_answer(text)}}}")
+        return [found for reading in readings for found in parse(f"\\boxed{{{reading}}}")]
 
     def verify(pair: tuple[str, str]) -> float:
         reply, reference = pair
@@ -56,9 +69,10 @@ def load_verifier() -> Callable[[tuple[str, str]], float]:
         if reply.strip() == final_answer(reference):  # math-verify finds no answer in a bare `x` or `B`.
             return 1.0
         # math-verify does not know GSM8K's marker, and would prefer a number that follows the word "answer".
-        if marked := _FINAL_NUMBER.search(reply):
+        if marked := _FINAL_NUMBER.search(plain_numerals(reply)):
             reply = marked[1]
-        return float(math_verify.verify(expected, parse(reply), timeout_seconds=None))
+        has_euler = any(isinstance(one, sympy.Basic) and one.has(sympy.E, sympy.exp) for one in expected)
+        return float(math_verify.verify(expected, parse(reply, euler=has_euler), timeout_seconds=None))
 
     verify(("\\boxed{x + \\frac{1}{2}}", "0.5 + x"))  # builds the parser's tables before any item's clock runs
     return verify
@@ -72,8 +86,14 @@ def final_answer(reference: str) -> str:
     if boxes := list(re.finditer(r"\\(?:boxed|fbox)\b\s*", reference)):
         rest = reference[boxes[-1].end() :]  # The argument is a group in braces, or else the rest of the formula.
         reference = rest.partition("$")[0] if (group := braced(rest)) is None else group
-    reference = " ".join(re.sub(r"(?<!\\)(\$|\\[][()])", "", reference).split())
-    return f"{Decimal(reference):f}" if _SCIENTIFIC.fullmatch(reference) else reference
+    return " ".join(re.sub(r"(?<!\\)(\$|\\[][()])", "", reference).split())
+
+
+def _latex(formula: str) -> str:
+    """Spell the signs of a formula that was typed in Unicode, and a mixed fraction such as `1 1/2`, as LaTeX does."""
+    formula = re.sub(r"(?<![\w.^])(\d++) (\d++)/(\d++)", r"\1\\frac{\2}{\3}", formula)
+    formula = _ROOT.sub(r"\\sqrt{\1\2\3}", formula)
+    return formula.translate({ord(sign): f"\\{name} " for sign, name in _SIGNS.items()} | {ord("°"): "^\\circ "})
 
 
 def _is_words(answer: str) -> bool:

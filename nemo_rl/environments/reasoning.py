@@ -34,7 +34,7 @@ class ReasoningScorer(PerReplyScorer):
         super().__init__(key, ScorerPool(key, _load, config.num_workers or 2, timeout, config.startup_timeout_seconds))
 
     def item(self, episode: Episode) -> _Item:
-        return tagged(episode.reply), *episode.read(reasoning_entry)
+        return tagged(episode.answer), *episode.read(reasoning_entry)
 
 
 def _load() -> Callable[[_Item], float]:

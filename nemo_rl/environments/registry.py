@@ -72,15 +72,16 @@ class Environments(contextlib.ExitStack):
     def _environment(self, name: str, config: EnvConfig) -> Scorer:
         if not config.reward_functions:
             return self._start(f"env.{name}", name, config)
-        scorers = {part.name: self._start(key, part.name, part) for key, part in _parts(f"env.{name}", config)}
+        parts = _parts(f"env.{name}", config)
+        scorers = {part.name: self._start(key, part.name, part, skip_none=config.skip_none) for key, part in parts}
         return CombinedScorer(scorers, {part.name: part.weight for part in config.reward_functions})
 
-    def _start(self, key: str, name: str, config: ScorerConfig) -> Scorer:
+    def _start(self, key: str, name: str, config: ScorerConfig, *, skip_none: bool = False) -> Scorer:
         if config.model_name:
             assert self._start_model, "a reward model needs workers; use `start_environments`"
             scorer = self._start_model(key, config)
         elif _is_users(config):
-            scorer = UserScorer(key, config)
+            scorer = UserScorer(key, config, skip_none=skip_none)
         else:
             scorer = BUILT_IN[name](key, config, **(config.kwargs if isinstance(config, RewardPart) else {}))
         return self.enter_context(contextlib.closing(scorer))
@@ -108,12 +109,16 @@ def _parts(key: str, config: EnvConfig) -> Iterator[tuple[str, RewardPart]]:
         yield f"{key}.reward_functions.{index}", part.model_copy(update=inherited)
 
 
+def scorers_of(name: str, configs: dict[str, EnvConfig]) -> Iterator[tuple[str, str | None, ScorerConfig]]:
+    """Yield the recipe key, the built-in reward's name or None, and the config of each scorer of an environment."""
+    config = configs.get(name, EnvConfig())
+    for key, scorer in list(_parts(f"env.{name}", config)) or [(f"env.{name}", config)]:
+        yield key, None if _is_users(scorer) else getattr(scorer, "name", name), scorer
+
+
 def reward_models(configs: dict[str, EnvConfig], names: set[str]) -> dict[str, ScorerConfig]:
     """Return the configs of the reward models that the environments in `names` use, by recipe key."""
-    scorers: dict[str, ScorerConfig] = {}
-    for name in sorted(names & configs.keys()):
-        scorers |= dict(_parts(f"env.{name}", configs[name])) or {f"env.{name}": configs[name]}
-    return {key: config for key, config in scorers.items() if config.model_name}
+    return {key: config for name in sorted(names) for key, _, config in scorers_of(name, configs) if config.model_name}
 
 
 def own_rewards(configs: dict[str, EnvConfig]) -> dict[str, list[str]]:
@@ -154,7 +159,7 @@ def problems(
 
 def _combination_problems(key: str, config: EnvConfig) -> Iterator[str]:
     for field in _given(config):
-        if field not in (*_INHERITED, "reward_functions"):
+        if field not in (*_INHERITED, "reward_functions", "skip_none"):
             yield f"{key}.{field} has no effect beside {key}.reward_functions; move it into the part that it is for"
     parts = dict(_parts(key, config))
     if (total := sum(part.weight for part in parts.values())) <= 1e-9:
@@ -180,6 +185,8 @@ def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]
         yield f"{key} has both {own[0]} and {own[1]}; keep one"
     if config.cfg and not config.class_path:
         yield f"{key}.cfg is for the constructor of a class_path, and there is none; remove it"
+    if isinstance(config, EnvConfig) and config.skip_none:
+        yield f"{key}.skip_none is for several reward_functions, and there are none; remove it"
     if config.reward_input != "messages" and not config.reward_function:
         yield f"{key}.reward_input is for a reward_function, and there is none; remove it"
     for field, target in (("reward_function", config.reward_function), ("class_path", config.class_path)):

@@ -3,6 +3,7 @@
 from nemo_rl.config.schema.env import ScorerConfig
 from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.environments.maths import MathScorer
+from nemo_rl.environments.numerals import number
 
 
 def tagged(reply: str, tag: str = "answer") -> str | None:
@@ -15,10 +16,16 @@ class FormatScorer(Scorer):
     """The `format` reward: 0.25 for reasoning in tags, plus 0.75 for an answer in tags."""
 
     def __init__(self, key: str, config: ScorerConfig, *, think_tag: str = "think", answer_tag: str = "answer") -> None:
-        self._shares = [(think_tag, 0.25), (answer_tag, 0.75)]
+        self._think, self._answer = think_tag, answer_tag
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        return [sum(share * (tagged(e.reply, tag) is not None) for tag, share in self._shares) for e in episodes]
+        return list(map(self._reward, episodes))
+
+    def _reward(self, episode: Episode) -> float:
+        opening, closing = f"<{self._think}>", f"</{self._think}>"
+        reply = opening * episode.prompt_end.rstrip().endswith(opening) + (episode.marked_reply or episode.reply)
+        answer = episode.answer.rpartition(closing)[2]
+        return 0.25 * (tagged(reply, self._think) is not None) + 0.75 * (tagged(answer, self._answer) is not None)
 
 
 class AlphanumericScorer(Scorer):
@@ -28,8 +35,8 @@ class AlphanumericScorer(Scorer):
         self._tag = answer_tag
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
-        pairs = [(tagged(episode.reply, self._tag), episode.ground_truth()) for episode in episodes]
-        return [float(answer is not None and _alphanumeric(answer) == _alphanumeric(truth)) for answer, truth in pairs]
+        pairs = [(tagged(episode.answer, self._tag), episode.ground_truth()) for episode in episodes]
+        return [float(answer is not None and _same(answer, truth)) for answer, truth in pairs]
 
 
 class ExpressionScorer(MathScorer):
@@ -40,9 +47,15 @@ class ExpressionScorer(MathScorer):
         self._tag = tag
 
     def item(self, episode: Episode) -> tuple[str, str]:
-        answer = tagged(episode.reply, self._tag) or ""
+        answer = tagged(episode.answer, self._tag) or ""
         boxed = answer if not answer or "\\boxed" in answer else f"\\boxed{{{answer.strip('$')}}}"
         return boxed, super().item(episode)[1]
+
+
+def _same(answer: str, truth: str) -> bool:
+    """Two numbers are compared by value, since `-1.5` has the digits of `15`."""
+    values = number(answer), number(truth)
+    return _alphanumeric(answer) == _alphanumeric(truth) if None in values else values[0] == values[1]
 
 
 def _alphanumeric(text: str) -> str:

@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 import pickle
+import re
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -31,13 +32,14 @@ class UserScorer(Scorer, Interactive):
     """The `Scorer` for a recipe's `reward_function` or `class_path`. Only a class can take several turns.
 
     If the user's code times out or crashes, the episodes of that call get no reward. When that goes on for too long, a
-    `UserError` ends the run.
+    `UserError` ends the run. With `skip_none`, a None or NaN that the code returns is no failure, and is given as NaN.
     """
 
-    def __init__(self, key: str, config: ScorerConfig) -> None:
+    def __init__(self, key: str, config: ScorerConfig, *, skip_none: bool = False) -> None:
         self._key, self._is_class = key, not config.reward_function
+        self._warn_of_none = isinstance(config, RewardPart) and bool(config.weight) and not skip_none
         self._failed_batches, self._failed_steps = ConsecutiveFailures(), ConsecutiveFailures()
-        setup = functools.partial(_Environment if self._is_class else _RewardFunction, key, config)
+        setup = functools.partial(_Environment if self._is_class else _RewardFunction, key, config, skip_none)
         timeout = config.timeout_seconds or 600
         self._pool = ScorerPool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
         self._pool.start()
@@ -54,6 +56,13 @@ class UserScorer(Scorer, Interactive):
             if isinstance(result, ScoringFailure):
                 self._warn(len(part), result)
                 failure, result = result, [None] * len(part)
+            elif self._warn_of_none and None in result:
+                self._warn_of_none = False
+                logger.warning(
+                    "%s gave no number for a reply to %s, so that sample fails. If it returns None for rows that are "
+                    "not its own, as in TRL, set %s.skip_none=true",
+                    *(self._key, part[result.index(None)].source, self._key.rpartition(".reward_functions")[0]),
+                )
             rewards += result
         self.tally(rewards, failure)
         return rewards
@@ -82,6 +91,8 @@ class UserScorer(Scorer, Interactive):
 
     def _give_up_error(self, span: str, failure: ScoringFailure | None) -> UserError:
         why = "every reward was None, NaN or infinite; return a number, such as 0, for a reply that is only wrong"
+        if environment := self._key.rpartition(".reward_functions")[0]:
+            why += f", or set {environment}.skip_none=true to leave such rows to the other rewards"
         if failure:
             why = f"the scorer {failure.reason}; mend it, or if it is only slow, raise {self._key}.timeout_seconds"
         return UserError(f"{self._key} has scored nothing in {span} in a row: {why}")
@@ -97,20 +108,25 @@ class _Step(NamedTuple):
 class _UserCode:
     """Calls a user's code inside a scorer process, and turns its mistakes into `UserError`s that name the fix."""
 
-    def __init__(self, key: str, name: str) -> None:
-        self.label = f"{key}={name}"
+    def __init__(self, key: str, name: str, skip_none: bool) -> None:
+        self.label, self._none = f"{key}={name}", math.nan if skip_none else None
         self.target = plugins.load(name, key)
         self._runner = asyncio.Runner()  # one loop for all calls, since async clients are tied to their first loop
 
     def call(self, function: Callable[[], Any], fix: str) -> Any:
-        """Call `function`, and await or exhaust its result. `fix` is the advice to give if it raises."""
+        """Call `function`, and await or exhaust its result. `fix` is the advice if it raises and `hint` has none."""
         try:
             result = function()
             if inspect.iscoroutine(result):
                 result = self._runner.run(result)
             return list(result) if isinstance(result, Iterator) else result
         except (Exception, SystemExit) as error:
-            raise UserError(f"{self.label} raised {shortened(plugins.describe(error), 500)}; {fix}") from error
+            what = shortened(plugins.describe(error), 500)
+            raise UserError(f"{self.label} raised {what}; {self.hint(error) or fix}") from error
+
+    def hint(self, error: BaseException) -> str | None:
+        """Return advice that fits this particular error, if there is any."""
+        return None
 
     def as_list(self, values: Any, what: str, episodes: list[Episode]) -> list[Any]:
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -130,9 +146,11 @@ class _UserCode:
 
     def _reward(self, value: Any, episode: Episode) -> float | None:
         if value is None:
-            return None
+            return self._none
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            return float(value) if math.isfinite(value) else None  # unlike `float`, `isfinite` refuses text
+            if math.isnan(value):  # Unlike `float`, this refuses text.
+                return self._none
+            return float(value) if math.isfinite(value) else None
         raise UserError(
             f"{self.label} returned {reprlib.repr(value)} as the reward of a reply to {episode.source}; "
             "return a number, or None for what cannot be scored"
@@ -142,8 +160,8 @@ class _UserCode:
 class _RewardFunction(_UserCode):
     """Calls `fn(prompts, completions, **columns)` by keyword, as TRL does."""
 
-    def __init__(self, key: str, config: ScorerConfig) -> None:
-        super().__init__(f"{key}.reward_function", config.reward_function or "")
+    def __init__(self, key: str, config: ScorerConfig, skip_none: bool) -> None:
+        super().__init__(f"{key}.reward_function", config.reward_function or "", skip_none)
         if not callable(self.target) or inspect.isclass(self.target):
             raise UserError(f"{self.label} is not a function; name one, or name a class with {key}.class_path")
         self._key = key
@@ -156,11 +174,18 @@ class _RewardFunction(_UserCode):
             raise UserError(f"{self.label} does not take {key}.kwargs: {error}") from error
 
     def __call__(self, episodes: list[Episode]) -> list[float | None]:
-        fix = "return None for what cannot be scored"
-        if not self._as_text:
-            fix += f". Each completion is a list of one message; for strings, set {self._key}.reward_input=text"
         arguments = self._accepted(self._arguments(episodes) | self._kwargs)
+        fix = "return None for what cannot be scored"
         return self.rewards(self.call(lambda: self.target(**arguments), fix), episodes)
+
+    def hint(self, error: BaseException) -> str | None:
+        """Python's own message tells when a list was used as a string, or a string as a list of messages."""
+        said = str(error) if isinstance(error, TypeError | AttributeError) else ""
+        if self._as_text and re.search("string indices|'str' object has no attribute '(get|items)'", said):
+            return f"each completion is a string; for lists of messages, set {self._key}.reward_input=messages"
+        if not self._as_text and re.search(r"\b(list|dict)\b", said):
+            return f"each completion is a list of one message; for strings, set {self._key}.reward_input=text"
+        return None
 
     def _arguments(self, episodes: list[Episode]) -> dict[str, list[Any]]:
         names = dict.fromkeys(name for episode in episodes for name in episode.columns)
@@ -194,8 +219,8 @@ class _RewardFunction(_UserCode):
 class _Environment(_UserCode):
     """Calls the `step` method of a user's `EnvironmentInterface`."""
 
-    def __init__(self, key: str, config: ScorerConfig) -> None:
-        super().__init__(f"{key}.class_path", config.class_path or "")
+    def __init__(self, key: str, config: ScorerConfig, skip_none: bool) -> None:
+        super().__init__(f"{key}.class_path", config.class_path or "", skip_none)
         # NeMo-RL's environments are decorated with `ray.remote`. Here the scorer process takes the actor's place.
         cls = undecorated(self.target)
         if not inspect.isclass(cls) or not hasattr(cls, "step"):

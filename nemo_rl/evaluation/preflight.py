@@ -15,7 +15,7 @@ from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.loading import load_data
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.sources import Source
-from nemo_rl.environments import registry
+from nemo_rl.environments import references, registry
 from nemo_rl.evaluation.model import StoredModel, open_model
 from nemo_rl.evaluation.results import save_path_problems
 from nemo_rl.generation import registry as engines
@@ -56,6 +56,8 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     sources = [part.source for part in found.prompts.parts] if found.prompts else []
     unanswered = [(source.key, source.env_name, source.unanswered) for source in sources if source.unanswered]
     found.check_environments(recipe.env, {named} if named else set(), unanswered, device, on_megatron=False)
+    with found.attempt():
+        references.check(recipe.env, sources)
     return found
 
 

@@ -1,7 +1,10 @@
 """Checks a recipe, and loads its tokenizer and data, before any weights load. Runs and `nemo-rl check` start here."""
 
+import contextlib
 from functools import partial
+from pathlib import Path
 
+from nemo_rl.checkpoints.format import TrainingInfo
 from nemo_rl.checkpoints.store import require_writable
 from nemo_rl.cluster import devices, placement
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -19,7 +22,7 @@ from nemo_rl.data.check import missing_files
 from nemo_rl.data.distillation import with_teachers
 from nemo_rl.data.loading import load_data
 from nemo_rl.data.sampler import BatchSampler
-from nemo_rl.environments import registry
+from nemo_rl.environments import references, registry
 from nemo_rl.generation import registry as engines
 from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.generation.stopping import StopRule
@@ -75,11 +78,14 @@ def preflight(recipe: Recipe) -> Preflight:
         with found.attempt():
             last_turn = isinstance(recipe, SFTRecipe) and recipe.sft.only_unmask_final
             load = partial(load_data, seed=loop.seed, only_last_turn=last_turn, own_rewards=_need_no_answer(recipe))
-            found.data = load(recipe.data, policy, found.tokenizer, recipe.example_kind)
+            by_prompt = _splits_by_prompt(recipe)
+            found.data = load(recipe.data, policy, found.tokenizer, recipe.example_kind, split_by_prompt=by_prompt)
             if isinstance(recipe, CrossTokenizerRecipe) and None not in teachers:
                 found.data = with_teachers(found.data, recipe, found.tokenizer, teachers)
             size, shuffle, epochs = recipe.examples_per_step, recipe.data.shuffle, loop.max_num_epochs
-            found.sampler = BatchSampler(found.data.train, size, shuffle=shuffle, seed=loop.seed, max_epochs=epochs)
+            found.sampler = BatchSampler(
+                found.data.train, size, shuffle=shuffle, seed=loop.seed, max_epochs=epochs, split_by_prompt=by_prompt
+            )
     steps = total_steps(recipe, found.sampler.total_batches) if found.sampler else 1
     found.problems += optimizer.problems(policy, steps)
     if isinstance(recipe, PPORecipe):
@@ -111,6 +117,18 @@ def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> Non
         names, unanswered = set(), []
     names = names | recipe.other_environments
     found.check_environments(recipe.env, names, unanswered, device, on_megatron=policy.megatron_cfg.enabled)
+    if found.data and names:
+        with found.attempt():
+            references.check(recipe.env, found.data.sources, recipe.other_environments)
+
+
+def _splits_by_prompt(recipe: Recipe) -> bool:
+    """A run that version 0.1.0 started held rows out one by one, and keeps that split when it is resumed."""
+    config = recipe.checkpointing
+    for folder in Path(config.checkpoint_dir).expanduser().glob("step_*") if config.enabled else ():
+        with contextlib.suppress(OSError, ValueError, TypeError):  # The store reports a damaged checkpoint.
+            return "split_by_prompt" in TrainingInfo.read(folder).data
+    return True
 
 
 def _need_no_answer(recipe: Recipe) -> dict[str, list[str]]:

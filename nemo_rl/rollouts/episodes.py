@@ -22,6 +22,7 @@ from nemo_rl.data.chat.turn_separator import TurnSeparator
 from nemo_rl.data.examples import Prompt, Unusable
 from nemo_rl.environments.interface import Episode, Interactive, MessageLog, Reward, StepResult
 from nemo_rl.environments.registry import Environments
+from nemo_rl.environments.thinking import is_in_a_marker
 from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Completion, Generator, Request, Sampling
 from nemo_rl.rollouts.rollout import Rollout, SampledTokens, batch_of_samples, reward_columns
@@ -31,6 +32,8 @@ TRAINING, VALIDATION, EVALUATION, EXTRA = range(4)
 
 MAX_THREADS = 256
 """`generate` blocks, so a multi-turn episode needs a thread to go at its own pace. Beyond this many, they share."""
+_PROMPT_END = 32
+"""Enough of a prompt's last tokens to hold a marker that opens the reply's thinking."""
 
 
 def sample_seeds(seed: int, key: tuple[int, ...], samples: int) -> list[int]:
@@ -83,6 +86,10 @@ class EpisodeRunner:
     max_turns: int = 1
 
     def __post_init__(self) -> None:
+        added = self.tokenizer.added_tokens_decoder
+        special = {*self.tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
+        self._markers = {index for index in special & added.keys() if is_in_a_marker(added[index].content)}
+        self._unshown = special - self._markers
         if self.max_turns > 1:  # a single turn must work with a chat template that cannot write a second
             self._separator = TurnSeparator(self.tokenizer, self.policy.tokenizer.chat_template_kwargs)
 
@@ -160,7 +167,10 @@ class EpisodeRunner:
         messages = [*trajectory.messages, {"role": "assistant", "content": text}]
         sampled = reply.token_ids if len(replies) == 1 else [token for each in replies for token in each.token_ids]
         finish_reason = "length" if trajectory.out_of_room else reply.finish_reason
-        return Episode(prompt.env_name, messages, prompt.columns, finish_reason, sampled, prompt.source)
+        before, marked = str(self.tokenizer.decode(np.array(trajectory.context[-_PROMPT_END:], int))), None
+        if self._markers and not self._markers.isdisjoint(reply.token_ids):
+            marked = str(self.tokenizer.decode(np.array([t for t in reply.token_ids if t not in self._unshown], int)))
+        return Episode(prompt.env_name, messages, prompt.columns, finish_reason, sampled, prompt.source, before, marked)
 
     def _observe(self, trajectory: _Trajectory, episode: Episode, result: StepResult) -> bool:
         """Record the environment's answer to `episode`, and return whether the trajectory has another turn."""

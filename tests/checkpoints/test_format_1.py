@@ -5,11 +5,16 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from nemo_rl.checkpoints.format import TrainingInfo
 from nemo_rl.cli.main import main
+from nemo_rl.config.loading import SCHEMAS, load_recipe
+from nemo_rl.preflight.recipe import preflight
 from nemo_rl.reporting.folder import RunFolder
 from tests import tiny
 
@@ -51,3 +56,21 @@ def test_its_run_folder_is_read_and_reported_on(expected):
     assert f"step 2: {run.metrics['train/reward'][2]:.6g}" in page
     assert all(title in page for title in ("Validation, step 0", "Validation, step 2", "Training, step 2"))
     assert run.samples("train", 2)[0]["content"][0] in page
+
+
+def test_a_resumed_run_keeps_the_split_that_it_started_with(expected):
+    Path("train.jsonl").write_text("".join(Path("train.jsonl").read_text().splitlines(keepends=True)[:5]) * 4)
+
+    def held_out(*overrides):
+        loaded = load_recipe("recipe.yaml", ["data.train.split_validation_size=5", *overrides], SCHEMAS["grpo"])
+        found = preflight(loaded.recipe)
+        return found.data.validation["default"].parts[0].rows.tolist(), found.sampler.state_dict(), loaded.recipe
+
+    old, state, recipe = held_out()
+    assert old == np.random.default_rng(recipe.loop.seed).choice(20, 5, replace=False).tolist()
+    new, new_state, _ = held_out("checkpointing.checkpoint_dir=fresh")
+    assert len(new) == 8 and len({row % 5 for row in new}) == 2
+    for saved, rows in ((state, old), (new_state, new)):
+        folder = Path("checkpoints/step_2")
+        replace(TrainingInfo.read(folder), data=saved).write(folder)
+        assert held_out()[0] == rows

@@ -150,6 +150,11 @@ def test_a_dataset_in_which_no_image_is_found_is_announced(load, caplog):
     assert "has no images; if one of `input`, `output`, `img` holds them, set data.train.image_key" in caplog.text
 
 
+def test_rows_with_one_question_and_different_images_are_different_prompts(load):
+    rows = [PLAIN | {"image": image} for image in ("pictures/a.png", "pictures/b.jpg") * 3]
+    assert load(rows, split_validation_size=1).parts[0].rows.tolist() in ([0, 2, 4], [1, 3, 5])
+
+
 def test_text_cannot_pass_for_an_image(load):
     assert "holds the token for an image" in load([PLAIN, PLAIN | {"input": "<soft>", "image": URL}])[1].reason
 

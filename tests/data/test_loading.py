@@ -1,6 +1,8 @@
 import json
 import os
+import re
 
+import numpy as np
 import pytest
 
 from nemo_rl.config.schema.data import DataConfig
@@ -47,6 +49,46 @@ def test_held_out_rows_are_not_trained_on_and_follow_the_seed(load, write, size,
     assert sorted(answers(splits.train)) == sorted(2 * list(set(range(100)) - set(held_out)))
     assert answers(load(train | {"seed": 0}, "prompt", seed=5).validation["default"]) == held_out
     assert answers(load(train, "prompt", seed=5).validation["default"]) != held_out
+
+
+def test_rows_that_all_differ_are_drawn_one_by_one(load, write):
+    splits = load({"data_path": write(numbered(100)), "split_validation_size": 9}, "prompt", seed=3)
+    assert answers(splits.validation["default"]) == np.random.default_rng(3).choice(100, 9, replace=False).tolist()
+
+
+@pytest.mark.parametrize("kind", ["prompt", "conversation", "pair"])
+def test_the_rows_of_one_prompt_stay_on_one_side(load, write, caplog, kind):
+    rows = [{"id": n, "prompt": f"Q {n % 20}" + " " * (n % 3), "chosen": f"A{n}", "rejected": "B"} for n in range(200)]
+    splits = load({"data_path": write(rows), "split_validation_size": 0.125}, kind)
+    kept, held = (dataset.parts[0].rows.tolist() for dataset in (splits.train, splits.validation["default"]))
+    assert sorted(kept + held) == list(range(200))
+    assert len({n % 20 for n in held[:3]}) == 3 and not {n % 20 for n in held} & {n % 20 for n in kept}
+    assert "holds out 3 prompt(s) in 30 row(s)" in caplog.text and "trains on" not in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_prompt_that_fills_most_rows_is_trained_on(load, write, seed):
+    rows = numbered(1) * 90 + numbered(10, 1)
+    held_out = answers(
+        load({"data_path": write(rows), "split_validation_size": 5}, "prompt", seed=seed).validation["default"]
+    )
+    assert len(held_out) == 5 and 0 not in held_out
+
+
+def test_a_validation_prompt_that_is_trained_on_is_reported(load, write, caplog):
+    chats = [
+        {"messages": [{"role": "user", "content": f"Q{n}"}, {"role": "assistant", "content": "?"}]} for n in (9, 3, 4)
+    ]
+    load(numbered(3), validation={"data_path": write(chats, "v.jsonl")})
+    assert not caplog.text
+    load(numbered(5), validation={"data_path": write(chats, "v.jsonl")})
+    assert re.search(
+        r"2 of the 3 validation rows of data.validation .*v.jsonl:2 has that of \S*rows.jsonl:4", caplog.text
+    )
+    load([{"data_path": write(numbered(9)), "split_validation_size": 2}, {"data_path": write(numbered(9), "b.jsonl")}])
+    assert "2 of the 2 validation rows of data.train.0 have a prompt that data.train.1 trains on" in caplog.text
+    load({"data_path": write(numbered(1) * 9), "split_validation_size": 4})
+    assert "4 of the 4 validation rows of data.train have a prompt that data.train trains on" in caplog.text
 
 
 def test_holding_out_everything_is_refused(load, write):

@@ -50,7 +50,7 @@ def test_what_is_clear_gets_none(write, read, caplog, row, keys):
 def test_validation_is_compared_with_training(load, write, tmp_path, caplog):
     files = {"prompt_file": write("<{}>", "p.txt"), "system_prompt_file": write("S", "s.txt")}
     train = {"data_path": write([ROW])}
-    load(train, validation={"data_path": write([ROW], "v.txt")}, default=files)
+    load(train, validation={"data_path": write([{"input": "Another", "output": "A"}], "v.txt")}, default=files)
     assert caplog.messages == []
     load(train | files, validation={"data_path": str(tmp_path / "*.jsonl")})
     assert all(f"set data.default.{name}" in caplog.text for name in files)

@@ -7,8 +7,9 @@ import pytest
 
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.data.formats.tasks import InputsAndOutputs
 from nemo_rl.data.sources import Source
-from nemo_rl.environments.code.judge import solution_of
+from nemo_rl.environments.code.judge import cases, solution_of
 from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import UserError
 
@@ -47,10 +48,10 @@ def impatient(episode):
         ("Here: ```\r\nx = 1\r\n```\r\n```cpp\nint x;\n```", "x = 1\r\n"),
         ("1. Run\n   ```python\n   if x:\n       x = 1\n   ```", "if x:\n    x = 1\n"),
         ("```python\nx = 1```", "x = 1"),
-        ("<think>```python\nx = 0\n```\n</think>```python\nx = 1", ""),
+        ("So:\n```python\nx = 1", ""),
     ],
 )
-def test_the_solution_is_the_last_closed_block_after_the_reasoning(reply, solution):
+def test_the_solution_is_the_last_closed_block(reply, solution):
     assert solution_of(reply) == solution
 
 
@@ -165,3 +166,20 @@ def test_mbpp_solutions_pass_and_fail_once_their_values_are_spoilt(score, public
     for ending, expected in (("", 1), (spoil, 0)):
         rewards = score([(row["code"] + ending, row) for row in rows])
         assert [row["task_id"] for row, reward in zip(rows, rewards, strict=True) if reward != expected] == []
+
+
+@pytest.mark.parametrize(
+    ("expected", "right", "wrong"),
+    [
+        ("2e-08", "0.00000002", "3e-08"),
+        ("6.6e-34", "6.6000001e-34", "0.0"),
+        ("0.000001", "0.0000012", "0"),
+        ("0.000000", "1e-17", "0.000001"),
+        ("0.1234567890", "0.123457", "0.12346"),
+    ],
+)
+def test_a_small_expected_number_has_a_small_tolerance(expected, right, wrong):
+    [printed] = cases("", InputsAndOutputs([""], [expected], None))
+    [returned] = cases("", InputsAndOutputs([[]], [float(expected)], "f"))
+    assert [printed.accepts(text) for text in (right, wrong)] == [True, False]
+    assert [returned.accepts(f"\n#value {text}\n") for text in (right, wrong)] == [True, False]

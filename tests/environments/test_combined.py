@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from nemo_rl.config.schema.env import EnvConfig
@@ -27,6 +29,24 @@ def test_a_part_of_weight_0_may_fail_and_takes_its_environments_time_out(python_
     parts = [{"name": "arithmetic"}, {"name": "slow", "reward_function": slow, "weight": 0}]
     with Environments({"mine": EnvConfig(reward_functions=parts, timeout_seconds=0.1)}, {"mine"}) as environments:
         assert environments.score_parts([episode()]) == [(1, {"arithmetic": 1, "slow": None})]
+
+
+def test_a_part_may_leave_rows_to_the_others_as_in_trl(python_file, episode, caplog):
+    file = python_file("def first(a): return __import__('os')._exit(1) if 'die' in a else a\ndef second(b): return b")
+    parts = [
+        {"name": name, "reward_function": f"{file}:{name}", "weight": w} for name, w in (("first", 3), ("second", 1))
+    ]
+    rows = [(1, None), (None, 1), (math.nan, 2), (1, 1), (None, None), (math.inf, 1)]
+    episodes = [episode(a=a, b=b) for a, b in rows]
+    with Environments({"mine": EnvConfig(reward_functions=parts, skip_none=True)}, {"mine"}) as environments:
+        assert environments.score(episodes) == [3 / 4, 1 / 4, 2 / 4, 1, None, None]
+        assert [environments.score(episodes[:1]) for _ in range(4)] == [[3 / 4]] * 4
+        assert not caplog.text
+        assert environments.score([episode(a="die", b=1)]) == [None]
+    with Environments({"mine": EnvConfig(reward_functions=parts)}, {"mine"}) as environments:
+        assert environments.score(episodes) == environments.score(episodes) == [None, None, None, 1, None, None]
+    assert caplog.text.count("set env.mine.skip_none=true") == 2
+    assert "skip_none is for several" in problems({"math": EnvConfig(skip_none=True)}, {"math"})[0]
 
 
 def test_math_expr_reads_only_the_tagged_answer(episode):

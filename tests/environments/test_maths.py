@@ -59,6 +59,67 @@ def test_a_reference_is_read_as_people_write_it(score, reference, right, wrong):
     assert score([(right, reference), (wrong, reference)]) == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        ("2e-8", r"2\times10^{-8}", r"3\times10^{-8}"),
+        (6.6e-34, "6.6E-34", "0.0"),
+        ("0", "0.0", "6.6e-34"),
+        ("1e3", "1e3", "3e"),
+        ("1000", "1e+3", "1e-3"),
+        (r"6.02 \cdot 10^{23}", "6.02e23", "6.03e23"),
+        (r"\frac{1}{3000000}", "3.33333e-7", "3e-7"),
+        (r"\frac{1}{12}", "0.083333", "0.0833"),
+        ("1000000.5", r"\frac{2000001}{2}", "1000000.4"),
+        (r"\frac{\pi}{10^{20}}", r"\pi \cdot 10^{-20}", r"\frac{\sqrt{2}}{10^{20}}"),
+        ("2^{-70}", "4^{-35}", "2^{-71}"),
+        ("2^{100}", "4^{50}", "2^{100} + 1"),
+        ("(1e-9, 5)", "(10^{-9}, 5)", "(2e-9, 5)"),
+        ("x = 1e-20", "x = 10^{-20}", "x = 2e-20"),
+        ("2e-20 x", r"\frac{2x}{10^{20}}", "3e-20 x"),
+        (
+            r"\begin{pmatrix} 1e-9 \\ 1 \end{pmatrix}",
+            r"\begin{pmatrix} 10^{-9} \\ 1 \end{pmatrix}",
+            r"\begin{pmatrix} 0.0 \\ 1 \end{pmatrix}",
+        ),
+        (r"1/3 \times 10^2", r"\frac{100}{3}", r"\frac{1}{300}"),
+        ("2e - 1", "2e-1", "0.2"),
+        ("1,5", "1.5", "15"),
+        ("1,5", "5, 1", "5"),
+        ("1, 5", "1,5", "1.5"),
+        ("0,125", "0.125", "125"),
+        ("1.234,50 €", "1234.5", "1.234"),
+        ("1 000", "1000", "0"),
+        ("12000", r"12\,000", "12"),
+        ("1,00,000", "100000", "1"),
+        ("1 1/2", "1{,}5", "0.5"),
+        ("5.", "5", "0.5"),
+        ("e^{-50}", "1.92875e-22", "e^{-51}"),
+        ("€5", "5", "6"),
+        ("½", "0.5", "1"),
+        ("-2.75", "−2¾", "-1.5"),
+        ("3×10⁸", "300000000", "324"),
+        ("2√3", r"\sqrt{12}", "6"),
+        ("π/2", r"\frac{\pi}{2}", "2"),
+        ("４２", "42", "4"),
+    ],
+)
+def test_a_number_is_read_alike_on_both_sides_and_compared_at_its_own_scale(score, reference, right, wrong):
+    assert score([(rf"\boxed{{{reply}}}", reference) for reply in (reference, right, wrong)]) == [1, 1, 0]
+
+
+@pytest.mark.parametrize("spelling", ["3e-8", "3 x 10^-8", "3 × 10⁻⁸", r"3 \times 10^{-8}", "3*10**(-8)"])
+def test_a_power_of_ten_counts_outside_latex_too(score, spelling):
+    replies = f"The answer is {spelling} m.", f"It is small.\n#### {spelling}"
+    assert score([(reply, truth) for reply in replies for truth in ("0.00000003", "3")]) == [1, 0, 1, 0]
+
+
+def test_thinking_gives_no_answer(score):
+    replies = [r"<think>The final answer is $\boxed{5}$. I hope. No.</think> It is 7.", r"\boxed{5}?</think>7"]
+    assert score([(reply, truth) for reply in replies for truth in "75"]) == [1, 0, 1, 0]
+    assert score([(r"<think>I get \boxed{5}, but", "5"), (r"<think>\boxed{Rome}</think>Paris", "Paris")]) == [0, 1]
+
+
 def test_an_answer_that_lists_several_numbers_does_not_match_each(score):
     for reply in (r"\boxed{1, 2, 3}", "$1$, $2$ or $3$", r"\boxed{1}, \boxed{2}, \boxed{3}"):
         assert score([(reply, truth) for truth in "123"]) == [0, 0, 0]

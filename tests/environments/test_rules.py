@@ -31,6 +31,9 @@ def score(episode):
         (r"90^\circ", r"Answer: 90 \text{ degrees}", "Answer: 9"),
         (r"\frac12", r"Answer: \frac{1}{2}", "Answer: 0.5"),
         (r"2\sqrt{3}", r"Answer: 2 \sqrt3", r"Answer: \sqrt{12}"),
+        ("1e-05", "Answer: 1e-5", "Answer: 1e5"),
+        ("1,5", "Answer: 1.5", "Answer: 15"),
+        ("€1 000", "Answer: 1,000", "Answer: 1"),
         ("So 9 * 2 = 18.\n#### 18", "Answer: 18", "Answer:"),
     ],
 )
@@ -88,3 +91,5 @@ def test_tagged_rewards(score):
     replies = ["<think>a</think><answer> New-York </answer>", "<answer>York</answer>", "<think></think>", "newyork"]
     assert score("format", replies, {}) == [1, 0.75, 0.25, 0]
     assert score("exact_alnum", replies, {"ground_truth": "new york"}) == [1, 0, 0, 0]
+    numbers = [f"<answer>{text}</answer>" for text in ("3e-8", "0.00000003", "3e8", "-3e-8", "38")]
+    assert score("exact_alnum", numbers, {"ground_truth": "3e-8"}) == [1, 1, 0, 0, 0]

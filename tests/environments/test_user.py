@@ -142,6 +142,21 @@ def test_a_mistake_in_a_function_is_a_short_message(returning, code, message):
     assert len(str(caught.value)) < 1000
 
 
+@pytest.mark.parametrize(
+    ("code", "advised"),
+    [
+        ("[].strip()", True),
+        ("float([])", True),
+        ("(_ for _ in ()).throw(ConnectionError('list'))", False),
+        ("{}[1]", False),
+    ],
+)
+def test_strings_are_advised_only_if_a_list_was_used_as_one(returning, code, advised):
+    with pytest.raises(UserError) as caught:
+        returning(code)
+    assert ("reward_input=text" in str(caught.value)) == advised
+
+
 def test_a_missing_column_is_named_with_those_there_are(function, episode):
     with (
         function("def reward(completions, solution, **kwargs): ...") as environments,

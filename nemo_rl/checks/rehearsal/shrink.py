@@ -92,8 +92,8 @@ def _rollouts(recipe: RolloutRecipe, tree: Tree) -> None:
 
     # A random model earns nothing from a real task's reward, and so would have no gradient. Reward models stay.
     name = next(iter(recipe.data.datasets("train").values())).env_name or "rehearsal"
-    own = {"reward_function": f"{task.__name__}.letters"}
-    rewards = {other: {"reward_function": f"{task.__name__}.digits"} for other in recipe.other_environments}
+    own = {"reward_function": f"{task.__name__}.letters", "reward_input": "messages"}
+    rewards = {other: own | {"reward_function": f"{task.__name__}.digits"} for other in recipe.other_environments}
     rewards[name] = {"class_path": f"{task.__name__}.Again"} if cfg.max_rollout_turns > 1 else own
     given = tree.get("env", {})
     tree["env"] = {key: given[key] if lookup(given.get(key), "model_name") else new for key, new in rewards.items()}

@@ -45,7 +45,7 @@ class RowsConfig(Section):
     max_samples: PositiveInt | None = None
     """Use only this many rows, from the start."""
     split_validation_size: NonNegativeFloat = 0
-    """A share (under 1) or a number of rows to hold out for validation."""
+    """A share (under 1) or a number of rows to hold out for validation. Rows with one prompt stay together."""
     seed: int | None = None
     """Decides which rows are held out. By default, the algorithm's seed."""
     repeat: PositiveInt = 1

@@ -81,7 +81,8 @@ class ScorerConfig(RewardModelKeys):
     reward_function: str | None = None
     """`fn(prompts, completions, **columns) -> list[float | None]`, by dotted path or `file.py:name`."""
     reward_input: Literal["messages", "text"] = "messages"
-    """Whether `reward_function` gets each prompt and completion as a list of messages or as a string."""
+    """Whether `reward_function` gets each prompt and completion as a list of messages or as a string. Leaving
+    it out gets a warning if the data's prompts are strings."""
     class_path: str | None = None
     """An `EnvironmentInterface`, by dotted path or `file.py:name`."""
     cfg: dict[str, Any] = Field(default_factory=dict)
@@ -115,3 +116,5 @@ class RewardPart(ScorerConfig):
 class EnvConfig(ScorerConfig):
     reward_functions: list[RewardPart] | None = None
     """Several rewards, to combine by weight."""
+    skip_none: bool = False
+    """As in TRL, a `None` from one of `reward_functions` adds nothing to the reward. Otherwise it is a failure."""

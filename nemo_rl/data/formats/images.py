@@ -26,7 +26,7 @@ def place_images(sample: ParsedRow, cell: Any, folders: list[Path], *, whole: bo
     """Attach the image files to the messages of `sample`, in place, with an `IMAGE` marker in the text for each.
 
     `cell` is the row's image column, which supplies the images that the messages do not hold themselves. Relative paths
-    are looked up in `folders`. If `whole` is false, only each file's header is checked, and its bytes are left out.
+    are looked up in `folders`. If `whole` is false, only each file's header is checked, and its path stands for it.
     """
     listed = _listed(cell)
     for reply in sample.replies or [[]]:  # Each side of a pair is a conversation of its own.
@@ -86,7 +86,9 @@ def _read(image: Any, folders: list[Path], whole: bool) -> bytes:
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if not whole:
-                return b""
+                return (
+                    source.getvalue() if isinstance(source, io.BytesIO) else os.fsencode(os.path.abspath(source.name))
+                )
             ImageOps.exif_transpose(picture)  # decodes all of it
             source.seek(0)
             return source.read()

@@ -15,10 +15,10 @@ from nemo_rl.data.formats.tasks import Assertions, CodeTests
 from nemo_rl.environments.code import harness
 
 TOLERANCE = 1e-6
-"""The relative or absolute tolerance for an expected number that has a fractional part."""
+"""The relative tolerance for an expected number that has a fractional part, and the most absolute tolerance."""
 
 _HARNESS = inspect.getsource(harness)
-_DECIMAL = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
+_DECIMAL = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?|[-+]?\d+[eE]-\d+")
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,8 @@ class ProgramTest:
 def solution_of(reply: str) -> str:
     """Extract a reply's program: its last closed Python block, or else its last block with no language.
 
-    Reasoning before `</think>` is ignored. A reply with no fences is taken whole.
+    A reply with no fences is taken whole.
     """
-    reply = reply.rpartition("</think>")[2]
     blocks: dict[str, str] = {}
     opening = None
     for fence in re.finditer(r"(?m)```(?:[ \t]*([\w+#-]+))?[ \t\r]*$", reply):
@@ -165,7 +164,10 @@ def _same_word(word: str, expected: str) -> bool:
 
 
 def _close(value: float, expected: float) -> bool:
-    return math.isclose(value, expected, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+    """The absolute tolerance shrinks with a small number, unless that may have been rounded to six places."""
+    rounding = TOLERANCE / 2 if round(expected, 6) == expected else 0
+    absolute = min(TOLERANCE, max(rounding, abs(expected) / 1000))
+    return math.isclose(value, expected, rel_tol=TOLERANCE, abs_tol=absolute)
 
 
 def _text(value: Any) -> str:

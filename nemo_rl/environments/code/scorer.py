@@ -46,12 +46,12 @@ class CodeScorer(PerReplyScorer):
         pool.start()
 
     def item(self, episode: Episode) -> _Item:
-        return episode.reply, episode.read(code_tests)
+        return episode.answer, episode.read(code_tests)
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         rewards = super().score(episodes)
         # A reply with no program scores 0 without the sandbox, and says nothing of its health.
-        tried = [reward for reward, e in zip(rewards, episodes, strict=True) if solution_of(e.reply).strip()]
+        tried = [reward for reward, e in zip(rewards, episodes, strict=True) if solution_of(e.answer).strip()]
         if tried and self._failed_batches.add(all(reward is None for reward in tried)) >= MAX_FAILED_BATCHES:
             raise RunError(f"{self._key}: the sandbox has run nothing in {MAX_FAILED_BATCHES} batches in a row")
         return rewards

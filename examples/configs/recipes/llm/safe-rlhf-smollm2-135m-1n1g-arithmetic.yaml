@@ -8,6 +8,7 @@ grpo:
 env:
   cost:
     reward_function: examples/rewards/costs.py:writes_an_equals_sign
+    reward_input: messages
 
 logger:
   log_dir: logs/safe_rlhf
