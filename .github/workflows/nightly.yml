@@ -27,7 +27,7 @@ jobs:
         command:
           - nemo-rl suite cpu --only '*.rehearsal' --out results/suite
           - nemo-rl suite cpu --only '*.real' --out results/suite
-          - pytest -m nightly --junitxml results/suite/junit.xml
+          - --group bench pytest -m nightly --junitxml results/suite/junit.xml
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6

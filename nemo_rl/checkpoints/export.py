@@ -17,9 +17,10 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from nemo_rl import durable
 from nemo_rl.checkpoints.changes import model_digest
 from nemo_rl.checkpoints.format import MANIFEST, open_checkpoint
+from nemo_rl.checkpoints.generation_config import add_end_tokens
 from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.config.schema.recipe import RECIPES
-from nemo_rl.data.chat.tokenizer import processor_of
+from nemo_rl.data.chat.tokenizer import processor_of, read_tokenizer
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import files, lora, quantization
 from nemo_rl.models.loading import model_folder, skeleton
@@ -33,7 +34,9 @@ logger = logging.getLogger(__name__)
 BUCKET_BYTES = 1 << 30
 
 
-def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, base: Path) -> None:
+def write_companions(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, base: Path, template_kwargs: dict[str, Any] | None = None
+) -> None:
     """Save the tokenizer with its chat template, any image processor, and the generation config of `base`."""
     tokenizer.save_pretrained(folder)
     if processor := processor_of(tokenizer):
@@ -41,6 +44,7 @@ def write_companions(folder: Path, tokenizer: PreTrainedTokenizerBase, base: Pat
     copy_processor_files(base, folder)
     if (file := base / "generation_config.json").exists():
         shutil.copyfile(file, folder / file.name)
+    add_end_tokens(folder, base, tokenizer, template_kwargs)
 
 
 @contextmanager
@@ -60,11 +64,17 @@ def _atomic_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def export_trainer(trainer: Trainer, tokenizer: PreTrainedTokenizerBase, base: Path, folder: Path) -> None:
+def export_trainer(
+    trainer: Trainer,
+    tokenizer: PreTrainedTokenizerBase,
+    base: Path,
+    folder: Path,
+    template_kwargs: dict[str, Any] | None,
+) -> None:
     """Write a trainer's current model, with its tokenizer, as a Hugging Face folder."""
     with _atomic_folder(folder) as partial:
         trainer.export(partial)
-        write_companions(partial, tokenizer, base)
+        write_companions(partial, tokenizer, base, template_kwargs)
 
 
 def folder_buckets(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -103,6 +113,7 @@ class SavedModel:
         self.companions, self._weights = checkpoint / "policy" / "tokenizer", checkpoint / "policy" / "weights"
         self.base: str = info.recipe["policy"]["model_name"]
         self.overrides: dict[str, Any] = info.recipe["policy"]["hf_config_overrides"]
+        self.template_kwargs: dict[str, Any] | None = info.recipe["policy"]["tokenizer"]["chat_template_kwargs"]
         self._digest = info.model_digest
         self.lora = LoRAConfig.model_validate(info.recipe["policy"]["dtensor_cfg"]["lora_cfg"])
         self.scalar_head = RECIPES[info.algorithm].scalar_head
@@ -148,6 +159,9 @@ def export_checkpoint(checkpoint: Path, folder: Path, *, merge: bool = False, mo
             if file.is_file():
                 (target := partial / file.relative_to(saved.companions)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, target)
+        # A checkpoint of an earlier version has its base's generation config as it was.
+        tokenizer = read_tokenizer(saved.companions, offline=True)
+        add_end_tokens(partial, checkpoint / "policy" / "weights", tokenizer, saved.template_kwargs)
 
 
 def _write_adapter(folder: Path, saved: SavedModel) -> None:

@@ -1,14 +1,21 @@
 """Tokenises a row into the kind of example that an algorithm needs, and applies the limits on length."""
 
+import logging
+from collections import defaultdict
+
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat.conversations import Chat
 from nemo_rl.data.chat.tokenizer import Tokenizer, processor_of
+from nemo_rl.data.chat.turns import Omission
+from nemo_rl.data.dataset import WARNINGS
 from nemo_rl.data.examples import Conversation, Example, Kind, Pair, Prompt, Unusable
 from nemo_rl.data.formats.columns import ParsedRow
 from nemo_rl.data.formats.images import TAG
 from nemo_rl.data.formats.messages import IMAGE, Message
 from nemo_rl.data.sources import Source
+
+logger = logging.getLogger(__name__)
 
 
 class Encoder:
@@ -20,6 +27,8 @@ class Encoder:
         self._chat = Chat(tokenizer, policy.tokenizer.chat_template_kwargs, data)
         self._kind, self._only_last_turn = kind, only_last_turn
         self._processor = processor_of(tokenizer)
+        self._template_key = f"{policy.key('tokenizer')}.chat_template"
+        self._named: defaultdict[Omission, set[str]] = defaultdict(set)
         self._separator = data.step_separator
         total, inputs = policy.max_total_sequence_length, data.max_input_seq_length
         self._limit = total - (kind == "prompt")  # A prompt must leave room for one token.
@@ -51,8 +60,10 @@ class Encoder:
         if self._kind == "conversation":
             return sides[0]
         pair = Pair(sides[0], sides[1], where, sample.labels)
-        if pair.cut and pair.chosen.token_ids == pair.rejected.token_ids:
-            raise Unusable("the replies are the same once cut", f"raise {self._setting}")
+        if pair.chosen.token_ids == pair.rejected.token_ids:
+            if pair.cut:
+                raise Unusable("the replies are the same once cut", f"raise {self._setting}")
+            raise Unusable("the replies differ only in what the chat template leaves out")
         return pair
 
     def _solution(self, sample: ParsedRow, where: str) -> Conversation:
@@ -78,7 +89,9 @@ class Encoder:
             raise Unusable("there is no assistant turn to train on")
         turns = turns[-1:] if self._only_last_turn else turns
         messages, images = self._processor.insert_image_text(messages) if self._processor else (messages, [])
-        ids, mask = self._chat.conversation(messages, sample.tools, turns, self._limit)
+        ids, mask, omissions = self._chat.conversation(messages, sample.tools, turns, self._limit)
+        for omission in omissions:
+            self._warn(omission, where)
         images, limit = (
             self._processor.locate_images(images, ids, self._limit) if self._processor else ((), self._limit)
         )
@@ -88,6 +101,14 @@ class Encoder:
                 raise Unusable("no trained token is left once it is cut", f"raise {self._setting}")
             raise Unusable("the assistant's turns come to no tokens")
         return Conversation(ids[:limit], mask[:limit], where, cut, images=images)
+
+    def _warn(self, omission: Omission, where: str) -> None:
+        """Name the first few rows that have each kind of omission."""
+        named = self._named[omission]
+        if len(named) < WARNINGS and where not in named:
+            named.add(where)
+            more = "; more rows like it are not named" * (len(named) == WARNINGS)
+            logger.warning(f"{where}: {omission.what}; {omission.advice.format(key=self._template_key)}{more}")
 
 
 def _as_text(message: Message) -> Message:

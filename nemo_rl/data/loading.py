@@ -10,7 +10,7 @@ from types import MappingProxyType
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data import held_out, notices
-from nemo_rl.data.chat.tokenizer import Tokenizer
+from nemo_rl.data.chat.tokenizer import JOIN_CONTENTS, Tokenizer, special_tokens
 from nemo_rl.data.dataset import Dataset, DatasetPart
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.examples import Kind
@@ -74,6 +74,8 @@ def load_data(
     validation: dict[str, list[DatasetPart]] = {}
     errors: dict[str, UserError] = {}
     envs: dict[str, str] = {}
+    # Without a template, the rows have to spell out the special tokens themselves.
+    special = [] if tokenizer.chat_template == JOIN_CONTENTS else special_tokens(tokenizer)
     open_source = partial(Source, kind=kind, own_rewards=own_rewards, images=policy.is_vlm)
     validates = bool(data.datasets("validation")) or any(
         c.split_validation_size for c in data.datasets("train").values()
@@ -83,7 +85,9 @@ def load_data(
         with _collected(errors):
             source = open_source(config, key)
             envs[key] = source.env_name
-            source.check(hash_prompts=validates, every_row=split_by_prompt and bool(config.split_validation_size))
+            source.check(
+                special, hash_prompts=validates, every_row=split_by_prompt and bool(config.split_validation_size)
+            )
             own_seed = seed if config.seed is None else config.seed
             kept, held = held_out.split(source, config, own_seed, by_prompt=split_by_prompt)
             train.append(DatasetPart(source, kept, config.repeat))
@@ -100,7 +104,7 @@ def load_data(
                     f"{key} and {shared[0]} both read {source.label}, so validation scores rows that are trained on; "
                     f"give it other data, or hold rows out with {shared[0]}.split_validation_size"
                 )
-            source.check(hash_prompts=True)
+            source.check(special, hash_prompts=True)
             validation.setdefault(config.name, []).append(DatasetPart(source, range(len(source)), config.repeat))
     for notice in held_out.overlaps(train, [part for parts in validation.values() for part in parts]):
         logger.warning(notice)

@@ -1,14 +1,17 @@
 """Warnings about data that loads, but perhaps not as the recipe's author meant. Each function yields messages."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.examples import Kind, Unusable
-from nemo_rl.data.formats.columns import ColumnMap
+from nemo_rl.data.formats.columns import ColumnMap, ParsedRow
 from nemo_rl.data.formats.messages import decoded
 from nemo_rl.data.formats.recognition import ANSWER, CHOSEN, PROMPT, REPLY, Columns
 from nemo_rl.data.origins import Origin
-from nemo_rl.data.readers.rows import BadRow, Row, fold
+from nemo_rl.data.readers.rows import BadRow, Row, Rows, fold
 
 _UNREAD: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "prompt": ("prompts to generate from", ("chosen_key", "rejected_key")),
@@ -17,6 +20,21 @@ _UNREAD: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "safety pair": ("safety pairs", ("output_key", "env_name")),
     "labelled solution": ("labelled steps", ("chosen_key", "rejected_key", "env_name")),
 }
+
+# JSON reads the \f of \frac as a form feed. Each such character has its name, and a pattern for the command that it
+# begins. Tabs and line breaks are common, so they count only before a known command.
+_ESCAPES = {
+    "\a": ("a bell", re.compile(r"(\a[a-z]+)")),
+    "\b": ("a backspace", re.compile(r"(\x08[a-z]+)")),
+    "\f": ("a form feed", re.compile(r"(\f[a-z]+)")),
+    "\v": ("a vertical tab", re.compile(r"(\v[a-z]+)")),
+    "\r": ("a carriage return", re.compile(r"(\r[a-z]+)")),
+    "\t": ("a tab", re.compile(r"(\t(?:imes|heta|frac|ilde|riangle|herefore|ext[a-z]{0,2}(?=\{)))(?![a-z])")),
+    "\n": ("a line break", re.compile(r"(\n(?:abla|otin|ewline|leq|geq|eq(?![_(.]| =)))(?![a-z])")),
+}
+# These may also begin a line of prose or code, so they count only between dollar signs.
+_SHORT_LATEX = re.compile(r"\$[^$\t\n]{0,80}+(\t(?:anh?|au|op?|ext)|\n(?:eg?|u|ot|mid))(?![A-Za-z.):])[^$\n]{0,80}+\$")
+_LETTERS = str.maketrans("\a\b\f\v\r\t\n", "abfvrtn")
 
 
 def ignored_keys(origin: Origin, kind: Kind) -> Iterator[str]:
@@ -89,3 +107,60 @@ def messages_as_text(layout: ColumnMap, first: Row, key: str) -> Iterator[str]:
     for name in () if layout.cells else (layout.prompt, layout.chosen):
         if name and isinstance(value := first.get(name), str) and decoded(value, "user") is not value:
             yield f"{key}: `{name}` is a string that spells out messages, and is used as text; save messages as a list"
+
+
+class SuspectText:
+    """Counts the rows whose text is probably not what its author meant, and keeps the first of each kind.
+
+    `special` lists the names of the tokenizer's special tokens.
+    """
+
+    def __init__(self, special: Iterable[str]) -> None:
+        self._special = re.compile("|".join(map(re.escape, filter(str.strip, special))) or "(?!)")
+        self._first: dict[str, tuple[str, str]] = {}
+        self._counts: Counter[str] = Counter()
+
+    def read(self, sample: ParsedRow, answer: Any, rows: Rows, index: int) -> None:
+        """Look at one row, given its `answer` as it is in the file, since reading one strips it."""
+        messages = sample.messages
+        text = "\0".join(_strings([*messages, *sample.steps, answer]))
+        patterns = [pattern for character, (_, pattern) in _ESCAPES.items() if character in text]  # This is far faster.
+        for pattern in (*patterns, _SHORT_LATEX):
+            if found := pattern.search(text):
+                self._count("latex", found[1][:40], rows, index)
+                break
+        if self._special.search(text):
+            said = "\0".join(message["content"] for message in messages if message["role"] != "assistant")
+            if found := self._special.search(said):
+                self._count("special", found[0], rows, index)
+
+    def _count(self, kind: str, found: str, rows: Rows, index: int) -> None:
+        self._counts[kind] += 1
+        if kind not in self._first:
+            self._first[kind] = rows.source(index), found
+
+    def warnings(self) -> Iterator[str]:
+        for kind, (where, found) in self._first.items():
+            more = f" ({self._counts[kind]:,} rows are like it)" * (self._counts[kind] > 1)
+            if kind == "latex":
+                name, command = _ESCAPES[found[0]][0], "\\" + found.translate(_LETTERS)
+                yield (
+                    f"{where}: the LaTeX command {command} seems to have a single backslash, so it is read as {name} "
+                    f"and `{found[1:]}`; in JSON, write \\{command}{more}"
+                )
+            else:
+                yield (
+                    f"{where}: a user, system or tool message holds {found}, which the model reads as that special "
+                    f"token, not as text; remove it unless that is meant{more}"
+                )
+
+
+def _strings(values: Iterable[Any]) -> list[str]:
+    """Return every string among the values, however deep in lists and mappings."""
+    found = []
+    for value in values:
+        if isinstance(value, str):
+            found.append(value)
+        elif isinstance(value, (dict, list)):
+            found += _strings(value.values() if isinstance(value, dict) else value)
+    return found

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -201,16 +201,17 @@ class Source:
             columns["ground_truth"] = sample.ground_truth if own is None or is_turns else own
         return sample, columns
 
-    def check(self, *, hash_prompts: bool = False, every_row: bool = False) -> None:
+    def check(self, special_tokens: Iterable[str] = (), *, hash_prompts: bool = False, every_row: bool = False) -> None:
         """Read the rows once, so that a malformed one stops the run now rather than hours in.
 
-        Of a very large dataset only some are read, unless `every_row` is true.
+        Of a very large dataset only some are read, unless `every_row` is true. Warn about damaged LaTeX, and about one
+        of the `special_tokens` in a message of the user, the system or a tool.
         """
         step = 1 if every_row else -(-len(self) // CHECKED_ROWS)
         self.prompts = np.full(len(self) if hash_prompts else 0, UNREAD, np.int64)
         if step > 1:
             logger.warning(f"{self.label} has {len(self):,} rows: one in {step} is checked now, the rest when used")
-        no_images = self._takes_images
+        no_images, suspect = self._takes_images, notices.SuspectText(special_tokens)
         for table, start in zip(self._tables, self._starts, strict=False):
             for index in range(0, min(len(table.rows), len(self) - start), step):
                 try:
@@ -218,11 +219,14 @@ class Source:
                 except Unusable:
                     self.prompts[start + index : start + index + 1] = hash((id(self), start + index))  # like no other
                     continue
+                suspect.read(sample, row.get(table.layout.answer or ""), table.rows, index)
                 if hash_prompts:
                     self.prompts[start + index] = _prompt_hash(sample)
                 if self._kind == "prompt":
                     self._note(sample, row.get(table.layout.prompt or ""), start + index)
                 no_images = no_images and not any("images" in turn for turn in sample.messages)
+        for notice in suspect.warnings():
+            logger.warning(notice)
         if no_images:
             columns = ", ".join(f"`{name}`" for name in self._tables[0].rows[0])
             logger.warning(f"{self.label} has no images; if one of {columns} holds them, set {self.key}.image_key")

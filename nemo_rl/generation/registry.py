@@ -14,7 +14,6 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.grpo import AsyncConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.tree import show
-from nemo_rl.data.chat.tokenizer import text_only
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine
 from nemo_rl.generation.engines.builtin.worker import BuiltinWorker
@@ -126,7 +125,7 @@ def build_generator(
     if found := list(problems(setting, asynchrony)):
         raise UserError("\n".join(found))
     interruptible, recomputes = interruptible or asynchrony.enabled, _recomputes(asynchrony)
-    stop, vocabulary = StopRule(policy, config, text_only(tokenizer)), config.get_text_config().vocab_size
+    stop, vocabulary = StopRule(policy, config, tokenizer), config.get_text_config().vocab_size
     if (hosted := plan(setting)) is None:
         in_place, local = not needs_own_weights(setting), isinstance(workers, LocalGroup)
         interruptible |= local  # it costs nothing there, while a call to other processes takes milliseconds

@@ -7,6 +7,8 @@ from itertools import islice
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.chat.delimiters import end_token_ids
+from nemo_rl.data.chat.tokenizer import text_only
 from nemo_rl.errors import UserError
 from nemo_rl.models.loading import model_folder
 
@@ -14,7 +16,7 @@ _MOST_BANNED_TOKENS = 1024  # vLLM's limit
 
 
 class StopRule:
-    """The recipe's stop tokens, stop strings and bad words, and the model's own end tokens."""
+    """The recipe's stop tokens, stop strings and bad words, and the end tokens of the model and its chat template."""
 
     def __init__(self, policy: PolicyConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         generation, key = policy.generation, policy.key("generation")
@@ -26,7 +28,9 @@ class StopRule:
                 f"its ids are below {vocabulary}"
             )
         if not generation.ignore_eos:
-            self.token_ids.update(_end_tokens(policy, config, tokenizer))
+            self.token_ids.update(_listed_end_tokens(policy, config))
+            trained = end_token_ids(tokenizer, policy.tokenizer.chat_template_kwargs)
+            self.token_ids.update(token for token in trained if token < vocabulary)
         texts = [space + word for word in generation.bad_words or () for space in ("", " ")]
         spellings = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
         self.banned = [ids for ids in spellings if ids and max(ids) < vocabulary]  # the model cannot say the others
@@ -36,7 +40,7 @@ class StopRule:
                 f"shorten them to {_MOST_BANNED_TOKENS}"
             )
         self.strings = generation.stop_strings or []
-        self._tokenizer = tokenizer
+        self._tokenizer = text_only(tokenizer)
         self._known_ids = len(tokenizer)
         # A token is at least a byte. One more, since some decoders drop the first token's leading space.
         self._reach = 1 + max((len(string.encode()) for string in self.strings), default=0)
@@ -63,8 +67,8 @@ class StopRule:
         return text
 
 
-def _end_tokens(policy: PolicyConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Iterable[int]:
-    sources = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+def _listed_end_tokens(policy: PolicyConfig, config: PreTrainedConfig) -> Iterable[int]:
+    sources = [getattr(config.get_text_config(), "eos_token_id", None)]
     file = model_folder(policy.model_name, weights=False) / "generation_config.json"
     if file.is_file():
         # Not through GenerationConfig, which also judges sampling settings that we do not use.

@@ -131,7 +131,12 @@ class Checkpointer:
 
         def write_extras(folder: Path) -> None:
             (folder / "config.yaml").write_text(self._loaded.to_yaml(), encoding="utf-8")
-            write_companions(folder / "policy" / "tokenizer", self._tokenizer, self._base)
+            write_companions(
+                folder / "policy" / "tokenizer",
+                self._tokenizer,
+                self._base,
+                recipe.policy.tokenizer.chat_template_kwargs,
+            )
             for kind, state in self._states.items():
                 state.save(folder / kind, hurry)
 
@@ -142,7 +147,7 @@ class Checkpointer:
 
     def export(self, policy: Trainer, folder: Path) -> None:
         """Write the final model as a Hugging Face folder."""
-        export_trainer(policy, self._tokenizer, self._base, folder)
+        export_trainer(policy, self._tokenizer, self._base, folder, self._recipe.policy.tokenizer.chat_template_kwargs)
         console.print(f"Saved the model to {folder}", style="bold green")
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from nemo_rl.config.schema.data import DataConfig, DatasetConfig
-from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.schema.policy import PolicyConfig, TokenizerConfig
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.loading import load_data
 from nemo_rl.data.sources import Source
@@ -68,11 +68,13 @@ def load(tokenizer, write):
         only_last_turn=False,
         tokenizer=tokenizer,
         own_rewards=(),
+        template_kwargs=None,
         **data,
     ):
         if isinstance(train, list) and not train[0].keys() & {"data_path", "dataset_name"}:
             train = {"data_path": write(train)}
         policy = PolicyConfig(model_name="tiny", max_total_sequence_length=length)
+        policy.tokenizer = TokenizerConfig(chat_template_kwargs=template_kwargs)
         data = DataConfig(train=train, **data)
         return load_data(
             data, policy, tokenizer, kind, seed=seed, only_last_turn=only_last_turn, own_rewards=dict(own_rewards)

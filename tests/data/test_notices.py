@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from nemo_rl.data.chat.tokenizer import JOIN_CONTENTS
+
 ROW = {"input": "Q", "output": "A"}
 PAIR = {"prompt": "Q", "chosen": "A", "rejected": "B"}
 
@@ -55,3 +57,51 @@ def test_validation_is_compared_with_training(load, write, tmp_path, caplog):
     load(train | files, validation={"data_path": str(tmp_path / "*.jsonl")})
     assert all(f"set data.default.{name}" in caplog.text for name in files)
     assert "data.validation and data.train both read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "command"),
+    [
+        (r"\frac{4}{2}", r"\frac"),
+        (r"so \boxed{2}", r"\boxed"),
+        (r"2 \times 3", r"\times"),
+        (r"5 \text{ cm}", r"\text"),
+        (r"\textbf{(A)}", r"\textbf"),
+        (r"x \neq 0", r"\neq"),
+        (r"a \rightarrow b", r"\rightarrow"),
+        (r"$x \to 0$", r"\to"),
+        (r"$\nu = 2$", r"\nu"),
+        (r"\\frac{4}{2} \\times 3", None),
+        (r"if x:\n\ttext = 1\n\to = 2\neq = 3\r\nu = 4", None),
+        (r"d) $4$\ne) $5$\n\fChapter", None),
+    ],
+)
+@pytest.mark.parametrize(
+    ("kind", "line"),
+    [
+        ("prompt", '{"input": "%s", "output": "A"}'),
+        ("prompt", '{"input": "Q", "output": "%s"}'),
+        ("conversation", '{"input": "Q", "output": [{"role": "assistant", "content": "A", "thinking": "%s"}]}'),
+        ("pair", '{"prompt": "Q", "chosen": "A", "rejected": "%s"}'),
+    ],
+    ids=["prompt", "answer", "reasoning", "rejected"],
+)
+def test_latex_with_single_backslashes_is_reported_with_its_row(write, read, caplog, kind, line, text, command):
+    read(write("\n".join(line % own for own in ("B", text, text))), kind)
+    assert len(caplog.messages) == bool(command)
+    if command:
+        assert f"rows.jsonl:2: the LaTeX command {command} seems" in caplog.text
+        assert f"write \\{command} (2 rows are like it)" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["prompt", "conversation"])
+def test_a_special_tokens_name_in_a_users_text_is_reported_with_its_row(load, tokenizer, caplog, kind):
+    tokenizer.add_tokens(["<think>"])
+    rows = [{"input": "Use <think>.", "output": "A<eos>"}, {"input": "What is <eos>?", "output": "A"}]
+    load(rows, kind)
+    [message] = caplog.messages
+    assert "rows.jsonl:2: a user, system or tool message holds <eos>" in message
+    caplog.clear()
+    tokenizer.chat_template = JOIN_CONTENTS
+    load(rows, kind)
+    assert caplog.messages == []

@@ -36,7 +36,7 @@ class EngineConfig(Section):
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the fewest tokens whose probability reaches this."""
     stop_token_ids: list[NonNegativeInt] | None = None
-    """Ids that end a sample, besides the tokenizer's end token and all those of the model's configs."""
+    """Ids that end a sample, besides the end tokens of the tokenizer, the chat template and the model's configs."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
     """Texts that end a sample. The token that completes one is kept."""
     bad_words: list[Annotated[str, Field(min_length=1)]] | None = Field(default=None, max_length=64)

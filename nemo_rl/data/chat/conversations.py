@@ -10,7 +10,8 @@ from typing import Any
 
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.chat.templates import Template, Tools
-from nemo_rl.data.chat.tokenizer import JOIN_CONTENTS, Tokenizer
+from nemo_rl.data.chat.tokenizer import JOIN_CONTENTS, Tokenizer, special_tokens
+from nemo_rl.data.chat.turns import Omission, TurnFinder
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.formats.messages import Message, common_length
 
@@ -27,11 +28,13 @@ class Chat:
 
     def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None, data: DataConfig) -> None:
         self._tokenizer, self._template, self._data = tokenizer, Template(tokenizer, kwargs), data
+        self._turns = TurnFinder(tokenizer, self._template)
         add_bos = data.add_bos
         if add_bos is None:
             add_bos = tokenizer.chat_template == JOIN_CONTENTS and tokenizer.encode("a")[0] == tokenizer.bos_token_id
         self._bos = str(tokenizer.bos_token or "") if add_bos else ""
         self._eos = str(tokenizer.eos_token or "")
+        self._special = set(special_tokens(tokenizer))
 
     def prompt(self, messages: list[Message], tools: Tools, limit: int) -> tuple[list[int], bool]:
         """Return a prompt's ids, with the generation prompt, and whether the whole text was tokenised."""
@@ -41,8 +44,11 @@ class Chat:
 
     def conversation(
         self, messages: list[Message], tools: Tools, trained: list[int], limit: int
-    ) -> tuple[list[int], list[bool]]:
-        """Return a conversation's ids and loss mask. `trained` lists the indices of the messages to train on."""
+    ) -> tuple[list[int], list[bool], list[Omission]]:
+        """Return a conversation's ids, its loss mask, and what the chat template keeps from being trained on.
+
+        `trained` lists the indices of the messages to train on.
+        """
         fitted, tools = self._template.fit(messages, tools)
         renumbered = dict(zip(_assistant_turns(messages), _assistant_turns(fitted), strict=True))
         opening, text, closing = self._render(fitted, tools)
@@ -60,8 +66,9 @@ class Chat:
 
         mask = [False] * len(ids)
         turns = [renumbered[turn] for turn in trained]
-        spans = self._template.spans(fitted, tools, text, turns, headers=not self._data.add_generation_prompt)
-        for turn, (start, end) in zip(turns, spans, strict=True):
+        headers, closed = not self._data.add_generation_prompt, bool(closing) or self._data.add_eos is False
+        spans, omissions = self._turns.find(fitted, tools, text, turns, headers=headers, closed=closed)
+        for turn, (start, end) in spans:
             first, last = tokens_before(start), tokens_before(end)
             if first >= limit:
                 break
@@ -70,7 +77,7 @@ class Chat:
             elif start < end and last < len(ids) and self._joins_next_turn(encoding, last, end + len(opening)):
                 last += 1
             mask[first:last] = [True] * (last - first)
-        return ids, [False, *mask[1:]]
+        return ids, [False, *mask[1:]], omissions
 
     def scored(
         self, messages: list[Message], tools: Tools, limit: int, steps: Sequence[str] = ()
@@ -97,9 +104,9 @@ class Chat:
         return ids, [last_token(len(opening) + place) for place in places]
 
     def _render(self, fitted: list[Message], tools: Tools) -> tuple[str, str, str]:
-        """Return the BOS to add, the template's text and the EOS to add. The first and the last may be empty."""
+        """Return the BOS to add, the template's text and the end token to add. The first and the last may be empty."""
         text = self._template.render(fitted, tools)
-        return self._missing_bos(text), text, self._missing_eos(text) if fitted[-1]["role"] == "assistant" else ""
+        return self._missing_bos(text), text, self._missing_end(fitted[-1], text)
 
     def _joins_next_turn(self, encoding: Any, index: int, end: int) -> bool:
         """Whether an ordinary token holds both a turn's last characters and what follows, as `.\\n` may."""
@@ -109,10 +116,18 @@ class Chat:
     def _missing_bos(self, text: str) -> str:
         return "" if text.startswith(self._bos) else self._bos
 
-    def _missing_eos(self, text: str) -> str:
-        if self._data.add_eos is False or text.rstrip().endswith(self._eos):
+    def _missing_end(self, last: Message, text: str) -> str:
+        if last["role"] != "assistant" or self._data.add_eos is False or text.rstrip().endswith(self._eos):
             return ""
-        return self._eos if self._data.add_eos or not self._template.last_special(text) else ""
+        if self._data.add_eos:
+            return self._eos
+        delimiters, ending = self._turns.delimiters, self._template.last_special(text)
+        if delimiters.closes_turns and (ending or delimiters.trailer):
+            return ""
+        if "tool_calls" in last:  # The marker of the tool's result may be what ends a call.
+            return token if (token := delimiters.ending(True, "tool")[1]) not in ("", ending) else self._eos
+        # The message may spell out its own end token. One that is not special, such as </think>, is only text.
+        return "" if ending in self._special else self._eos
 
     def _tokenise(self, text: str, limit: int, *, offsets: bool) -> tuple[Any, bool]:
         size = CHARACTERS_PER_TOKEN * (limit + 256)

@@ -1,47 +1,45 @@
-"""Renders conversations with the tokenizer's chat template, and finds each assistant turn in the text."""
+"""Renders conversations with the tokenizer's chat template, rewriting what the template could not show."""
 
 import json
 import logging
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 from nemo_rl.data.chat.tokenizer import Tokenizer, processor_of
 from nemo_rl.data.examples import Unusable
-from nemo_rl.data.formats.messages import Message, common_length
+from nemo_rl.data.formats.messages import Message
 from nemo_rl.data.readers.rows import show
 
 logger = logging.getLogger(__name__)
 
 type Tools = list[dict[str, Any]] | None
 
-MARK = "qzMARKzq"
+MARK = "73915502864"
 """A placeholder for a message's content, which shows where the template puts that content."""
-BOILERPLATE = 64
-"""The most characters that a template may put between the generation prompt and a turn's content."""
-_MARKERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
-_NOT_FOUND = "an assistant turn cannot be found in the text", "mark it with {% generation %} in the chat template"
 QUESTION = {"role": "user", "content": "?"}
 
 
 class Template:
     """A tokenizer's chat template, with the recipe's `chat_template_kwargs`.
 
-    Few templates mark the assistant's turns, or say which roles they support. This class finds out by rendering small
-    probe conversations and comparing the texts.
+    A template does not say which roles it supports. This class finds out by rendering small probe conversations.
     """
 
     def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None) -> None:
         self._tokenizer, self._kwargs = tokenizer, kwargs or {}
         self._processor = processor_of(tokenizer)
 
-    def render(self, messages: list[Message], tools: Tools, *, ask: bool = False) -> str:
-        """Render the messages, with the generation prompt if `ask` is true. Raise `Unusable` if that fails."""
+    def render(self, messages: list[Message], tools: Tools, *, ask: bool = False, source: str | None = None) -> str:
+        """Render the messages, with the generation prompt if `ask` is true. Raise `Unusable` if that fails.
+
+        `source` is Jinja text to use in place of the tokenizer's.
+        """
         try:
             options: dict[str, Any] = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
+            options |= {"chat_template": source} if source else {}
             shown = self._processor.as_content_parts(messages) if self._processor else messages
-            text = str(self._tokenizer.apply_chat_template(shown, **options, **self._kwargs))
+            text = str(self._tokenizer.apply_chat_template(shown, **self._kwargs | options))
         except Exception as error:  # A template is a program, and may raise anything.
             raise Unusable("the chat template refuses it", str(error)[:200]) from error
         return self._processor.expand_image_tokens(text, messages) if self._processor else text
@@ -61,25 +59,6 @@ class Template:
             messages = _joined([messages[0] | {"role": "user"}, *messages[1:2]], "\n\n") + messages[2:]
         return messages, tools
 
-    def spans(
-        self, messages: list[Message], tools: Tools, text: str, turns: list[int], *, headers: bool
-    ) -> Iterator[tuple[int, int]]:
-        """Yield the (start, end) character offsets in `text` of the messages with the indices `turns`.
-
-        A span runs from the end of the generation prompt to the end of the turn. With `headers`, it includes the
-        generation prompt.
-        """
-        marked = None if headers else self._marked(messages, tools)
-        for turn in turns:
-            start, end = marked[turn] if marked else self._span(messages, tools, text, turn)
-            if turn + 1 < len(messages) and messages[turn + 1]["role"] == "tool":
-                end = self._before_result(messages, tools, text, turn, start, end)
-            if headers and turn:
-                asked, plain = self.render(messages[:turn], tools, ask=True), self.render(messages[:turn], tools)
-                header = asked[common_length(asked, plain) :]
-                start -= next(size for size in range(len(header), -1, -1) if text.endswith(header[:size], 0, start))
-            yield start, end
-
     def step_ends(self, messages: list[Message], tools: Tools, text: str, steps: Sequence[str]) -> list[int]:
         """Return the offset in `text` at which each step of the last message ends.
 
@@ -93,67 +72,6 @@ class Template:
             ends.append(start + len(step))
         return ends[::-1]
 
-    def _marked(self, messages: list[Message], tools: Tools) -> dict[int, tuple[int, int]] | None:
-        """Return the spans of the template's `{% generation %}` blocks, if it has one for each assistant turn."""
-        source = self._tokenizer.get_chat_template(tools=tools)
-        if self._processor or not _MARKERS.search(source):  # Its offsets would leave out the images' text.
-            return None
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        options: dict[str, Any] = {"tools": tools, "chat_template": source, "return_assistant_tokens_mask": True}
-        variables: dict[str, Any] = {**self._tokenizer.special_tokens_map, **self._kwargs}
-        blocks: Any = render_jinja_template([messages], **options, **variables)
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        return dict(zip(turns, blocks[1][0], strict=True)) if len(turns) == len(blocks[1][0]) else None
-
-    def _span(self, messages: list[Message], tools: Tools, text: str, turn: int) -> tuple[int, int]:
-        asked = self._attempt(messages[:turn], tools, ask=True)
-        answered = self._attempt(messages[: turn + 1], tools)
-        start = len(asked) if asked and text.startswith(asked) else None
-        end = len(answered) if answered and text.startswith(answered) else None
-        if start is not None and end is not None and start < end:
-            return start, end
-
-        # The template writes a turn differently once others follow it, as Qwen3's drops old reasoning. So put a mark
-        # in the turn's place in the whole conversation: the turn is the part of the text that changes.
-        stand_in = [*messages[:turn], {"role": "assistant", "content": MARK}]
-        rest = messages[turn + 1 :]
-        probe = self._attempt(stand_in + rest, tools)
-        if probe is None or not text.endswith(probe.rpartition(MARK)[2]):
-            # What follows may depend on this turn, as a tool's result does on its call.
-            later = next((index for index, message in enumerate(rest) if message["role"] == "user"), len(rest))
-            probe = self.render(stand_in + rest[later:], tools)
-        before, found, after = probe.rpartition(MARK)
-        if start is None or start > len(before):
-            start = common_length(before, text)
-        if end is None or end <= start:
-            closing = self.render(stand_in, tools).rpartition(MARK)[2]
-            size = common_length(closing, after)
-            if self._first_special(closing):  # A turn may close with another token when it is not the last.
-                size = max(size, len(self._first_special(after)))
-            end = len(text) - len(after) + size if text.endswith(after) else -1
-        if not found or start < len(before) - BOILERPLATE or end < start:
-            raise Unusable(*_NOT_FOUND)
-        return start, end
-
-    def _before_result(self, messages: list[Message], tools: Tools, text: str, turn: int, start: int, end: int) -> int:
-        """Move `end` back to the end of the tool call, if the template puts the result inside the same turn."""
-        probe = [*messages[: turn + 1], messages[turn + 1] | {"content": MARK}, *messages[turn + 2 :]]
-        result = common_length(self.render(probe, tools), text)
-        if result >= end:
-            return end
-        answered = self.render(messages[: turn + 1], tools)
-        while closing := self.last_special(answered):  # The tokens that end the call when nothing follows it.
-            if (index := text.rfind(closing, start, result)) >= 0:
-                return index + len(closing)
-            answered = answered.rstrip().removesuffix(closing)
-        if text.startswith(answered) and start < len(answered) <= result:
-            return len(answered)
-        raise Unusable(*_NOT_FOUND)
-
-    def _first_special(self, text: str) -> str:
-        return max((token for token in self.added_tokens if text.startswith(token)), key=len, default="")
-
     def last_special(self, text: str) -> str:
         """Return the added token that `text` ends with, ignoring white space, or "" if there is none."""
         text = text[-200:].rstrip()
@@ -163,7 +81,8 @@ class Template:
     def added_tokens(self) -> dict[str, int]:
         return {str(token): index for index, token in self._tokenizer.added_tokens_decoder.items()}
 
-    def _attempt(self, messages: list[Message], tools: Tools, *, ask: bool = False) -> str | None:
+    def attempt(self, messages: list[Message], tools: Tools, *, ask: bool = False) -> str | None:
+        """Render the messages, or return None if the template refuses them."""
         try:
             return self.render(messages, tools, ask=ask)
         except Unusable:
@@ -171,36 +90,50 @@ class Template:
 
     @cached_property
     def _shows_system(self) -> bool:
-        shown = MARK in (self._attempt([{"role": "system", "content": MARK}, QUESTION], None) or "")
+        shown = MARK in (self.attempt([{"role": "system", "content": MARK}, QUESTION], None) or "")
         if not shown:
             logger.warning("The chat template has no system role, so a system message opens the first user message")
         return shown
 
     @cached_property
     def _shows_tools(self) -> bool:
-        shown = MARK in (self._attempt([QUESTION], [_tool(MARK)]) or "")
+        shown = MARK in (self.attempt([QUESTION], [probe_tool(MARK)]) or "")
         if not shown:
             logger.warning("The chat template does not show tools, so their schemas go in the system message")
         return shown
 
     @cached_property
-    def _fit_calls(self) -> Any:
-        """The first of the ways to rewrite tool calls under which the template shows both call and result."""
-        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {"x": MARK + "1"}}}
-        messages = [
-            QUESTION,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": MARK + "2"},
-        ]
+    def native_calls(self) -> Callable[[list[Message]], list[Message]] | None:
+        """The form of a call's arguments, a mapping or JSON text, under which the template shows call and result."""
         for form in (list, _arguments_as_json):
-            text = self._attempt(form(messages), [_tool("f")]) or ""
+            text = (
+                self.attempt(form([QUESTION, probe_call(MARK + "1"), probe_result(MARK + "2")]), [probe_tool()]) or ""
+            )
             if MARK + "1" in text and MARK + "2" in text:
                 return form
-        logger.warning("The chat template does not show tool calls, so they are written in <tool_call> tags as text")
-        return _calls_as_text
+        return None
+
+    @cached_property
+    def _fit_calls(self) -> Callable[[list[Message]], list[Message]]:
+        if not self.native_calls:
+            logger.warning(
+                "The chat template does not show tool calls, so they are written in <tool_call> tags as text"
+            )
+        return self.native_calls or _calls_as_text
 
 
-def _tool(name: str) -> dict[str, Any]:
+def probe_call(*arguments: str) -> Message:
+    """Return an assistant message that calls `probe_tool` once with each of the arguments."""
+    functions = [{"name": "f", "arguments": {"x": value}} for value in arguments]
+    calls = [{"id": f"a1b2c3d4{at}", "type": "function", "function": own} for at, own in enumerate(functions)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def probe_result(content: str) -> Message:
+    return {"role": "tool", "tool_call_id": "a1b2c3d40", "name": "f", "content": content}
+
+
+def probe_tool(name: str = "f") -> dict[str, Any]:
     parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
     return {"type": "function", "function": {"name": name, "description": "f", "parameters": parameters}}
 

@@ -42,6 +42,13 @@ def load_tokenizer(policy: PolicyConfig) -> Tokenizer:
     return tokenizer
 
 
+def read_tokenizer(name: str | Path, *, offline: bool) -> Tokenizer:
+    """Load a tokenizer as it is stored. It is never one of mistral-common's, which run no Jinja template."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, local_files_only=offline, trust_remote_code=False, mistral_format=False)
+
+
 def text_only(tokenizer: Tokenizer) -> Tokenizer:
     """Return the tokenizer without its image processor, for a worker, which may be unable to import that class."""
     if processor_of(tokenizer):
@@ -54,16 +61,17 @@ def processor_of(tokenizer: Tokenizer) -> "Processor | None":
     return vars(tokenizer).get("processor")
 
 
+def special_tokens(tokenizer: Tokenizer) -> list[str]:
+    """Return the names of all special tokens. `all_special_tokens` has only those that the config lists by role."""
+    return [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+
+
 def _load(name: str, key: str, policy: PolicyConfig) -> Tokenizer:
     folder, section, is_vlm = Path(name).expanduser(), policy.key("tokenizer"), policy.key("is_vlm")
     unreachable = None if folder.is_dir() else why_unreachable(name, "model", key)
 
-    from transformers import AutoTokenizer
-
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder if folder.is_dir() else name, local_files_only=bool(unreachable), trust_remote_code=False
-        )
+        tokenizer = read_tokenizer(folder if folder.is_dir() else name, offline=bool(unreachable))
     except Exception as error:
         if unreachable:
             raise UnavailableError(

@@ -15,7 +15,7 @@ from typing import Any
 
 from nemo_rl.data.chat.conversations import CHARACTERS_PER_TOKEN
 from nemo_rl.data.chat.templates import QUESTION, Template, result_as_text
-from nemo_rl.data.chat.tokenizer import Tokenizer
+from nemo_rl.data.chat.tokenizer import Tokenizer, special_tokens
 from nemo_rl.data.examples import Unusable
 from nemo_rl.data.formats.messages import Message
 from nemo_rl.errors import UserError
@@ -31,8 +31,7 @@ class TurnSeparator:
         self._lock = threading.Lock()
         self._reply, self._cut = uuid.uuid4().hex, uuid.uuid4().hex  # marks that no observation can hold
         self._added = {index: text for text, index in self._template.added_tokens.items()}
-        special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special = re.compile("|".join(map(re.escape, special_tokens(tokenizer))) or "(?!)")
         try:
             self._after_reply(QUESTION, 1)
         except Unusable as error:
