@@ -27,7 +27,7 @@ from nemo_rl.generation.hosted.worker import HostedEngineWorker, HostingConfig
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import quantization
-from nemo_rl.models.loading import load_config
+from nemo_rl.models.loading import folder_of, load_config
 from nemo_rl.models.quirks import is_attention_only
 from nemo_rl.plugins import load
 from nemo_rl.training.interface import Weights
@@ -74,7 +74,7 @@ def problems(setting: EngineContext, asynchrony: AsyncConfig = _SYNCHRONOUS) -> 
         return
     yield from hosted.problems
     reads_files = hosted.options.get("load_format", "dummy") != "dummy"
-    if reads_files and setting.config and quantization.formats(Path(setting.config.name_or_path)):
+    if reads_files and setting.config and quantization.formats(folder_of(setting.config)):
         yield (
             f"{setting.policy.key('model_name')}={setting.policy.model_name} is quantised, and {hosted.title} would "
             f"read its files as they are; name its unquantised release, or override with "

@@ -50,7 +50,8 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
 def first_names(model: Any) -> dict[str, str]:
     """Map each `state_dict` name to that under which `stored_tensors` lists its tensor."""
     by_tensor = {id(tensor): name for name, tensor in stored_tensors(model).items()}
-    return {name: by_tensor.get(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
+    tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
+    return {name: by_tensor.get(id(tensor), name) for name, tensor in tensors.items()}
 
 
 def open_weights(folder: Path) -> dict[str, StoredTensor]:

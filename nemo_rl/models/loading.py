@@ -53,10 +53,7 @@ def _no_safetensors(name: str, key: str) -> UserError:
 
 
 def load_config(policy: PolicyConfig) -> PreTrainedConfig:
-    """Load the config of the model as it runs: dequantised, and with the recipe's overrides. No weights are fetched.
-
-    Its `name_or_path` is the model's local folder.
-    """
+    """Load the config of the model as it runs: dequantised, and with the recipe's overrides. No weights are fetched."""
     name, key = policy.model_name, policy.key("model_name")
     folder = model_folder(name, key, weights=False)
     quantization.require_readable(folder, f"{key}={name}")
@@ -85,6 +82,11 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_tower:
         raise UserError(f"{key}={name} is a `{config.model_type}`, not a causal language model")
     return config
+
+
+def folder_of(config: PreTrainedConfig) -> Path:
+    """Return the folder that `load_config` read. It stays the same if the Hub has a newer revision by now."""
+    return Path(str(config.name_or_path))
 
 
 def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str) -> dict:

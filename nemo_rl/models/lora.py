@@ -45,7 +45,7 @@ def why_unfit(model: Any, layer: str) -> str | None:
     """Say why an adapter on the linear layer of this name would not serve its purpose, or return None if it would."""
     family, kind = model.config.model_type, layer.rpartition(".")[2]
     sliced = family == "bloom" and model.config.slow_but_exact and model.config.pretraining_tp > 1
-    if kind in _NEVER_CALLED.get(family, ("dense", "dense_4h_to_h") * sliced):
+    if kind in (("dense", "dense_4h_to_h") if sliced else _NEVER_CALLED.get(family, ())):
         return f"`{family}` reads the weight of {kind} without calling it, so an adapter there learns nothing"
     if kind == "out_proj" and family in _PEFT_MAMBAS:
         return f"PEFT refuses to load an adapter on the {kind} of `{family}`, so only a merged export is of use"

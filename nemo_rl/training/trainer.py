@@ -25,7 +25,7 @@ from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.models import quirks
-from nemo_rl.models.loading import load_config, skeleton
+from nemo_rl.models.loading import folder_of, load_config, skeleton
 from nemo_rl.models.writing import write_model
 from nemo_rl.objectives.interface import DistributionHead, Head, Loss, denominators
 from nemo_rl.parallel.dims import ParallelDims
@@ -270,7 +270,7 @@ class MeshTrainer:
     def export(self, folder: Path) -> None:
         config = self._spec.config
         model = skeleton(config, scalar_head=self._spec.scalar_head)
-        write_model(folder, model, config, self.tensors("export"), lambda: Path(config.name_or_path))
+        write_model(folder, model, config, self.tensors("export"), lambda: folder_of(config))
 
     def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
         self._spec.config.save_pretrained(folder / "weights")

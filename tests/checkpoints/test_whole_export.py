@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import nemo_rl
+from nemo_rl.checkpoints.export import folder_buckets
 from nemo_rl.cluster.local import LocalGroup
+from nemo_rl.models.writing import write_model
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny, tiny_vision
 from tests.checkpoints.runs import TinyRun, tensors_in
@@ -100,3 +102,15 @@ def test_all_that_a_run_and_its_exports_write_follows_the_umask(new_run, umask):
     modes = {path: stat.S_IMODE(path.stat().st_mode) for path in run.folder.rglob("*")}
     assert sum(path.suffix == ".safetensors" for path in modes) == 5
     assert modes == {path: (0o777 if path.is_dir() else 0o666) & ~umask for path in modes}
+
+
+def test_experts_that_are_stored_transposed_are_written_so(tmp_path):
+    """Qwen3-VL's published files have them as [experts, inputs, outputs]."""
+    text = tiny.COMMON | dict(num_experts=2, num_experts_per_tok=1, moe_intermediate_size=24)
+    vision = tiny_vision.FAMILIES["qwen3_vl"]["vision"]
+    config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    (model := AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path / "saved")
+    experts = {name: tensor.mT.contiguous() for name, tensor in model.state_dict().items() if ".experts." in name}
+    base = Path(rewrite(tmp_path / "saved", tmp_path / "base", experts))
+    write_model(tmp_path / "out", model, config, folder_buckets(base, model, {}), lambda: base)
+    torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(base), atol=0, rtol=0)
