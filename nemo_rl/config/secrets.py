@@ -107,7 +107,7 @@ def _items(items: list[Any]) -> Iterator[tuple[str | int, Any]]:
     """Yield each item with its position or, in a list of a program's arguments, with the `--flag` before it."""
     for index, (before, item) in enumerate(itertools.pairwise([None, *items])):
         flagged = isinstance(before, str) and re.fullmatch(r"--[\w-]+", before) and not str(item).startswith("--")
-        yield before if flagged else index, item
+        yield str(before) if flagged else index, item
 
 
 def _may_be_secret(value: Any) -> bool:
