@@ -4,16 +4,16 @@ ARG BASE=nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04
 FROM ${BASE}
 
 # Triton compiles against Python's headers at run time. bubblewrap is the code environment's sandbox.
+# libibverbs finds no InfiniBand device without its providers, and NCCL then falls back to sockets.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        bubblewrap build-essential ca-certificates git libibverbs1 libnuma1 python3.12-dev python3.12-venv \
+        bubblewrap build-essential ca-certificates git ibverbs-providers libibverbs1 libnuma1 \
+        python3.12-dev python3.12-venv \
     && rm -rf /var/lib/apt/lists/*
 RUN python3.12 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir uv
 
 ARG ENVIRONMENTS="vllm sglang mcore"
 ARG DEVICE=cuda
-# The build sees no GPU, so the kernels that it compiles are told which ones to expect.
-ARG TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0"
 ARG MAX_JOBS=4
 ENV NEMO_RL_VENV_DIR=/opt/nemo_rl_venvs PATH=/opt/nemo-rl/.venv/bin:$PATH
 

@@ -105,6 +105,21 @@ def test_drift_is_found_both_ways_and_writing_the_pins_ends_it(tmp_path):
     assert (tmp_path / "pyproject.toml").read_text() == project.replace("kept==1", "new==2").replace("gone", "kept")
 
 
+def test_a_package_with_no_wheel_must_be_known_to_build(tmp_path):
+    (tmp_path / "uv.lock").write_text("""package = [
+        {name = "kernels", source = {registry = "index"}, sdist = {}},
+        {name = "plain", source = {registry = "index"}, sdist = {}, wheels = [{}]},
+        {name = "transformer-engine-torch", source = {registry = "index"}, sdist = {}},
+        {name = "ours", source = {editable = "."}},
+    ]""")
+    assert [fault.split(";")[0] for fault in pins.without_wheels(tmp_path)] == ["kernels has no wheel"]
+
+
+def test_the_image_has_the_drivers_without_which_libibverbs_finds_no_device():
+    (packages,) = re.findall(r"apt-get install (.*?)&&", (pins.ROOT / "Dockerfile").read_text(), re.S)
+    assert {"libibverbs1", "ibverbs-providers"} <= set(packages.split())
+
+
 def test_installing_from_a_git_url_fetches_no_submodule():
     """uv and pip run `git submodule update --init`, which would clone both back ends for nothing."""
     submodules = configparser.ConfigParser()

@@ -22,6 +22,10 @@ from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parent.parent
 LISTS = Path("nemo_rl/cluster/venvs")
+BUILT_FROM_SOURCE = {"antlr4-python3-runtime", "transformer-engine-torch"}
+"""The packages with no wheel that are known to build. The nightly tests build them again."""
+INSTALLERS = {"tensorrt", "tensorrt-cu13", "tensorrt-cu13-libs", "tensorrt-llm"}
+"""The source packages that download a wheel from NVIDIA."""
 
 
 def project(root: Path) -> dict[str, Any]:
@@ -54,6 +58,14 @@ def drift(root: Path) -> list[str]:
     lock, pins = set(locked(root)), set(pinned(root))
     unpinned = [f"{pin} is in uv.lock but not pinned" for pin in sorted(lock - pins)]
     return unpinned + [f"{pin} is pinned but not in uv.lock" for pin in sorted(pins - lock)]
+
+
+def without_wheels(root: Path) -> Iterator[str]:
+    """Yield a message for each package of uv.lock that has only source, and is not known to build."""
+    for package in tomllib.loads((root / "uv.lock").read_text())["package"]:
+        known = package["name"] in BUILT_FROM_SOURCE | INSTALLERS
+        if "registry" in package["source"] and not package.get("wheels") and not known:
+            yield f"{package['name']} has no wheel; exclude it, or see that it builds and add it to BUILT_FROM_SOURCE"
 
 
 def disagreements(root: Path) -> Iterator[str]:
@@ -119,7 +131,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.check:
         refresh(ROOT, arguments.upgrade)
-    elif differences := [*drift(ROOT), *disagreements(ROOT)]:
+    elif differences := [*drift(ROOT), *disagreements(ROOT), *without_wheels(ROOT)]:
         sys.exit("\n".join([*differences, "Run `uv run --no-sync tools/pins.py` and commit what it changes."]))
 
 

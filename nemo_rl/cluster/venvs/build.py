@@ -25,6 +25,9 @@ logger = logging.getLogger(__name__)
 BUILD_TIMEOUT_S = 4 * 3600
 _REPORT_EVERY_S = 15
 _COMPLETE = "complete"
+# Transformer Engine is compiled against the headers of the environment's own CUDA libraries, which it will run with.
+# Without the second variable it would first look for a ready-made wheel outside the package index.
+_BUILD_VARIABLES = {"NVTE_BUILD_USE_NVIDIA_WHEELS": "1", "NVTE_PYTORCH_FORCE_BUILD": "TRUE"}
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ def _uv(arguments: list[str], folder: Path, name: str, lock: int) -> None:
         process = subprocess.Popen(
             [find_uv_bin(), *arguments],
             cwd=folder,
+            env=_BUILD_VARIABLES | os.environ,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -13,17 +13,15 @@ DRIVER = "automodel"
 SUBMODULES = {"automodel": ("Automodel", "nemo-automodel"), "mcore": ("Megatron-Bridge", "megatron-bridge")}
 """For an environment, its back end's folder under 3rdparty/ and the package that the folder replaces."""
 
-_COMPILED = ("transformer-engine-torch", "fast-hadamard-transform")
+_COMPILED = ("transformer-engine-torch",)
 _LEFT_OUT_ON_A_CPU = {
-    # They need a CUDA compiler to install, or a GPU to import.
+    # They take long to compile, or a GPU to import.
     "mcore": (
         *_COMPILED,
         "transformer-engine",
         "transformer-engine-cu13",
         "flashinfer-python",
-        "flashinfer-cubin",
         "flash-linear-attention",
-        "nvidia-resiliency-ext",
     ),
 }
 _THIS_RUN = secrets.token_hex(8)
