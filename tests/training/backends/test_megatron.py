@@ -179,6 +179,19 @@ def test_megatrons_optimizer_and_scheduler_do_what_their_keys_say(make, tiny_mod
     assert oracle.worst_error(oracle.gathered(trainer, "masters"), dict(model.named_parameters()))[0] < 1e-5
 
 
+def test_fp8_copies_of_the_weights_follow_each_update_and_leave_with_the_weights(make, tiny_model):
+    trainer, batch = make(tiny_model("qwen3"), "DP 2"), oracle.sample_batch()
+    trainer.remote = trainer.workers.create(probes.with_weight_caches, trainer._spec)
+    before = trainer.infer(batch, TokenLogprobs())["logprobs"]
+    for _ in range(2):
+        trainer.train(batch, NLLLoss())
+    assert not trainer.infer(batch, TokenLogprobs())["logprobs"].equal(before)
+    assert set(trainer.remote.call("stale")[0]) == {False}
+    assert trainer.remote.call("copies") == [2, 2]
+    trainer.weights().offload(keep_weights=True)
+    assert trainer.remote.call("copies") == [0, 0]
+
+
 @pytest.mark.parametrize("layout", ["EP 2", "PP 2, recomputed", "TP 2+SP", "CP 2"])
 def test_router_replay_trains_with_the_experts_that_were_first_chosen(make, tiny_model, layout):
     model, batch = tiny.plain(tiny_model("qwen3_moe")), oracle.sample_batch()

@@ -71,6 +71,11 @@ class MegatronWorker(TrainingWorker):
                 blocks[f"model.layers.{layer.layer_number - 1}.{name}"] = getattr(layer, ours)
         return {name: module for name, module in blocks.items() if module is not None}
 
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        # Under FP8, a layer quantises its weights again only when it is told to, which Megatron's own schedules do.
+        self._part.model.set_is_first_microbatch()
+        super().run(*args, **kwargs)
+
     def forward_backward(
         self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
     ) -> dict[tuple[str, Denominator], float]:
@@ -113,6 +118,8 @@ class MegatronWorker(TrainingWorker):
     def offload(self, keep_weights: bool) -> None:
         if self.optimizer:
             self.optimizer.buffered.offload_grad_buffers()  # dropped, not copied
+        for module in self.module.modules():
+            getattr(module, "_fp8_workspaces", {}).clear()  # Transformer Engine's FP8 copies of the weights
         super().offload(keep_weights)
 
     # Between Hugging Face's tensors and Megatron's.
