@@ -14,7 +14,7 @@ SLOW = {
     "checkpoints": "failures interruptions layouts resume secrets store",
     "checks": "suite",
     "cli": "recipes",
-    "cluster": "failures groups nodes ray_sub signals",
+    "cluster": "failures groups network nodes ray_sub signals",
     "environments": "user",
     "generation": "hosted",
     "engines": "builtin decode_step",

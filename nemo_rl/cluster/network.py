@@ -1,6 +1,7 @@
-"""Chooses the network interface for the workers' collectives. The user's own `*_SOCKET_IFNAME` always wins."""
+"""Prepares a process for its connections to the other workers. The user's own environment variables always win."""
 
 import os
+import resource
 
 import psutil
 
@@ -18,3 +19,14 @@ def use_interface_of(address: str) -> None:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def raise_open_files_limit() -> None:
+    """Allow as many open files as the system does. Each connection is one, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def connect_gloo_lazily() -> None:
+    """Make gloo connect two ranks when they first exchange a tensor, instead of all pairs whenever a group is made."""
+    os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")

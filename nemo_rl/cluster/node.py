@@ -16,6 +16,7 @@ import time
 
 import psutil
 
+from nemo_rl.cluster.network import raise_open_files_limit
 from nemo_rl.cluster.quiet import debugging
 from nemo_rl.cluster.ray_internals import start_node
 
@@ -29,6 +30,7 @@ def main() -> None:
     parser.add_argument("--parent", type=int, metavar="PID", help="also end when this parent process is gone")
     options = parser.parse_args()
 
+    raise_open_files_limit()  # the head's daemons hold connections to every worker of the cluster
     object_store = min(psutil.virtual_memory().total // 10, 8 << 30)  # what does not fit spills to disk
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in this tree, where they are found
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

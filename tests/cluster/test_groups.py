@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl import plugins
-from nemo_rl.cluster import transfer
+from nemo_rl.cluster import network, transfer
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -210,3 +211,22 @@ def test_each_worker_has_its_own_gpu_and_nccl_works():
         probe = cluster.training.create(Probe)
         assert probe.call("total") == [3, 3]
         assert len(set(probe.call("apply", lambda rank: str(torch.cuda.get_device_properties().uuid)))) == 2
+
+
+def test_gloo_opens_no_connection_for_a_subgroup_that_sends_no_cpu_tensor(probe):
+    def connections_for_ten_groups(rank):
+        def connections():
+            return sum(own.status == psutil.CONN_ESTABLISHED for own in psutil.Process().net_connections())
+
+        opened = []
+        with mock.patch.dict(os.environ):
+            for prepare in (lambda: None, network.connect_gloo_lazily):
+                prepare()
+                before, groups = connections(), [dist.new_group([0, 1]) for _ in range(10)]
+                dist.all_reduce(total := torch.ones(1), group=groups[0])
+                opened.append(connections() - before)
+                dist.barrier()
+        return opened, total.item()
+
+    for (eager, lazy), total in probe.call("apply", connections_for_ten_groups):
+        assert (eager >= 10, lazy <= 3, total) == (True, True, 2)  # Ray may open one of its own meanwhile

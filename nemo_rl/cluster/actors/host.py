@@ -98,6 +98,9 @@ class WorkerHost:
             network.stay_on_loopback()
         else:
             network.use_interface_of(ray.util.get_node_ip_address())
+        network.raise_open_files_limit()  # the node may come from `ray start`
+        if job.gpus:  # every subgroup has gloo beside NCCL, and few ever use it
+            network.connect_gloo_lazily()
         silence_libraries()
 
         import torch
