@@ -14,6 +14,7 @@ import torch
 
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.generation.engine import Job
 from nemo_rl.generation.interface import Request, Sampling
 from tests import tiny
 from tests.generation import harness
@@ -167,6 +168,17 @@ def test_a_logit_of_100_under_a_cap_of_30_is_29_92(generator, rounding, warm, ti
     drawn = samples(generator(folder, BucketWeights(model)), 100, 1, temperature=2)
     logprobs = {c.token_ids[0]: c.logprobs[0] for c in drawn}
     assert 2 * (logprobs[A] - logprobs[B]) + 30 * math.tanh(2) == pytest.approx(29.92, abs=0.005 + rounding)
+
+
+def test_more_than_128_samples_are_decoded_at_once(generator, backend, tiny_model):
+    if backend != "vllm":
+        pytest.skip("only vLLM's steps can be counted from outside")
+    engine = generator(tiny_model())
+    process, limit = engine._remote.local._process, ("the test's limit", 60)
+    for number in range(200):
+        process.call("add", Job(-1 - number, [A], number, 1, Sampling(), [], True, False, 0), limit=limit)
+    steps = iter(lambda: process.call("step", limit=limit), None)
+    assert len(next(filter(None, steps))) == 200
 
 
 def test_the_seed_alone_decides_a_sample(generator, tiny_model):

@@ -5,10 +5,15 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.local import LocalGroup
@@ -18,9 +23,13 @@ from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation import registry
+from nemo_rl.generation.hosted.names import PublishedNames
 from nemo_rl.generation.hosted.plan import EngineContext
+from nemo_rl.generation.hosted.process import EngineProcess
+from nemo_rl.generation.hosted.staging import StagingBuffer
 from nemo_rl.generation.interface import Request, Sampling
-from nemo_rl.models.loading import load_config
+from nemo_rl.models import files
+from nemo_rl.models.loading import load_config, skeleton
 from tests import tiny
 from tests.cluster.probes import eventually, living
 from tests.generation.harness import BucketWeights
@@ -161,3 +170,68 @@ def test_the_load_format_is_dummy_unless_a_quirk_or_the_recipe_says_otherwise(
 ):
     plan = registry.plan(setting(tiny_model(family), backend=backend, **{f"{backend}_cfg": {"load_format": asked}}))
     assert plan.options["load_format"] == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "kwargs", "expected"), [("llama", {}, None), ("qwen3_5", {}, 256), ("qwen3_5", {"max_num_seqs": 8}, 8)]
+)
+def test_vllm_chooses_its_batch_size_unless_each_sample_needs_a_recurrent_state(tiny_model, family, kwargs, expected):
+    plan = registry.plan(setting(tiny_model(family), "cuda", vllm_kwargs=kwargs))
+    assert (plan.options.get("max_num_seqs"), plan.problems) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "meanwhile"),
+    [
+        ("", ""),
+        ("max_split_size_mb:64, expandable_segments: True", "max_split_size_mb:64, expandable_segments: False"),
+    ],
+)
+def test_the_buffer_for_cuda_ipc_is_not_in_an_expandable_segment(monkeypatch, request, settings, meanwhile):
+    read, write = torch._C._accelerator_getAllocatorSettings, torch._C._accelerator_setAllocatorSettings
+    request.addfinalizer(partial(write, read() or "expandable_segments:False"))
+    write(settings)
+    seen = []
+
+    def allocate(*_, **__):
+        seen.append(read())
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "empty", allocate)
+    with pytest.raises(torch.OutOfMemoryError):
+        StagingBuffer({"weight": torch.ones(3)}, torch.device("cuda"))
+    assert (seen, read()) == ([meanwhile], settings)
+
+
+def test_an_engine_has_the_allocator_settings_of_its_recipe_and_not_the_trainers(monkeypatch):
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.setenv(name, "expandable_segments:True")
+    for own in ({}, {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}):
+        process = EngineProcess("engine", None, own)
+        child = psutil.Process(process.child.popen.pid)
+        assert eventually(child.environ)
+        assert {name: value for name, value in child.environ().items() if "ALLOC_CONF" in name} == own
+        process.close()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "qwen3_vl"])
+def test_a_refit_without_images_has_the_names_of_the_published_files(tiny_vlm, family):
+    config = load_config(PolicyConfig(model_name=tiny_vlm(family)))
+    trained = skeleton(config)
+    sent = PublishedNames(config, trained).convert(files.stored_tensors(trained))
+    stored = load_file(Path(tiny_vlm(family), "model.safetensors"))
+    expected = {name: own.shape for name, own in stored.items() if family != "qwen3_5" or ".visual." not in name}
+    assert {name: own.shape for name, own in sent.items()} == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "generation", "message"),
+    [
+        ("minicpm3", {"backend": "sglang"}, "SGLang cannot take new weights for a `minicpm3` model"),
+        ("roberta", {"backend": "vllm"}, "vLLM cannot take new weights for a `roberta` model"),
+        ("phi", {"backend": "vllm", "vllm_cfg": {"load_format": "dummy"}}, "loses the bias of a `phi` head"),
+    ],
+)
+def test_a_family_that_a_refit_would_not_fill_is_refused(tiny_model, family, generation, message):
+    context = replace(setting(tiny_model(), **generation), config=AutoConfig.for_model(family))
+    assert [message in problem for problem in registry.plan(context).problems] == [True]

@@ -52,6 +52,14 @@ class EngineContext:
         if self.device == "cuda" and (precision or self.policy.precision) == "float32":
             yield f"{title}'s kernels do not compute in float32; override with {self.key}.backend=vllm"
 
+    def family_problems(self, title: str, families: str) -> Iterator[str]:
+        """Refuse the model types in `families`, whose class in the back end a refit cannot fill."""
+        if self.config and self.config.model_type in families.split():
+            yield (
+                f"{title} cannot take new weights for a `{self.config.model_type}` model; "
+                f"override with {self.key}.backend=builtin"
+            )
+
     def overridden(self, section: str, kwargs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
         """Refuse the user's `kwargs` that would override an argument in `ours`."""
         for name in kwargs.keys() & ours.keys():

@@ -15,8 +15,10 @@ from nemo_rl.cluster.venvs.build import Interpreter
 from nemo_rl.errors import UserError
 from nemo_rl.generation.hosted.serve import EngineServer
 
-# The worker's rank in its own process group, and an allocator setting that vLLM's and SGLang's sleep modes refuse.
-_NOT_INHERITED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "PYTORCH_CUDA_ALLOC_CONF")
+# The settings of the worker's own process group, and the trainer's allocator settings under both of their names. An
+# engine's sleep mode and its ranks' CUDA IPC do not work with `expandable_segments`.
+_NOT_INHERITED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCH_GLOO_LAZY_INIT")
+_NOT_INHERITED += ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 30
 
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -62,9 +63,7 @@ class StagingBuffer:
         self._file = os.fdopen(os.memfd_create("nemo_rl refit"), "r+b")
         self._file.truncate(_HEADER + (0 if cuda else contents.nbytes))
         self._shared = torch.frombuffer(mmap.mmap(self._file.fileno(), 0), dtype=torch.uint8)
-        self._buffer = (
-            torch.empty(contents.nbytes, dtype=torch.uint8, device=device) if cuda else self._shared[_HEADER:]
-        )
+        self._buffer = _shareable_buffer(contents.nbytes, device) if cuda else self._shared[_HEADER:]
         contents.fill(self._buffer, tensors)
         handle = self._buffer.untyped_storage()._share_cuda_() if cuda else None
         self.ref = BufferRef(contents, f"/proc/{os.getpid()}/fd/{self._file.fileno()}", handle)
@@ -80,3 +79,17 @@ class StagingBuffer:
         self._file.close()
         if cuda:
             torch.cuda.ipc_collect()
+
+
+def _shareable_buffer(nbytes: int, device: torch.device) -> Tensor:
+    """Allocate with `expandable_segments` off, and then put the allocator's settings back.
+
+    Another process can open an expandable segment only if it may trace this one, which most systems forbid a child.
+    """
+    settings = torch._C._accelerator_getAllocatorSettings()
+    # torch resets most of the options that a call leaves out.
+    torch._C._accelerator_setAllocatorSettings(re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", settings))
+    try:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)

@@ -25,13 +25,14 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Job, Launch, Output, Picture
+from nemo_rl.generation.hosted.names import PublishedNames
 from nemo_rl.generation.hosted.plan import EnginePlan
 from nemo_rl.generation.hosted.process import EngineProcess
 from nemo_rl.generation.hosted.staging import Staged, StagingBuffer
 from nemo_rl.generation.interface import QueuedRequest
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.generation.worker import GenerationWorker, PartialCompletion, Results
-from nemo_rl.models import files, quantization
+from nemo_rl.models import quantization
 from nemo_rl.models.download import COMPANIONS
 from nemo_rl.models.loading import compute_dtype, load_config, model_folder
 
@@ -69,6 +70,7 @@ class HostedEngineWorker(GenerationWorker):
         self._hosting, self.title = hosting, hosting.plan.title
         self._replica_rank = rank.index % hosting.plan.size
         self._limit = ("cluster.hang_timeout_s", hosting.cluster.hang_timeout_s)
+        self._names = PublishedNames(hosting.config, self._skeleton)
         self._process = self._start()
         self._sends_calls = self._replica_rank == 0 or hosting.plan.processes == "worker"
         self._staging: StagingBuffer | None = None
@@ -138,12 +140,14 @@ class HostedEngineWorker(GenerationWorker):
         if self._hosting.recompute:
             self._waiting += self._running.values()
             self._abort_all()
+        self._names.begin()
         self._call("begin_refit")
 
     def _load(self, tensors: Mapping[str, Tensor]) -> None:
         self._release_staging()
-        self._staging = StagingBuffer(files.as_stored(self._skeleton, dict(tensors)), self._rank.device)
-        self._call("load", Staged(self._gather_in_replica(self._staging.ref)))
+        if stored := self._names.convert(tensors):
+            self._staging = StagingBuffer(stored, self._rank.device)
+            self._call("load", Staged(self._gather_in_replica(self._staging.ref)))
 
     def _end_refit(self) -> None:
         self._release_staging()

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import pickle
+import re
 import time
 from typing import Any
 
@@ -67,12 +68,13 @@ def refit(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
     it cannot place, so `begin` writes a sentinel into each parameter and `end` checks that none is left.
     """
     message: Staged | str = pickle.loads(base64.b64decode(named[0][0]))
-    firsts = {name: p[(0,) * p.ndim] for name, p in model.named_parameters() if p.ndim and p.numel()}
     if isinstance(message, Staged):
         _unpaired.update(message.open(torch.distributed.get_rank()))
         ready = [name for name in _unpaired if _partner(name) in _unpaired]
         model.load_weights([(name, _unpaired.pop(name)) for name in ready])
-    elif message == "begin":
+        return
+    firsts = {name: p[(0,) * p.ndim] for name, p in _used_parameters(model) if p.ndim and p.numel()}
+    if message == "begin":
         _unpaired.clear()
         for first in firsts.values():
             first.fill_(_UNWRITTEN)
@@ -82,6 +84,18 @@ def refit(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
         _unpaired.clear()
         if missing := [name for name, first in firsts.items() if first == _UNWRITTEN]:
             raise RuntimeError(f"the refit left out SGLang's parameters {', '.join(missing[:5])}")
+
+
+def _used_parameters(model: Any) -> list[tuple[str, torch.Tensor]]:
+    """The parameters that text runs through. SGLang builds some others, which the trainer's model need not have."""
+    unused = [name for name, _ in model.named_children() if re.search("vis(ion|ual)|multi_modal", name)]
+    for name, module in model.named_modules():
+        if getattr(module, "is_kv_shared_layer", False):
+            unused += [f"{name}.k_norm"]
+        elif type(module).__name__ == "FalconH1HybridAttentionDecoderLayer":
+            unused += [f"{name}.q_norm", f"{name}.k_norm"]
+    prefixes = tuple(f"{name}." for name in unused)
+    return [(name, parameter) for name, parameter in model.named_parameters() if not name.startswith(prefixes)]
 
 
 def _partner(name: str) -> str:
@@ -98,27 +112,32 @@ class _Offline(offline.Engine):
     run_detokenizer_process_func = staticmethod(_run_detokenizer)
 
 
+def server_arguments(launch: Launch) -> dict[str, Any]:
+    size = launch.options["tp_size"] * launch.options["pp_size"]
+    options: dict[str, Any] = {
+        "model_path": launch.folder,
+        # With `language_model_only`, Qwen's models build no vision tower, which a refit would not fill.
+        "json_model_override_args": json.dumps(launch.overrides | {"language_model_only": True}),
+        "dtype": launch.dtype,
+        "context_length": launch.max_length + _SPARE_TOKENS,
+        "enable_memory_saver": launch.sleeps and launch.device == "cuda",
+        "custom_weight_loader": [_LOADER],
+        "nnodes": launch.nodes,
+        "node_rank": launch.rank * launch.nodes // size,
+        "dist_init_addr": launch.rendezvous,
+        "host": "127.0.0.1",
+    }
+    if launch.device == "cpu":
+        options |= cpu.options(launch)  # pyright: ignore[reportPossiblyUnboundVariable]
+    return options | launch.options
+
+
 class SglangEngine(TaskEngine):
     """Drives SGLang's offline engine with token ids. Running samples are paused in place during a refit."""
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        size = launch.options["tp_size"] * launch.options["pp_size"]
-        options: dict[str, Any] = {
-            "model_path": launch.folder,
-            "json_model_override_args": json.dumps(launch.overrides),
-            "dtype": launch.dtype,
-            "context_length": launch.max_length + _SPARE_TOKENS,
-            "enable_memory_saver": launch.sleeps and launch.device == "cuda",
-            "custom_weight_loader": [_LOADER],
-            "nnodes": launch.nodes,
-            "node_rank": launch.rank * launch.nodes // size,
-            "dist_init_addr": launch.rendezvous,
-            "host": "127.0.0.1",
-        }
-        if launch.device == "cpu":
-            options |= cpu.options(launch)  # pyright: ignore[reportPossiblyUnboundVariable]
-        self._engine = _Offline(**options | launch.options)
+        self._engine = _Offline(**server_arguments(launch))
         self.loop = self._engine.loop
         self._asleep = self._refitting = False
         if launch.sleeps and launch.rank == 0:

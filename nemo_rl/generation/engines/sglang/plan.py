@@ -3,6 +3,8 @@
 from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan
 
 _FIXED = ("model_path", "dtype", "context_length", "enable_memory_saver", "custom_weight_loader", "dp_size", "nnodes")
+# Their loaders work only once, or only on all tensors at once, or pass over tensors that transformers has.
+_NO_REFIT = "emu3 got_ocr2 laguna llama4_text minicpm3 mllama zaya"
 
 
 def plan(setting: EngineContext) -> EnginePlan:
@@ -25,6 +27,7 @@ def plan(setting: EngineContext) -> EnginePlan:
     problems = [
         *setting.layout_problems("sglang_cfg.tp_size × pp_size", size, "sglang_cfg.tp_size", cfg.tp_size),
         *setting.half_precision_problems("SGLang", cfg.dtype),
+        *setting.family_problems("SGLang", _NO_REFIT),
         *setting.overridden("sglang_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if cfg.tp_size % cfg.ep_size:

@@ -11,8 +11,27 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 
 from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
+
+
+def engine_arguments(launch: Launch) -> EngineArgs:
+    options: dict[str, Any] = {
+        "model": launch.folder,
+        "dtype": launch.dtype,
+        "max_model_len": launch.max_length,
+        "enable_sleep_mode": launch.sleeps and launch.device == "cuda",
+        "worker_extension_cls": f"{__name__}.{VllmWorkerExtension.__name__}",
+        "disable_log_stats": True,
+    }
+    options |= launch.options
+    if launch.device == "cpu":
+        from nemo_rl.generation.engines.vllm import cpu
+
+        options = cpu.DEFAULTS | options | cpu.REQUIRED
+    options["hf_overrides"] = launch.overrides | options.get("hf_overrides", {})
+    return EngineArgs(**options)
 
 
 class VllmEngine(Engine):
@@ -20,26 +39,14 @@ class VllmEngine(Engine):
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        options: dict[str, Any] = {
-            "model": launch.folder,
-            "dtype": launch.dtype,
-            "max_model_len": launch.max_length,
-            "enable_sleep_mode": launch.sleeps and launch.device == "cuda",
-            "worker_extension_cls": f"{__name__}.{VllmWorkerExtension.__name__}",
-            "disable_log_stats": True,
-        }
-        options |= launch.options
-        if launch.device == "cpu":
-            from nemo_rl.generation.engines.vllm import cpu
-
-            options = cpu.DEFAULTS | options | cpu.REQUIRED
-        options["hf_overrides"] = launch.overrides | options.get("hf_overrides", {})
-        if options["distributed_executor_backend"] == "external_launcher":
+        arguments = engine_arguments(launch)
+        if arguments.distributed_executor_backend == "external_launcher":
             host, _, port = launch.rendezvous.rpartition(":")
-            size = options["tensor_parallel_size"] * options["pipeline_parallel_size"]
+            size = arguments.tensor_parallel_size * arguments.pipeline_parallel_size
             os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, WORLD_SIZE=str(size))
             os.environ.update(RANK=str(launch.rank), LOCAL_RANK=str(launch.local_rank))
-        self._engine = LLMEngine.from_engine_args(EngineArgs(**options))
+        # vLLM sizes its batches for the device only in a context that it knows. In any other it runs 128 samples.
+        self._engine = LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
         self._asleep = False
         if launch.sleeps:
             self.sleep()
@@ -123,8 +130,8 @@ class VllmEngine(Engine):
 class VllmWorkerExtension:
     """The refit methods that vLLM mixes into its workers, as its `worker_extension_cls`.
 
-    Kernels may store weights in layouts of their own. vLLM's reload hooks restore those layouts after the new weights
-    have been loaded.
+    Kernels may store weights in layouts of their own, or derive parameters from them, as latent attention does `W_UV`.
+    vLLM's `start_reload` takes both away, and `finish_reload` makes them again from the new weights.
     """
 
     model_runner: Any
@@ -133,11 +140,13 @@ class VllmWorkerExtension:
     rank: int
 
     def begin_refit(self) -> None:
-        self._refit_missing = {name for name, _ in self.model_runner.get_model().named_parameters()}
+        model = self.model_runner.get_model()
         if not getattr(self, "_refit_open", False):  # else an earlier refit was abandoned half way
+            distinct = dict(model.named_parameters()).keys()  # `start_reload` unties them
             with set_current_vllm_config(self.vllm_config):
-                start_reload(self.model_runner.get_model())
-        self._refit_open = True
+                start_reload(model)
+            self._refit_expected = distinct & dict(model.named_parameters()).keys()
+        self._refit_open, self._refit_missing = True, self._refit_expected
 
     def load_bucket(self, bucket: Staged) -> None:
         with set_current_vllm_config(self.vllm_config):

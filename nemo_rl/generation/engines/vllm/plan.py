@@ -4,8 +4,14 @@ import logging
 from functools import cache
 
 from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan
+from nemo_rl.models import quirks
 
 _FIXED = ("model", "dtype", "max_model_len", "enable_sleep_mode", "worker_extension_cls", "data_parallel_size")
+# vLLM builds these as encoders, with a pooler that the trainer's model lacks.
+_NO_REFIT = "bert camembert data2vec-text ernie roberta roberta-prelayernorm roc_bert xlm-roberta xlm-roberta-xl xmod"
+_NO_REFIT += " gpt_oss"  # its loader writes the experts past the hooks of vLLM's reload, which then drops them
+# vLLM gives their head its bias only on finding one in the files. After a dummy start, a refit's bias is dropped.
+_BIAS_FROM_FILES = ("bert-generation", "ctrl", "electra", "modernbert-decoder", "phi")
 
 
 @cache  # a run makes its plan several times
@@ -28,6 +34,7 @@ def plan(setting: EngineContext) -> EnginePlan:
     tp, size = cfg.tensor_parallel_size, cfg.tensor_parallel_size * cfg.pipeline_parallel_size
     spans_nodes = size > setting.pool.workers_per_node
     executor = cfg.distributed_executor_backend or ("external_launcher" if spans_nodes else "mp" if size > 1 else "uni")
+    family = setting.config and setting.config.model_type
     options = {
         "tensor_parallel_size": tp,
         "pipeline_parallel_size": cfg.pipeline_parallel_size,
@@ -36,7 +43,7 @@ def plan(setting: EngineContext) -> EnginePlan:
         "gpu_memory_utilization": cfg.gpu_memory_utilization,
         "enforce_eager": cfg.enforce_eager or setting.device == "cpu",
         "enable_prefix_caching": cfg.enable_prefix_caching,
-        "load_format": setting.load_format(cfg.load_format),
+        "load_format": setting.load_format(cfg.load_format or ("auto" if family in _BIAS_FROM_FILES else None)),
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",  # the model's own sampling defaults and end tokens must not apply
         "skip_tokenizer_init": not policy.is_vlm,  # vLLM's processor needs it, to size the memory for images
@@ -49,9 +56,13 @@ def plan(setting: EngineContext) -> EnginePlan:
         "limit_mm_per_prompt": {"video": 0, "audio": 0},
         "mm_processor_cache_gb": 0,
     }
+    # vLLM does not start unless its cache holds a recurrent state for each sample of a full batch.
+    recurrent = setting.config and quirks.model_class(setting.config)._is_stateful
+    defaults = (for_images if policy.is_vlm else {}) | ({"max_num_seqs": 256} if recurrent else {})
     keys = "vllm_cfg.tensor_parallel_size × pipeline_parallel_size"
     problems = [
         *setting.layout_problems(keys, size, "vllm_cfg.tensor_parallel_size", tp),
+        *setting.family_problems("vLLM", _NO_REFIT),
         *setting.overridden("vllm_kwargs", kwargs, options | dict.fromkeys(_FIXED)),
     ]
     if cfg.expert_parallel_size not in (1, tp):
@@ -59,11 +70,13 @@ def plan(setting: EngineContext) -> EnginePlan:
     for key in ("temperature", "val_temperature"):
         if (value := getattr(setting.policy.generation, key) or 0) > 2:
             problems.append(f"{setting.key}.{key}={value:g} is more than vLLM takes; use at most 2")
-    if policy.is_vlm and setting.config and setting.config.model_type == "smolvlm":
+    if policy.is_vlm and family == "smolvlm":
         problems.append(
             "vLLM's processor for SmolVLM2 needs `num2words`, which its environment lacks; "
             f"override with {setting.key}.backend=builtin"
         )
+    if family in _BIAS_FROM_FILES and options["load_format"] == "dummy":
+        problems.append(f"{setting.key}.vllm_cfg.load_format=dummy loses the bias of a `{family}` head; use auto")
     if spans_nodes and executor == "mp":
         problems.append(
             f"{setting.key}.vllm_cfg.distributed_executor_backend=mp cannot span nodes; use external_launcher"
@@ -87,7 +100,7 @@ def plan(setting: EngineContext) -> EnginePlan:
         max_length=cfg.max_model_len,
         takes_images=True,
         takes_bad_words=True,
-        options=(for_images if policy.is_vlm else {}) | options | kwargs,
+        options=defaults | options | kwargs,
         variables=variables | {name: str(value) for name, value in (cfg.env_vars or {}).items()},
         problems=problems,
     )
