@@ -14,12 +14,11 @@ from nemo_rl.algorithms.supervised import Prepare, batch_of, fit
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import RMRecipe
 from nemo_rl.data.examples import Conversation, Pair
-from nemo_rl.errors import UserError
 from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.interface import Loss
 from nemo_rl.objectives.preference import BradleyTerryLoss, CostLoss
 from nemo_rl.objectives.process import ProcessLoss
-from nemo_rl.rollouts.reward_model import head_label, reward_token
+from nemo_rl.rollouts.reward_model import reward_token
 from nemo_rl.run.loop import Steps
 from nemo_rl.training.interface import Trainer
 
@@ -46,13 +45,8 @@ def objective(recipe: RMRecipe) -> tuple[Loss, Prepare]:
     """Return the recipe's loss, and the function that builds its batch from examples."""
     if recipe.rm.objective == "process":
         return ProcessLoss(), prepare_steps
-    if head_label(config := load_config(recipe.policy)) == "process":  # the result would inherit that label
-        raise UserError(
-            f"policy.model_name={recipe.policy.model_name} is a process reward model; "
-            "set rm.objective=process, or start from another model"
-        )
     loss = CostLoss() if recipe.rm.objective == "cost" else BradleyTerryLoss()
-    return loss, partial(prepare, config=config)
+    return loss, partial(prepare, config=load_config(recipe.policy))
 
 
 def train(recipe: RMRecipe, steps: Steps, policy: Trainer) -> None:

@@ -60,14 +60,14 @@ def _training(recipe: Recipe, unchecked: list[str]) -> Preflight:
 
     if found.workers:
         _section("A step", _step(recipe, found, found.workers))
-    if found.config:
+    if found.config and not quirks.untrainable(found.config):
         _section("Model quirks", quirks.describe(found.config, recipe.policy.parallelism.tensor_parallel_size))
     if found.data and found.tokenizer is not None:
         with found.attempt():
             _section("Training data", describe(found.data.train, found.tokenizer))
             for name, dataset in found.data.validation.items():
                 _section(f"Validation data ({name})", describe(dataset, found.tokenizer, samples=0))
-    if (config := found.config) and (workers := found.workers):
+    if (config := found.config) and (workers := found.workers) and not quirks.untrainable(config):
         with found.attempt():
             _memory("training", recipe.cluster, partial(worker_memory, recipe, config, workers), unchecked)
     return found

@@ -42,7 +42,8 @@ def _window(module: Any, kwargs: dict[str, Any]) -> int | None:
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[module.layer_idx] != "sliding_attention":
         return None
-    return getattr(config, "sliding_window", None) or None
+    declared = hasattr(type(config), "sliding_window")  # a family that has no such setting ignores a stray one
+    return (getattr(config, "sliding_window", None) or None) if declared else None
 
 
 def spec_of(module: Any) -> AttentionSpec:

@@ -21,12 +21,12 @@ from transformers.initialization import no_init_weights
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.hub import needs_remote_code
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, one_line
 from nemo_rl.models import quantization
 from nemo_rl.models.download import download, lacks_safetensors
 from nemo_rl.models.fused_layers import use_fused_layers
 from nemo_rl.models.hook import ATTENTION
-from nemo_rl.models.quirks import VISION_FAMILIES, supports_packing, takes_images
+from nemo_rl.models.quirks import VISION_FAMILIES, supports_packing, takes_images, wraps_language_model
 from nemo_rl.models.vision import hook_images
 
 
@@ -79,7 +79,7 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
         )
     vars(config).pop("is_vlm", None)
     vars(config).update({"is_vlm": True} if policy.is_vlm else {})
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_tower:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not wraps_language_model(config):
         raise UserError(f"{key}={name} is a `{config.model_type}`, not a causal language model")
     return config
 
@@ -117,8 +117,14 @@ def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head:
     if scalar_head:
         config.num_labels, auto_class = 1, AutoModelForSequenceClassification
     elif takes_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        auto_class, attentions = AutoModelForImageTextToText, {"text_config": attention}
-    model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attentions, trust_remote_code=False)
+        auto_class = AutoModelForImageTextToText
+        attentions = {"text_config": attention} if "text_config" in config.sub_configs else attention
+    try:
+        model = auto_class.from_config(
+            config, dtype=torch.float32, attn_implementation=attentions, trust_remote_code=False
+        )
+    except (ImportError, ValueError) as error:  # as when a tower needs timm
+        raise UserError(f"transformers cannot build this `{config.model_type}`: {one_line(str(error), 300)}") from error
     use_fused_layers(model)
     if takes_images(config):
         hook_images(model)

@@ -1,9 +1,15 @@
 """Reads from a model's config the features that need special treatment, such as soft caps or tied embeddings."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
+    PreTrainedConfig,
+)
 
 from nemo_rl.models.hook import ATTENTION
 
@@ -14,6 +20,29 @@ _HOOKED_RECURRENT = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 _OWN_ATTENTION = {"gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash", "deepseek_v4", "hy_v4", "doge"}
 # These declare that they take a custom attention function, but their layers do not pass the attender on.
 _OWN_ATTENTION |= {"moshi", "nemotron"}
+# What a built model does not show. The sweep in tests/families holds these tables to transformers.
+_UNTRAINABLE = {
+    family: cause
+    for families, cause in {
+        "cpmant xlnet": "its tokens attend to later ones",
+        "gemma4_assistant gemma4_unified_assistant": "it only drafts tokens, from the states of another model",
+        "blt": "it groups bytes into patches",
+        "chameleon": "it masks the logits of its image tokens",
+        "diffusion_gemma": "it denoises whole blocks of tokens",
+        "idefics": "it cannot run without an image",
+        "prophetnet": "it predicts from streams of n-grams, and not from its last hidden state",
+        "shieldgemma2": "it is a classifier of images",
+        "musicgen musicgen_melody": "it predicts several streams of audio codes",
+    }.items()
+    for family in families.split()
+}
+_OBSTACLES = {
+    ("diffllama", "tensor_parallel_size"): "its attention subtracts one half of the heads from the other",
+    ("gemma3n_text", "tensor_parallel_size"): "its MLP takes statistics over all of its columns",
+    ("mllama_text_model", "tensor_parallel_size"): "its attention has a fixed number of heads",
+    ("nanochat", "pipeline_parallel_size"): "it applies its final norm before the first layer too",
+    ("xlm", "activation_checkpointing"): "its layers add to a cache each time that they run",
+}
 _QK_NORMS = ("qwen3", "gemma3", "gemma4")
 VISION_FAMILIES = ("gemma3", "gemma4", "idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 VISION_FAMILIES += ("qwen3_vl_moe", "qwen3_5_moe")
@@ -42,6 +71,27 @@ def model_class(config: PreTrainedConfig) -> Any:
     return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if whole else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
 
 
+def wraps_language_model(config: PreTrainedConfig) -> bool:
+    """Whether the model is a causal language model with towers beside it, and also runs on text alone."""
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        return False
+    arguments = inspect.signature(model_class(config).forward).parameters
+    needed = {name for name, own in arguments.items() if own.default is own.empty and own.kind is not own.VAR_KEYWORD}
+    return "input_ids" in arguments and needed <= {"self", "input_ids"}
+
+
+def untrainable(config: PreTrainedConfig) -> str | None:
+    """Return the reason why this family cannot be trained, if it has one that its modules do not show."""
+    if config.model_type == "xlm" and not config.causal:
+        return "its config lets tokens attend to later ones"
+    return _UNTRAINABLE.get(config.model_type)
+
+
+def obstacle(config: PreTrainedConfig, key: str) -> str | None:
+    """Return the reason why this family cannot use a key of `dtensor_cfg`, if its modules do not show it."""
+    return _OBSTACLES.get((text_config(config).model_type, key))
+
+
 def looks_ahead(config: PreTrainedConfig) -> Literal["always", "in windows"] | None:
     """Say in which layers an image's tokens attend both ways: all, those with a sliding window, or none."""
     if config.model_type == "gemma3":
@@ -56,12 +106,15 @@ def attention_implementation(config: PreTrainedConfig) -> str | None:
 
 def is_attention_only(config: PreTrainedConfig) -> bool:
     """Whether tokens interact only in attention layers that our hook reaches, so that a KV cache is the only state."""
-    kind = model_class(config)
+    kinds = [model_class(config)]
+    if (text := type(text_config(config))) is not type(config) and text in MODEL_MAPPING:
+        kinds.append(MODEL_MAPPING[text])  # a wrapper such as LLaVA takes any language model
     return (
-        kind._supports_attention_backend
-        and not kind._is_stateful
+        all(kind._supports_attention_backend and not kind._is_stateful for kind in kinds)
         and set(setting(config, "layer_types") or ()) <= _ATTENTION_LAYERS
         and text_config(config).model_type not in _OWN_ATTENTION
+        # Llama 4's layers without RoPE scale a query by its place in the row, whatever its position id.
+        and not (setting(config, "attn_temperature_tuning") and not all(setting(config, "no_rope_layers")))
     )
 
 
@@ -83,7 +136,14 @@ def heads(config: PreTrainedConfig) -> tuple[int, int]:
 
 def experts(config: PreTrainedConfig) -> int:
     """Return the number of routed experts in a layer, which is 0 for a dense model."""
-    return setting(config, "num_experts", "num_local_experts", "n_routed_experts") or 0
+    count = setting(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return count or (setting(config, "ffn_config") or {}).get("moe_num_experts", 0)  # where DBRX has it
+
+
+def mlp_width(config: PreTrainedConfig, *names: str) -> int | None:
+    """Return the first of these widths that is set. If it differs between layers, return the largest."""
+    width = setting(config, *names)
+    return max(width) if isinstance(width, list) else width
 
 
 def is_tied(config: PreTrainedConfig) -> bool:
@@ -96,11 +156,16 @@ def has_qk_norms(config: PreTrainedConfig) -> bool:
 
 def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
     """Return the scale factor and the soft cap that the model applies to its logits, in that order."""
-    text = text_config(config)
-    factor = setting(config, "logit_scale", "lm_head_multiplier") or 1.0
-    scaling = getattr(text, "logits_scaling", None) or setting(config, "logits_mup_width_multiplier") or 1.0
+    # Only settings that the class's `forward` reads count: LLaVA ignores those of the language model that it wraps.
+    text, read = text_config(config), inspect.unwrap(model_class(config).forward).__code__.co_names
+
+    def applied(*names: str) -> Any:
+        return next(filter(None, (getattr(text, name, None) for name in names if name in read)), None)
+
+    factor = applied("logit_scale", "lm_head_multiplier", "output_multiplier") or 1.0
+    scaling = applied("logits_scaling", "logits_mup_width_multiplier") or 1.0
     factor *= scaling if text.model_type == "hyperclovax" else 1 / scaling
-    return factor, setting(config, "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+    return factor, applied("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
 def fixed_rope_limit(config: PreTrainedConfig) -> int | None:

@@ -45,14 +45,18 @@ def _dispatch(
     return (outputs.unflatten(0, chosen.shape) * weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
 
 
+def router_of(layer: nn.Module) -> nn.Module | None:
+    """Return the first module in `layer` that chooses experts, if it has one."""
+    return next((module for name, module in layer.named_modules() if name.split(".")[-1] in ("gate", "router")), None)
+
+
 def replay_routes(layer: nn.Module, index: int, experts: int, keyword: str = "attender") -> None:
     """Have a layer's router use `attender.routes[index]` where that is set, and record its choice there where not.
 
     Only the choice is replayed. The weights of the chosen experts come from the current router, with their gradient.
     `keyword` is the layer's argument that has the `routes`.
     """
-    router = next((module for name, module in layer.named_modules() if name.split(".")[-1] in ("gate", "router")), None)
-    if router is None:
+    if (router := router_of(layer)) is None:
         return
     mode = _Replay(index, experts)
     layer_forward, router_forward = layer.forward, router.forward

@@ -21,13 +21,27 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from nemo_rl.errors import UserError
-from nemo_rl.models.loading import decoder
+from nemo_rl.models import quirks
+from nemo_rl.models.loading import decoder, decoder_layers
 from nemo_rl.parallel.dtensor import run_locally, shard
 
 # The parameters of a linear layer whose first dimension is its output features.
 _BY_OUTPUT = ("weight", "bias", "lora_B")
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _LAYER_NORMS = [f"{place}_layernorm" for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")]
+
+
+def obstacle(model: Any) -> str | None:
+    """Return the reason why the plan would not compute what `model` does, or None if it would."""
+    for layer in (layer for layer in decoder_layers(model) if not hasattr(layer, "linear_attn")):
+        attention: Any = getattr(layer, "self_attn", None)
+        if not all(hasattr(attention, name) for name in ("q_proj", "o_proj", "head_dim")):
+            return "its attention does not consist of `q_proj`, `k_proj`, `v_proj` and `o_proj`"
+        for name, weight in attention.named_parameters():
+            # A rank has only some heads, so any other weight must be one that all heads share.
+            if (owner := name.split(".")[0]) not in _PROJECTIONS and weight.shape != (attention.head_dim,):
+                return f"the `{owner}` of its attention spans all heads"
+    return quirks.obstacle(model.config, "tensor_parallel_size")
 
 
 def apply_tensor_parallel(model: Any, layers: list[nn.Module], mesh: DeviceMesh, sequence: bool) -> list[nn.Module]:
@@ -42,7 +56,7 @@ def apply_tensor_parallel(model: Any, layers: list[nn.Module], mesh: DeviceMesh,
         model.get_output_embeddings(): ColwiseParallel(),
     }
     for layer in layers:
-        plan |= _layer_plan(model, layer, mesh.size(), between)
+        plan |= _layer_plan(layer, mesh.size(), between)
     if sequence and hasattr(getattr(body, "norm", None), "weight"):
         plan[body.norm] = _LocalSequenceParallel()
 
@@ -53,18 +67,11 @@ def apply_tensor_parallel(model: Any, layers: list[nn.Module], mesh: DeviceMesh,
     return [module for owner in owners for module in owner.modules() if module is not embedding]
 
 
-def _layer_plan(model: Any, layer: Any, ranks: int, between: Placement) -> dict[Any, ParallelStyle]:
+def _layer_plan(layer: Any, ranks: int, between: Placement) -> dict[Any, ParallelStyle]:
     """Return the style of each module of a decoder layer. `between` is the hidden states' placement between blocks."""
     plan: dict[Any, ParallelStyle] = {}
     if not hasattr(layer, "linear_attn"):
-        attention: Any = getattr(layer, "self_attn", None)
-        norm = getattr(getattr(attention, "q_norm", None), "weight", None)
-        standard = all(hasattr(attention, name) for name in ("q_proj", "o_proj", "head_dim"))
-        if not standard or (norm is not None and norm.numel() != attention.head_dim):
-            raise UserError(
-                f"there is no tensor-parallel plan for the attention of `{model.config.model_type}`; set "
-                "dtensor_cfg.tensor_parallel_size=1, or name a plan in dtensor_cfg.custom_parallel_plan"
-            )
+        attention: Any = layer.self_attn
         plan[attention] = _PrepareHiddenStates(input_layouts=between, desired_input_layouts=Replicate())
         plan |= {attention.q_proj: _LoRAColwise(), attention.o_proj: _LoRARowwise(output_layouts=between)}
         for projection in filter(None, (getattr(attention, name, None) for name in ("k_proj", "v_proj"))):

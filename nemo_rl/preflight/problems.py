@@ -65,7 +65,8 @@ class Preflight:
 
     def check_weights(self, policy: PolicyConfig, config: PreTrainedConfig, *, scalar_head: bool = False) -> None:
         """Record why the model's files could not be loaded, unless the Hub is known to be out of reach."""
-        if not self.unreachable or Path(policy.model_name).expanduser().is_dir():
+        within_reach = not self.unreachable or Path(policy.model_name).expanduser().is_dir()
+        if within_reach and not quirks.untrainable(config):
             with self.attempt():
                 check_weights(ModelSpec(policy, config, scalar_head=scalar_head))
 

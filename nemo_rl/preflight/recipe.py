@@ -14,6 +14,7 @@ from nemo_rl.config.schema.recipe import (
     DistillationRecipe,
     PPORecipe,
     Recipe,
+    RMRecipe,
     RolloutRecipe,
     SFTRecipe,
 )
@@ -29,6 +30,8 @@ from nemo_rl.generation.stopping import StopRule
 from nemo_rl.preflight.colocated_models import check_teacher, cross_tokenizer_problems, value_problems
 from nemo_rl.preflight.problems import Preflight, position_problems, trainable_skeleton
 from nemo_rl.preflight.rollouts import rollout_problems
+from nemo_rl.preflight.tokens import token_problems
+from nemo_rl.rollouts.reward_model import head_label
 from nemo_rl.rollouts.teachers import first_unanswered_row
 from nemo_rl.training import layout, optimizer
 
@@ -67,6 +70,12 @@ def preflight(recipe: Recipe) -> Preflight:
         found.problems += layout.problems(policy, found.workers.training_workers, found.config, device)
     if policy.reward_model_cfg.enabled not in (None, recipe.scalar_head):
         found.problems.append("policy.reward_model_cfg.enabled must be true for `rm` and false otherwise; remove it")
+    from_steps = found.config is not None and head_label(found.config) == "process"
+    if from_steps and isinstance(recipe, RMRecipe) and recipe.rm.objective != "process":  # it would keep that label
+        found.problems.append(
+            f"policy.model_name={policy.model_name} is a process reward model; "
+            "set rm.objective=process, or start from another model"
+        )
     if (found.config and not found.unreachable) or policy.tokenizer.name not in (None, policy.model_name):
         with found.attempt():
             found.tokenizer = load_tokenizer(policy)
@@ -80,6 +89,7 @@ def preflight(recipe: Recipe) -> Preflight:
             load = partial(load_data, seed=loop.seed, only_last_turn=last_turn, own_rewards=_need_no_answer(recipe))
             by_prompt = _splits_by_prompt(recipe)
             found.data = load(recipe.data, policy, found.tokenizer, recipe.example_kind, split_by_prompt=by_prompt)
+            found.problems += token_problems(found.data, found.tokenizer, found.config) if found.config else ()
             if isinstance(recipe, CrossTokenizerRecipe) and None not in teachers:
                 found.data = with_teachers(found.data, recipe, found.tokenizer, teachers)
             size, shuffle, epochs = recipe.examples_per_step, recipe.data.shuffle, loop.max_num_epochs
@@ -95,6 +105,7 @@ def preflight(recipe: Recipe) -> Preflight:
         found.problems += cross_tokenizer_problems(recipe)
     if isinstance(recipe, RolloutRecipe):
         _check_rollouts(found, recipe, device)
+    found.problems = list(dict.fromkeys(found.problems))  # a model that cannot be built fails several checks
     return found
 
 

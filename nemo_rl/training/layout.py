@@ -76,7 +76,9 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
     name = f"`{config.model_type}`"
 
     sizes = [size for size in divisors(heads) if kv_heads % size == 0 or size % kv_heads == 0]
-    if tp not in sizes and not cfg.custom_parallel_plan:
+    if not quirks.supports_packing(config) and max(tp, cp, pp) > 1:
+        yield f"{key('dtensor_cfg')}: {name} cannot use the flat token layout, which TP, CP and PP need; set them to 1"
+    elif tp not in sizes and not cfg.custom_parallel_plan:
         yield (
             f"{key('tensor_parallel_size')}={tp} does not divide the model's {heads} attention heads and "
             f"{kv_heads} KV heads; use one of {sizes}, or context_parallel_size, which takes any number of heads"
@@ -86,15 +88,13 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
             f"{key('context_parallel_attention')}=ulysses needs TP × CP = {tp * cp} to divide the model's {heads} "
             "attention heads; use `ring`"
         )
-    if not quirks.supports_packing(config) and max(tp, cp, pp) > 1:
-        yield f"{key('dtensor_cfg')}: {name} cannot use the flat token layout, which TP, CP and PP need; set them to 1"
     per_layer_inputs = quirks.setting(config, "hidden_size_per_layer_input")
     if cfg.sequence_parallel and tp > 1 and (per_layer_inputs or not quirks.is_attention_only(config)):
         yield f"{key('sequence_parallel')}=true does not work with the layers of {name}; use context_parallel_size"
     deep_images = policy.is_vlm and config.model_type.startswith("qwen3_vl")
     if pp > 1 and (per_layer_inputs or deep_images or quirks.setting(config, "num_kv_shared_layers")):
         yield f"{key('pipeline_parallel_size')}={pp}: the layers of {name} share more than hidden states; set it to 1"
-    if pp > (layers := quirks.setting(config, "num_hidden_layers") or 1):
+    if pp > (layers := quirks.setting(config, "num_hidden_layers", "num_layers") or 1):
         yield f"{key('pipeline_parallel_size')}={pp} is more than the model's {layers} layers; use at most {layers}"
     experts = quirks.experts(config)
     if cfg.expert_parallel_size not in (sizes := divisors(experts or 1)):

@@ -96,9 +96,9 @@ def _activations(
     """Return the bytes per token that a layer saves for its backward pass, and those of a layer's input."""
     hidden, head_size = quirks.setting(config, "hidden_size"), quirks.head_size(config)
     heads, kv_heads = quirks.heads(config)
-    inner = quirks.setting(config, "intermediate_size", "n_inner") or 4 * hidden
+    inner = quirks.mlp_width(config, "intermediate_size", "n_inner") or 4 * hidden
     if quirks.experts(config):
-        per_expert = quirks.setting(config, "moe_intermediate_size") or inner
+        per_expert = quirks.mlp_width(config, "moe_intermediate_size") or inner
         inner = (per_expert + hidden) * (quirks.setting(config, "num_experts_per_tok", "top_k_experts") or 1)
     family = quirks.text_config(config).model_type
     norms = 4 if family.startswith("gemma") and family != "gemma" else 2

@@ -9,7 +9,8 @@ from nemo_rl import plugins
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.training.backends.megatron import limits
+from nemo_rl.training.backends.automodel import limits as automodel_limits
+from nemo_rl.training.backends.megatron import limits as megatron_limits
 from nemo_rl.training.spec import ModelSpec
 
 
@@ -48,8 +49,8 @@ def _megatron(rank: Rank, spec: ModelSpec) -> object:
     return MegatronWorker(rank, spec)
 
 
-AUTOMODEL = Backend("Automodel", _automodel, shards_weights=True)
-MEGATRON = Backend("Megatron", _megatron, limits.problems, "mcore")
+AUTOMODEL = Backend("Automodel", _automodel, automodel_limits.problems, shards_weights=True)
+MEGATRON = Backend("Megatron", _megatron, megatron_limits.problems, "mcore")
 
 
 def backend_of(policy: PolicyConfig) -> Backend:

@@ -367,7 +367,8 @@ def test_the_fallback_is_announced_and_reads_a_prompt_once(tiny_model, caplog):
         generator(tiny_model())
         assert "transformers' own cache" not in caplog.text
         engine = generator(tiny_model("mamba"), weights, ignore_eos=True, builtin_cfg={"max_batch_size": 3})
-    assert "transformers' own cache" in caplog.text
+    assert "transformers' own cache" in caplog.text and "In a trial" not in caplog.text
+    calls.clear()
     engine.generate([Request(prompt(9), range(5), 3)], Sampling())
     assert [tuple(call["input_ids"].shape) for call in calls] == [(1, 9), (3, 1), (3, 1), (2, 1), (2, 1)]
 

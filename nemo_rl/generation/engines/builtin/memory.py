@@ -46,7 +46,7 @@ class CacheBudget:
     ) -> None:
         self.config, self.max_length, self.token_bytes = config, max_length, token_bytes(model, dtype)
         self.size, self.max_batch_size = int(config.kv_cache_gb * GIB), config.max_batch_size
-        self._device, self.key = device, key
+        self.dtype, self._device, self.key = dtype, device, key
         self._automatic = set() if device.type == "cpu" else {"kv_cache_gb", "max_batch_size"} - config.model_fields_set
         if not self._automatic:
             return

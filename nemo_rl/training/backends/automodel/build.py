@@ -4,12 +4,14 @@ The model is created on the meta device, split into pipeline stages and sharded.
 """
 
 import logging
+from collections import Counter
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import torch
 from nemo_automodel.components.distributed.parallelizer import ModelParallelizer
+from nemo_automodel.components.distributed.parallelizer_utils import configure_fsdp_unused_param_reduction
 from nemo_automodel.components.distributed.pipelining.functional import generate_hf_model_fqn_per_model_part
 from nemo_automodel.components.distributed.tp_replicas import (
     exclude_from_tp_replica_sync,
@@ -18,10 +20,10 @@ from nemo_automodel.components.distributed.tp_replicas import (
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
-from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from nemo_rl import env_vars, plugins
+from nemo_rl import env_vars
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks, vision
@@ -31,6 +33,7 @@ from nemo_rl.parallel import experts
 from nemo_rl.parallel.dtensor import fill
 from nemo_rl.parallel.tensor import apply_tensor_parallel
 from nemo_rl.training import fast_paths
+from nemo_rl.training.backends.automodel import limits
 from nemo_rl.training.backends.automodel.mesh import AutomodelMesh
 from nemo_rl.training.backends.automodel.part import ModelPart
 from nemo_rl.training.compiled.layers import hook_layer
@@ -55,14 +58,14 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> ModelPa
     if mesh.tp and cfg.custom_parallel_plan:
         if cfg.sequence_parallel:
             logger.warning("custom_parallel_plan replaces the built-in plan, so sequence_parallel=true has no effect.")
-        _apply_custom_plan(model, cfg.custom_parallel_plan, spec.policy.key("custom_parallel_plan"), mesh)
+        _apply_custom_plan(model, policy, mesh)
     elif mesh.tp:
         for module in apply_tensor_parallel(model, list(layers.values()), mesh.devices["tp"], mesh.sequence_parallel):
             mark_tp_replica_gradient_reduction(module, "sum")
     if quirks.takes_images(spec.config):
         _place_towers(model, mesh, cfg.activation_checkpointing)
     mirrored = tied is not None and (mesh.stages > 1 or not _retie(embedding, head, policy))
-    if mirrored:  # or Automodel would tie them whatever their placements
+    if mirrored or not tied:  # or Automodel would tie them as the config says, whatever they are
         model.config.tie_word_embeddings = quirks.text_config(model.config).tie_word_embeddings = False
     for index, layer in layers.items():
         if policy.router_replay.enabled:
@@ -76,6 +79,9 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> ModelPa
     if mesh.devices.size() > 1 or cfg.cpu_offload or dtype != torch.float32:
         offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if cfg.cpu_offload else OffloadPolicy()
         _shard(model, mesh, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False), offload)
+    if mesh.averaged > 1 and not quirks.supports_packing(spec.config):
+        # A short sample may leave weights unused, such as DeepSeek-V4's compressor, yet all ranks must reduce the same.
+        configure_fsdp_unused_param_reduction(model)
     _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
 
     part = ModelPart(model, head if mesh.last_stage else None, files.stored_tensors(model), tied if mirrored else None)
@@ -89,6 +95,7 @@ def _name_of(model: nn.Module, wanted: nn.Module) -> str:
 
 
 def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch.dtype) -> None:
+    fixed = [parameter for parameter in model.parameters() if not parameter.requires_grad]  # as in transformers
     model.requires_grad_(False)  # a tower that no input reaches stays frozen
     if spec.frozen:
         for parameter in model.parameters():
@@ -98,14 +105,12 @@ def _choose_trainable(model: Any, head: nn.Module, spec: ModelSpec, dtype: torch
         if spec.scalar_head:
             head.requires_grad_(True)
     else:
-        frozen = spec.policy.dtensor_cfg.automodel_kwargs.freeze_config
         for module in (decoder(model), head):
-            module.requires_grad_(not frozen.freeze_language_model)
-        for name, module in vision.towers(model).items() if quirks.takes_images(spec.config) else ():
-            # By name, as in Automodel: so Qwen's and Gemma 4's projections count as part of the tower.
-            module.requires_grad_(not (frozen.freeze_vision_tower and ("vision" in name or "visual" in name)))
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise UserError(f"{spec.policy.key('automodel_kwargs')}.freeze_config leaves nothing to train")
+            module.requires_grad_(not spec.policy.dtensor_cfg.automodel_kwargs.freeze_config.freeze_language_model)
+        for module in limits.trained_towers(model, spec.policy) if quirks.takes_images(spec.config) else ():
+            module.requires_grad_(True)
+        for parameter in fixed:
+            parameter.requires_grad_(False)
 
 
 def _place_towers(model: Any, mesh: AutomodelMesh, recompute: bool) -> None:
@@ -136,8 +141,6 @@ def _keep_stage(model: Any, head_name: str, mesh: AutomodelMesh) -> dict[int, nn
     """Drop the modules of the other pipeline stages, and return this stage's layers by their index."""
     body, layers = decoder(model), decoder_layers(model)
     if mesh.stages > 1:
-        if not all(hasattr(body, name) for name in ("embed_tokens", "layers", "norm")):
-            raise UserError(f"`{model.config.model_type}` cannot be cut into stages; set pipeline_parallel_size=1")
         stages = generate_hf_model_fqn_per_model_part(mesh.stages, len(layers), fqn_prefix="")
         for name in ("norm", *(f"layers.{index}" for index in range(len(layers)))):
             if name not in stages[mesh.stage]:
@@ -149,11 +152,8 @@ def _keep_stage(model: Any, head_name: str, mesh: AutomodelMesh) -> dict[int, nn
     return {index: layer for index, layer in enumerate(layers) if not isinstance(layer, _OtherStage)}
 
 
-def _apply_custom_plan(model: nn.Module, name: str, key: str, mesh: AutomodelMesh) -> None:
-    plan = plugins.load(name, key)
-    plan = plan() if callable(plan) else plan
-    if not isinstance(plan, dict) or not all(isinstance(style, ParallelStyle) for style in plan.values()):
-        raise UserError(f"{key}={name} must be a dict from module patterns to torch ParallelStyles, or return one")
+def _apply_custom_plan(model: nn.Module, policy: PolicyConfig, mesh: AutomodelMesh) -> None:
+    plan = limits.custom_plan(policy)
     parallelize_module(model, mesh.devices["tp"], plan, src_data_rank=None)
     # A q/k norm after a sharded projection sees only its rank's heads, which no style of torch's accounts for.
     for pattern, style in plan.items():
@@ -188,6 +188,10 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 class _Parallelizer(ModelParallelizer):
     """Automodel's FSDP2 wrapping alone: its head-count check refuses fewer KV heads than ranks, which we handle."""
 
+    def __init__(self, in_root: set[nn.Module]) -> None:
+        super().__init__()
+        self._in_root = in_root
+
     def _validate_tp_mesh(self, model: nn.Module, tp_mesh: object) -> None:
         pass
 
@@ -196,7 +200,8 @@ class _Parallelizer(ModelParallelizer):
         super()._apply_fsdp_sharding(decoder(module) if quirks.takes_images(module.config) else module, *args, **kwargs)
 
     def _fully_shard_module(self, module: nn.Module, **kwargs: Any) -> nn.Module:
-        return module if isinstance(module, _OtherStage) else super()._fully_shard_module(module, **kwargs)
+        stays = isinstance(module, _OtherStage) or module in self._in_root
+        return module if stays else super()._fully_shard_module(module, **kwargs)
 
 
 def _shard(model: nn.Module, mesh: AutomodelMesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
@@ -210,13 +215,16 @@ def _shard(model: nn.Module, mesh: AutomodelMesh, precision: MixedPrecisionPolic
             by_rows = {"mesh": mesh.experts["ep_shard"], "shard_placement_fn": lambda _: Shard(1)}
             fully_shard(module, mp_policy=precision, offload_policy=offload, **by_rows)
     offloaded = isinstance(offload, CPUOffloadPolicy)
-    _Parallelizer()._apply(
+    # A weight belongs to one FSDP unit, so layers that share some, as Zamba's do, stay in the root's.
+    uses = Counter(weight for layer in decoder_layers(model) for weight in layer.parameters())
+    sharing = {layer for layer in decoder_layers(model) if any(uses[weight] > 1 for weight in layer.parameters())}
+    _Parallelizer(sharing)._apply(
         model,
         mesh.devices,
         mp_policy=precision,
         offload_policy=offload,
         tp_shard_plan={},
-        enable_fsdp2_prefetch=mesh.stages == 1,
+        enable_fsdp2_prefetch=mesh.stages == 1 and not sharing,
         # With nobody to share with, freeing a layer would only mean casting it again for each token decoded.
         reshard_after_forward=False if mesh.averaged == 1 and not offloaded else None,
     )

@@ -36,6 +36,7 @@ class AutomodelForward(Forward):
         self._part, self._decoder = part, decoder(part.model)
         self._config = spec.config
         self._flat = quirks.supports_packing(spec.config)
+        self._unpadded = quirks.setting(spec.config, "unpadded_vocab_size")
         self.flex = False
         """Whether attention runs in flex attention."""
         self.compiled: Mapping[nn.Module, AttentionSpec] = {}
@@ -97,4 +98,6 @@ class AutomodelForward(Forward):
             (local(p) if by_rows else p.full_tensor()) if isinstance(p, DTensor) else p
             for p in (layer.weight, layer.bias)
         )
+        if rows := self._unpadded:  # the model drops the logits of the other rows
+            weight, bias = weight[:rows], None if bias is None else bias[:rows]
         return weight, bias, by_rows

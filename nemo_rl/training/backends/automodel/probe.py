@@ -7,6 +7,7 @@ import torch
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
+from nemo_rl.models.hook import ATTENTION
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.training.forward import Forward
 from nemo_rl.training.packed_sequence import PrefixTree
@@ -30,7 +31,7 @@ def probe(model: Any, forward: Forward) -> None:
 
     config = quirks.text_config(model.config)
     hooked, ids = config._attn_implementation, ids.to(ours.device)
-    config._attn_implementation = "eager"
+    config._attn_implementation = "eager" if hooked == ATTENTION else hooked
     logits = model(input_ids=ids, use_cache=False).logits
     config._attn_implementation = hooked
     own = logits[:, :-1].float().log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
