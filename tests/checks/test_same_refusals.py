@@ -14,11 +14,11 @@ PLAN = "policy.dtensor_cfg.custom_parallel_plan"
 
 @pytest.fixture
 def check(tmp_path):
-    def run(model, *overrides, replies=("yes",)):
+    def run(model, *overrides, replies=("yes",), algorithm="sft"):
         rows = tmp_path / "rows.jsonl"
         rows.write_text("".join(json.dumps({"input": "Well?", "output": reply}) + "\n" for reply in replies))
         policy = {"model_name": model, "train_global_batch_size": 1, "max_total_sequence_length": 64}
-        recipe = {"sft": {"max_num_steps": 1}, "policy": policy, "data": {"train": {"data_path": str(rows)}}}
+        recipe = {algorithm: {"max_num_steps": 1}, "policy": policy, "data": {"train": {"data_path": str(rows)}}}
         (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
         nemo_rl.check(tmp_path / "recipe.yaml", *overrides)
 
@@ -68,3 +68,9 @@ def test_freezing_every_part_is_refused(check, tiny_vlm):
     overrides = [f"{frozen}.freeze_{part}=true" for part in ("language_model", "vision_tower")]
     with pytest.raises(nemo_rl.UserError, match="leaves nothing to train"):
         check(tiny_vlm("qwen2_5_vl"), "policy.is_vlm=true", *overrides)
+
+
+def test_a_process_reward_model_is_refused_as_the_start_of_another_kind(check, tiny_model):
+    model = tiny_model(num_labels=1)
+    with pytest.raises(nemo_rl.UserError, match=r"is a process reward model; set rm\.objective=process"):
+        check(model, "++policy.hf_config_overrides.id2label={0: process}", algorithm="rm")
