@@ -31,7 +31,7 @@ def tensors(model):
         f"{prefix}.{name}": value
         for prefix, module in model.named_modules()
         for name, value in (vars(module) | module._buffers | module._parameters).items()
-        if isinstance(value, torch.Tensor) and not value.is_meta
+        if isinstance(value, torch.Tensor) and not value.is_meta and "_tensor_constant" not in name  # left by torch.fx
     }
 
 

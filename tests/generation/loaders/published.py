@@ -14,6 +14,7 @@ SETTINGS = {
     "deepseek_v3": _ROUTING,
     "deepseek_v32": _ROUTING,
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "gemma4_unified": {"hidden_size_per_layer_input": 0},
     "glm4_moe": {"head_dim": 8},
     "glm4_moe_lite": _ROUTING | {"first_k_dense_replace": 1},
     "glm_moe_dsa": _ROUTING,

@@ -145,13 +145,17 @@ class VllmWorkerExtension:
             distinct = dict(model.named_parameters()).keys()  # `start_reload` unties them
             with set_current_vllm_config(self.vllm_config):
                 start_reload(model)
-            self._refit_expected = distinct & dict(model.named_parameters()).keys()
+            first = {parameter: name for name, parameter in model.named_parameters()}
+            self._refit_expected = distinct & first.values()
+            # A shared expert has two names, and the loader may report either.
+            self._refit_names = {name: first[own] for name, own in model.named_parameters(remove_duplicate=False)}
         self._refit_open, self._refit_missing = True, self._refit_expected
 
     def load_bucket(self, bucket: Staged) -> None:
         with set_current_vllm_config(self.vllm_config):
             loaded = self.model_runner.get_model().load_weights(bucket.open(self.rank).items())
-        self._refit_missing = set() if loaded is None else self._refit_missing - loaded  # a few models return None
+        # A few models return None.
+        self._refit_missing = set() if loaded is None else self._refit_missing - {*map(self._refit_names.get, loaded)}
 
     def end_refit(self) -> None:
         with set_current_vllm_config(self.vllm_config):
