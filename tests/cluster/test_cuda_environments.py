@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,9 +10,10 @@ import pytest
 from nemo_rl.cluster.venvs.build import BUILD_TIMEOUT_S, ensure
 from nemo_rl.cluster.venvs.catalogue import NAMES, venv
 from tests.cluster.installed import link_faults, unmet_requirements
-from tools.pins import INSTALLERS, ROOT, project
+from tools.pins import ROOT, project
 
 nightly, engines, mcore = pytest.mark.nightly, pytest.mark.engines, pytest.mark.mcore
+BUILT = [name for name in NAMES if name != "trtllm"]  # the package index has only installers for its libraries
 
 # What pyproject.toml overrides or excludes on purpose, as (package, package that it needs).
 WAIVED = {
@@ -25,14 +25,14 @@ WAIVED = {
     },
 }
 # Libraries that are loaded only on request, and need what a particular system has.
-OPTIONAL = re.compile(r"nvshmem_(transport|bootstrap)_|libcufile_rdma")
+OPTIONAL = r"nvshmem_(transport|bootstrap)_|libcufile_rdma|^torchcodec/|^numba/.*pool"
+# These packages carry builds for other versions of torch or CUDA, and choose among them.
+OPTIONAL += r"|^torch_c_dlpack_ext/|^torch_memory_saver_hook_mode_(preload|torch)(_cu12)?\."
 
 
 def built(name, device="cuda"):
-    """The environment's `site-packages`. It lacks the packages that the index does not hold itself."""
-    asked = venv(name, device)
-    wheels = tuple(pin for pin in asked.wheels if pin.partition("==")[0] not in INSTALLERS)
-    (site,) = Path(ensure(replace(asked, wheels=wheels)).python).parents[1].glob("lib/python*/site-packages")
+    """The environment's `site-packages`."""
+    (site,) = Path(ensure(venv(name, device)).python).parents[1].glob("lib/python*/site-packages")
     return site
 
 
@@ -71,21 +71,21 @@ def test_a_library_that_needs_a_newer_one_or_an_absent_one_is_found(tmp_path):
         pytest.param("vllm", "cuda", marks=engines),
         pytest.param("sglang", "cuda", marks=engines),
         pytest.param("mcore", "cpu", marks=mcore),
-        *(pytest.param(name, "cuda", marks=nightly) for name in NAMES if name not in ("vllm", "sglang")),
+        *(pytest.param(name, "cuda", marks=nightly) for name in BUILT if name not in ("vllm", "sglang")),
     ],
 )
 def test_every_requirement_is_met(name, device):
     own, whole = venv(name, device), venv(name, "cuda")
     left_out = {pin.partition("==")[0] for pin in {*whole.wheels, *whole.compiled} - {*own.wheels, *own.compiled}}
     unmet = unmet_requirements(built(name, device), WAIVED.get(name, ()))
-    assert {pair for pair in unmet if pair[1] not in left_out | INSTALLERS} == set()
+    assert {pair for pair in unmet if pair[1] not in left_out} == set()
 
 
 @nightly
 @pytest.mark.timeout(BUILD_TIMEOUT_S)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", BUILT)
 def test_every_shared_library_finds_the_libraries_and_symbols_that_it_needs(name):
-    assert {path: lacking for path, lacking in link_faults(built(name)).items() if not OPTIONAL.search(path)} == {}
+    assert {path: lacking for path, lacking in link_faults(built(name)).items() if not re.search(OPTIONAL, path)} == {}
 
 
 @nightly
