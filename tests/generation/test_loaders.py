@@ -4,11 +4,11 @@ import re
 from contextlib import closing
 
 import pytest
-from tests.families import models
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.quirks import VISION_FAMILIES
 from tests import tiny_vision
+from tests.families import models
 from tests.generation.loaders.comparison import NOT_SERVED
 from tests.generation.loaders.published import publish
 from tests.generation.loaders.sweep import Loaders
