@@ -8,6 +8,8 @@ from nemo_rl.environments.numerals import number, plain_numerals
 
 # The minus of `12-5` is not a sign, and a comma belongs to a number only between groups of three digits.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_SCRIPT = re.compile(r"(?<=[^\W\d])[\^_]\{-?\d+\}")
+"""The digits of `m²` or `CO₂`, as `plain_numerals` spells them."""
 
 
 class ArithmeticScorer(Scorer):
@@ -29,6 +31,6 @@ def reference(answer: str) -> Decimal:
 
 def _is_right(episode: Episode) -> bool:
     expected = episode.reference(reference)
-    numbers = _NUMBER.findall(plain_numerals(episode.answer))
+    numbers = _NUMBER.findall(_SCRIPT.sub("", plain_numerals(episode.answer)))
     # A reply that was cut off has given no answer, whatever number it happened to reach.
     return episode.finish_reason == "stop" and bool(numbers) and Decimal(numbers[-1].replace(",", "")) == expected
