@@ -16,6 +16,8 @@ from nemo_rl.errors import UserError
 _FINAL_NUMBER = re.compile(r"####[ \t]*(-?\$?[\d.][\d.,/]*)\s*\Z")
 _ROOT = re.compile(r"√\s*(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-zπ]))")
 _SIGNS = {"π": "pi", "×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "±": "pm", "≤": "le", "≥": "ge", "∞": "infty"}
+_SYMBOLIC = re.compile(r"\\(?:[dt]?frac|pi|sqrt|ln)|(?<![a-zA-Z\d.])e(?![a-zA-Z])")
+"""Marks a reference as an exact formula, in which the `e` of `2e-1` is Euler's number."""
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
 _PRODUCT = re.compile(r"a?b?c?d?|m?n?|p?q?r?|x?y?z?")
 """Matches letters that are a product of the usual variables, such as `xy`, and not a word."""
@@ -59,8 +61,9 @@ def load_verifier() -> Callable[[tuple[str, str]], float]:
             return None
         # `1,5` is a list or a number.
         readings = filter(None, dict.fromkeys((answer, answer.rstrip("."), with_decimal_point(answer))))
+        euler = bool(_SYMBOLIC.search(answer))
         # Outside a box, math-verify would read `2\sqrt{3}` as 2 and `1, 2, 3` as 3.
-        return [found for reading in readings for found in parse(f"\\boxed{{{reading}}}")]
+        return [found for reading in readings for found in parse(f"\\boxed{{{reading}}}", euler=euler)]
 
     def verify(pair: tuple[str, str]) -> float:
         reply, reference = pair

@@ -12,7 +12,7 @@ _POWER_OF_TEN = r"10\s*(?:\^|\*\*)\s*(?:\{\s*([-+]?\d{1,3})\s*\}|\(([-+]?\d{1,3}
 _MANTISSA = r"(?<![\w.])((?<!\d,)\d{1,3}(?:,\d{3})++(?:\.\d++)?|\d++\.?\d*+|\.\d++)"
 _END = r"(?![\d^!]|\.\d)"
 _E_NOTATION = re.compile(rf"(?<![\^_]){_MANTISSA}[eE]([-+]?\d{{1,3}}){_END}")
-_EULER = re.compile(r"\d+e[-+]\d")
+_EULER = re.compile(r"(?!1e)\d+e[-+]\d")
 # After `/`, `^` or a command, the mantissa is an argument: `1/3 * 10^2` is not 1/300.
 _SCIENTIFIC = re.compile(
     rf"((?:[/÷^_]|\\(?!approx)[a-zA-Z]+)\s*-?)?(?:{_MANTISSA}\s*(?:[x×*·⋅]|\\times|\\cdot)\s*|(?<![\w.])(?=10\^.?-))"
