@@ -1,5 +1,7 @@
 """Rewards for replies that mark their parts with tags, under the names of NeMo-RL's `reward_functions`."""
 
+import re
+
 from nemo_rl.config.schema.env import ScorerConfig
 from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.environments.maths import MathScorer
@@ -53,8 +55,8 @@ class ExpressionScorer(MathScorer):
 
 
 def _same(answer: str, truth: str) -> bool:
-    """Two numbers are compared by value, since `-1.5` has the digits of `15`."""
-    values = number(answer), number(truth)
+    """Two numbers are compared by value, since `-1.5` has the digits of `15`. A leading zero marks a code."""
+    values = [None if re.match(r"0\w", text) else number(text) for text in (answer, truth)]
     return _alphanumeric(answer) == _alphanumeric(truth) if None in values else values[0] == values[1]
 
 

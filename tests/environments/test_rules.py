@@ -93,3 +93,6 @@ def test_tagged_rewards(score):
     assert score("exact_alnum", replies, {"ground_truth": "new york"}) == [1, 0, 0, 0]
     numbers = [f"<answer>{text}</answer>" for text in ("3e-8", "0.00000003", "3e8", "-3e-8", "38")]
     assert score("exact_alnum", numbers, {"ground_truth": "3e-8"}) == [1, 1, 0, 0, 0]
+    codes = [f"<answer>{text}</answer>" for text in ("0101", "101", "00101")]
+    assert score("exact_alnum", codes, {"ground_truth": "0101"}) == [1, 0, 0]
+    assert score("exact_alnum", codes, {"ground_truth": "101"}) == [0, 1, 0]
