@@ -32,7 +32,9 @@ def without_thinking(reply: str, prompt_end: str = "") -> str:
     Thinking that is never closed lasts to the end of the reply. `prompt_end` shows whether the prompt has opened it.
     """
     pieces = _CLOSING.split(reply)
-    first, *opened = _OPENING.split(pieces[0], maxsplit=1)
-    before = "" if _LEFT_OPEN.search(prompt_end) or (len(pieces) > 1 and not opened) else first
-    after = _OPENING.split(pieces[-1], maxsplit=1)[0] if len(pieces) > 1 else ""
-    return after if after.strip() else before
+    for index in reversed(range(len(pieces))):
+        said, *opened = _OPENING.split(pieces[index], maxsplit=1)
+        # What a marker closes, though none has opened it, is thinking from its start.
+        if said.strip() and (opened or index == len(pieces) - 1) and (index or not _LEFT_OPEN.search(prompt_end)):
+            return said
+    return ""

@@ -45,6 +45,8 @@ def rewards(*arguments, **keys):
         ("<think>5</think>7<think>5", "7"),
         ("7<think>5</think>\n", "7"),
         ("5</think>", ""),
+        ("<think>5</think>7<think>5</think>", "7"),
+        ("<think>5</think>7\n<reasoning>5</reasoning>\n", "7\n"),
         ('<think>"5"</think>7', "7"),
         ('print("<think>", "</think>")', 'print("<think>", "</think>")'),
     ],
