@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
 HIDDEN = "<hidden-secret>"
+STAND_IN = re.compile(rf"{HIDDEN}|\$\{{oc\.env:\w+\}}")
 MIN_LENGTH = 6
 """A shorter secret is hidden at its own key only, because elsewhere it would match by chance."""
 
@@ -36,7 +37,8 @@ def substitute(text: str, stand_ins: Mapping[str, str]) -> str:
     """Replace each secret by its stand-in. One of under 12 characters may be a word, and must stand alone."""
     present = sorted((secret for secret in stand_ins if len(secret) >= MIN_LENGTH and secret in text), key=len)
     patterns = [re.escape(own) if len(own) >= 12 else rf"(?<![^\W_]){re.escape(own)}(?![^\W_])" for own in present]
-    return re.sub("|".join(patterns[::-1]), lambda match: stand_ins[match[0]], text) if present else text
+    patterns = [*patterns[::-1], STAND_IN.pattern]  # a stand-in stays whole, though a secret may be one of its words
+    return re.sub("|".join(patterns), lambda match: stand_ins.get(match[0], match[0]), text) if present else text
 
 
 def redact(text: str) -> str:

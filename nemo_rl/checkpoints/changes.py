@@ -10,8 +10,7 @@ from typing import Any
 
 from nemo_rl.checkpoints.format import TrainingInfo
 from nemo_rl.config.loading import ConfigError, Loaded
-from nemo_rl.config.secrets import STAND_IN
-from nemo_rl.redaction import HIDDEN
+from nemo_rl.redaction import HIDDEN, STAND_IN
 
 logger = logging.getLogger(__name__)
 

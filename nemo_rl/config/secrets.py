@@ -11,9 +11,7 @@ from typing import Any
 
 from nemo_rl import redaction
 from nemo_rl.config.tree import Key
-from nemo_rl.redaction import HIDDEN, MIN_LENGTH
-
-STAND_IN = re.compile(rf"{HIDDEN}|\$\{{oc\.env:\w+\}}")
+from nemo_rl.redaction import HIDDEN, MIN_LENGTH, STAND_IN
 
 # These are searched for in a name that has been put in the form `_x_api_key_`.
 _SECRET_NAME = re.compile(

@@ -13,10 +13,10 @@ from typing import Any
 import jinja2
 
 from nemo_rl.config.files import leaves
-from nemo_rl.config.secrets import STAND_IN, Secrets
+from nemo_rl.config.secrets import Secrets
 from nemo_rl.config.tree import show
 from nemo_rl.errors import UserError, printable
-from nemo_rl.redaction import HIDDEN, redact
+from nemo_rl.redaction import HIDDEN, STAND_IN, redact
 from nemo_rl.reporting import chart
 from nemo_rl.reporting.findings import findings
 from nemo_rl.reporting.folder import RunFolder

@@ -92,6 +92,15 @@ def test_a_secret_that_the_shell_expanded_or_another_key_copied_is_stored_as_its
     assert stored_cfg(loaded) == {"a": "${oc.env:JUDGE_TOKEN}"} and "run-${oc.env:JUDGE_TOKEN}" in loaded.to_yaml()
 
 
+@pytest.mark.parametrize("word", ["secret", "hidden", "JUDGE_KEY"])
+def test_a_secret_that_is_a_word_of_a_stand_in_leaves_the_stand_in_whole(load, monkeypatch, word):
+    monkeypatch.setenv("JUDGE_KEY", "MARK-0123")
+    loaded = load(yaml=OWN % f"password: {word}, api_key: MARK-0123")
+    stored = {"password": HIDDEN, "api_key": "${oc.env:JUDGE_KEY}"}
+    assert stored_cfg(loaded) == stored == loaded.secrets.hidden(stored)
+    assert printable(printable(f"{word} MARK-0123")) == " ".join(stored.values())
+
+
 def test_other_values_stay_resolved(load, monkeypatch, tmp_path):
     variables = {"MODEL_KEY": "Qwen/Qwen3-0.6B", "SCALE": "0.00012345", "ROOT": str(tmp_path), "RUN": "second-try-2"}
     for name, value in variables.items():
