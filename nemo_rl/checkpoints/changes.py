@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,7 +105,12 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str, s
             yield from differences(*pair, f"{key}.{index}")
     elif old != new:
         before, after = json.dumps(old), json.dumps(new)
-        if STAND_IN.sub(HIDDEN, before) != STAND_IN.sub(HIDDEN, after):
+        if STAND_IN.sub(HIDDEN, before) != STAND_IN.sub(HIDDEN, after) and _expanded(before) != _expanded(after):
             # An earlier version stored what a variable held, and nothing else may show that it was a secret.
             unmarked = old and STAND_IN.search(after) and not STAND_IN.search(before)
             yield key, HIDDEN if unmarked else before, after
+
+
+def _expanded(text: str) -> str:
+    """Put the variables' values into JSON text. A path counts as a secret only until it exists, so it has two forms."""
+    return re.sub(r"\$\{oc\.env:(\w+)\}", lambda match: json.dumps(os.getenv(match[1], match[0]))[1:-1], text)

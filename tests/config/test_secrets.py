@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from nemo_rl import redaction
+from nemo_rl.checkpoints.changes import differences, settings
 from nemo_rl.cli.main import main
 from nemo_rl.config import fields
 from nemo_rl.config.loading import SCHEMAS, ConfigError, load_recipe
@@ -99,6 +100,16 @@ def test_a_secret_that_is_a_word_of_a_stand_in_leaves_the_stand_in_whole(load, m
     stored = {"password": HIDDEN, "api_key": "${oc.env:JUDGE_KEY}"}
     assert stored_cfg(loaded) == stored == loaded.secrets.hidden(stored)
     assert printable(printable(f"{word} MARK-0123")) == " ".join(stored.values())
+
+
+def test_a_folder_that_the_run_has_made_since_its_start_is_no_change(load, monkeypatch, tmp_path):
+    recipe = OWN % "cache: '${oc.env:CACHE}/judge'"
+    monkeypatch.setenv("CACHE", str(tmp_path / "caché"))
+    saved = settings(load(yaml=recipe))
+    (tmp_path / "caché").mkdir()
+    assert list(differences(saved, now := settings(load(yaml=recipe)))) == []
+    monkeypatch.setenv("CACHE", str(tmp_path))
+    assert [key for key, _, _ in differences(now, settings(load(yaml=recipe)))] == ["env.judge.cfg.cache"]
 
 
 def test_other_values_stay_resolved(load, monkeypatch, tmp_path):
