@@ -25,6 +25,7 @@ _HARMLESS_NAME = re.compile(
     r"|_(input|output|prompt|chosen|rejected|chat|system|tool|image|problem|solution|answer)_key_$"
 )
 _WORDS = re.compile(r"[A-Z]?[a-z]{1,14}([_.][a-z]{1,14})*(_?\d)?|[-+.\de]+")
+_COLUMN = re.compile(r"[A-Z]?[a-z]{1,14}([_.][A-Z]?[a-z]{1,14}|[A-Z][a-z]{2,14})*")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])(--[\w-]{1,64} |[\w-]{1,64}["']? ?[=:])"""
     r"""(?= *["']?(?:(?i:Bearer|Basic|Token) )?+([^\s&;,"'{}[\]]{4,4096}))"""
@@ -136,6 +137,8 @@ def _is_secret(names: Sequence[str], text: str) -> bool:
         return False
     if any(_SECRET_NAME.search(name) for name in names):
         return not _is_path(text)
+    if names[-1].endswith("_key_") and _COLUMN.fullmatch(text):
+        return False
     unclear = _UNCLEAR_NAME.search(names[-1]) or any(name.endswith("_headers_") for name in names)
     return bool(unclear and re.fullmatch(r"[!-~]{8,}", text) and not _WORDS.fullmatch(text) and not _is_path(text))
 

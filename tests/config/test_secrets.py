@@ -40,6 +40,7 @@ def stored_cfg(loaded):
         ("openaiApiKey: MARK, AWS_SECRET_ACCESS_KEY: MARK", "openaiApiKey: #, AWS_SECRET_ACCESS_KEY: #"),
         ("token: MARK, password: 12345678", "token: #, password: #"),
         ("judge_key: MARK-0123, slack_token: MARK-4567", "judge_key: #, slack_token: #"),
+        ("judge_key: qZxMARKtWbn, db_pass: MyMarkWords", "judge_key: #, db_pass: #"),
         ("auth: [me, MARK], credentials: {judge: MARK}", "auth: [#, #], credentials: {judge: #}"),
         (
             "headers: {Authorization: Bearer MARK, X-Team: MARK-0123, Content-Type: application/json}",
@@ -119,6 +120,7 @@ def test_other_values_stay_resolved(load, monkeypatch, tmp_path):
     typed = (
         "max_new_tokens: 1000000, eos_token: END_OF_TEXT, think_token: '<|think_1|>', token: true, sort_key: row_id, "
         "answer_key: Column_17, api_key_env: JUDGE_KEY, tokenizer: gpt2-large-2, url: 'http://host:80/a@b?tokens=5', "
+        "label_key: answerKey, gold_key: Correct_Answer, tests_key: extra.hiddenTests, "
         "headers: [question, reference], prompt: 'Guess my password: swordfish', api_key: null, "
         "model: '${oc.env:MODEL_KEY}', scale: '${oc.env:SCALE}', credentials: '${oc.env:ROOT}'"
     )
