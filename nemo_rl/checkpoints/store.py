@@ -199,10 +199,11 @@ class CheckpointStore:
 
 
 def require_writable(config: CheckpointingConfig) -> None:
-    """Raise if `checkpoint_dir` exists and takes no new folder. That its old lock file can be opened proves nothing."""
-    if config.enabled and os.path.exists(root := os.path.expanduser(config.checkpoint_dir)):
+    """Raise if `checkpoint_dir` cannot be made, or takes no new folder. That its old lock opens proves nothing."""
+    if config.enabled:
+        root = Path(config.checkpoint_dir).expanduser().absolute()
         try:
-            os.rmdir(tempfile.mkdtemp(prefix=".trial_", dir=root))
+            os.rmdir(tempfile.mkdtemp(prefix=".trial_", dir=next(filter(os.path.lexists, (root, *root.parents)))))
         except OSError as error:
             raise _unwritable(config, error) from error
 

@@ -115,6 +115,14 @@ def test_a_folder_that_takes_no_new_entry_is_refused_though_its_old_lock_opens(r
     assert not run.logs.exists()
 
 
+def test_check_refuses_a_folder_that_cannot_be_made_and_makes_none(run, monkeypatch, capsys):
+    monkeypatch.chdir(run.folder)
+    before, command = set(run.folder.iterdir()), ["check", "--config", "recipe.yaml"]
+    assert main([*command, "checkpointing.checkpoint_dir=train.jsonl/a/b"]) == 2
+    assert "train.jsonl/a/b cannot be written (Not a directory)" in capsys.readouterr().err
+    assert main([*command, "checkpointing.checkpoint_dir=new/a/b"]) == 0 and set(run.folder.iterdir()) == before
+
+
 @pytest.mark.parametrize(("share", "warned"), [(0.9, True), (1.1, False)])
 def test_too_little_room_for_a_checkpoint_is_named_at_the_start(run, unbroken, monkeypatch, capsys, share, warned):
     size = sum(len(data) for name, data in unbroken.items() if name.startswith(("weights/", "optimizer/")))
