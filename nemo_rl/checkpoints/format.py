@@ -10,7 +10,7 @@ from nemo_rl.config.secrets import Secrets
 from nemo_rl.durable import Fingerprint, fingerprint
 from nemo_rl.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, INFO = "manifest.json", "training_info.json"
 
 

@@ -37,6 +37,8 @@ def test_it_resumes_to_the_recorded_values_in_its_own_log(expected, capsys):
     lines = [json.loads(line) for line in Path("logs/exp_001/metrics.jsonl").read_text().splitlines()]
     for line, recorded in zip(lines, expected["metrics"], strict=True):
         assert {name: line[name] for name in recorded} == pytest.approx(recorded, rel=1e-4, abs=1e-6)
+    manifests = [json.loads(Path(f"checkpoints/step_{step}/manifest.json").read_text()) for step in (2, 4)]
+    assert [manifest["format_version"] for manifest in manifests] == [1, 2]
     assert norms("logs/exp_001/model") == pytest.approx(expected["norms_at_4"], rel=1e-5)
 
 
