@@ -10,6 +10,7 @@ from nemo_rl.environments.numerals import number, plain_numerals
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 _SCRIPT = re.compile(r"(?<=[^\W\d])[\^_]\{-?\d+\}")
 """The digits of `m²` or `CO₂`, as `plain_numerals` spells them."""
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d{1,99})\}\{([1-9]\d{0,98})\}")
 
 
 class ArithmeticScorer(Scorer):
@@ -31,6 +32,7 @@ def reference(answer: str) -> Decimal:
 
 def _is_right(episode: Episode) -> bool:
     expected = episode.reference(reference)
-    numbers = _NUMBER.findall(_SCRIPT.sub("", plain_numerals(episode.answer)))
+    text = _SCRIPT.sub("", plain_numerals(episode.answer))
+    numbers = _NUMBER.findall(_FRACTION.sub(lambda found: f"{Decimal(found[1]) / Decimal(found[2]):f}", text))
     # A reply that was cut off has given no answer, whatever number it happened to reach.
     return episode.finish_reason == "stop" and bool(numbers) and Decimal(numbers[-1].replace(",", "")) == expected
