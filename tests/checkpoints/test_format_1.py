@@ -1,6 +1,7 @@
 """`format_1/` is a GRPO run as format 1 left it after two steps. Never make it again: a new format gets a new folder.
 
 `expected.json` has the metrics up to step 4, and the weights' norms after steps 2 and 4, from unbroken runs.
+`format_2/` has the same checkpoint in format 2.
 """
 
 import json
@@ -76,3 +77,12 @@ def test_a_resumed_run_keeps_the_split_that_it_started_with(expected):
         folder = Path("checkpoints/step_2")
         replace(TrainingInfo.read(folder), data=saved).write(folder)
         assert held_out()[0] == rows
+
+
+def test_the_same_step_in_format_2_resumes_to_the_same_weights(expected, capsys):
+    shutil.rmtree("checkpoints")
+    shutil.rmtree("logs")
+    shutil.copytree(Path(__file__).parent / "format_2", "checkpoints")
+    assert main(["grpo", "--config", "recipe.yaml"]) == 0
+    assert "step 2/4" not in capsys.readouterr().out
+    assert norms("logs/exp_001/model") == pytest.approx(expected["norms_at_4"], rel=1e-5)
