@@ -1,7 +1,7 @@
 """`format_1/` is a GRPO run as format 1 left it after two steps. Never make it again: a new format gets a new folder.
 
 `expected.json` has the metrics up to step 4, and the weights' norms after steps 2 and 4, from unbroken runs.
-`format_2/` has the same checkpoint in format 2.
+`format_1_last/` and `format_2/` are runs of the same recipe, by the last release of format 1 and the first of format 2.
 """
 
 import json
@@ -79,10 +79,15 @@ def test_a_resumed_run_keeps_the_split_that_it_started_with(expected):
         assert held_out()[0] == rows
 
 
-def test_the_same_step_in_format_2_resumes_to_the_same_weights(expected, capsys):
-    shutil.rmtree("checkpoints")
-    shutil.rmtree("logs")
-    shutil.copytree(Path(__file__).parent / "format_2", "checkpoints")
+@pytest.mark.parametrize("stored", ["format_1_last", "format_2"])
+def test_the_same_recipe_as_later_releases_left_it_resumes_exports_and_is_reported_on(expected, stored, capsys):
+    here = Path(__file__).parent
+    for name in ("checkpoints", "logs"):
+        shutil.rmtree(name)
+        shutil.copytree(here / stored / name, name)
+    assert main(["export", "checkpoints/step_2", "exported"]) == main(["report", "logs"]) == 0
     assert main(["grpo", "--config", "recipe.yaml"]) == 0
     assert "step 2/4" not in capsys.readouterr().out
-    assert norms("logs/exp_001/model") == pytest.approx(expected["norms_at_4"], rel=1e-5)
+    unbroken = json.loads((here / "format_1_last/expected.json").read_text())["norms_at_4"]
+    resumed = norms("logs/exp_001/model")
+    assert {name: resumed[name] for name in unbroken} == pytest.approx(unbroken, rel=1e-5)
