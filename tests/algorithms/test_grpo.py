@@ -152,9 +152,9 @@ def test_a_hub_model_that_cannot_be_had_fails_a_run_and_is_unchecked_by_check(co
     assert check.status == 0 and "nobody/no-such-model" in check.out.partition("Not checked")[2]
 
 
-def test_check_reports_every_problem_at_once_and_loads_no_weights(command, recipe, tiny_model, tmp_path):
+def test_check_reports_every_problem_at_once_and_loads_no_weights(command, recipe, monkeypatch, tmp_path):
     folder = Path(tiny.save(tmp_path / "smol", "llama", num_attention_heads=9, num_key_value_heads=3, hidden_size=72))
-    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr("nemo_rl.models.tensor_files._read", lambda *_: pytest.fail("a stored tensor was read"))
     recipe["policy"]["model_name"] = str(folder)
     good = command("check", recipe)
     assert good.status == 0 and "2 prompts × 8 = 16 samples" in good.out and "optimizer state" in good.out

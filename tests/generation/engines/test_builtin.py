@@ -260,14 +260,12 @@ def test_the_estimate_stops_at_the_budget(tiny_model):
 @pytest.mark.parametrize(("family", "each"), [("llama", LLAMA_TOKEN_BYTES), ("qwen3_5", LLAMA_TOKEN_BYTES // 2)])
 def test_a_request_that_can_never_fit_is_refused_before_any_work(tiny_model, family, each):
     weights = LiveWeights(tiny_model(family))
-    calls, engine = (
-        forward_passes(weights.model),
-        generator(tiny_model(family), weights, builtin_cfg=room_for(32, each)),
-    )
+    engine = generator(tiny_model(family), weights, builtin_cfg=room_for(32, each))
+    calls = forward_passes(weights.model)  # after the engine's trials at its start
     with pytest.raises(UserError, match=r"kv_cache_gb=.* 12 prompt tokens and 22 new ones; raise it to"):
         engine.generate([Request(prompt(2), [0], 2), Request(prompt(12), [0], 22)], Sampling())
     assert not calls
-    assert len(engine.generate([Request(prompt(12), [0], 21)], Sampling())[0]) == 1
+    assert len(engine.generate([Request(prompt(12), [0], 21)], Sampling())[0]) == 1 and calls
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
