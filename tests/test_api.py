@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,3 +63,11 @@ def test_a_mistake_is_an_exception():
         nemo_rl.train("quickstart", algorithm="grop")
     with pytest.raises(nemo_rl.UserError, match="trains nothing"):
         nemo_rl.train("quickstart_eval")
+
+
+@pytest.mark.parametrize(("command", "recipe"), [("grpo", "quickstart"), ("eval", "quickstart_eval")])
+def test_a_command_says_that_it_has_started_before_it_imports_torch(command, recipe, tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from nemo_rl.cli.main import main; main()"
+    arguments = [sys.executable, "-c", script, command, "--config", recipe]
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.stdout.startswith("Starting") and "ModuleNotFoundError" in done.stderr
