@@ -125,7 +125,9 @@ class _TokenLogprobs(torch.autograd.Function):
         targets, vocabulary, head = call
         filtered = head.top_k is not None or head.top_p < 1
         columns, here = _own_columns(targets, len(weight), vocabulary)
-        picked, floor, lse, kept_lse, entropy = map(torch.clone, hidden.new_zeros(5, len(hidden), 1).float())
+        picked, floor, lse, kept_lse, entropy = (
+            hidden.new_zeros(len(hidden), 1, dtype=torch.float32) for _ in range(5)
+        )
 
         def logsumexp(logits: Tensor) -> Tensor:
             own = [rows.logsumexp(1, keepdim=True) for rows in logits.split(_ROWS if logits.is_cpu else len(logits))]
