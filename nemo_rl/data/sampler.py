@@ -1,7 +1,8 @@
 """Draws full batches in an order that depends only on the seed and the epoch."""
 
+import copy
 import logging
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -66,6 +67,12 @@ class BatchSampler:
         """Return the numbers of rows that were `cut` (truncated) and `dropped` since the last call."""
         counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
         return counts
+
+    def lookahead(self) -> Self:
+        """Return a copy that draws the coming batches, without moving this sampler or adding to its counts."""
+        ahead = copy.copy(self)
+        ahead.take_counts()  # gives the copy counters of its own
+        return ahead
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch, "position": self._position, "rows": len(self._dataset), **self._split}

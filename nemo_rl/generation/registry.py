@@ -78,7 +78,7 @@ def problems(setting: EngineContext, asynchrony: AsyncConfig = _SYNCHRONOUS) -> 
         yield (
             f"{setting.policy.key('model_name')}={setting.policy.model_name} is quantised, and {hosted.title} would "
             f"read its files as they are; name its unquantised release, or override with "
-            f"{setting.policy.key('generation')}.backend=builtin"
+            f"{setting.key}.backend=builtin"
         )
     if setting.policy.is_vlm and not hosted.takes_images:
         yield (

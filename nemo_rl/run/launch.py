@@ -1,6 +1,5 @@
 """Wires a run together from its recipe, and hands an algorithm the parts that it asks for."""
 
-import copy
 import inspect
 import itertools
 import logging
@@ -77,9 +76,7 @@ class Run[R: Recipe](ExitStack):
         if checkpointer.resumed:
             info = checkpointer.resumed[1]
             self._sampler.load_state_dict(info.data)
-            lookahead = copy.copy(self._sampler)
-            lookahead.take_counts()  # gives the copy counters of its own
-            at_end = 0 <= self.recipe.loop.max_num_steps <= info.step or lookahead.next_batch() is None
+            at_end = 0 <= self.recipe.loop.max_num_steps <= info.step or self._sampler.lookahead().next_batch() is None
             checkpointer.report_changes(finished=at_end and not info.unlogged)
         return checkpointer
 

@@ -1,6 +1,5 @@
 """The training loop around an algorithm: `Steps` feeds, validates and logs each step, and `Checkpointer` saves it."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -221,8 +220,7 @@ class Steps:
         while examples and not stop_reason:
             step = Step(number := number + 1, examples, draw=self.sampler.next_batch)
             step.log({f"rows_{name}": Count(count) for name, count in self.sampler.take_counts().items()})
-            lookahead = copy.copy(self.sampler)
-            lookahead.take_counts()  # gives the copy counters of its own, so that no row is counted twice
+            lookahead = self.sampler.lookahead()
             step.upcoming = [rows for n in range(self.recipe.steps_ahead) if (rows := next_examples(lookahead, n))]
             self.policy.work = WorkDone()
             with monitor.profiling(number), step.timed("total_step_time"):
