@@ -88,6 +88,8 @@ class LoRAConfig(Section):
     """With no `target_modules`, adapt every linear layer but the head."""
     lora_A_init: Literal["xavier", "uniform"] = "xavier"
     """How A starts. B starts at zero."""
+    base_precision: Literal["float32", "bfloat16", "nf4"] | None = None
+    """How the frozen weights are stored. `nf4` is QLoRA's 4-bit format. By default, as the model computes."""
 
     @classmethod
     def of_peft(cls, peft: PeftConfig) -> Self:
