@@ -1,7 +1,7 @@
 """The batch of variable-length samples that algorithms, trainers and rollouts pass to each other, with no padding."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ class Image:
     """An image in a sample. It is passed around as its encoded file, and decoded on the worker that needs its pixels.
 
     Attributes:
-        places: the positions of its placeholder tokens in the sample.
+        places: the indices of its placeholder tokens in the sample.
         grid: those tokens' rows and columns, for a model whose positions have several axes.
         process: turns the file into the vision tower's arguments.
     """
@@ -45,10 +45,14 @@ class Image:
 class Batch:
     """Samples of different lengths, with their tokens concatenated along one axis.
 
+    A sample is a chain of tokens or, if its episode branches, a prefix tree in depth-first order. A batch with a tree
+    has two more per-token fields. `positions` is each token's depth, so that its parent is the last token before it
+    whose position is one lower. `call_index` numbers a tree's model calls in the order in which they were made.
+
     Attributes:
         lengths: [samples] the number of tokens in each sample.
         tokens: [tokens, ...] fields, where entry i describes token i. `token_ids` and `token_loss_mask` are always
-            there. A sample's first token is predicted from nothing, so its mask is false.
+            there. A token at position 0 is predicted from nothing, so its mask is false.
         samples: [samples, ...] fields. Samples with one `group` answer one prompt. Samples with one `unit` (a
             preference pair) are adjacent, count as one in batch sizes, and are never split up.
         images: each sample's, in order. The list is empty if no sample has any.
@@ -99,7 +103,9 @@ class Batch:
 
     @classmethod
     def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
-        """Join batches with the same fields. Groups and units of different batches stay apart."""
+        """Join batches with the same fields, trees or not. Groups and units of different batches stay apart."""
+        if any(b.has_trees for b in batches):
+            batches = [replace(b, tokens=b.tokens | b.tree_fields()) for b in batches]
         samples = {name: torch.cat([b.samples[name] for b in batches]) for name in batches[0].samples}
         origin = torch.cat([torch.full((len(b),), index) for index, b in enumerate(batches)])
         for name in ("group", "unit"):
@@ -126,6 +132,23 @@ class Batch:
         """The number of tokens that are trained on in each sample, as [samples]."""
         seen = self.mask.int().cumsum_(0)  # `per_sample` would allocate several times as much memory
         return seen[self.lengths.cumsum(0) - 1].long().diff(prepend=self.lengths.new_zeros(1))
+
+    @property
+    def has_trees(self) -> bool:
+        """Whether any sample may branch."""
+        return "positions" in self.tokens
+
+    @property
+    def positions(self) -> Tensor:
+        """The number of tokens that each token continues, as [tokens]. In a chain, that is its index in its sample."""
+        if self.has_trees:
+            return self.tokens["positions"]
+        return torch.arange(len(self.mask), device=self.mask.device) - self.per_token(self.starts)
+
+    def tree_fields(self) -> dict[str, Tensor]:
+        """Return the per-token fields that describe the samples as trees, whether or not they branch."""
+        chains = torch.zeros_like(self.mask, dtype=torch.int32)
+        return {"positions": self.positions, "call_index": self.tokens.get("call_index", chains)}
 
     def rows(self, name: str) -> tuple[Tensor, ...]:
         """Split a per-token field into one tensor for each sample."""

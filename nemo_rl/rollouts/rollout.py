@@ -13,6 +13,7 @@ from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode, Reward
 from nemo_rl.generation.interface import Completion, Request
 from nemo_rl.metrics import Count, Mean, Metrics
+from nemo_rl.rollouts.tree import Call, batch_of_calls
 
 _REWARD_PART = "reward/"
 """The prefix of the per-sample fields, and of the metrics, that hold the parts of a combined reward."""
@@ -68,12 +69,15 @@ class Rollout:
         """Yield a plain dict for each sample, as the run's folder stores it.
 
         Records are made one at a time, because tokens take ten times the memory as Python lists. The batch is not read
-        until the first is asked for, so a record includes the advantages that were added in the meantime.
+        until the first is asked for, so a record includes the advantages that were added in the meantime. Only a
+        sample that branches has `positions` and `call_index`.
         """
         batch = self.batch
         names = [name for name in ("rewards", "advantages", "group", "age", "turns") if name in batch.samples]
         rows = map(batch.rows, ("token_ids", "token_loss_mask", "generation_logprobs"))
+        tree = {name: batch.rows(name) for name in ("positions", "call_index") if batch.has_trees}
         for index, (episode, ids, mask, logprobs) in enumerate(zip(self.episodes, *rows, strict=True)):
+            branches = tree and tree["positions"][index][-1] < len(ids) - 1
             yield {
                 "content": [message.get("content") for message in episode.messages],
                 **{name: batch.samples[name][index].item() for name in names},
@@ -81,6 +85,7 @@ class Rollout:
                 "token_ids": ids.tolist(),
                 "token_loss_mask": mask.int().tolist(),
                 "generation_logprobs": logprobs.tolist(),
+                **{name: values[index].tolist() for name, values in tree.items() if branches},
             }
 
 
@@ -123,8 +128,8 @@ def batch_of_samples(samples: Sequence[SampledTokens]) -> Batch:
 
 def batch_of_groups(requests: Sequence[Request], groups: Sequence[Sequence[Completion]]) -> Batch:
     """Build a batch from the arguments and the result of one `Generator.generate` call."""
-    drawn = [(index, requests[index], reply) for index, group in enumerate(groups) for reply in group]
-    return batch_of_samples([SampledTokens(i, r.images, r.prompt, {len(r.prompt): reply}) for i, r, reply in drawn])
+    calls = [[Call(r.prompt, reply, r.images)] for r, group in zip(requests, groups, strict=True) for reply in group]
+    return batch_of_calls(calls, [index for index, group in enumerate(groups) for _ in group])
 
 
 def reward_columns(scores: Sequence[Reward]) -> dict[str, torch.Tensor]:
