@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_rl.config.schema.base import Section
+from nemo_rl.config.schema.endpoint import EndpointConfig
 from nemo_rl.config.schema.engines import BuiltinConfig, SglangConfig, TrtllmConfig, VllmConfig
 
 ENGINES = ("auto", "builtin", "vllm", "sglang", "trtllm")
@@ -43,6 +44,7 @@ class EngineConfig(Section):
     """Up to 64 texts whose tokens are never sampled in a row. On vLLM and the built-in engine."""
     ignore_eos: bool = False
     """Go on past the model's own end tokens, as benchmarks do. `stop_token_ids` and `stop_strings` still apply."""
+    endpoint: EndpointConfig = EndpointConfig()
     builtin_cfg: BuiltinConfig = BuiltinConfig()
     vllm_cfg: VllmConfig = VllmConfig()
     vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
