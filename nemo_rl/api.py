@@ -1,7 +1,7 @@
 """The Python API: the commands of `nemo-rl` as functions.
 
-`config` is a YAML file or a bundled recipe's name, and each override is a `key=value` string as on the command line.
-The functions import torch only when they are called, so that importing the package stays quick.
+`config` is a dict, a YAML file or a bundled recipe's name, and each override is a `key=value` string as on the command
+line. The functions import torch only when they are called, so that importing the package stays quick.
 """
 
 import importlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.bundled import recipes
-from nemo_rl.config.loading import algorithm_of, load_recipe
+from nemo_rl.config.loading import Config, algorithm_of, label, load_recipe
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES
 from nemo_rl.errors import RunError, UserError, printable
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 @notices()
-def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> RunFolder | None:
+def train(config: Config, *overrides: str, algorithm: str | None = None) -> RunFolder | None:
     """Train a model, or resume from the recipe's newest checkpoint, and return the run's folder.
 
     The recipe's sections tell which algorithm to run, unless `algorithm` names one. The result is None only if a signal
@@ -33,7 +33,7 @@ def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> 
     if name not in RECIPES:
         raise UserError(f"algorithm={algorithm} is not known; use one of {', '.join(RECIPES)}")
     loaded = load_recipe(config, overrides, RECIPES[name])
-    logger.info("Starting %s with the recipe %s; importing PyTorch and transformers", name, config)
+    logger.info("Starting %s with %s; importing PyTorch and transformers", name, label(config))
     from nemo_rl.run.launch import launch
 
     folder = launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train)
@@ -41,22 +41,22 @@ def train(config: str | Path, *overrides: str, algorithm: str | None = None) -> 
 
 
 @notices()
-def evaluate(config: str | Path, *overrides: str) -> dict[str, Any]:
+def evaluate(config: Config, *overrides: str) -> dict[str, Any]:
     """Score a model or a checkpoint, and return the results in the form of `results.json`."""
     loaded = load_recipe(config, overrides, EvalRecipe)
-    logger.info("Starting the evaluation with the recipe %s; importing PyTorch and transformers", config)
+    logger.info("Starting the evaluation with %s; importing PyTorch and transformers", label(config))
     from nemo_rl.evaluation import loop
 
     return loop.evaluate(loaded)
 
 
 @notices()
-def check(config: str | Path, *overrides: str) -> None:
+def check(config: Config, *overrides: str) -> None:
     """Check a recipe without loading weights, and raise one `UserError` that lists all of its problems."""
-    logger.info("Checking the recipe %s", config)
+    logger.info("Checking %s", label(config))
     from nemo_rl.checks import check as command
 
-    command.check(str(config), overrides)
+    command.check(config, overrides)
 
 
 @notices()

@@ -1,19 +1,91 @@
-"""Loads a user's class or function that a recipe names by dotted path or as `file.py:name`."""
+"""Loads a user's class or function that a recipe names by dotted path or as `file.py:name`, or holds as an object."""
 
+import functools
 import hashlib
 import importlib
 import importlib.util
+import pickle
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from nemo_rl.errors import UserError
+
+OBJECT_PREFIX = "<object>:"
+_PASS_AGAIN = "it was an object in the program that started the run; pass it again, or write `file.py:name`"
+
+
+class ObjectName(str):
+    """The name that stands in a recipe for an object that the user passed, such as `<object>:shorter`.
+
+    As text it is only that name, which is all that gets stored. Pickled, it takes a copy of the object along, so `load`
+    works in every process that is sent the name, or a section of the recipe that holds it.
+    """
+
+    _fetch: Any
+
+    @classmethod
+    def of(cls, target: Any, name: str) -> Self:
+        self = cls(name)
+        self._fetch = lambda: target
+        return self
+
+    @functools.cached_property
+    def _pickled(self) -> bytes | str:
+        """The object's pickle, or why it has none. That is an error only for a process that loads the object."""
+        import cloudpickle
+
+        try:
+            return cloudpickle.dumps(self._fetch())
+        except Exception as error:  # an object's own `__reduce__` may raise anything
+            return (
+                f"it has to be copied to other processes, and cannot be pickled ({describe(error)}); "
+                "make locks, connections and the like inside it, or move it to a file and write `file.py:name`"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (str(self), self._pickled)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def _received(text: str, pickled: bytes | str) -> ObjectName:
+    """Rebuild an `ObjectName` in another process. The object is unpickled only if that process loads it."""
+
+    def fetch() -> Any:
+        if isinstance(pickled, str):
+            raise UserError(pickled)
+        try:
+            return pickle.loads(pickled)
+        except Exception as error:
+            fix = "what it imports must be importable there too"
+            raise UserError(f"unpickling it in another process raised {describe(error)}; {fix}") from error
+
+    name = ObjectName(text)
+    name._fetch, name._pickled = functools.cache(fetch), pickled
+    return name
+
+
+def name_of(target: Any) -> str:
+    """Return the name of a function or class, of what a partial wraps, or else of an object's class."""
+    if isinstance(target, functools.partial) and not hasattr(target, "__name__"):
+        return name_of(target.func)
+    name = getattr(target, "__name__", None)
+    return name if isinstance(name, str) else type(target).__name__
 
 
 def load(name: str, key: str) -> Any:
     """Import and return the object that `name` points to. `key` is the recipe key that holds `name`, for messages."""
+    if isinstance(name, ObjectName):
+        try:
+            return name._fetch()
+        except UserError as error:
+            raise UserError(f"{key}={name}: {error}") from error
+    if name.startswith(OBJECT_PREFIX):
+        raise UserError(f"{key}={name}: {_PASS_AGAIN}")
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or attribute == "py":
         raise UserError(f"{key}={name} does not name an object; write `file.py:name` or `package.module.name`")
@@ -29,7 +101,11 @@ def load(name: str, key: str) -> Any:
 
 
 def cannot_load(target: str) -> str | None:
-    """Return why `load` would fail, as far as that shows without running the user's code, or None."""
+    """Return why `load` would fail in another process, as far as that shows without running the user's code."""
+    if isinstance(target, ObjectName):
+        return target._pickled if isinstance(target._pickled, str) else None
+    if target.startswith(OBJECT_PREFIX):
+        return _PASS_AGAIN
     source, _, attribute = target.rpartition(":" if ":" in target else ".")
     if not source or (source.startswith(".") and not source.endswith(".py")) or attribute in ("", "py"):
         return "it names no object; write `file.py:name` or `package.module.name`"

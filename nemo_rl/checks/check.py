@@ -9,7 +9,7 @@ import torch
 
 from nemo_rl.cluster import devices
 from nemo_rl.cluster.placement import Placement, ray_address
-from nemo_rl.config.loading import SCHEMAS, ConfigError, command_of, load_recipe
+from nemo_rl.config.loading import SCHEMAS, Config, ConfigError, command_of, load_recipe
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
@@ -33,10 +33,10 @@ _TO_SAVE_MEMORY = {
 }
 
 
-def check(path: str, overrides: Sequence[str]) -> None:
+def check(config: Config, overrides: Sequence[str]) -> None:
     """Print what the recipe would do, its data and its memory estimate. Then raise `ConfigError` if it has problems."""
     try:
-        loaded = load_recipe(path, overrides, SCHEMAS[command_of(path, overrides)])
+        loaded = load_recipe(config, overrides, SCHEMAS[command_of(config, overrides)])
         recipe, hints, problems = loaded.recipe, loaded.hints, []
     except ConfigError as error:
         if error.partial is None:

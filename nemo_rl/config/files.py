@@ -19,9 +19,11 @@ MAX_NODES = 10_000
 _REPLACE = "_override_"
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Read a file or a bundled recipe and merge it over its `defaults:`, leaving interpolations unresolved."""
-    return _without_markers(_inherit(bundled.locate(str(path)), (), {}))
+def read(source: Path | dict[str, Any]) -> dict[str, Any]:
+    """Merge a file, a bundled recipe or a dict over its `defaults:`, leaving interpolations unresolved."""
+    if isinstance(source, dict):
+        return _without_markers(_over_bases(dict(source), (), {}))
+    return _without_markers(_inherit(bundled.locate(str(source)), (), {}))
 
 
 def merge(base: Any, over: Any) -> Any:
@@ -54,15 +56,20 @@ def _inherit(path: Path, chain: tuple[Path, ...], done: dict[Path, dict[str, Any
     if path.resolve() not in done:
         own = _parse(path)
         own = map_text(bundled.anchored, own) if path.resolve().is_relative_to(bundled.EXAMPLES) else own
-        bases = own.pop("defaults", None) or []
-        bases = bases if isinstance(bases, list) else [bases]
-        merged: dict[str, Any] = {}
-        for base in bases:
-            if not isinstance(base, str):
-                raise UserError(f"{path}: `defaults` holds {base!r}; write a path or a list of paths")
-            merged = merge(merged, _inherit(bundled.locate(base, path.parent), (*chain, path), done))
-        done[path.resolve()] = merge(merged, own)
+        done[path.resolve()] = _over_bases(own, (*chain, path), done)
     return done[path.resolve()]
+
+
+def _over_bases(own: dict[str, Any], chain: tuple[Path, ...], done: dict[Path, dict[str, Any]]) -> dict[str, Any]:
+    """Merge `own` over its `defaults`. It is from the last file in `chain`, or from a dict if that is empty."""
+    name, folder = (chain[-1], chain[-1].parent) if chain else ("The config", Path())
+    bases = own.pop("defaults", None) or []
+    merged: dict[str, Any] = {}
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str):
+            raise UserError(f"{name}: `defaults` holds {base!r}; write a path or a list of paths")
+        merged = merge(merged, _inherit(bundled.locate(base, folder), chain, done))
+    return merge(merged, own)
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Loads a recipe: reads its files, applies the overrides, resolves interpolations and validates the result."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -8,6 +9,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 
 from nemo_rl.config import fields, files, interpolation
+from nemo_rl.config.objects import Objects
 from nemo_rl.config.overrides import apply
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES, CrossTokenizerRecipe, Recipe
@@ -16,6 +18,8 @@ from nemo_rl.config.validation import RecipeValidator
 from nemo_rl.errors import UserError
 
 type AnyRecipe = Recipe | EvalRecipe
+type Config = str | Path | Mapping[str, Any]
+"""A YAML file, a bundled recipe's name, or a dict with the same keys."""
 
 SCHEMAS: dict[str, type[AnyRecipe]] = {**RECIPES, "eval": EvalRecipe}
 """The recipe class of each command. Its section has the same name, except that both distillations share one."""
@@ -54,11 +58,11 @@ class Loaded[R: AnyRecipe]:
         return OmegaConf.to_yaml(tree)  # with PyYAML's dump, text such as "1e3" would come back as a number
 
 
-def load_recipe[R: AnyRecipe](path: str | Path, overrides: Sequence[str], recipe_class: type[R]) -> Loaded[R]:
+def load_recipe[R: AnyRecipe](config: Config, overrides: Sequence[str], recipe_class: type[R]) -> Loaded[R]:
     """Load a recipe as `recipe_class`, or raise a `ConfigError` that lists all its problems."""
     defaults = fields.defaults_of(recipe_class)
-    typed, problems = _read(path, overrides, defaults)
-    tree = interpolation.resolve(typed, defaults, problems)
+    typed, objects, problems = _read(config, overrides, defaults)
+    tree = objects.bind(interpolation.resolve(typed, defaults, problems))
     return validated(tree, recipe_class, Secrets(tree, typed), problems)
 
 
@@ -79,20 +83,20 @@ def validated[R: AnyRecipe](
     return Loaded(cast(R, validation.recipe), unread + validation.hints, tree, secrets)
 
 
-def algorithm_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
+def algorithm_of(config: Config, overrides: Sequence[str] = ()) -> str:
     """Return `command_of` for a training recipe, and refuse an eval recipe."""
-    if (command := command_of(path, overrides)) not in RECIPES:
-        raise ConfigError([f"{path} is a recipe for `{command}`, which trains nothing; name a training recipe"])
+    if (command := command_of(config, overrides)) not in RECIPES:
+        raise ConfigError([f"{label(config)} is for `{command}`, which trains nothing; name a training recipe"])
     return command
 
 
-def command_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
+def command_of(config: Config, overrides: Sequence[str] = ()) -> str:
     """Return the command that a recipe is for, judging by its algorithm's section or else by its other sections."""
-    tree, _ = _read(path, overrides, {})  # `load_recipe` reports bad overrides, together with the rest
+    tree, _, _ = _read(config, overrides, {})  # `load_recipe` reports bad overrides, together with the rest
     found = [name for name in SCHEMAS if name in tree]
     found = [name for name in found if tree[name] is not None] or found
     if len(found) > 1:
-        raise ConfigError([f"{path} has sections for {' and '.join(found)}; keep one, as with ~{found[-1]}"])
+        raise ConfigError([f"{label(config)} has sections for {' and '.join(found)}; keep one, as with ~{found[-1]}"])
     if tree.get("teachers") is not None and found in ([], ["distillation"]):
         return CrossTokenizerRecipe.algorithm
     if not found and tree.get("teacher") is not None:
@@ -102,6 +106,11 @@ def command_of(path: str | Path, overrides: Sequence[str] = ()) -> str:
     return "eval" if "generation" in tree and "policy" not in tree else "grpo"
 
 
+def label(config: Config) -> str:
+    """Name a config in a message, without showing a dict's values."""
+    return "the config" if isinstance(config, Mapping) else f"the recipe {config}"
+
+
 def _removed(tree: dict[str, Any], key: str) -> bool:
     section, _, name = key.rpartition(".")
     node = tree.get(section) if section else tree
@@ -109,11 +118,16 @@ def _removed(tree: dict[str, Any], key: str) -> bool:
 
 
 def _read(
-    path: str | Path, overrides: Sequence[str], defaults: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, str]]:
+    config: Config, overrides: Sequence[str], defaults: dict[str, Any]
+) -> tuple[dict[str, Any], Objects, dict[str, str]]:
+    if not isinstance(config, str | os.PathLike | Mapping):
+        raise ConfigError([f"the config is a {type(config).__name__}; pass a dict, a file or a bundled recipe's name"])
+    if wrong := [type(override).__name__ for override in overrides if not isinstance(override, str)]:
+        raise ConfigError([f"an override is a {wrong[0]}; pass each as a `key=value` string, and objects by keyword"])
     remember_arguments(overrides)
+    objects = Objects()
     try:
-        tree = files.read(Path(path))
+        tree = files.read(objects.plain(config) if isinstance(config, Mapping) else Path(config))
     except UserError as error:
         raise ConfigError([str(error)]) from None
     problems = {}
@@ -123,4 +137,4 @@ def _read(
         except UserError as error:
             problems[override] = str(error)
     Secrets(tree)  # a problem may quote a value as it was typed
-    return tree, problems
+    return tree, objects, problems
