@@ -10,6 +10,8 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import pytest
+from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from nemo_rl.config import bundled, files
@@ -105,14 +107,45 @@ def test_drift_is_found_both_ways_and_writing_the_pins_ends_it(tmp_path):
     assert (tmp_path / "pyproject.toml").read_text() == project.replace("kept==1", "new==2").replace("gone", "kept")
 
 
-def test_a_package_with_no_wheel_must_be_known_to_build(tmp_path):
-    (tmp_path / "uv.lock").write_text("""package = [
-        {name = "kernels", source = {registry = "index"}, sdist = {}},
-        {name = "plain", source = {registry = "index"}, sdist = {}, wheels = [{}]},
-        {name = "transformer-engine-torch", source = {registry = "index"}, sdist = {}},
-        {name = "ours", source = {editable = "."}},
-    ]""")
-    assert [fault.split(";")[0] for fault in pins.without_wheels(tmp_path)] == ["kernels has no wheel"]
+def test_a_package_needs_a_wheel_for_each_target_unless_it_is_known_to_build(tmp_path):
+    wheels = {
+        "plain": ["py3-none-any"],
+        "stable": ["cp39-abi3-manylinux_2_28_x86_64", "cp39-abi3-manylinux2014_aarch64", "cp39-abi3-macosx_11_0_arm64"],
+        "old": ["cp312-cp312-manylinux_2_28_x86_64", "cp313-cp313t-manylinux_2_28_x86_64"],
+        "intel": ["py3-none-manylinux_2_28_x86_64", "py3-none-musllinux_1_2_aarch64"],
+        "transformer-engine-torch": [],
+    }
+    (tmp_path / "uv.lock").write_text(
+        "".join(
+            f'[[package]]\nname = "{name}"\nversion = "1"\nwheels = [{files}]\n'
+            for name, tags in wheels.items()
+            for files in [", ".join(f'{{url = "index/{name}-1-{tag}.whl"}}' for tag in tags)]
+        )
+    )
+    markers = {"old": "; platform_machine == 'x86_64'", "intel": "; sys_platform == 'linux'"}
+    asked = [Requirement(f"{name}==1{markers.get(name, '')}") for name in wheels]
+    assert [fault.split(";")[0] for fault in pins.without_wheels(tmp_path, asked, list(pins.TARGETS))] == [
+        "old has no wheel for Python 3.13 on Linux x86_64",
+        "intel has no wheel for Python 3.12 on Linux aarch64",
+        "intel has no wheel for Python 3.13 on Linux aarch64",
+    ]
+
+
+WITHOUT_LINUX = """
+import os, sys
+import torch, transformers.modeling_utils
+del os.sched_getaffinity, os.sched_setaffinity, os.memfd_create
+sys.modules |= dict.fromkeys(["nemo_automodel", "nemo_rl.kernels.cuda"])
+from nemo_rl.cli.main import main
+from nemo_rl.cluster.devices import usable_cpus
+assert usable_cpus() == os.cpu_count()
+sys.exit(main(["check", "--config", "quickstart", f"policy.model_name={sys.argv[1]}"]))
+"""
+
+
+@pytest.mark.nightly
+def test_a_recipe_is_checked_without_automodel_triton_or_the_calls_of_linux(tiny_model, tmp_path):
+    subprocess.run([sys.executable, "-c", WITHOUT_LINUX, tiny_model()], cwd=tmp_path, check=True)
 
 
 def test_the_image_has_the_drivers_without_which_libibverbs_finds_no_device():

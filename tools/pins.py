@@ -4,7 +4,8 @@ uv.lock records the index's address in every entry, so it stays out of git. Its 
 
 - `constraint-dependencies` in pyproject.toml makes uv resolve the same way on any machine. A package that the
   back ends need at different versions gets their range, and the group `pins` has the version of a plain `uv run`.
-- `nemo_rl/cluster/venvs/<extra>.txt` lists all that a worker environment installs.
+- `nemo_rl/cluster/venvs/<extra>.txt` lists all that a worker environment installs, with a marker on each package that
+  only some platforms need. The marker on the extra's first requirement says where the back end runs at all.
 """
 
 import argparse
@@ -13,11 +14,15 @@ import subprocess
 import sys
 import tomllib
 from collections.abc import Iterator
+from itertools import combinations
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+from packaging.markers import Marker
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+from packaging.tags import compatible_tags, cpython_tags
+from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,6 +31,23 @@ BUILT_FROM_SOURCE = {"antlr4-python3-runtime", "transformer-engine-torch"}
 """The packages with no wheel that are known to build. The nightly tests build them again."""
 INSTALLERS = {"tensorrt", "tensorrt-cu13", "tensorrt-cu13-libs", "tensorrt-llm"}
 """The source packages that download a wheel from NVIDIA."""
+TARGETS = {
+    f"Python {python} on {system} {machine}": {
+        "sys_platform": system.lower(),
+        "platform_system": system,
+        "platform_machine": machine,
+        "python_version": python,
+        "python_full_version": f"{python}.0",
+    }
+    for system, machine in [("Linux", "x86_64"), ("Linux", "aarch64"), ("Darwin", "arm64")]
+    for python in ("3.12", "3.13")
+}
+"""The platforms on which the pins must install, as the values that markers test."""
+_WHEEL_PLATFORMS = {
+    "x86_64": r"(many)?linux.*x86_64",
+    "aarch64": r"(many)?linux.*aarch64",
+    "arm64": r"macosx.*(arm64|universal2)",
+}
 
 
 def project(root: Path) -> dict[str, Any]:
@@ -60,12 +82,59 @@ def drift(root: Path) -> list[str]:
     return unpinned + [f"{pin} is pinned but not in uv.lock" for pin in sorted(pins - lock)]
 
 
-def without_wheels(root: Path) -> Iterator[str]:
-    """Yield a message for each package of uv.lock that has only source, and is not known to build."""
-    for package in tomllib.loads((root / "uv.lock").read_text())["package"]:
-        known = package["name"] in BUILT_FROM_SOURCE | INSTALLERS
-        if "registry" in package["source"] and not package.get("wheels") and not known:
-            yield f"{package['name']} has no wheel; exclude it, or see that it builds and add it to BUILT_FROM_SOURCE"
+def where(marker: Marker | None) -> list[str]:
+    """Return the targets on which a marker holds."""
+    return [name for name, values in TARGETS.items() if not marker or marker.evaluate(values)]
+
+
+def home(requirements: list[str]) -> Marker | None:
+    """Return the marker that says where an extra's back end runs."""
+    return Requirement(requirements[0]).marker if requirements else None
+
+
+def listed(root: Path, extra: str) -> list[Requirement]:
+    return [Requirement(line) for line in (root / LISTS / f"{extra}.txt").read_text().splitlines() if line[0] != "#"]
+
+
+def on(target: str, requirements: list[Requirement]) -> dict[str, str]:
+    """Return the version of each package that a list of exact pins installs on a target."""
+    return {pin.name: str(pin.specifier).removeprefix("==") for pin in requirements if target in where(pin.marker)}
+
+
+def without_wheels(root: Path, requirements: list[Requirement], targets: list[str]) -> Iterator[str]:
+    """Yield a message for each of the pins that has no wheel for one of the targets, and is not known to build."""
+    tags = {
+        (package["name"], package["version"]): {
+            tag
+            for wheel in package.get("wheels", ())
+            for tag in parse_wheel_filename(unquote(wheel["url"].rpartition("/")[2]))[3]
+        }
+        for package in tomllib.loads((root / "uv.lock").read_text())["package"]
+    }
+    for target in targets:
+        python = tuple(map(int, TARGETS[target]["python_version"].split(".")))
+        interpreter, platforms = (
+            "cp{}{}".format(*python),
+            f"any|{_WHEEL_PLATFORMS[TARGETS[target]['platform_machine']]}",
+        )
+        usable = [*cpython_tags(python, [interpreter], ["any"]), *compatible_tags(python, interpreter, ["any"])]
+        kinds = {(tag.interpreter, tag.abi) for tag in usable}
+        for name, version in on(target, requirements).items():
+            own = tags.get((name, version), ())
+            fits = any((tag.interpreter, tag.abi) in kinds and re.fullmatch(platforms, tag.platform) for tag in own)
+            if not fits and name not in BUILT_FROM_SOURCE | INSTALLERS:
+                yield f"{name} has no wheel for {target}; exclude it, or see that it builds and list it as such"
+
+
+def uninstallable(root: Path) -> Iterator[str]:
+    """Yield what keeps the basic install, a plain `uv run` or a worker environment from installing on a target."""
+    for options in (["--no-default-groups"], []):
+        pins = exported(root, *options)
+        yield from (f"uv.lock does not cover {target}" for target in TARGETS if not on(target, pins))
+        yield from without_wheels(root, pins, list(TARGETS))
+    for extra, own in back_ends(root).items():
+        if (root / LISTS / f"{extra}.txt").is_file():
+            yield from without_wheels(root, listed(root, extra), where(home(own)))
 
 
 def disagreements(root: Path) -> Iterator[str]:
@@ -77,14 +146,19 @@ def disagreements(root: Path) -> Iterator[str]:
         if not (root / file).is_file():
             yield f"{file} is missing"
             continue
-        listed = dict(line.split("==") for line in (root / file).read_text().split())
-        for needed in map(Requirement, declared["dependencies"] + own):
-            version = listed.get(canonicalize_name(needed.name))
-            if version is None or not needed.specifier.contains(version, prereleases=True):
-                yield f"the extra `{extra}` needs {needed}, but {file} has {version or 'none'}"
-        for name, version in listed.items():
-            if name not in constraints or not constraints[name].specifier.contains(version, prereleases=True):
-                yield f"{file} has {name}=={version}, but the constraint is {constraints.get(name, 'missing')}"
+        pins, faults = listed(root, extra), []
+        for target in where(home(own)):
+            versions = on(target, pins)
+            for needed in map(Requirement, declared["dependencies"] + own):
+                version = versions.get(canonicalize_name(needed.name))
+                met = version is not None and needed.specifier.contains(version, prereleases=True)
+                if target in where(needed.marker) and not met:
+                    faults.append(f"the extra `{extra}` needs {needed}, but {file} has {version or 'none'}")
+            for name, version in versions.items():
+                if name not in constraints or not constraints[name].specifier.contains(version, prereleases=True):
+                    constraint = constraints.get(name, "missing")
+                    faults.append(f"{file} has {name}=={version}, but the constraint is {constraint}")
+        yield from dict.fromkeys(faults)
 
 
 def write(root: Path, key: str, pins: list[str]) -> None:
@@ -93,11 +167,22 @@ def write(root: Path, key: str, pins: list[str]) -> None:
     path.write_text(re.sub(rf"(?ms)^{key} = \[\n.*?^\]\n", f"{key} = [\n{lines}]\n", path.read_text()))
 
 
-def exported(root: Path, *options: str) -> list[str]:
+def exported(root: Path, *options: str) -> list[Requirement]:
     command = ["uv", "export", "--frozen", "--no-hashes", "--no-header", "--no-annotate", "--no-emit-project", *options]
     lines = subprocess.run(command, cwd=root, check=True, capture_output=True, text=True, timeout=600).stdout
-    found = map(Requirement, lines.splitlines())
-    return [f"{pin.name}{pin.specifier}" for pin in found if not pin.marker or pin.marker.evaluate()]
+    return list(map(Requirement, lines.splitlines()))
+
+
+def shortened(pins: list[Requirement], targets: list[str]) -> Iterator[str]:
+    """Yield the pins that any of the targets needs, each with a short marker that picks the same ones as uv's."""
+    variables = ("sys_platform", "platform_machine", "python_version")
+    tests = [f"{name} == '{value}'" for name in variables for value in sorted({own[name] for own in TARGETS.values()})]
+    markers = ["", *tests, *(f"{first} and {second}" for first, second in combinations(tests, 2))]
+    by_targets = {frozenset(where(Marker(text) if text else None)) & {*targets}: text for text in reversed(markers)}
+    for pin in pins:
+        if needing := frozenset(where(pin.marker)) & {*targets}:
+            marker = by_targets.get(needing, str(pin.marker).replace('"', "'"))
+            yield f"{pin.name}{pin.specifier}{f'; {marker}' * bool(marker)}"
 
 
 def refresh(root: Path, upgrade: list[str] | None) -> None:
@@ -114,10 +199,11 @@ def refresh(root: Path, upgrade: list[str] | None) -> None:
         (root / "pyproject.toml").write_text(before)
         raise
     ranges = {Requirement(pin).name for pin in locked(root) if "==" not in pin}
-    plain = [pin for pin in exported(root) if Requirement(pin).name in ranges]
-    for extra in back_ends(root):
-        listed = exported(root, "--extra", extra, "--no-default-groups")
-        (root / LISTS / f"{extra}.txt").write_text("".join(f"{pin}\n" for pin in listed))
+    plain = list(shortened([pin for pin in exported(root) if pin.name in ranges], list(TARGETS)))
+    for extra, own in back_ends(root).items():
+        lines = [f"# It runs where {marker}"] if (marker := home(own)) else []
+        lines += shortened(exported(root, "--extra", extra, "--no-default-groups"), where(marker))
+        (root / LISTS / f"{extra}.txt").write_text("".join(f"{line}\n" for line in lines))
     write(root, "constraint-dependencies", locked(root))
     write(root, "pins", plain)
     subprocess.run(["uv", "lock"], cwd=root, check=True, timeout=1800)  # the lock lists its constraints too
@@ -131,7 +217,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.check:
         refresh(ROOT, arguments.upgrade)
-    elif differences := [*drift(ROOT), *disagreements(ROOT), *without_wheels(ROOT)]:
+    elif differences := [*drift(ROOT), *disagreements(ROOT), *dict.fromkeys(uninstallable(ROOT))]:
         sys.exit("\n".join([*differences, "Run `uv run --no-sync tools/pins.py` and commit what it changes."]))
 
 

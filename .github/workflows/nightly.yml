@@ -44,6 +44,18 @@ jobs:
             results/suite/*/output.log
             results/suite/**/metrics.jsonl
 
+  python313:
+    # The README's two commands, on the other Python that the package supports.
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    env:
+      UV_PYTHON: "3.13"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+      - run: uv run examples/run_grpo.py --config examples/configs/quickstart.yaml
+      - run: uv run pytest
+
   gpu:
     # The runner is a login node, and its working folder is on storage that the nodes share.
     if: vars.SLURM_RUNNER != ''

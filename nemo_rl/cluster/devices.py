@@ -1,5 +1,6 @@
 """Hides the differences between kinds of accelerator. torch and Ray are imported only when they are needed."""
 
+import os
 from typing import Any
 
 from nemo_rl.cluster import ray_internals
@@ -18,6 +19,11 @@ def count(device_type: str) -> int:
     import torch
 
     return torch.accelerator.device_count() if accelerator() == device_type else 0
+
+
+def usable_cpus() -> int:
+    """The number of CPUs on which this process may run. macOS has no affinity, so there it is all of them."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def release_cache(device: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 
 import psutil
 
@@ -10,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 
 def stay_on_loopback() -> None:
     """Keep gloo and NCCL on loopback. They would otherwise listen on the address that the host's name resolves to."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
@@ -24,7 +25,8 @@ def use_interface_of(address: str) -> None:
 def raise_open_files_limit() -> None:
     """Allow as many open files as the system does. Each connection is one, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # macOS reports no hard limit, and yet refuses a soft one above its OPEN_MAX.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 10240) if sys.platform == "darwin" else hard, hard))
 
 
 def connect_gloo_lazily() -> None:

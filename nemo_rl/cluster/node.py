@@ -32,7 +32,10 @@ def main() -> None:
 
     raise_open_files_limit()  # the head's daemons hold connections to every worker of the cluster
     object_store = min(psutil.virtual_memory().total // 10, 8 << 30)  # what does not fit spills to disk
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in this tree, where they are found
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in this tree, where they are found
+    else:
+        object_store = min(object_store, 2 << 30)  # Ray refuses more on macOS
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     with tempfile.TemporaryDirectory(prefix="nrl-", dir=_scratch(), ignore_cleanup_errors=True) as private:

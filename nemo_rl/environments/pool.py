@@ -1,6 +1,5 @@
 """A pool of subprocesses that run a scorer, so that one that hangs or crashes can be killed and replaced."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterable
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl.cluster.child_process import ChildDied, ChildProcess
+from nemo_rl.cluster.devices import usable_cpus
 from nemo_rl.errors import RunError, UserError
 
 GRACE_SECONDS = 2.0
@@ -55,7 +55,7 @@ class ScorerPool:
         *,
         one_per_core: bool = True,
     ) -> None:
-        self.size = min(size, len(os.sched_getaffinity(0))) if one_per_core else size
+        self.size = min(size, usable_cpus()) if one_per_core else size
         self._key, self._setup, self._timeout, self._startup_timeout = key, setup, timeout, startup_timeout
         self._lock = threading.Lock()
         self._closed = False

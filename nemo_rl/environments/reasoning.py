@@ -5,6 +5,7 @@ import functools
 import json
 import re
 import resource
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,8 @@ def _load() -> Callable[[_Item], float]:
 
     # Some tasks evaluate the answer, and one such as `[0] * 10**10` would take all of the machine's memory.
     limit, (_, hard) = psutil.Process().memory_info().vms + _SPARE_BYTES, resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
+    if sys.platform == "linux":  # macOS does not enforce this limit
+        resource.setrlimit(resource.RLIMIT_AS, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
 
     @functools.cache
     def scorer(task: str, settings: str) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from packaging import markers
 
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.cluster.venvs import catalogue
@@ -16,6 +17,7 @@ from nemo_rl.cluster.venvs.catalogue import Venv, venv
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import RunError, UserError
 from tests.cluster.probes import Probe
+from tools.pins import TARGETS
 
 # A build back end that needs nothing from an index.
 BACKEND = """
@@ -109,10 +111,40 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path, root):
         ensure(Venv("small", ()))
 
 
+def pretend(monkeypatch, target="Python 3.12 on Linux x86_64"):
+    values = {**markers.default_environment(), **TARGETS[target]}
+    monkeypatch.setattr(markers, "default_environment", values.copy)
+
+
+def test_a_node_installs_what_its_own_platform_and_python_need(monkeypatch):
+    sent = {name: venv(name, "cpu") for name in ("automodel", "sglang")}
+
+    def installed(name, target):
+        pretend(monkeypatch, target)
+        pins = [pin.split("==") for pin in sent[name].on_this_node().wheels]
+        assert len(dict(pins)) == len(pins)
+        return dict(pins)
+
+    mac = installed("automodel", "Python 3.13 on Darwin arm64")
+    assert "torch" in mac and not [name for name in mac if name.startswith(("nvidia", "triton"))]
+    x86, arm = installed("sglang", "Python 3.12 on Linux x86_64"), installed("sglang", "Python 3.13 on Linux aarch64")
+    assert "decord2" in arm and "decord2" not in x86 and "outlines-core" in x86 and "outlines-core" not in arm
+
+
+def test_a_back_end_is_refused_where_it_has_no_build(monkeypatch):
+    pretend(monkeypatch, "Python 3.13 on Darwin arm64")
+    assert venv("automodel", "cpu").wheels and venv("vllm", "cuda").wheels  # a recipe for a cluster can be checked
+    with pytest.raises(UserError, match=r"`vllm` back end runs only where .*linux"):
+        venv("vllm", "cpu")
+    with pytest.raises(UserError, match=r"`trtllm` back end runs only where .*3\.12"):
+        venv("trtllm", "cuda")
+
+
 @pytest.mark.parametrize("name", catalogue.NAMES)
-def test_cuda_gets_every_package_of_its_extra(name):
-    own, listed = venv(name, "cuda"), Path(catalogue.__file__).with_name(f"{name}.txt").read_text().split()
-    assert sorted([*own.wheels, *own.compiled]) == sorted(listed)
+def test_cuda_gets_every_package_of_its_extra(name, monkeypatch):
+    pretend(monkeypatch)
+    own, listed = venv(name, "cuda"), Path(catalogue.__file__).with_name(f"{name}.txt").read_text().splitlines()
+    assert sorted([*own.wheels, *own.compiled]) == sorted(line for line in listed if line[0] != "#")
     kernels = {"mcore": "transformer-engine-torch", "sglang": "sglang-kernel", "trtllm": "tensorrt-cu13-libs"}
     assert kernels.get(name, "torch") in [pin.split("==")[0] for pin in listed]
 

@@ -136,5 +136,5 @@ class WorkerHost:
 
 def _cores() -> int:
     """The physical cores that this process may use, within its CPU affinity and its container's quota."""
-    allowed = min(ray_internals.cpu_quota(), len(os.sched_getaffinity(0)))
+    allowed = min(ray_internals.cpu_quota(), devices.usable_cpus())
     return min(allowed, psutil.cpu_count(logical=False) or allowed)

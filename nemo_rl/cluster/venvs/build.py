@@ -40,7 +40,7 @@ class Interpreter:
 
 def ensure(venv: Venv) -> Interpreter:
     """Return the environment's interpreter, after building the environment if this node has no complete copy."""
-    root = env_vars.venv_dir()
+    root, venv = env_vars.venv_dir(), venv.on_this_node()
     folder = root / f"{venv.name}-{_digest(venv.wheels, venv.compiled, venv.checkout, sys.version_info[:3])}"
     try:
         if not _ready(folder, venv):

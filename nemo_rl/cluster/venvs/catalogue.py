@@ -1,8 +1,10 @@
 """Lists the packages that each worker environment installs."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from packaging.markers import Marker
 
 from nemo_rl import env_vars
 from nemo_rl.errors import UserError
@@ -24,6 +26,7 @@ _LEFT_OUT_ON_A_CPU = {
         "flash-linear-attention",
     ),
 }
+_RUNS_WHERE = "# It runs where "
 _THIS_RUN = secrets.token_hex(8)
 
 
@@ -39,17 +42,39 @@ class Venv:
     rebuild: str | None = None
     """If set, a token that forces a rebuild. All workers of a run carry the same token, so a node rebuilds once."""
 
+    def on_this_node(self) -> "Venv":
+        """Keep the requirements whose markers hold for this process's platform and Python, without the markers."""
+
+        def needed(requirements: tuple[str, ...]) -> tuple[str, ...]:
+            parts = (requirement.partition("; ") for requirement in requirements)
+            return tuple(pin for pin, _, marker in parts if not marker or Marker(marker).evaluate())
+
+        return replace(self, wheels=needed(self.wheels), compiled=needed(self.compiled))
+
+
+def require_supported(name: str, device_type: str) -> None:
+    """Raise if the back end has no build for this platform or Python. A machine with an accelerator has Linux."""
+    first = _lines(name)[0]
+    marker = first.removeprefix(_RUNS_WHERE)
+    if marker != first and not Marker(marker).evaluate(None if device_type == "cpu" else {"sys_platform": "linux"}):
+        raise UserError(f"the `{name}` back end runs only where {marker}; run it there, or choose another back end")
+
+
+def _lines(name: str) -> list[str]:
+    return (_HERE / f"{name}.txt").read_text().splitlines()
+
 
 def venv(name: str, device_type: str) -> Venv:
     """Specify the environment of the extra `name`. For a CPU, packages that need CUDA are left out."""
+    require_supported(name, device_type)
     source = checkouts().get(name)
     left_out = {*(_LEFT_OUT_ON_A_CPU.get(name, ()) if device_type == "cpu" else ())}
     left_out |= {SUBMODULES[name][1]} if source else set()
-    pins = {pin.split("==")[0]: pin for pin in (_HERE / f"{name}.txt").read_text().split()}
+    pins = [(pin.split("==")[0], pin) for pin in _lines(name) if not pin.startswith("#")]
     return Venv(
         name,
-        wheels=tuple(pin for package, pin in pins.items() if package not in (*left_out, *_COMPILED)),
-        compiled=tuple(pin for package, pin in pins.items() if package not in left_out and package in _COMPILED),
+        wheels=tuple(pin for package, pin in pins if package not in (*left_out, *_COMPILED)),
+        compiled=tuple(pin for package, pin in pins if package not in left_out and package in _COMPILED),
         checkout=source,
         rebuild=_THIS_RUN if env_vars.force_rebuild_venvs() else None,
     )
