@@ -15,6 +15,7 @@ from nemo_rl.environments.combined import CombinedScorer
 from nemo_rl.environments.countdown import CountdownScorer
 from nemo_rl.environments.dapo import DapoScorer
 from nemo_rl.environments.interface import Episode, Reward, Scorer
+from nemo_rl.environments.judge import scorer as judge
 from nemo_rl.environments.maths import MathScorer
 from nemo_rl.environments.tags import AlphanumericScorer, ExpressionScorer, FormatScorer
 from nemo_rl.environments.user import UserScorer
@@ -45,7 +46,7 @@ _CHECKS = {"code": code.problems, "reasoning_gym": reasoning.problems}
 _READ_BY = {"verifier_type": "math", "math_verify_impl": "math", "max_tests": "code", "sandbox": "code"}
 _INHERITED = ("num_workers", "timeout_seconds", "startup_timeout_seconds")
 """The keys that each of an environment's `reward_functions` inherits from it."""
-_OWN = ("reward_function", "class_path", "model_name")
+_OWN = ("reward_function", "class_path", "model_name", "judge")
 """Any of these keys makes an environment the user's own, even if it has the name of a built-in one."""
 
 type StartModel = Callable[[str, ScorerConfig], Scorer]
@@ -80,6 +81,8 @@ class Environments(contextlib.ExitStack):
         if config.model_name:
             assert self._start_model, "a reward model needs workers; use `start_environments`"
             scorer = self._start_model(key, config)
+        elif config.judge:
+            scorer = judge.JudgeScorer(f"{key}.judge", config.judge)
         elif _is_users(config):
             scorer = UserScorer(key, config, skip_none=skip_none)
         else:
@@ -198,6 +201,10 @@ def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]
             yield f"{key}.{field} is for a reward model, and {key}.model_name is not set; set it, or remove the key"
         elif field in _INHERITED and config.model_name and isinstance(config, EnvConfig):
             yield f"{key}.{field} is for scorer processes, and a reward model has none; remove it"
+        elif field in _INHERITED and config.judge and isinstance(config, EnvConfig):
+            yield f"{key}.{field} is for scorer processes, and a judge has none; use the keys of {key}.judge"
+    if config.judge:
+        yield from judge.problems(f"{key}.judge", config.judge)
     for field, reader in _READ_BY.items():
         if field in given and built_in != reader:
             yield f"{key}.{field} is for the built-in `{reader}` environment; remove it"

@@ -1,6 +1,7 @@
 """The `env.<name>` sections, each of which configures one environment and its rewards."""
 
 import re
+import string
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
@@ -12,6 +13,7 @@ from nemo_rl.config.schema.policy import DTensorConfig, PackingConfig, TokenBudg
 from nemo_rl.config.schema.supervised import Objective
 
 _WEEK = 7 * 24 * 3600
+_ADDRESS = r"https?://[^\s/@?#]+(/[!-~]*)?"
 
 
 class SandboxConfig(Section):
@@ -33,9 +35,64 @@ class SandboxConfig(Section):
     @field_validator("url")
     @classmethod
     def _http(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"https?://[^\s/@?#]+(/[!-~]*)?", url):
+        if url is not None and not re.fullmatch(_ADDRESS, url):
             raise ValueError("must be an address such as http://host:8080")
         return url
+
+
+class JudgeConfig(Section):
+    """A model behind an OpenAI-compatible address, whose verdict on a sample is its reward."""
+
+    base_url: str
+    """The address of the Chat Completions API, such as `http://localhost:8000/v1`."""
+    model: str = Field(min_length=1)
+    """The name that the server knows the judge by."""
+    api_key_env: str | None = None
+    """The name of the environment variable that holds the key. Without it, no key is sent."""
+    rubric: str = Field(min_length=1)
+    """What the judge is asked. It may name `{reply}`, `{conversation}` and any `{column}` of the row."""
+    scale: list[float] = Field(default=[0, 10], min_length=2, max_length=2)
+    """The worst and the best score, which become rewards of 0 and 1."""
+    max_concurrency: int = Field(default=16, ge=1, le=1000)
+    """The most requests in flight."""
+    timeout_seconds: float = Field(default=120, gt=0, le=_WEEK)
+    """How long one request may wait for its answer."""
+    max_retries: int = Field(default=2, ge=0, le=100)
+    """How often a request is repeated after a time-out, a 429 or a server's error, or an answer without a verdict."""
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    """Further fields of each request, such as `temperature` or `max_completion_tokens`."""
+
+    @field_validator("base_url")
+    @classmethod
+    def _http(cls, url: str) -> str:
+        if not re.fullmatch(_ADDRESS, url):
+            raise ValueError("must be an address such as http://localhost:8000/v1")
+        return url
+
+    @field_validator("rubric")
+    @classmethod
+    def _names_columns(cls, rubric: str) -> str:
+        try:
+            pieces = list(string.Formatter().parse(rubric))
+        except ValueError:
+            pieces = None
+        if pieces is None or any(name == "" or spec or conversion for _, name, spec, conversion in pieces):
+            raise ValueError("has braces that name no column; write {{ and }} for braces that are text")
+        return rubric
+
+    @field_validator("scale")
+    @classmethod
+    def _rises(cls, scale: list[float]) -> list[float]:
+        if scale[0] >= scale[1]:
+            raise ValueError("must be the lowest score and then the highest, such as [0, 10]")
+        return scale
+
+    @field_validator("extra_body")
+    @classmethod
+    def _leaves_the_request(cls, body: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(body.keys() & {"model", "messages", "stream"}):
+            raise ValueError(f"may not set `{taken[0]}`; remove it")
+        return body
 
 
 class RewardHeadConfig(Section):
@@ -87,6 +144,8 @@ class ScorerConfig(RewardModelKeys):
     """An `EnvironmentInterface`, by dotted path or `file.py:name`."""
     cfg: dict[str, Any] = Field(default_factory=dict)
     """The argument of that class's constructor."""
+    judge: JudgeConfig | None = None
+    """A language model that scores each sample by a rubric."""
     num_workers: PositiveInt | None = None
     """The most scorer processes. By default, 8 for `math` and `code`, 2 for `reasoning_gym` and 1 for a user's code."""
     timeout_seconds: float | None = Field(default=None, gt=0, le=_WEEK)
@@ -106,7 +165,7 @@ class RewardPart(ScorerConfig):
     """One item of `reward_functions`: a reward with its weight."""
 
     name: str = Field(pattern=r"^[\w.-]+$")
-    """A built-in reward, or any name beside `reward_function`, `class_path` or `model_name`. It is logged so."""
+    """A built-in reward, or any name beside `reward_function`, `class_path`, `judge` or `model_name`."""
     weight: float = 1.0
     """Weights are divided by their sum. At 0, the part is only logged."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
