@@ -56,11 +56,11 @@ class _Call(Fields):
 
 class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Parts[Annotated[_Text | _Image, Field(discriminator="type")]] = Field(default_factory=list)
+    content: Parts[Annotated[_Text | _Image, Field(discriminator="type")]] = []
     name: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: Many[_Call] = Field(default_factory=list)
+    tool_calls: Many[_Call] = []
     tool_call_id: str = ""
 
     def translated(self) -> Json:
@@ -92,7 +92,7 @@ class _Allowed(Fields):
 class _Choice(Fields):
     type: Literal["function", "allowed_tools"]
     function: FunctionSpec | None = None
-    allowed_tools: _Allowed = Field(default_factory=lambda: _Allowed(mode="required"))
+    allowed_tools: _Allowed = _Allowed(mode="required")
 
     def names(self) -> list[str] | None:
         if self.allowed_tools.tools is not None:
@@ -115,17 +115,19 @@ class _StreamOptions(Fields):
 
 class CompletionsBody(Body):
     messages: Annotated[Many[_Message], Field(min_length=1)]
-    tools: Many[_Tool] = Field(default_factory=list)
-    tool_choice: Annotated[_Choice, BeforeValidator(_as_choice)] = Field(default="auto", validate_default=True)  # pyright: ignore[reportAssignmentType]
+    tools: Many[_Tool] = []
+    tool_choice: Annotated[_Choice, BeforeValidator(_as_choice)] = _Choice(
+        type="allowed_tools", allowed_tools=_Allowed()
+    )
     parallel_tool_calls: bool = True
-    response_format: Annotated[OutputFormat, BeforeValidator(_as_format)] = Field(default_factory=OutputFormat)
+    response_format: Annotated[OutputFormat, BeforeValidator(_as_format)] = OutputFormat()
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    stop: Annotated[Stops, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = []  # noqa: RUF012
+    stop: Annotated[Stops, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = []
     n: int = Field(default=1, ge=1, le=128)
     logprobs: bool = False
     functions: list[object] | None = None
-    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
+    stream_options: _StreamOptions = _StreamOptions()
 
     async def answer(self, caller: Caller) -> Json:
         if self.logprobs:
@@ -148,7 +150,7 @@ class CompletionsBody(Body):
             "created": int(time.time()),
             "model": caller.model,
             "choices": [
-                {"index": index, "message": reply.message, "finish_reason": reply.finish_reason, "logprobs": None}
+                {"index": index, "message": _said(reply.message, caller), "finish_reason": reply.finish_reason}
                 for index, reply in enumerate(replies)
             ],
             "usage": {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion},
@@ -159,7 +161,7 @@ class CompletionsBody(Body):
         for choice in answer["choices"]:
             said = choice["message"]
             deltas = [{"role": "assistant", "content": None if said.get("content") is None else ""}]
-            deltas += [{name: said[name]} for name in ("reasoning_content", "content") if said.get(name)]
+            deltas += [{name: said[name]} for name in ("reasoning_content", "reasoning", "content") if said.get(name)]
             deltas += [{"tool_calls": [{"index": at, **call}]} for at, call in enumerate(said.get("tool_calls") or ())]
             for delta in [*deltas, {}]:
                 reason = None if delta else choice["finish_reason"]
@@ -167,6 +169,14 @@ class CompletionsBody(Body):
         if self.stream_options.include_usage:
             yield event(chunk | {"usage": answer["usage"]})
         yield "data: [DONE]\n\n"
+
+
+def _said(reply: Json, caller: Caller) -> Json:
+    """Give the reasoning under both of the names that clients read."""
+    said = reply | {"reasoning": reply["reasoning_content"]} if reply.get("reasoning_content") else dict(reply)
+    if caller.user_agent.startswith("Agents/"):  # openai-agents sends `reasoning` back only if it came alone
+        said.pop("reasoning_content", None)
+    return said
 
 
 def openai_error(error: ChatError) -> Json:

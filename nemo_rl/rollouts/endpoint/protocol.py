@@ -26,12 +26,17 @@ from nemo_rl.rollouts.endpoint.store import ResponseStore
 
 type Json = dict[str, Any]
 
+_NEARLY_ZERO = 1e-5
+
 
 def _as_parts(content: object) -> object:
+    if not isinstance(content, str | list):
+        raise ValueError("Input should be a string or a list of parts")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _data_url(url: str) -> str:
+def data_url(url: str) -> str:
+    """Return an image's URL, or raise `ValueError` unless it holds the image itself."""
     if not (header := re.match(r"data:image/[\w.+-]+;base64,", url)):
         raise ValueError("the endpoint fetches no URL; send the image itself, as data:image/png;base64,...")
     base64.b64decode(url[header.end() :])
@@ -41,7 +46,7 @@ def _data_url(url: str) -> str:
 type Many[T] = Annotated[list[T], FailFast()]
 type Parts[T] = Annotated[list[T], FailFast(), BeforeValidator(_as_parts)]
 """A message's content, where a string stands for one text part."""
-type DataUrl = Annotated[str, AfterValidator(_data_url)]
+type DataUrl = Annotated[str, AfterValidator(data_url)]
 type Name = Annotated[str, Field(min_length=1)]
 type Stops = Annotated[list[Name], Field(max_length=64)]
 
@@ -56,6 +61,7 @@ class Caller:
     """
 
     model: str
+    user_agent: str
     ask: Callable[[Sequence[ChatRequest]], Awaitable[list[ChatReply]]]
     announce: Callable[[str], None]
     store: ResponseStore
@@ -76,6 +82,7 @@ class FunctionSpec(Fields):
     name: Name
     description: str = ""
     parameters: Json = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
 
 
 class OutputFormat(Fields):
@@ -128,7 +135,15 @@ class Body(Fields):
         return body
 
     def sampling(self) -> Json:
-        return self.model_dump(include={"temperature", "top_p", "top_k", "seed"}, exclude_none=True)
+        """Return the settings that were sent, within the ranges that the engines take."""
+        asked = self.model_dump(include={"temperature", "top_p", "top_k", "seed"}, exclude_none=True)
+        if asked.get("temperature", 1) < _NEARLY_ZERO:  # the logits would overflow
+            asked["temperature"] = 0.0
+        if asked.get("top_p", 1) < _NEARLY_ZERO:
+            asked["top_p"] = _NEARLY_ZERO
+        if asked.get("top_k", 1) < 1:
+            asked["top_k"] = None
+        return asked
 
     async def answer(self, caller: Caller) -> Json:
         raise NotImplementedError
@@ -155,6 +170,8 @@ def offered_tools(
             caller.announce(f"offers a tool of type `{one_line(tool, 60)}`, which is left out; only functions work")
         elif names is None or tool.name in names:
             functions.append({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
+            if tool.strict:
+                caller.announce("marks a tool as `strict`, which is not enforced; arguments may break its schema")
     if missing := set(names or ()) - {function["name"] for function in functions}:
         raise ChatError(f"tool_choice names `{one_line(min(missing), 60)}`, which is not among the functions in tools")
     if mode == "none" or not functions:

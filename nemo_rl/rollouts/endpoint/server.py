@@ -5,10 +5,10 @@ import hashlib
 import logging
 import secrets
 import socket
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Self
 
 from aiohttp import web
@@ -18,13 +18,21 @@ from nemo_rl.config.schema.endpoint import EndpointConfig
 from nemo_rl.errors import UserError, one_line
 from nemo_rl.rollouts.chat import Chat, ChatError, ChatReply, ChatRequest
 from nemo_rl.rollouts.endpoint.completions import CompletionsBody, openai_error
+from nemo_rl.rollouts.endpoint.messages import MessagesBody, anthropic_error
 from nemo_rl.rollouts.endpoint.protocol import Body, Caller, Json
+from nemo_rl.rollouts.endpoint.responses import ResponsesBody
 from nemo_rl.rollouts.endpoint.store import ResponseStore
 
 logger = logging.getLogger(__name__)
 
-_BODIES: dict[str, type[Body]] = {"/chat/completions": CompletionsBody}
+_BODIES: dict[str, type[Body]] = {
+    "/chat/completions": CompletionsBody,
+    "/responses": ResponsesBody,
+    "/messages": MessagesBody,
+}
 _MAX_ANNOUNCEMENTS = 64
+# aiohttp would log the bytes of a request that is not valid HTTP, and a key may be among them.
+_SILENT = logging.Logger("aiohttp.server", logging.CRITICAL)
 
 
 def _bad_key() -> ChatError:
@@ -51,7 +59,7 @@ class _Grant:
         except asyncio.CancelledError:
             if (handler := asyncio.current_task()) and handler.cancelling():  # the client has gone
                 raise
-            raise _bad_key() from None
+            raise _bad_key() if self.ended else ChatError("The call was cancelled", status=500) from None
         finally:
             self.calls.difference_update(calls)
             for call in calls:
@@ -68,7 +76,7 @@ class Endpoint:
     base_url: str
 
     def __init__(self, config: EndpointConfig, model_name: str) -> None:
-        self._config, self._model, self._created = config, model_name, int(time.time())
+        self._config, self._model, self._created = config, model_name, datetime.now(UTC)
         self._grants: dict[bytes | None, _Grant] = {}
         self._announced: set[str] = set()
 
@@ -80,7 +88,7 @@ class Endpoint:
             listener = socket.create_server(address, family=family)
         except (OSError, UnicodeError) as error:
             raise UserError(f"The endpoint cannot listen on {host}, port {port}: {error}; choose others") from None
-        server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=_AIOHTTP)
+        server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=_SILENT)
         self._runner = web.ServerRunner(server, shutdown_timeout=1)
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=4096).start()
@@ -125,16 +133,24 @@ class Endpoint:
         try:
             if grant is None:
                 raise _bad_key()
-            return await self._route(request, path, Caller(self._model, grant.ask, self._announce, grant.store))
+            caller = Caller(self._model, request.headers.get("User-Agent", ""), grant.ask, self._announce, grant.store)
+            return await self._route(request, path, caller)
         except ChatError as refusal:
             error = refusal
             if grant and grant.on_refusal and not grant.ended and error.status < 500:
                 grant.on_refusal(error)
         except Exception as failure:
-            error = ChatError(f"The model failed: {one_line(f'{type(failure).__name__}: {failure}', 500)}", status=500)
-            logger.warning("%s", error)
+            cause = one_line(f"{type(failure).__name__}: {failure}", 500)
+            error = ChatError(f"The call failed with {cause}", status=500)
+            self._announce(f"failed with {cause}")
+        shape = (
+            anthropic_error if path.startswith("/messages") or "anthropic-version" in request.headers else openai_error
+        )
         # A client that sent a failed call again would add calls to its episode that the agent never made.
-        return web.json_response(openai_error(error), status=error.status, headers={"x-should-retry": "false"})
+        response = web.json_response(shape(error), status=error.status, headers={"x-should-retry": "false"})
+        if request.content.exception():  # the connection cannot carry another request
+            response.force_close()
+        return response
 
     async def _route(self, request: web.BaseRequest, path: str, caller: Caller) -> web.Response:
         if request.method == "POST" and path in _BODIES:
@@ -143,8 +159,13 @@ class Endpoint:
             if body.stream:
                 return web.Response(text="".join(body.events(answer)), content_type="text/event-stream")
             return web.json_response(answer)
-        if request.method == "GET" and path == "/models":
-            return web.json_response({"object": "list", "data": [self._description()], "has_more": False})
+        match request.method, *path.split("/", 2)[1:]:
+            case "GET", "models":
+                return web.json_response({"object": "list", "data": [self._description()], "has_more": False})
+            case "GET", "models", _:  # as in a request's `model`, every name stands for the one model
+                return web.json_response(self._description())
+            case "GET", "responses", response_id if response_id.startswith("resp_"):
+                return web.json_response(caller.store.get(response_id)["response"])
         routes = ", ".join(f"POST /v1{route}" for route in _BODIES)
         asked = one_line(f"{request.method} {request.path}", 100)
         raise ChatError(f"The endpoint has no route {asked}; it has {routes} and GET /v1/models", "unknown_url", 404)
@@ -165,7 +186,15 @@ class Endpoint:
         raise ChatError(f"The request is larger than {limit:g} MiB; {fix}", "request_too_large", 413)
 
     def _description(self) -> Json:
-        return {"id": self._model, "object": "model", "created": self._created, "owned_by": "nemo-rl"}
+        """Describe the model with the fields of both OpenAI and Anthropic."""
+        name, created = self._model, self._created
+        openai = {"id": name, "object": "model", "created": int(created.timestamp()), "owned_by": "nemo-rl"}
+        return openai | {
+            "type": "model",
+            "display_name": name,
+            "created_at": created.isoformat(),
+            "lifecycle": "active",
+        }
 
     def _announce(self, what: str) -> None:
         if what not in self._announced and len(self._announced) < _MAX_ANNOUNCEMENTS:
@@ -176,7 +205,3 @@ class Endpoint:
 def _digest(key: str) -> bytes:
     """Hash a key, so that the time of a look-up tells nothing about the right one."""
     return hashlib.sha256(key.strip().encode(errors="replace")).digest()
-
-
-# aiohttp would log the bytes of a request that is not valid HTTP, and a key may be among them.
-_AIOHTTP = logging.Logger("aiohttp.server", logging.CRITICAL)

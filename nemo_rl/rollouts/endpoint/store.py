@@ -15,7 +15,11 @@ class ResponseStore:
         self._texts: OrderedDict[str, str] = OrderedDict()
         self._free = max_bytes
 
+    def __contains__(self, response_id: str) -> bool:
+        return response_id in self._texts
+
     def put(self, response_id: str, value: dict[str, Any]) -> None:
+        self._free += len(self._texts.pop(response_id, ""))
         text = self._texts[response_id] = json.dumps(value)
         self._free -= len(text)
         while self._free < 0 and len(self._texts) > 1:
