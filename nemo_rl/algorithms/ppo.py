@@ -5,7 +5,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import PPORecipe
 from nemo_rl.objectives.advantages import gae_targets, token_rewards
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
-from nemo_rl.objectives.value import ValueLoss, states, token_values
+from nemo_rl.objectives.value import ValueLoss, value_batch
 from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.run.loop import Steps
 from nemo_rl.training.interface import Trainer
@@ -24,14 +24,15 @@ def train(
 
         # Estimate each token's advantage from the critic's values and the rewards, less any KL penalty.
         with step.timed("value_inference"):
-            values = token_values(critic.infer(states(batch), value_loss.head)["values"])
+            values = critic.infer(value_batch(batch), value_loss.head)["values"]
         rewards = token_rewards(batch, batch.samples["rewards"]) - loss.reward_penalty(batch)
         advantages, returns = gae_targets(batch, rewards, values, recipe.ppo.adv_estimator)
         batch.tokens["advantages"] = clip_advantages(advantages, recipe)
 
         # Each model gets all of its epochs as one batch, so that its learning-rate scheduler steps once.
         with step.timed("value_training"):
-            targets = Batch.concatenate([states(batch, returns=returns, prev_values=values)] * recipe.ppo.ppo_epochs)
+            targets = value_batch(batch, returns=returns, prev_values=values)
+            targets = Batch.concatenate([targets] * recipe.ppo.ppo_epochs)
             step.log({f"critic/{name}": metric for name, metric in critic.train(targets, value_loss).items()})
         batch = Batch.concatenate([batch] * recipe.ppo.ppo_epochs)
         with step.timed("policy_training"):

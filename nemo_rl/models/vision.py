@@ -27,19 +27,21 @@ def towers(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def rotary_positions(length: int, images: Sequence[Image]) -> Tensor:
+def rotary_positions(depths: Tensor, images: Sequence[Image]) -> Tensor:
     """Return one sample's [3, length] M-RoPE positions in time, height and width (Wang et al., 2024).
 
-    Without an image on a grid, all three are the plain positions.
+    `depths` are its plain positions, which all three equal if no image is on a grid. In a tree, an image moves only the
+    tokens that descend from it.
     """
-    positions = torch.arange(length).repeat(3, 1)
+    positions = depths.repeat(3, 1)
     for image in images:
         if image.grid:
             first, end, cells = image.places[0], image.places[-1] + 1, torch.arange(len(image.places))
             positions[:, first:end] = positions[0, first] + torch.stack(
                 [cells * 0, cells // image.grid[1], cells % image.grid[1]]
             )
-            positions[:, end:] -= image.position_lag
+            descends = depths[end:].cummin(0).values > depths[first]
+            positions[:, end:] -= image.position_lag * descends
     return positions
 
 
@@ -57,6 +59,7 @@ class ImageInputs:
         samples: for each sample, its images and its tokens' offsets in the sequence. Samples may share offsets.
         local: the offsets that this rank attends from; by default, all.
         embedded: those of `local` whose embeddings it has, which are fewer under sequence parallelism.
+        positions: each token's depth, in host memory. It is needed only if a sample may be a tree.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class ImageInputs:
         samples: Iterable[tuple[Sequence[Image], Tensor]],
         local: Tensor | None = None,
         embedded: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> None:
         self._ids = ids
         self._local = torch.arange(len(ids), device=ids.device) if local is None else local
@@ -73,7 +77,8 @@ class ImageInputs:
         self._positions, on_grids = ids.new_zeros(3, len(ids)), False
         for images, offsets in samples:
             self._placed |= {tuple(offsets[list(image.places)].tolist()): image for image in images}
-            self._positions[:, offsets] = rotary_positions(len(offsets), images).to(ids.device)
+            depths = torch.arange(len(offsets)) if positions is None else positions[offsets.cpu()]
+            self._positions[:, offsets] = rotary_positions(depths, images).to(ids.device)
             on_grids |= any(image.grid for image in images)
         self.positions = {"position_ids": self._positions[:, None, self._local]} if on_grids else {}
         """The decoder's `position_ids` argument under M-RoPE. It is empty for a model with plain positions."""

@@ -63,27 +63,36 @@ def whiten(values: Tensor, batch: Batch) -> Tensor:
     return torch.zeros_like(values).masked_scatter(batch.mask, (centred / (deviation + EPSILON)).to(values.dtype))
 
 
+def _time_steps(batch: Batch) -> Tensor:
+    """Return the indices of the trained tokens, sample by sample, in the order in which they were drawn."""
+    steps = batch.mask.nonzero()[:, 0]
+    if batch.has_trees:  # an agent may go back to an earlier branch, so depth-first order is not that of time
+        steps = steps[batch.tokens["call_index"][steps].argsort(stable=True)]
+        steps = steps[torch.searchsorted(batch.starts, steps, right=True).argsort(stable=True)]
+    return steps
+
+
 def token_rewards(batch: Batch, rewards: Tensor) -> Tensor:
-    """Spread [samples] rewards to [tokens], with each on its sample's last trained token and 0 elsewhere."""
-    seen = batch.mask.cumsum(0)
-    last = batch.mask & (seen == batch.per_token(seen[batch.starts + batch.lengths - 1]))
-    return batch.per_token(rewards.float()).where(last, 0)
+    """Spread [samples] rewards to [tokens], with each on its sample's last-drawn trained token and 0 elsewhere."""
+    counts = batch.trained
+    last = _time_steps(batch)[counts.cumsum(0)[counts > 0] - 1]
+    return torch.zeros(len(batch.mask)).index_copy(0, last, rewards[counts > 0].float())
 
 
 def gae(batch: Batch, rewards: Tensor, values: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
     """Compute generalised advantage estimates (Schulman et al., 2016) over each sample's trained tokens.
 
     `rewards`, `values` and the result are [tokens], and `lam` may be [samples]. Untrained tokens, such as an
-    observation between two turns, are not time steps. With values of zero and `lam=1`, the result is the discounted
-    return.
+    observation between two turns, are not time steps, and a tree's calls follow each other as they were made. With
+    values of zero and `lam=1`, the result is the discounted return.
     """
-    counts = batch.trained
+    counts, steps = batch.trained, _time_steps(batch)
     live = torch.arange(int(counts.max()) + 1) < counts[:, None]  # the spare column is the value after the end
-    reward, value = (torch.zeros(live.shape).masked_scatter(live, x[batch.mask].float()) for x in (rewards, values))
+    reward, value = (torch.zeros(live.shape).masked_scatter(live, x[steps].float()) for x in (rewards, values))
     advantage = torch.zeros(live.shape)
     for t in reversed(range(live.shape[1] - 1)):
         advantage[:, t] = reward[:, t] + gamma * (value[:, t + 1] + lam * advantage[:, t + 1]) - value[:, t]
-    return torch.zeros(len(batch.mask)).masked_scatter(batch.mask, advantage[live])
+    return torch.zeros(len(batch.mask)).index_copy(0, steps, advantage[live])
 
 
 def gae_targets(batch: Batch, rewards: Tensor, values: Tensor, config: GAEConfig) -> tuple[Tensor, Tensor]:

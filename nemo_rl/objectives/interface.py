@@ -26,7 +26,12 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class Values:
-    """A head that outputs `values`: a scalar from each trained token's own hidden state, and 0 for other tokens."""
+    """A head that outputs `values`: a scalar from each trained token's own hidden state, and 0 for other tokens.
+
+    With `before`, it is read from the state in which the token was sampled, which is that of the token's parent.
+    """
+
+    before: bool = False
 
 
 class Prediction(Protocol):

@@ -8,24 +8,16 @@ from nemo_rl.config.schema.ppo import ValueLossConfig
 from nemo_rl.objectives.interface import Loss, LossOutput, Sum, Values
 
 
-def states(batch: Batch, **fields: Tensor) -> Batch:
-    """Build the value model's batch, by shifting the loss mask and the [tokens] `fields` one token earlier.
-
-    The state in which a token was sampled ends at the token before it, so that is where its value is read.
-    """
-    earlier = {name: values.roll(-1) for name, values in {"token_loss_mask": batch.mask, **fields}.items()}
-    return Batch(batch.lengths, {"token_ids": batch.tokens["token_ids"], **earlier}, dict(batch.samples))
-
-
-def token_values(values: Tensor) -> Tensor:
-    """Undo the shift of `states`, so that each token gets the value of the state in which it was sampled."""
-    return values.roll(1)
+def value_batch(batch: Batch, **fields: Tensor) -> Batch:
+    """Build the value model's batch, which has the policy's tokens and the [tokens] `fields`."""
+    kept = {name: batch.tokens[name] for name in ("token_ids", "token_loss_mask")}
+    return Batch(batch.lengths, kept | (batch.tree_fields() if batch.has_trees else {}) | fields, dict(batch.samples))
 
 
 class ValueLoss(Loss):
-    """The clipped squared error of a value model. Its batch comes from `states`, with `returns` and `prev_values`."""
+    """The clipped squared error of a value model. Its batch has `returns` and `prev_values`."""
 
-    head = Values()
+    head = Values(before=True)
 
     def __init__(self, config: ValueLossConfig) -> None:
         self.config = config

@@ -16,7 +16,7 @@ from nemo_rl.objectives.interface import DistributionHead, Head, TokenLogprobs, 
 from nemo_rl.parallel import collectives
 from nemo_rl.parallel.dims import uses_ulysses
 from nemo_rl.parallel.mesh import Mesh
-from nemo_rl.training import fast_paths
+from nemo_rl.training import fast_paths, prefix_tree
 from nemo_rl.training.heads import distribution, fused, logprobs
 from nemo_rl.training.packed_sequence import PackedAttender, PackedSequence
 from nemo_rl.training.packing import MicroBatch
@@ -136,7 +136,7 @@ class Forward(ABC):
     def _read(self, work: DeviceMicroBatch, head: Head, hidden: Tensor) -> dict[str, Tensor]:
         """Apply the head to this rank's hidden states. Only per-token scalars are exchanged between CP ranks."""
         packed, batch = work.attender.host_packed, work.host_batch
-        plan = self._local_targets(packed, batch, shift=0 if isinstance(head, Values) else 1)
+        plan = self._local_targets(packed, batch, from_parent=not isinstance(head, Values) or head.before)
         tokens, targets, at = to_device(plan, self.device)
         if isinstance(head, DistributionHead):
             head = head.at(batch, plan[0]) if head.plans_on_host else head.at(work.batch, tokens)
@@ -150,14 +150,15 @@ class Forward(ABC):
         # Not views: a loss that changed one in place would drop the hook by which FSDP starts its backward pass.
         return {name: values.clone() for name, values in zip(outputs, full, strict=True)}
 
-    def _local_targets(self, packed: PackedSequence, batch: Batch, shift: int) -> Tensor:
-        """Shard the targets like the inputs, on the host. A target is read from the state `shift` tokens before it.
+    def _local_targets(self, packed: PackedSequence, batch: Batch, from_parent: bool) -> Tensor:
+        """Shard the targets like the inputs, on the host. A target is read from its own state or from its parent's.
 
         Returns [3, local targets]: each one's index in the batch (ascending), its id, and its state's local index.
         """
         tokens = batch.mask.nonzero().squeeze(1)
-        states, order = packed.offsets[tokens - shift].sort(stable=True)
-        # The last state of a shared prefix has a target in each of its samples, so a state has several slots for them.
+        states = packed.offsets[tokens]
+        states, order = (prefix_tree.parents(packed.positions)[states] if from_parent else states).sort(stable=True)
+        # The state before a branching has a target in each branch, so a state has several slots for them.
         targets = tokens.new_full((len(packed.token_ids), int(states.bincount(minlength=1).max()), 2), -1)
         slots = torch.arange(len(states)) - torch.searchsorted(states, states)
         targets[states, slots] = torch.stack([tokens, batch.tokens["token_ids"][tokens]], dim=1)[order]

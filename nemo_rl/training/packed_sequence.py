@@ -1,13 +1,15 @@
 """Packs a micro-batch into one sequence, and attends over it.
 
-One description of the packed sequence serves sequence packing, prefix sharing and context parallelism (CP). An offset
-is an index into the packed sequence, and a position is an index into a token's own sample.
+The packed sequence is a list of prefix trees in depth-first order. That one description serves sequence packing, prefix
+sharing, samples that branch and context parallelism (CP). An offset is an index into the packed sequence, and a
+position is a token's depth in its tree.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import accumulate, islice, pairwise
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from nemo_rl.kernels.attention.blocks import AttentionSpan, TokenShard
 from nemo_rl.kernels.attention.spec import AttentionSpec
 from nemo_rl.parallel.collectives import all_to_all, gather_from_sequence_parallel_region
 from nemo_rl.parallel.ring_attention import RingAttention
+from nemo_rl.training import prefix_tree
 
 # Padding is cut into samples no longer than this, so that it has no position that the model lacks.
 _LONGEST_PADDING = 128
@@ -40,11 +43,12 @@ class PackedSequence:
     """A micro-batch as one packed sequence.
 
     The trunk comes first. Each tree then has the rest of its prefix, followed by each of its samples' own tokens.
-    Padding comes last. In the shapes below, `length` is the packed length and `tokens` is the batch's number of tokens.
+    A sample's branch that leaves the prefix or the trunk midway follows all that continue them further. Padding comes
+    last. In the shapes below, `length` is the packed length and `tokens` is the batch's number of tokens.
     """
 
     token_ids: Tensor  # [length]
-    positions: Tensor  # [length] each token's position in its sample
+    positions: Tensor  # [length] each token's depth, which is its index in its sample if that is a chain
     offsets: Tensor  # [tokens] where each token of the batch stands in the packed sequence
     owners: Tensor  # [length] the first token of the batch that stands at each offset; 0 for padding
     lengths: list[int]  # of the samples
@@ -54,43 +58,35 @@ class PackedSequence:
     def of(cls, batch: Batch, trees: Sequence[PrefixTree], multiple: int = 1, shortest: int = 0) -> "PackedSequence":
         """Pack a batch, and pad it to a length that `multiple` divides and that is at least `shortest`."""
         lengths: list[int] = batch.lengths.tolist()
-        offsets: list[int] = []
-        owners: list[int] = []
-        positions: list[int] = []
-        attention_spans: list[AttentionSpan] = []
+        depths, trunk = batch.positions, trees[0].trunk
+        remaining = pairwise(accumulate(lengths, initial=0))
+        copy_of = torch.arange(len(depths))  # for each token of the batch, the one that is packed in its place
+        pieces = [((-1, 0), range(trunk))]  # ranges of the batch's tokens, each after the key that sorts it depth-first
+        for number, tree in enumerate(trees):
+            samples = list(islice(remaining, tree.samples))
+            prefix = range(samples[0][0] + trunk, samples[0][0] + tree.prefix)
+            pieces.append(((number, -tree.prefix), prefix))
+            shared = torch.cat([torch.arange(trunk), torch.arange(prefix.start, prefix.stop)])
+            for start, stop in samples:
+                own, kept = range(start + tree.prefix, stop), tree.prefix
+                copy_of[start : own.start] = shared
+                for run, position in prefix_tree.runs(depths[own.start : stop]):
+                    kept = min(kept, position)  # how many of the shared tokens this run continues
+                    pieces.append(((number if kept >= trunk else len(trees), -kept), own[run.start : run.stop]))
+        pieces.sort(key=lambda piece: piece[0])
+        owners = torch.cat([torch.arange(tokens.start, tokens.stop) for _, tokens in pieces])
+        offsets = torch.empty_like(copy_of).index_copy_(0, owners, torch.arange(len(owners)))[copy_of]
 
-        def append(first: int, last: int) -> range:
-            """Add positions `first` to `last` of the current sample as a causal segment."""
-            span = range(len(positions), len(positions) + last - first)
-            owners.extend(range(len(offsets) + first, len(offsets) + last))
-            positions.extend(range(first, last))
-            attention_spans.append(AttentionSpan(span, span))
-            return span
-
-        remaining, trunk = iter(lengths), append(0, trees[0].trunk)
-        for tree in trees:
-            prefix = append(len(trunk), tree.prefix)
-            for _ in range(tree.samples):
-                own = append(tree.prefix, next(remaining))
-                offsets.extend([*trunk, *prefix, *own])
-            attention_spans.append(AttentionSpan(range(prefix.stop, len(positions)), prefix))
-        attention_spans.append(AttentionSpan(range(trunk.stop, len(positions)), trunk))
-        real = len(positions)
-        length = max(real + -real % multiple, shortest)
-        while len(positions) < length:
-            append(0, min(length - len(positions), _LONGEST_PADDING))
-        owners[real:] = [0] * (length - real)
-
-        ids = batch.tokens["token_ids"]
-        as_tensor = ids.new_tensor
-        return cls(
-            ids[as_tensor(owners)],
-            as_tensor(positions),
-            as_tensor(offsets),
-            as_tensor(owners),
-            lengths,
-            attention_spans,
-        )
+        padding = torch.arange(max(-len(owners) % multiple, shortest - len(owners)))
+        positions = torch.cat([depths[owners], padding % _LONGEST_PADDING])
+        owners = torch.cat([owners, torch.zeros_like(padding)])
+        attention_spans = [
+            AttentionSpan(queries, segment.offsets)
+            for segment in prefix_tree.segments(positions)
+            for queries in (segment.offsets, range(segment.offsets.stop, segment.end))
+            if queries
+        ]
+        return cls(batch.tokens["token_ids"][owners], positions, offsets, owners, lengths, attention_spans)
 
     def to(self, device: torch.device) -> "PackedSequence":
         ids, positions, offsets, owners = (
@@ -143,16 +139,24 @@ class PackedAttender:
             return ulysses(attend, (query, key, value), self._group, self._gathered_indices, self._packed_order)
         return attend(query, key, value).transpose(1, 2)
 
+    @cached_property
+    def paths(self) -> prefix_tree.Paths:
+        """The paths of the packed sequence, on the device. Padding has none, and is given its first token's copy."""
+        host, device = self.host_packed, self.local_token_indices.device
+        paths = prefix_tree.paths(host.positions[: int(host.offsets.max()) + 1])
+        copies = torch.nn.functional.pad(paths.copies, (0, len(host.positions) - len(paths.copies)))
+        return replace(paths, offsets=to_device(paths.offsets, device), copies=to_device(copies, device))
+
     def per_sample(self, layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """Run a recurrent layer on each full sample, so that no state passes between samples.
+        """Run a recurrent layer on each full sample, or each path of a tree, so that no state passes between them.
 
         `hidden` and the result are [1, local tokens, hidden].
         """
         if self._group:
             hidden = gather_from_sequence_parallel_region(hidden, self._group, 1).index_select(1, self._packed_order)
-        samples = hidden.index_select(1, self.packed.offsets).split(self.packed.lengths, dim=1)
-        outputs = torch.cat([layer(sample) for sample in samples], dim=1)
-        return outputs.index_select(1, self.packed.owners[self.local_token_indices])
+        chains = hidden.index_select(1, self.paths.offsets).split(self.paths.lengths, dim=1)
+        outputs = torch.cat([layer(chain) for chain in chains], dim=1)
+        return outputs.index_select(1, self.paths.copies[self.local_token_indices])
 
 
 def ulysses(

@@ -1,17 +1,20 @@
 """Packs a batch into micro-batches for each data-parallel rank, balancing tokens and keeping groups together.
 
 A group's samples share their common prefix, which is computed once. The trunk is a further prefix that all samples of
-the batch share, such as a system prompt. A unit is a sample, or a preference pair, and is never split.
+the batch share, such as a system prompt. A unit is a sample, or a preference pair, and is never split, even
+if it is a tree.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch, Image
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.training.packed_sequence import PrefixTree
+from nemo_rl.training.prefix_tree import runs
 
 # Sharing a shorter trunk would save less than its extra block of attention costs.
 SHORTEST_TRUNK = 8
@@ -115,11 +118,16 @@ def _micro_batch(batch: Batch, pieces: list[_Piece], trunk: int) -> MicroBatch:
 def segments(batch: Batch, units: Sequence[list[int]], less_last: bool = False) -> list[tuple[int, int]]:
     """Return (start position, end position) of each run of tokens that must be computed if all prefixes are shared.
 
-    With `less_last`, each sample's last token is left out, since it predicts nothing.
+    With `less_last`, each path's last token is left out, since it predicts nothing.
     """
     lengths, (trunk, groups) = batch.lengths.tolist(), _groups(batch, units, True)
-    own = [(prefix, lengths[i] - less_last) for prefix, group in groups for unit in group for i in unit]
-    return [(0, trunk), *((trunk, prefix) for prefix, _ in groups), *own]
+    samples = [(i, prefix) for prefix, group in groups for unit in group for i in unit]
+    if batch.has_trees:
+        positions = batch.rows("positions")
+        own = [(first, first + len(run)) for i, prefix in samples for run, first in runs(positions[i][prefix:])]
+    else:
+        own = [(prefix, lengths[i]) for i, prefix in samples]
+    return [(0, trunk), *((trunk, prefix) for prefix, _ in groups), *((first, end - less_last) for first, end in own)]
 
 
 def _groups(batch: Batch, units: Sequence[list[int]], share: bool) -> tuple[int, list[tuple[int, list[list[int]]]]]:
@@ -130,7 +138,10 @@ def _groups(batch: Batch, units: Sequence[list[int]], share: bool) -> tuple[int,
     group_ids = batch.samples["group"].tolist()
     for unit in units:
         by_group.setdefault(group_ids[unit[0]], []).append(unit)
-    ids, masks = batch.rows("token_ids"), batch.rows("token_loss_mask")
+    unshared = batch.mask
+    if batch.has_trees:  # only the first path of a tree can be shared
+        unshared = unshared | (batch.positions != torch.arange(len(unshared)) - batch.per_token(batch.starts))
+    ids, masks = batch.rows("token_ids"), unshared.split(batch.lengths.tolist())
     members = [[index for unit in group for index in unit] for group in by_group.values()]
     prefixes = [_common_prefix([ids[i] for i in indices], [masks[i] for i in indices]) for indices in members]
     if batch.images:
@@ -152,11 +163,11 @@ def _cut_at_images(images: list[tuple[Image, ...]], prefix: int) -> int:
 
 
 def _common_prefix(ids: list[Tensor], masks: list[Tensor]) -> int:
-    """Count the leading tokens that are equal in all samples and trained in none. Group ids are not trusted."""
+    """Count the leading tokens that are equal in all samples and true in no mask. Group ids are not trusted."""
     if len(ids) == 1:
         return 0
     common = min(map(len, ids)) - 1
-    for tokens, trained in zip(ids, masks, strict=True):
-        if len(apart := ((tokens[:common] != ids[0][:common]) | trained[:common]).nonzero()):
+    for tokens, unshared in zip(ids, masks, strict=True):
+        if len(apart := ((tokens[:common] != ids[0][:common]) | unshared[:common]).nonzero()):
             common = int(apart[0])
     return common

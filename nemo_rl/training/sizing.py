@@ -127,6 +127,7 @@ class Sizing:
             raise RunError(
                 f"the {what}, which cannot be cut because it holds one sample or pair; set "
                 f"{policy.key('activation_checkpointing')}=true, lower max_total_sequence_length or use more workers. "
+                "An episode that branches is one sample, and is smaller with fewer calls. "
                 f"torch says: {error.report}"
             ) from error
         if not error.recovered:

@@ -11,7 +11,7 @@ from nemo_rl.config.schema.ppo import GAEConfig, ValueLossConfig
 from nemo_rl.objectives import advantages
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
-from nemo_rl.objectives.value import ValueLoss, states, token_values
+from nemo_rl.objectives.value import ValueLoss, value_batch
 from tests.objectives.test_policy_gradient import run
 
 LN = math.log
@@ -109,18 +109,11 @@ def test_whitening_is_over_trained_tokens_and_leaves_equal_values_at_zero():
 
 def test_the_value_loss_takes_the_worse_of_the_clipped_and_the_free_error():
     batch = Batch.from_lists([[1] * 4], [[0, 1, 1, 1]])
-    earlier = states(batch, returns=torch.tensor([0.0, 2, 0, 1]), prev_values=torch.zeros(4))
-    assert earlier.mask.tolist() == [True, True, True, False]
-    values = torch.tensor([1.0, 1, 0.25, math.nan], requires_grad=True)
-    (term,) = ValueLoss(ValueLossConfig(cliprange=0.5, scale=2))({"values": values}, earlier).terms
+    batch = value_batch(batch, returns=torch.tensor([0.0, 2, 0, 1]), prev_values=torch.zeros(4))
+    values = torch.tensor([math.nan, 1.0, 1, 0.25], requires_grad=True)
+    (term,) = ValueLoss(ValueLossConfig(cliprange=0.5, scale=2))({"values": values}, batch).terms
     assert term.total.item() == pytest.approx(1.5**2 + 1 + 0.75**2)
-    assert torch.autograd.grad(term.total, values)[0].tolist() == [0, 2, -1.5, 0]
-
-
-def test_a_token_gets_the_value_of_the_state_before_it():
-    batch, _, _ = episodes()
-    read_at = torch.arange(8.0).where(states(batch).mask, 0)
-    assert token_values(read_at)[batch.mask].tolist() == [0, 1, 3, 6]
+    assert torch.autograd.grad(term.total, values)[0].tolist() == [0, 0, 2, -1.5]
 
 
 @pytest.mark.parametrize(("minus_baseline", "returns"), [(False, [2, 2.5, 1, 5]), (True, [0, 0.5, -1, 0])])

@@ -25,7 +25,7 @@ from nemo_rl.training.compiled import layers as compiled_layers
 from nemo_rl.training.heads import fused
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
-from tests.training import fast, layouts, oracle, test_vision
+from tests.training import fast, layouts, oracle, test_vision, trees
 from tests.training.test_parity import assert_parity
 
 nightly = pytest.mark.nightly
@@ -145,6 +145,16 @@ def test_images_that_attend_both_ways_or_have_positions_on_several_axes(
 
 
 @nightly
+def test_flex_attention_takes_trees(tiny_model):
+    with fast.OnCpu() as on_cpu:
+        trainer = build_trainer(
+            oracle.policy_config(tiny_model(), dtensor_cfg={"enable_compile": False}), LocalGroup("cpu")
+        )
+        before = on_cpu.calls()
+        trees.assert_equals_separate_calls(trainer, tiny.plain(tiny_model()))
+        assert on_cpu.calls() > before
+
+
 def test_the_frozen_reference_is_compiled_too(tiny_model):
     folder, batch = tiny_model("qwen3", head_dim=16), oracle.sample_batch(GROUPS)
     with fast.OnCpu() as on_cpu:

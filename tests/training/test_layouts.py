@@ -25,7 +25,7 @@ from nemo_rl.parallel import tensor
 from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
-from tests.training import layouts, oracle, plans
+from tests.training import layouts, oracle, plans, trees
 from tests.training.layouts import Case
 
 # Between them: every technique, family and algorithm, with and without sharing, and groups that leave out rank 0.
@@ -90,6 +90,19 @@ def test_a_layout_gives_the_one_device_loss_and_gradients(clusters, tiny_model, 
 @pytest.mark.parametrize("layout", ["TP+SP×CP, recomputed", "CP 2 Ulysses"])
 def test_a_model_wide_enough_for_the_cpus_kernels_gives_them_too(clusters, tiny_model, layout):
     assert_case(case := Case("qwen3", layout), tiny_model("qwen3", **tiny.WIDE), clusters(case.workers).training)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        *(("gemma3", layout) for layout in ("TP 2+SP", "CP 2 ring", "PP 2", "TP×CP")),
+        ("qwen3_5", "CP 2 Ulysses"),
+        *(pytest.param("llama", layout, marks=pytest.mark.nightly) for layout in ("DP 2", "TP 2", "CP 4 ring")),
+    ],
+)
+def test_a_tree_gives_the_loss_and_gradients_of_its_separate_calls(clusters, tiny_model, family, layout):
+    trainer, _ = trainer_on(clusters, tiny_model(family), layout, sequence_packing={"train_mb_tokens": 110})
+    trees.assert_equals_separate_calls(trainer, tiny.plain(tiny_model(family)))
 
 
 def test_four_stages_tie_the_embeddings_and_scale_them_once(clusters, tiny_model):

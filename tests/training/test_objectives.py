@@ -15,7 +15,7 @@ from nemo_rl.objectives.interface import TokenLogprobs, denominators
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.preference import CostLoss, DPOLoss
 from nemo_rl.objectives.process import ProcessLoss
-from nemo_rl.objectives.value import ValueLoss, states
+from nemo_rl.objectives.value import ValueLoss, value_batch
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.training import layouts, oracle
@@ -85,8 +85,10 @@ def test_the_losses_of_a_scalar_head(clusters, tiny_model, layout):
     model.load_state_dict(oracle.gathered(trainer, "masters"))
     batch = oracle.sample_batch()
     returns, previous = torch.randn(2, len(batch.mask), generator=torch.Generator().manual_seed(0))
-    batch = states(batch, returns=returns, prev_values=previous)
-    assert_layout(trainer, model, batch, ValueLoss(ValueLossConfig()), scored(model, batch))
+    batch = value_batch(batch, returns=returns, prev_values=previous)
+    assert_layout(
+        trainer, model, batch, ValueLoss(ValueLossConfig()), {"values": scored(model, batch)["values"].roll(1)}
+    )
 
     batch.tokens["step_labels"] = (returns > 0).float()
     assert_layout(trainer, model, batch, ProcessLoss(), scored(model, batch))

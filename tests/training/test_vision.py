@@ -15,13 +15,14 @@ from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.chat.tokenizer import load_tokenizer
 from nemo_rl.data.loading import load_data
 from nemo_rl.errors import UserError
-from nemo_rl.generation.interface import Request, Sampling
+from nemo_rl.generation.interface import Completion, Request, Sampling
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.rollouts.rollout import batch_of_groups
+from nemo_rl.rollouts.tree import Call, batch_of_calls
 from nemo_rl.training.layout import problems
 from nemo_rl.training.packing import MicroBatchBudget, plan
 from nemo_rl.training.trainer import build_trainer
@@ -63,7 +64,17 @@ def frozen(*parts):
     return {"automodel_kwargs": {"freeze_config": {f"freeze_{part}": True for part in parts}}}
 
 
-def assert_parity(family, folder, workers, tmp_path, cfg, trained=lambda name: True):
+def two_episodes(batch):
+    """The first sample as one episode, and the others as the calls of a second."""
+    calls = []
+    for ids, sampled, images in zip(batch.rows("token_ids"), batch.trained.tolist(), batch.images, strict=True):
+        calls.append(
+            Call(ids[:-sampled].tolist(), Completion(ids[-sampled:].tolist(), [0.0] * sampled, "stop"), images)
+        )
+    return batch_of_calls([calls[:1], calls[1:]], batch.samples["group"][:2].tolist())
+
+
+def assert_parity(family, folder, workers, tmp_path, cfg, trained=lambda name: True, as_trees=False):
     policy = oracle.policy_config(folder, is_vlm=True, dtensor_cfg=cfg, sequence_packing={"train_mb_tokens": 330})
     trainer, model, made = build_trainer(policy, workers), tiny_vision.plain(folder), tiny_vision.processor(family)
     for name, parameter in model.named_parameters():
@@ -73,6 +84,7 @@ def assert_parity(family, folder, workers, tmp_path, cfg, trained=lambda name: T
         batch.samples["group"] = torch.tensor(groups)
         for ids, row in zip(batch.rows("token_ids"), rows, strict=True):
             assert ids.tolist() == tiny_vision.inputs(made, row)["input_ids"][0].tolist()
+        batch = two_episodes(batch) if as_trees else batch
         expected = -torch.cat([tiny_vision.reply_logprobs(model, made, row) for row in rows]).mean()
         assert values(trainer.backward(batch, NLLLoss()))["loss"] == pytest.approx(expected.item(), rel=1e-5)
         ours, theirs = oracle.gathered(trainer, "gradients"), oracle.gradients(model, expected)
@@ -95,6 +107,11 @@ def assert_parity(family, folder, workers, tmp_path, cfg, trained=lambda name: T
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
 def test_one_worker_equals_plain_transformers(tiny_vlm, tmp_path, family):
     assert_parity(family, tiny_vlm(family), LocalGroup("cpu"), tmp_path, {})
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])  # attention both ways, and positions on three axes
+def test_a_tree_with_images_equals_its_separate_calls(tiny_vlm, tmp_path, family):
+    assert_parity(family, tiny_vlm(family), LocalGroup("cpu"), tmp_path, {}, as_trees=True)
 
 
 def layout_cases():

@@ -18,7 +18,7 @@ from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.checkpoints.runs import TinyRun
-from tests.training import megatron, oracle
+from tests.training import megatron, oracle, trees
 from tests.training.backends import probes
 from tests.training.megatron import Case
 from tools import kill_and_resume
@@ -65,6 +65,10 @@ def make(clusters):
         return build_trainer(policy, clusters(megatron.LAYOUTS[layout][0]).training)
 
     return make
+
+
+def test_a_tree_gives_the_loss_and_gradients_of_its_separate_calls(make, tiny_model):
+    trees.assert_equals_separate_calls(make(tiny_model("gemma3"), "CP 2"), tiny.plain(tiny_model("gemma3")))
 
 
 def assert_case(case, folder, workers):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 
-from nemo_rl.batch import Batch, to_device
+from nemo_rl.batch import to_device
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.attention.spec import AttentionSpec
 from nemo_rl.kernels.attention.tree_mask import BLOCK
@@ -68,7 +68,7 @@ class AutomodelForward(Forward):
         if work.batch.images and not quirks.takes_images(self._config):
             raise UserError("a batch has images, but one of the run's models was built for text; set its is_vlm=true")
         if not self._flat:
-            return self._decode_padded(work.batch)
+            return self._decode_padded(work.attender)
         attender, packed, host = work.attender, work.attender.packed, work.attender.host_packed
         ids, positions = (to_device(self.mesh.shard_tokens(x), self.device) for x in (host.token_ids, host.positions))
         attender.received = received
@@ -76,16 +76,18 @@ class AutomodelForward(Forward):
         inputs |= {"input_ids": ids[None]} if received is None else {"inputs_embeds": received}
         if quirks.takes_images(self._config):
             samples = zip(work.batch.images, packed.offsets.split(packed.lengths), strict=False)
-            pixels = ImageInputs(packed.token_ids, samples, attender.local_token_indices, self.offsets(attender))
+            shares = attender.local_token_indices, self.offsets(attender)
+            pixels = ImageInputs(packed.token_ids, samples, *shares, positions=host.positions)
             attender.extend(pixels.ahead(self._config))
             inputs |= {"image_inputs": pixels} if received is None else pixels.positions
         return self._decoder(**inputs, attender=attender, use_cache=False)[0]
 
-    def _decode_padded(self, batch: Batch) -> Tensor:
-        """Run the model's own attention on a right-padded batch, in which no real token attends to padding."""
-        ids = nn.utils.rnn.pad_sequence(list(batch.rows("token_ids")), batch_first=True)
-        real = torch.arange(ids.shape[1], device=ids.device) < batch.lengths[:, None]
-        return self._decoder(input_ids=ids, use_cache=False)[0][real][None]
+    def _decode_padded(self, attender: PackedAttender) -> Tensor:
+        """Run the model's own attention on a right-padded batch of paths, in which no real token attends to padding."""
+        paths = attender.paths
+        rows = attender.packed.token_ids[paths.offsets].split(paths.lengths)
+        hidden = self._decoder(input_ids=nn.utils.rnn.pad_sequence(list(rows), batch_first=True), use_cache=False)[0]
+        return torch.cat([row[:length] for row, length in zip(hidden, paths.lengths, strict=True)])[None, paths.copies]
 
     def apply_head(self, head: Head, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         run = super().apply_head
