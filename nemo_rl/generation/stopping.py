@@ -1,15 +1,18 @@
 """Stop tokens and stop strings, which end a sample before its length limit, and bad words, which it may not say."""
 
+import bisect
 import json
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat.delimiters import end_token_ids
 from nemo_rl.data.chat.tokenizer import text_only
 from nemo_rl.errors import UserError
+from nemo_rl.generation.interface import Completion
 from nemo_rl.models.loading import model_folder
 
 _MOST_BANNED_TOKENS = 1024  # vLLM's limit
@@ -65,6 +68,19 @@ class StopRule:
             if not text.startswith("\N{REPLACEMENT CHARACTER}"):
                 break
         return text
+
+
+def cut_at(tokenizer: PreTrainedTokenizerBase, completion: Completion, strings: Sequence[str]) -> Completion:
+    """Cut a reply after the token that completes one of `strings`, where an engine would have stopped it."""
+
+    def holds_one(size: int) -> bool:
+        text = tokenizer.decode(np.array(completion.token_ids[:size], int), clean_up_tokenization_spaces=False)
+        return any(string in text for string in strings)
+
+    if not strings or not holds_one(len(completion.token_ids)):
+        return completion
+    size = bisect.bisect_left(range(len(completion.token_ids)), True, lo=1, key=holds_one)
+    return Completion(completion.token_ids[:size], completion.logprobs[:size], "stop")
 
 
 def _listed_end_tokens(policy: PolicyConfig, config: PreTrainedConfig) -> Iterable[int]:

@@ -34,6 +34,12 @@ class TokenizerConfig(Section):
     """`default` is the tokenizer's own, and null joins the contents as they are; else Jinja text or a `.jinja` path."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Passed to the template, such as `enable_thinking`."""
+    response_template: (
+        Literal["hermes", "qwen3_coder", "llama3", "gemma4", "gpt_oss", "glm", "mistral", "mistral_json"]
+        | dict[str, Any]
+        | None
+    ) = None
+    """The form of a reply's tool calls: a name, or a response template of transformers. By default, the model's."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """With `is_vlm`, settings that replace the processor's own, such as `max_pixels` or `do_image_splitting`."""
 

@@ -29,10 +29,7 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer, kwargs: dict[str, Any] | None, data: DataConfig) -> None:
         self._tokenizer, self._template, self._data = tokenizer, Template(tokenizer, kwargs), data
         self._turns = TurnFinder(tokenizer, self._template)
-        add_bos = data.add_bos
-        if add_bos is None:
-            add_bos = tokenizer.chat_template == JOIN_CONTENTS and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        self._bos = str(tokenizer.bos_token or "") if add_bos else ""
+        self._bos = bos_to_add(tokenizer, data.add_bos)
         self._eos = str(tokenizer.eos_token or "")
         self._special = set(special_tokens(tokenizer))
 
@@ -141,6 +138,13 @@ class Chat:
             if size >= len(text) or len(encoding["input_ids"]) > limit + 128:  # The last few may end mid-word.
                 return encoding, size >= len(text)
             size *= 4
+
+
+def bos_to_add(tokenizer: Tokenizer, add_bos: bool | None) -> str:
+    """Return the BOS token that a text must begin with under `data.add_bos`, or ""."""
+    if add_bos is None:
+        add_bos = tokenizer.chat_template == JOIN_CONTENTS and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return str(tokenizer.bos_token or "") if add_bos else ""
 
 
 def _assistant_turns(messages: list[Message]) -> list[int]:

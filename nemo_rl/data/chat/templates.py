@@ -18,6 +18,7 @@ type Tools = list[dict[str, Any]] | None
 MARK = "73915502864"
 """A placeholder for a message's content, which shows where the template puts that content."""
 QUESTION = {"role": "user", "content": "?"}
+_HOW_TO_CALL = '\nTo call one, write:\n<tool_call>\n{"name": "its name", "arguments": {...}}\n</tool_call>'
 
 
 class Template:
@@ -44,12 +45,15 @@ class Template:
             raise Unusable("the chat template refuses it", str(error)[:200]) from error
         return self._processor.expand_image_tokens(text, messages) if self._processor else text
 
-    def fit(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """Rewrite the system message, tools and tool calls as plain text wherever the template would drop them."""
+    def fit(self, messages: list[Message], tools: Tools, *, explain: bool = False) -> tuple[list[Message], Tools]:
+        """Rewrite the system message, tools and tool calls as plain text wherever the template would drop them.
+
+        With `explain`, such a list of tools also says how to write a call.
+        """
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = self._fit_calls(messages)
         if tools and not self._shows_tools:
-            listing = "You can call these tools:\n" + "\n".join(map(_dumps, tools))
+            listing = "You can call these tools:\n" + "\n".join(map(_dumps, tools)) + _HOW_TO_CALL * explain
             if messages[0]["role"] == "system":
                 messages = [messages[0] | {"content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]]
             else:

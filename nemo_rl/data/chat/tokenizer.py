@@ -12,6 +12,7 @@ from nemo_rl.errors import UnavailableError, UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+    from transformers.utils.chat_parsing.response_templates import ResponseTemplate
 
     from nemo_rl.data.chat.processor import Processor
 
@@ -39,6 +40,8 @@ def load_tokenizer(policy: PolicyConfig) -> Tokenizer:
     if tokenizer.pad_token is None and tokenizer.eos_token is not None:
         tokenizer.pad_token = tokenizer.eos_token
     _try_template(tokenizer, policy, template_key)
+    if isinstance(policy.tokenizer.response_template, dict):
+        load_response(policy.tokenizer.response_template, f"{policy.key('tokenizer')}.response_template")
     return tokenizer
 
 
@@ -47,6 +50,19 @@ def read_tokenizer(name: str | Path, *, offline: bool) -> Tokenizer:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(name, local_files_only=offline, trust_remote_code=False, mistral_format=False)
+
+
+def load_response(spec: dict[str, Any], name: str) -> "ResponseTemplate":
+    """Compile a response template, which an error calls `name`."""
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
+    try:
+        return load_response_template(spec)
+    except (ValueError, TypeError) as error:
+        raise UserError(
+            f"{name} is not a response template of transformers ({first_line(error)}); "
+            "set response_template to a valid one, or to a name such as hermes"
+        ) from error
 
 
 def text_only(tokenizer: Tokenizer) -> Tokenizer:

@@ -52,6 +52,13 @@ def place_images(sample: ParsedRow, cell: Any, folders: list[Path], *, whole: bo
     sample.context = context  # pyright: ignore[reportPossiblyUnboundVariable]
 
 
+def read_data_url(url: str) -> bytes:
+    """Return the image file in a data URL. A path is refused, since a request must not name this machine's files."""
+    if not url.startswith("data:"):
+        raise BadRow(f"the image {show(url)} is not fetched; send it as a data URL")
+    return _read(url, [], whole=True)
+
+
 def _listed(cell: Any) -> list[Any]:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         cell = as_structure(cell, "images")
