@@ -6,11 +6,14 @@ import logging
 import os
 import re
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpoints.format import TrainingInfo
+from nemo_rl.checkpoints.format import EARLIER_VALUES, TrainingInfo
 from nemo_rl.config.loading import ConfigError, Loaded
+from nemo_rl.config.schema.recipe import Recipe
+from nemo_rl.config.tree import lookup
 from nemo_rl.redaction import HIDDEN, STAND_IN
 
 logger = logging.getLogger(__name__)
@@ -49,9 +52,21 @@ def settings(loaded: Loaded[Any]) -> dict[str, Any]:
         values["policy"]["tokenizer"]["name"] = None
     # The adapters stand in one place whichever back end trains them, so that either can export or resume them.
     adapters = recipe.policy.parallelism.lora_cfg
-    values["policy"]["dtensor_cfg"]["lora_cfg"] = adapters.model_dump() if adapters.enabled else {"enabled": False}
+    own = adapters.model_dump() | {"base_precision": recipe.policy.dtensor_cfg.lora_cfg.base_precision}
+    values["policy"]["dtensor_cfg"]["lora_cfg"] = own if adapters.enabled else {"enabled": False}
     del values["policy"]["megatron_cfg"]["peft"]
     return loaded.secrets.hidden(values)
+
+
+def keep_earlier_values(recipe: Recipe, saved: TrainingInfo) -> None:
+    """Give each key of `EARLIER_VALUES` that a resumed run's recipe leaves at its default the checkpoint's value."""
+    for key in EARLIER_VALUES:
+        *path, name = key.split(".")
+        section: Any = reduce(lambda node, child: getattr(node, child, None), path, recipe)
+        default = section and type(section).model_fields[name].default
+        if section and getattr(section, name) == default != (value := lookup(saved.recipe, key, default)):
+            logger.info("%s=%s, as in the checkpoint", key, value)
+            setattr(section, name, value)
 
 
 def report_changes(folder: Path, saved: TrainingInfo, loaded: Loaded[Any], digest: str, finished: bool) -> None:

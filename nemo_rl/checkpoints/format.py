@@ -2,16 +2,25 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.fields import defaults_of
+from nemo_rl.config.files import merge
+from nemo_rl.config.schema.recipe import RECIPES, Recipe
 from nemo_rl.config.secrets import Secrets
+from nemo_rl.config.tree import lookup
 from nemo_rl.durable import Fingerprint, fingerprint
 from nemo_rl.errors import UserError
 
 FORMAT_VERSION = 2
 MANIFEST, INFO = "manifest.json", "training_info.json"
+EARLIER_VALUES: dict[str, Any] = {
+    "policy.dtensor_cfg.lora_cfg.base_precision": "float32",
+    "value.dtensor_cfg.lora_cfg.base_precision": "float32",
+}
+"""What runs did before these keys existed. A new key needs an entry unless its default does the same as they did."""
 
 
 class DamagedCheckpointError(UserError):
@@ -49,6 +58,15 @@ class TrainingInfo:
     @classmethod
     def read(cls, folder: Path) -> "TrainingInfo":
         return cls(**json.loads((folder / INFO).read_text()))
+
+    def completed(self) -> "TrainingInfo":
+        """Return a copy whose recipe also has the keys that were added since, with the values that then held."""
+        then = defaults_of(RECIPES.get(self.algorithm, Recipe))
+        for key, value in EARLIER_VALUES.items():
+            section, _, name = key.rpartition(".")
+            if lookup(self.recipe, f"{section}.enabled", True):
+                lookup(then, section, {})[name] = value
+        return replace(self, recipe=merge(then, self.recipe))
 
 
 def write_manifest(folder: Path, known: dict[str, Fingerprint]) -> None:
@@ -93,4 +111,4 @@ def open_checkpoint(folder: Path) -> TrainingInfo:
                 raise DamagedCheckpointError(f"{path} is not in the manifest")
     info = TrainingInfo.read(folder)
     Secrets(info.recipe)  # an earlier version stored them, and no message may show them
-    return info
+    return info.completed()

@@ -4,6 +4,7 @@ import contextlib
 from functools import partial
 from pathlib import Path
 
+from nemo_rl.checkpoints.changes import keep_earlier_values
 from nemo_rl.checkpoints.format import TrainingInfo
 from nemo_rl.checkpoints.store import require_writable
 from nemo_rl.cluster import devices, placement
@@ -57,6 +58,8 @@ def preflight(recipe: Recipe) -> Preflight:
     """Run every check that earlier failures leave possible, so that all problems are reported at once."""
     found, policy, loop = Preflight(), recipe.policy, recipe.loop
     device = expected_device(recipe.cluster)
+    if resumed := _resumed(recipe):
+        keep_earlier_values(recipe, resumed)
     with found.attempt():
         require_writable(recipe.checkpointing)
     with found.attempt():
@@ -87,7 +90,7 @@ def preflight(recipe: Recipe) -> Preflight:
         with found.attempt():
             last_turn = isinstance(recipe, SFTRecipe) and recipe.sft.only_unmask_final
             load = partial(load_data, seed=loop.seed, only_last_turn=last_turn, own_rewards=_need_no_answer(recipe))
-            by_prompt = _splits_by_prompt(recipe)
+            by_prompt = not resumed or "split_by_prompt" in resumed.data  # version 0.1.0 held rows out one by one
             found.data = load(recipe.data, policy, found.tokenizer, recipe.example_kind, split_by_prompt=by_prompt)
             found.problems += token_problems(found.data, found.tokenizer, found.config) if found.config else ()
             if isinstance(recipe, CrossTokenizerRecipe) and None not in teachers:
@@ -133,13 +136,13 @@ def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> Non
             references.check(recipe.env, found.data.sources, recipe.other_environments)
 
 
-def _splits_by_prompt(recipe: Recipe) -> bool:
-    """A run that version 0.1.0 started held rows out one by one, and keeps that split when it is resumed."""
+def _resumed(recipe: Recipe) -> TrainingInfo | None:
+    """Describe a checkpoint of the run that this recipe resumes, for the settings that hold for a whole run."""
     config = recipe.checkpointing
     for folder in Path(config.checkpoint_dir).expanduser().glob("step_*") if config.enabled else ():
         with contextlib.suppress(OSError, ValueError, TypeError):  # The store reports a damaged checkpoint.
-            return "split_by_prompt" in TrainingInfo.read(folder).data
-    return True
+            return TrainingInfo.read(folder).completed()
+    return None
 
 
 def _need_no_answer(recipe: Recipe) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 `expected.json` has the metrics up to step 4, and the weights' norms after steps 2 and 4, from unbroken runs.
 `format_1_last/` and `format_2/` are runs of the same recipe, by the last release of format 1 and the first of format 2.
+`released_lora/` is that recipe with LoRA, by the last release without `base_precision`, and its adapter at step 4.
 """
 
 import json
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from nemo_rl.checkpoints.format import TrainingInfo
 from nemo_rl.cli.main import main
@@ -18,6 +20,7 @@ from nemo_rl.config.loading import SCHEMAS, load_recipe
 from nemo_rl.preflight.recipe import preflight
 from nemo_rl.reporting.folder import RunFolder
 from tests import tiny
+from tests.checkpoints.runs import tensors_in
 
 
 @pytest.fixture
@@ -91,3 +94,28 @@ def test_the_same_recipe_as_later_releases_left_it_resumes_exports_and_is_report
     unbroken = json.loads((here / "format_1_last/expected.json").read_text())["norms_at_4"]
     resumed = norms("logs/exp_001/model")
     assert {name: resumed[name] for name in unbroken} == pytest.approx(unbroken, rel=1e-5)
+
+
+@pytest.fixture
+def resume_lora(expected):
+    for name in ("checkpoints", "logs"):
+        shutil.rmtree(name)
+    shutil.copytree(Path(__file__).parent / "released_lora/step_2", "checkpoints/step_2")
+    lora = "++policy.dtensor_cfg.lora_cfg={enabled: true, dim: 2}"
+    return lambda *overrides: main(["grpo", "--config", "recipe.yaml", lora, *overrides])
+
+
+def test_a_released_lora_checkpoint_resumes_to_that_releases_own_adapter(resume_lora):
+    assert resume_lora() == 0
+    theirs = tensors_in(Path(__file__).parent / "released_lora/weights_at_4")
+    torch.testing.assert_close(tensors_in("checkpoints/step_4/policy/weights"), theirs, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_key_that_a_checkpoint_lacks_keeps_the_value_that_it_had_then(resume_lora, capsys):
+    assert resume_lora("++policy.dtensor_cfg.lora_cfg.base_precision=bfloat16") == 2
+    assert 'was trained with "float32"' in " ".join(capsys.readouterr().err.split())
+    for step in (3, 4):  # the second resume is from a checkpoint that has the key
+        assert resume_lora("++policy.precision=bfloat16", f"grpo.max_num_steps={step}") == 0
+        saved = TrainingInfo.read(Path(f"checkpoints/step_{step}")).recipe
+        assert saved["policy"]["dtensor_cfg"]["lora_cfg"]["base_precision"] == "float32"
