@@ -18,7 +18,7 @@ _VARIABLES = {
     # A default only: it hides bars such as "Loading weights", while the Hub's downloads pass `disable` themselves.
     "TQDM_DISABLE": "1",
 }
-_LOGGERS = ("nemo_automodel", "torchao", "httpx")
+_LOGGERS = ("nemo_automodel", "torchao", "httpx", "bitsandbytes")
 # torch resets the levels of its loggers when imported, but leaves their filters alone. torchao trips the first.
 _TORCH_LOGGERS = ("torch.utils._pytree", "torch.utils.cpp_extension", "torch.utils.flop_counter")
 _WARNINGS_FROM = (

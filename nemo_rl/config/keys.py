@@ -150,7 +150,7 @@ _TRAINING: _Table = {
     "policy": {
         **_enabled("policy", "draft"),
         "generation_batch_size make_sequence_length_divisible_by offload_optimizer_for_logprob": HINT,
-        "dequantize_base_checkpoint activation_checkpointing_enabled": Only(False),
+        "activation_checkpointing_enabled": Only(False),
         "quant_cfg": NOT_BUILT,
         "quant_batch_size quant_calib_data quant_calib_size": Under("policy.quant_cfg", off=None),
         "quant_sequence_length disable_modelopt_layer_spec": Under("policy.quant_cfg", off=None),

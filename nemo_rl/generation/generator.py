@@ -12,7 +12,7 @@ from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Completion, QueuedRequest, Request, Sampling
-from nemo_rl.training.interface import Weights
+from nemo_rl.training.interface import UnmergedWeights, Weights
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class EngineTraits:
         max_length: the most tokens in a sample, if the engine has a limit.
         takes_turns: whether it shares devices with a trainer that must make room for it.
         interruptible: whether workers return at short intervals, to take other threads' requests and weights.
+        takes_adapters: whether it keeps a LoRA trainer's base as it is stored, so that a refit is the adapter alone.
         reads_in_place: whether it generates from the trainer's own model, if the whole of that is in this process.
     """
 
@@ -34,6 +35,7 @@ class EngineTraits:
     takes_turns: bool = False
     interruptible: bool = False
     takes_images: bool = False
+    takes_adapters: bool = False
     reads_in_place: bool = False
 
 
@@ -63,12 +65,15 @@ class WorkerGenerator:
         self._numbers = itertools.count()
         self._loaded = False
         self._sizes: Sizes | None = None
+        self._base: object = None  # the identity of the LoRA base that the engine has
 
     def load_weights(self, weights: Weights) -> None:
         with self._taking_turns():
-            self._loaded = False
+            self._loaded, base, self._base = False, self._base, None
             if weights.model is not None and self._traits.reads_in_place and self._remote.local is not None:
                 self._remote.call("read_in_place", weights.model)
+            elif self._traits.takes_adapters and (unmerged := getattr(weights, "unmerged", lambda: None)()):
+                self._refit_adapter(unmerged, has_base=base is unmerged.identity)
             else:
                 self._refit(weights)
             self._loaded = True
@@ -85,6 +90,18 @@ class WorkerGenerator:
         if self._traits.takes_turns:
             weights.offload(keep_weights=False)
         self._remote.call("end_refit")
+
+    def _refit_adapter(self, weights: UnmergedWeights, has_base: bool) -> None:
+        """Send the adapter. The base goes with the first one, unless the engine can read the trainer's own tensors."""
+        shared = weights.shared if self._remote.local else None
+        if not has_base:
+            self._remote.call("build_adapted", weights.config, weights.storage, shared)
+        self._remote.call("begin_adapter_refit", sends_base := not (has_base or shared))
+        for kind in ("base", "adapter") if sends_base else ("adapter",):
+            for bucket in weights.buckets(self._group, kind):
+                self._remote.call("load_bucket", bucket)
+        self._remote.call("end_refit")
+        self._base = weights.identity
 
     def submit(self, request: Request, sampling: Sampling) -> Future[list[Completion]]:
         with self._news:

@@ -132,7 +132,11 @@ def build_generator(
         in_place, local = not needs_own_weights(setting), isinstance(workers, LocalGroup)
         interruptible |= local  # it costs nothing there, while a call to other processes takes milliseconds
         traits = EngineTraits(
-            vocabulary, interruptible=interruptible, takes_images=policy.is_vlm, reads_in_place=in_place
+            vocabulary,
+            interruptible=interruptible,
+            takes_images=policy.is_vlm,
+            takes_adapters=True,
+            reads_in_place=in_place,
         )
         remote = workers.create(BuiltinWorker, policy, config, stop, recomputes, 0.0 if local else SLICE_S)
         return WorkerGenerator(workers, remote, traits)
@@ -156,7 +160,8 @@ def build_generator(
 
 def needs_own_weights(setting: EngineContext) -> bool:
     """Whether the built-in engine keeps a copy of the weights even beside a trainer in its own process. FSDP moves the
-    trainer's at every step, while CUDA graphs and merged weights need them to stay where they are."""
+    trainer's at every step, while CUDA graphs and merged weights need them to stay where they are. Under LoRA, only
+    the adapter is copied."""
     cfg, paged = setting.policy.generation.builtin_cfg, setting.config is None or is_attention_only(setting.config)
     return setting.device == "cuda" and paged and cfg.use_kernels and (cfg.fuse_layers or not cfg.enforce_eager)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_rl.kernels.cpu import dense
+from nemo_rl.kernels.frozen_linear import frozen_linear
 from nemo_rl.kernels.matmul import add_outer, product
 
 
@@ -52,7 +53,9 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute the same as `torch.nn.functional.linear`."""
+    """Compute the same as `torch.nn.functional.linear`. A frozen weight may be stored in another precision."""
+    if weight.dtype != x.dtype:
+        return frozen_linear(x, weight, bias)
     if torch.compiler.is_compiling():
         return nn.functional.linear(x, weight, bias)
     if not torch.is_grad_enabled():

@@ -47,7 +47,7 @@ def narrow_frozen_mlps(model: nn.Module) -> None:
     for mlp in (module for module in model.modules() if _same_code(module, LlamaMLP)):
         for layer in mlp.children():
             if type(layer) is nn.Linear and torch.equal((narrow := layer.weight.bfloat16()).float(), layer.weight):
-                layer.weight.data, layer.forward = narrow, MethodType(_widened, layer)
+                layer.weight.data = narrow
 
 
 def _same_code(module: nn.Module, known: type[nn.Module]) -> bool:
@@ -105,10 +105,6 @@ def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
-
-
-def _widened(layer: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, layer.weight.float(), layer.bias)
 
 
 def _norm(layer: Any, hidden_states: Tensor) -> Tensor:

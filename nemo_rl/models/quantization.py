@@ -1,9 +1,10 @@
-"""Dequantises FP8 and MXFP4 weights as they are read, and refuses every other quantised model.
+"""Dequantises FP8, MXFP4 and bitsandbytes weights as they are read, and refuses every other quantised model.
 
 Everything else sees a plain model, whose config says nothing of quantisation.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -21,11 +22,13 @@ from nemo_rl.models.tensor_files import StoredTensor
 # ModelOpt, AutoGPTQ and AutoAWQ describe their format in a file of its own.
 SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
-_READABLE = ("fp8", "fbgemm_fp8", "mxfp4", "modelopt FP8", "compressed-tensors float-quantized")
+_READABLE = ("fp8", "fbgemm_fp8", "mxfp4", "bitsandbytes", "modelopt FP8", "compressed-tensors float-quantized")
 _ADVICE = "name the model's unquantised release, or dequantise it with the tool that made it"
 # These serve only to quantise activations and the KV cache, which stay in full precision here.
 _ACTIVATION_SCALE = re.compile(r"\.(input|activation|output|q|k|v|kv|prob)_scale(_ub)?$")
 _PACKED_EXPERTS = re.compile(r"(.*\.experts\.(gate_up|down)_proj)_blocks")
+_FOUR_BIT_STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(nf4|fp4)")
+_STORAGE_BYTES = {"U8": 1, "I8": 1, "F16": 2, "BF16": 2, "F32": 4}
 _PART_OF_A_WEIGHT = re.compile(
     r"(_scale_inv|weight_(global_)?scale(_2)?|pre_quant_scale|_zero_point|weight_packed|_proj_(blocks|scales?)"
     r"|\.(qweight|qzeros|scales|absmax|SCB))$"
@@ -54,7 +57,8 @@ def _declared(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _name(settings: dict[str, Any]) -> str:
     if algorithm := settings.get("quant_algo"):
         return f"modelopt {algorithm}"
-    method = str(settings.get("quant_method") or "an unnamed format")
+    unnamed = "bitsandbytes" if settings.get("load_in_4bit") or settings.get("load_in_8bit") else "an unnamed format"
+    method = str(settings.get("quant_method") or unnamed)
     if method != "compressed-tensors":
         return method
     sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
@@ -67,9 +71,17 @@ def require_readable(folder: Path, subject: str) -> None:
     for name in formats(folder):
         if name not in _READABLE:
             raise UserError(
-                f"{subject} is quantised ({name}), and only FP8 and MXFP4 weights can be read; {_ADVICE}. If its "
-                f"weights are in fact plain, remove quantization_config from config.json, and any {SIDE_FILES[0]}"
+                f"{subject} is quantised ({name}), and only FP8, MXFP4 and bitsandbytes weights can be read; "
+                f"{_ADVICE}. If its weights are in fact plain, remove quantization_config from config.json, and any "
+                f"{SIDE_FILES[0]}"
             )
+
+
+def left_out_of_nf4(folder: Path) -> list[str] | None:
+    """Return the patterns of the modules that a folder in NF4 holds unquantised, or None if it is not in NF4."""
+    settings = formats(folder).get("bitsandbytes", {})
+    in_nf4 = settings.get("load_in_4bit") and settings.get("bnb_4bit_quant_type") == "nf4"
+    return list(settings.get("llm_int8_skip_modules") or ()) if in_nf4 else None
 
 
 def forget(config: PreTrainedConfig) -> None:
@@ -96,6 +108,13 @@ def dequantized(folder: Path, stored: dict[str, StoredTensor]) -> dict[str, Stor
                 tensors[packed[1]] = StoredTensor(
                     (experts, 32 * groups, outputs), "BF16", partial(_from_mxfp4, tensor, scales)
                 )
+        elif "bitsandbytes" in declared and (four_bits := _FOUR_BIT_STATE.fullmatch(key)):
+            parts = {name: tensors.pop(name) for name in stored if name.startswith(f"{four_bits[1]}.")}
+            tensors[four_bits[1]] = _four_bit_weight(folder, four_bits[1], stored.get(four_bits[1]), parts, tensor)
+        elif "bitsandbytes" in declared and tensor.dtype == "I8" and (name := f"{key[:-6]}SCB") in stored:
+            if len(tensor.shape) == 2 and stored[name].shape == tensor.shape[:1]:
+                tensors.pop(f"{key}_format", None)
+                tensors[key] = StoredTensor(tensor.shape, "F32", partial(_from_int8, tensor, tensors.pop(name)))
         elif tensor.dtype.startswith(("F8_E4", "F8_E5")):
             names = [f"{key}_scale_inv", *[f"{key}_scale", f"{key[:-6]}scale"] * key.endswith(".weight")]
             if name := next(filter(stored.__contains__, names), None):
@@ -143,6 +162,39 @@ def _from_fp8(weight: StoredTensor, scales: StoredTensor, block: list[int]) -> T
         if length < size:
             factors = factors.index_select(dim, torch.arange(size) // length)
     return weight.read().float().mul_(factors)
+
+
+def _four_bit_weight(
+    folder: Path, key: str, codes: StoredTensor | None, parts: dict[str, StoredTensor], state: StoredTensor
+) -> StoredTensor:
+    """Return the weight that bitsandbytes stores as `codes` and `parts`, of which `state` holds its settings."""
+    try:
+        settings = json.loads(state.read().numpy().tobytes())
+        size, needed = math.prod(shape := tuple(settings["shape"])), ["absmax", "quant_map"]
+        needed += ["nested_absmax", "nested_quant_map"] * ("nested_offset" in settings)
+        scales, *_ = [parts[f"{key}.{name}"] for name in needed]
+        whole = codes is not None and codes.numel * _STORAGE_BYTES[codes.dtype] * 2 >= size
+        if not whole or scales.numel != -(-size // settings["blocksize"]):  # the kernel would read past their end
+            raise ValueError("its codes or its scales do not fit its shape")
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{folder}: the 4-bit tensor {key} is incomplete ({error}); download or save the model again"
+        ) from error
+    return StoredTensor(shape, "F32", partial(_from_four_bits, codes, parts))
+
+
+def _from_four_bits(codes: Any, parts: dict[str, StoredTensor]) -> Tensor:
+    """Dequantise to fp32, which is exact. Packing those values in NF4 again thus gives the codes of the file."""
+    from bitsandbytes.functional import QuantState, dequantize_4bit  # slow to import
+
+    state = QuantState.from_dict({key: part.read() for key, part in parts.items()}, torch.device("cpu"))
+    shape, state.dtype = tuple(state.shape or ()), torch.float32
+    state.shape = torch.Size([math.prod(shape)])  # blocks run on from one row to the next
+    return dequantize_4bit(codes.read().view(torch.uint8).flatten()[: -(-math.prod(shape) // 2)], state).view(shape)
+
+
+def _from_int8(weight: StoredTensor, scales: StoredTensor) -> Tensor:
+    return weight.read().float().mul_(scales.read()[:, None] / 127)
 
 
 def _from_mxfp4(blocks: StoredTensor, scales: StoredTensor) -> Tensor:

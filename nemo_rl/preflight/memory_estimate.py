@@ -14,7 +14,7 @@ from nemo_rl.generation import registry as engines
 from nemo_rl.generation.engines.builtin.memory import cache_bytes
 from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.models import quirks
-from nemo_rl.models.loading import compute_dtype, skeleton
+from nemo_rl.models.loading import compute_dtype
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.problems import Preflight
 from nemo_rl.training import memory_estimate
@@ -23,7 +23,7 @@ from nemo_rl.training.packing import MicroBatchBudget
 
 # Python with torch, transformers and Automodel imported; a CUDA context with its libraries is of the same order.
 RUNTIME_BYTES = 900 << 20
-_OFFLOADED = ("master weights", "gradients", "optimizer state", "reference model")
+_OFFLOADED = ("frozen weights", "master weights", "gradients", "optimizer state", "reference model")
 _DISTILLATION_CHUNKS = 4
 """How many more copies of a chunk of logits distillation's backward pass holds than that of plain log-probs."""
 
@@ -72,7 +72,8 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     # Only the built-in engine counts. The others, which have a plan, free their memory while the policy trains.
     if isinstance(recipe, RolloutRecipe) and workers.colocated and engines.plan(setting) is None:
         if not workers.in_process or engines.needs_own_weights(setting):
-            parts["the engine's weights"] = skeleton(config).num_parameters() * dtype.itemsize
+            shared = workers.in_process and policy.on_automodel and not policy.parallelism.cpu_offload
+            parts["the engine's weights"] = memory_estimate.engine_bytes(policy, config, dtype, shared=shared)
         prompts = -(-recipe.examples_per_step // count)
         cache = cache_bytes(policy, config, dtype, prompts * recipe.loop.num_generations_per_prompt, prompts)
         if cache > parts["activations"]:  # the two never exist at once

@@ -1,5 +1,6 @@
 """`Preflight`, which collects a recipe's problems so that all are reported at once, and the checks of one model."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,11 +16,13 @@ from nemo_rl.data.loading import DataErrors, Splits, Unanswered
 from nemo_rl.data.sampler import BatchSampler
 from nemo_rl.environments import registry
 from nemo_rl.errors import UnavailableError, UserError
-from nemo_rl.models import lora, quirks, shapes
+from nemo_rl.models import frozen, lora, quirks, shapes
 from nemo_rl.models.loading import load_config, skeleton
 from nemo_rl.rollouts.reward_model import RewardModel
 from nemo_rl.training.spec import ModelSpec
 from nemo_rl.training.state.initial import check_weights
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -87,6 +90,12 @@ def trainable_skeleton(policy: PolicyConfig, config: PreTrainedConfig, *, scalar
     model = skeleton(config, scalar_head=scalar_head)
     if policy.parallelism.lora_cfg.enabled:
         lora.check_targets(model, policy.parallelism.lora_cfg, policy.key("lora_cfg"))
+        in_nf4 = policy.parallelism.lora_cfg.base_precision == "nf4"
+        if in_nf4 and (kinds := {name.rpartition(".")[2] for name in frozen.unquantised_layers(model)}):
+            logger.warning(
+                "%s.base_precision=nf4 leaves %s unquantised, since `%s` reads those weights in code of its own.",
+                *(policy.key("lora_cfg"), ", ".join(sorted(kinds)), config.model_type),
+            )
     return model
 
 

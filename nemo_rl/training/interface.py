@@ -1,23 +1,42 @@
 """The interface through which algorithms use a trainer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import WorkerGroup
-from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.schema.policy import LoRAConfig, PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
+from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.objectives.interface import DistributionHead, Head, Loss
 from nemo_rl.training.flops import WorkDone
 
 
+@dataclass(frozen=True)
+class UnmergedWeights:
+    """A LoRA trainer's weights as a frozen base and an adapter, for an engine that keeps the two apart.
+
+    Attributes:
+        identity: the same object for as long as the base is the same.
+        shared: the base's own tensors by name, if they are whole and in this process.
+        buckets: like `Weights.buckets`, for the base as it is stored or for the trained weights.
+    """
+
+    config: LoRAConfig
+    storage: BaseStorage
+    identity: object
+    shared: Mapping[str, Tensor] | None
+    buckets: Callable[[WorkerGroup, Literal["base", "adapter"]], Iterator[Any]]
+
+
 class Weights(Protocol):
-    """A trainer's current weights, for a generator to read."""
+    """A trainer's current weights, for a generator to read. Those of a LoRA trainer also have `unmerged()`."""
 
     @property
     def model(self) -> nn.Module | None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+import torch
 from transformers import PreTrainedConfig
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
+from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training.registry import backend_of
 
@@ -22,6 +24,7 @@ def problems(
     return [
         *_arithmetic(policy, workers),
         *_for_images(policy),
+        *_for_the_base(policy, config),
         *(_against_model(policy, config) if config else ()),
         *own,
     ]
@@ -66,6 +69,24 @@ def _for_images(policy: PolicyConfig) -> Iterator[str]:
         yield (
             f"{policy.key('automodel_kwargs')}.freeze_config.freeze_language_model=true needs is_vlm=true, and "
             "cannot go with LoRA or PP; set it to false"
+        )
+
+
+def _for_the_base(policy: PolicyConfig, config: PreTrainedConfig | None) -> Iterator[str]:
+    cfg, key = policy.parallelism, f"{policy.key('dtensor_cfg')}.lora_cfg.base_precision"
+    if not cfg.lora_cfg.enabled:
+        return
+    precision = policy.dtensor_cfg.lora_cfg.base_precision
+    if not policy.on_automodel and precision not in (None, policy.precision):
+        yield (
+            f"{key}={precision}, but {policy.trainer or 'Megatron'} stores the frozen weights as it computes; "
+            "set it to null, or train on Automodel"
+        )
+    in_nf4 = BaseStorage.of(policy, config, torch.float32).in_nf4 if config else precision == "nf4"
+    if policy.on_automodel and in_nf4 and cfg.tensor_parallel_size > 1:
+        yield (
+            f"{policy.key('tensor_parallel_size')}={cfg.tensor_parallel_size} cannot divide frozen weights that are "
+            f"packed in nf4; set it to 1, since FSDP2 shards them anyway, or set {key}=bfloat16"
         )
 
 

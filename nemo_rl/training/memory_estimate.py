@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from nemo_rl import plugins
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import lora, quirks
+from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.loading import decoder_layers, skeleton
 from nemo_rl.parallel.dims import ParallelDims, uses_ulysses
 from nemo_rl.training.heads.logprobs import chunk_tokens
@@ -15,7 +16,7 @@ from nemo_rl.training.optimizer import state_bytes
 
 # What the built-in tensor-parallel plan shards.
 _SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
-LASTING = ("weights", "master weights", "gradients", "optimizer state")
+LASTING = ("weights", "frozen weights", "master weights", "gradients", "optimizer state")
 """The parts of an estimate that do not depend on the size of the micro-batches."""
 
 
@@ -34,8 +35,11 @@ def estimate(
     """Estimate the fullest worker's memory in bytes, by purpose, for a micro-batch of `tokens` tokens."""
     cfg, layout, size = policy.parallelism, ParallelDims.of(policy, workers), dtype.itemsize
     model = skeleton(config, scalar_head=scalar_head)
+    apart, packed = cfg.lora_cfg.enabled and policy.on_automodel, {}  # whether frozen weights have their own precision
     if cfg.lora_cfg.enabled:
         lora.add_adapters(model, cfg.lora_cfg)
+    if apart:
+        packed = BaseStorage.of(policy, config, dtype).apply(model)
     layers = decoder_layers(model)
     in_layers = {id(parameter) for parameter in layers.parameters()}
     stage_layers = -(-len(layers) // layout.pp)
@@ -43,10 +47,23 @@ def estimate(
 
     stored = trained = layer = root = 0.0  # element counts of this rank's shards, and of what FSDP gathers
     copied = copied_trained = 0.0  # the same if data-parallel workers do not shard the weights
+    frozen = frozen_layer = frozen_root = converted = 0.0  # bytes of such weights, and of the most that is converted
     for name, parameter in model.named_parameters():
         expert = ".experts." in name and cfg.expert_parallel_size > 1
         gathered = parameter.numel() / (cfg.expert_parallel_size if expert else layout.tp if _SPLIT.search(name) else 1)
         share = parameter.numel() * layout.pp / workers if expert else gathered / shards
+        if apart and not parameter.requires_grad:
+            inside, moved = id(parameter) in in_layers, gathered * min(size, parameter.itemsize)
+            if inside or layout.pp == 1 or moved > frozen_root:
+                frozen += share * parameter.itemsize * (stage_layers / len(layers) if inside else 1)
+                frozen_layer, frozen_root = (
+                    frozen_layer + moved / len(layers) * inside,
+                    frozen_root + moved * (not inside),
+                )
+            if parameter.dtype != dtype and (inside or on_gpus):
+                values = gathered * packed.get(name, parameter.shape).numel() / parameter.numel()
+                converted = max(converted, size * values * (1.5 if ".experts." in name else 1))  # with their down_proj
+            continue
         if id(parameter) in in_layers:
             layer += gathered / len(layers)
             share *= stage_layers / len(layers)
@@ -63,21 +80,25 @@ def estimate(
     vocabulary = 0 if scalar_head else quirks.setting(config, "vocab_size") / layout.tp
     chunk = min(tokens / layout.cp, policy.logprob_chunk_size or chunk_tokens(vocabulary, on_gpus))
     head_gradient = 0 if cfg.lora_cfg.enabled else 4 * vocabulary * quirks.setting(config, "hidden_size")
-    automodel = not (policy.trainer or policy.megatron_cfg.enabled)
+    automodel = policy.on_automodel
     compiled = on_gpus and cfg.enable_compile and cfg.use_flex_attention and automodel
     per_layer, between = _activations(policy, config, layout, size, compiled)
     kept = stage_layers * (between if cfg.activation_checkpointing else per_layer) * layout.pp  # 1F1B's first stage
     wrapped = workers > 1 or size != 4
     resident = stage_layers if shards == 1 and not cfg.cpu_offload else 2
+    gathers_frozen = shards > 1 or cfg.cpu_offload
     parts = {
+        "frozen weights": frozen,
         "master weights": 4 * stored,
         "gradients": 4 * trained,
         "optimizer state": state_bytes(policy) * trained,
         "reference model": size * stored * (reference and not cfg.lora_cfg.enabled),
         "gathered weights": wrapped * (size * (root + resident * layer) + 4 * (root + layer) * trained / stored),
+        "converted weights": converted,
         "activations": (kept * gradient + per_layer * (1 + on_gpus)) * tokens / layout.cp,
         "head": 2 * 4 * chunk * vocabulary + head_gradient,  # a block of the fused head is no larger
     }
+    parts["gathered weights"] += gathers_frozen * (frozen_root + 2 * frozen_layer)
     shards_weights = plugins.load(policy.trainer, policy.key("trainer")).shards_weights if policy.trainer else automodel
     if not shards_weights:  # only the optimizer's share is divided, as in ZeRO-1
         del parts["gathered weights"]
@@ -88,6 +109,16 @@ def estimate(
         }
         parts["reference model"] *= copied / stored
     return {name: round(value) for name, value in parts.items() if value}
+
+
+def engine_bytes(policy: PolicyConfig, config: PreTrainedConfig, dtype: torch.dtype, *, shared: bool) -> int:
+    """Return the size of the built-in engine's own weights. A LoRA base that is `shared` is the trainer's."""
+    model = skeleton(config)
+    if adapted := policy.parallelism.lora_cfg.enabled:
+        lora.add_adapters(model, policy.parallelism.lora_cfg)
+        BaseStorage.of(policy, config, dtype).apply(model)
+    own = (weight for weight in model.parameters() if weight.requires_grad or not (adapted and shared))
+    return sum(weight.numel() * min(weight.itemsize, dtype.itemsize) for weight in own)
 
 
 def _activations(

@@ -29,7 +29,8 @@ class ModelSpec:
 
 # Which tensors a worker is asked for. `refit` is the weights in the compute precision and `export` the weights in fp32,
 # both with any LoRA adapter merged in. `masters` is the fp32 weights as they are trained, with adapters kept apart.
-type TensorKind = Literal["refit", "export", "masters", "gradients"]
+# `base` is the frozen weights as they are stored, and `adapter` the trained ones in the compute precision.
+type TensorKind = Literal["refit", "export", "masters", "gradients", "base", "adapter"]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.handle import Handle
@@ -25,12 +26,14 @@ from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.models import quirks
+from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.loading import folder_of, load_config, skeleton
 from nemo_rl.models.writing import write_model
 from nemo_rl.objectives.interface import DistributionHead, Head, Loss, denominators
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training import layout, optimizer
 from nemo_rl.training.flops import FlopCounter, WorkDone
+from nemo_rl.training.interface import UnmergedWeights
 from nemo_rl.training.packing import MicroBatch, MicroBatchBudget, plan
 from nemo_rl.training.registry import backend_of
 from nemo_rl.training.sizing import Sizing
@@ -72,9 +75,18 @@ class _Weights:
     trainer: "MeshTrainer"
     model: nn.Module | None
 
-    def buckets(self, workers: WorkerGroup) -> Iterator[Bucket]:
-        for rank, names in self.trainer.buckets("refit"):
-            yield self.trainer.remote.call("send", names, Link.between(self.trainer.workers, rank, workers))[rank]
+    def buckets(self, workers: WorkerGroup, kind: TensorKind = "refit") -> Iterator[Bucket]:
+        for rank, names in self.trainer.buckets(kind):
+            yield self.trainer.remote.call("send", kind, names, Link.between(self.trainer.workers, rank, workers))[rank]
+
+    def unmerged(self) -> UnmergedWeights | None:
+        """Return the base and the adapter apart, or None without LoRA."""
+        if (storage := self.trainer.base_storage) is None:
+            return None
+        own = self.trainer.remote.local.own if self.model else {}
+        base = {name: tensor for name, tensor in own.items() if not tensor.requires_grad}
+        shared = base if base and not any(isinstance(tensor, DTensor) for tensor in base.values()) else None
+        return UnmergedWeights(self.trainer.lora, storage, self.trainer.identity, shared, self.buckets)
 
     def offload(self, *, keep_weights: bool) -> None:
         self.trainer.remote.call("offload", keep_weights)
@@ -101,6 +113,7 @@ class MeshTrainer:
         self._spec, self.workers, self._policy = spec, workers, spec.policy
         self._layout = ParallelDims.of(spec.policy, workers.size)
         self._adapter = remote is None
+        self.lora, self.identity = spec.policy.parallelism.lora_cfg, object()
         self._skipped_in_a_row = self.updates = 0
         self.work = WorkDone()
         self.colocated_models = weakref.WeakSet[MeshTrainer]()  # other models, which are offloaded with this one
@@ -246,6 +259,13 @@ class MeshTrainer:
         role = f"{'value' if spec.scalar_head else 'frozen' if spec.frozen else 'second'} model {config.model_name}"
         self.colocated_models.add(other := MeshTrainer(spec, self.workers, None, role, self._sizing.chosen))
         return other
+
+    @cached_property
+    def base_storage(self) -> BaseStorage | None:
+        """How the workers store the frozen weights under a LoRA adapter, or None if there is no adapter."""
+        if not self.lora.enabled or self._spec.frozen:
+            return None
+        return BaseStorage.of(self._policy, self._spec.config, self.remote.call("compute_dtype")[0])
 
     def weights(self) -> _Weights:
         return _Weights(self, self.remote.local.model if self.remote.local else None)

@@ -5,7 +5,7 @@ import math
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache
@@ -22,7 +22,7 @@ from nemo_rl.cluster.devices import release_cache
 from nemo_rl.cluster.handle import Handle
 from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import one_line
-from nemo_rl.models import lora
+from nemo_rl.models import frozen, lora
 from nemo_rl.objectives.interface import Denominator, DistributionHead, Head, Loss
 from nemo_rl.parallel.dtensor import local
 from nemo_rl.parallel.pipeline import run_schedule
@@ -50,6 +50,8 @@ class TrainingWorker(ABC):
     optimizer: Any = None
     """Any object with `step`, `zero_grad` and `param_groups`, or None for a frozen model."""
     scheduler: Any = None
+    packed: Mapping[str, torch.Size] = {}
+    """The true shapes of those of `own` that are packed in NF4."""
 
     def __init__(self, spec: ModelSpec, forward: Forward, module: nn.Module, own: dict[str, Tensor]) -> None:
         self.spec, self.forward, self.module, self.own = spec, forward, module, own
@@ -100,6 +102,9 @@ class TrainingWorker(ABC):
     def device_kind(self) -> str:
         return sizes.device_kind(self.device)
 
+    def compute_dtype(self) -> torch.dtype:
+        return self.forward.dtype
+
     def tokens_that_fit(self, gradient: bool, most: int) -> float:
         """Estimate how many tokens of a micro-batch fit once every model on the device has allocated its state.
 
@@ -107,7 +112,8 @@ class TrainingWorker(ABC):
         """
         parts = self._estimate(most, gradient)
         room = sizes.free_bytes(self.device) - sum(worker._bytes_to_come() for worker in _IN_THIS_PROCESS)
-        return most * (room - parts.get("gathered weights", 0) - parts.get("head", 0)) / parts["activations"]
+        passing = sum(parts.get(name, 0) for name in ("gathered weights", "converted weights", "head"))
+        return most * (room - passing) / parts["activations"]
 
     def _estimate(self, tokens: int, gradient: bool) -> dict[str, int]:
         spec = self.spec
@@ -310,15 +316,16 @@ class TrainingWorker(ABC):
     def sizes(self, kind: TensorKind) -> dict[str, int]:
         """Return the size in bytes of each full tensor of this stage. Only the stage's first rank lists any."""
         tensors = self._tensors(kind) if self.mesh.leads_stage else {}
-        return {name: tensor.numel() * self._dtype(kind, tensor).itemsize for name, tensor in tensors.items()}
+        shapes = {name: self.packed.get(name, t.shape) if kind != "base" else t.shape for name, t in tensors.items()}
+        return {name: shapes[name].numel() * self._dtype(kind, tensor).itemsize for name, tensor in tensors.items()}
 
     def gather(self, kind: TensorKind, names: list[str]) -> dict[str, Tensor]:
         """Gather the named tensors to host memory. Only the first rank of the stage that has them returns any."""
         return self._gather(kind, names, torch.device("cpu"))
 
-    def send(self, names: list[str], link: transfer.Link) -> transfer.Bucket | None:
+    def send(self, kind: TensorKind, names: list[str], link: transfer.Link) -> transfer.Bucket | None:
         """Gather the named weights and start sending them to an engine, for a refit."""
-        tensors = self._gather("refit", names, self.device)
+        tensors = self._gather(kind, names, self.device)
         return transfer.send(link, tensors, self.device) if self.mesh.rank == link.source else None
 
     def _gather(self, kind: TensorKind, names: list[str], device: torch.device) -> dict[str, Tensor]:
@@ -330,6 +337,8 @@ class TrainingWorker(ABC):
         tensors, gathered = self._tensors(kind), {}
         for name in filter(tensors.__contains__, names):
             value = self.full_tensor(kind, name)
+            if name in self.packed and kind != "base":
+                value = frozen.decode(value, self.packed[name], self._dtype(kind, tensors[name]))
             if self.lora.enabled and kind in ("refit", "export"):
                 value = lora.merged(name, value, fetch, self.lora)
             if self.mesh.leads_stage:
@@ -339,11 +348,15 @@ class TrainingWorker(ABC):
 
     def _dtype(self, kind: TensorKind, tensor: Tensor) -> torch.dtype:
         """A refit casts parameters to the compute dtype. Buffers, such as a router's bias, stay as in training."""
-        return self.forward.dtype if kind == "refit" and isinstance(tensor, nn.Parameter) else tensor.dtype
+        if not (isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.dtype == torch.uint8)):
+            return tensor.dtype
+        if kind == "base":
+            return min(tensor.dtype, self.forward.dtype, key=lambda dtype: dtype.itemsize)
+        return self.forward.dtype if kind in ("refit", "adapter") else torch.float32
 
     def _tensors(self, kind: TensorKind) -> dict[str, Tensor]:
-        if kind == "gradients":
-            return {name: tensor for name, tensor in self.own.items() if tensor.requires_grad}
+        if kind in ("gradients", "adapter", "base"):
+            return {name: tensor for name, tensor in self.own.items() if tensor.requires_grad == (kind != "base")}
         return {name: tensor for name, tensor in self.own.items() if kind == "masters" or not lora.is_adapter(name)}
 
 

@@ -181,6 +181,9 @@ class PolicyConfig(Section):
     tokenizer: TokenizerConfig = TokenizerConfig()
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in; master weights are always fp32. `auto` is bfloat16 on a GPU that has it."""
+    dequantize_base_checkpoint: bool = False
+    """Run a quantised checkpoint as a plain model. Otherwise, under LoRA, one in NF4 stays so; any other is still
+    dequantised, but with a warning."""
     max_total_sequence_length: int = Field(2048, ge=2)
     """The most tokens in a sample, prompt included."""
     train_global_batch_size: PositiveInt | None = None
@@ -236,6 +239,11 @@ class PolicyConfig(Section):
             return self.dtensor_cfg
         values = {name: getattr(cfg, theirs) for name, theirs in MEGATRON_NAMES.items()}
         return DTensorConfig.model_validate(values | {"lora_cfg": LoRAConfig.of_peft(cfg.peft)})
+
+    @property
+    def on_automodel(self) -> bool:
+        """Whether the default back end trains this model."""
+        return not (self.trainer or self.megatron_cfg.enabled)
 
     @property
     def token_budget(self) -> TokenBudgetConfig | None:

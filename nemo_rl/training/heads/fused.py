@@ -56,7 +56,7 @@ def _merged(parts: Tensor) -> Tensor:
 
 
 def _raw(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
-    return linear(hidden, weight[block], None if bias is None else bias[block])
+    return linear(hidden, weight[block].to(hidden.dtype), None if bias is None else bias[block])
 
 
 class _FusedLogprobs(torch.autograd.Function):
@@ -87,7 +87,7 @@ class _FusedLogprobs(torch.autograd.Function):
         for block in ctx.blocks:
             raw = ctx.first_block.pop() if ctx.first_block else _raw(hidden, weight, bias, block)
             grad = _kernels().gradient_(raw, targets - block.start, rows, *ctx.transform)
-            of_hidden += grad @ weight[block]
+            of_hidden += grad @ weight[block].to(grad.dtype)
             if of_weight is not None:
                 torch.mm(grad.T, hidden, out=of_weight[block])
             if of_bias is not None:

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
 from nemo_rl.kernels.filtering import cutoff
+from nemo_rl.kernels.frozen_linear import input_gradient
 from nemo_rl.kernels.linear import linear, running_gradient
 from nemo_rl.kernels.matmul import add_outer
 from nemo_rl.objectives.interface import TokenLogprobs
@@ -100,8 +101,8 @@ class HeadGradients:
         of_hidden, _, of_bias = self.returned
         if of_bias is not None:
             of_bias += grad.sum(0)
-        grad = grad.to(self._weight.dtype)
-        of_hidden[at] = linear(grad, self._weight.T)
+        grad = grad.to(of_hidden.dtype)
+        of_hidden[at] = input_gradient(grad, self._weight, of_hidden.shape[1])
         if self._total is not None:
             add_outer(self._total, grad, self._hidden[at])
 

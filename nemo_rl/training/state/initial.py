@@ -14,6 +14,7 @@ from torch import Tensor
 from nemo_rl.cluster import progress
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quantization
+from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.loading import model_folder, require_safetensors_on_hub, skeleton
 from nemo_rl.models.tensor_files import StoredTensor
 from nemo_rl.training.spec import ModelSpec
@@ -65,8 +66,14 @@ class InitialWeights:
         empty = {k: replace(t, read=partial(torch.empty, t.shape, device="meta")) for k, t in self._stored.items()}
         list(self._read(empty, files.stored_tensors(self._model)))
         subject = f"{self._spec.policy.key('model_name')}={self._spec.policy.model_name}"
-        if formats := quantization.formats(self._folder):
-            logger.warning("%s is quantised (%s). It is dequantised, and runs as a plain model.", subject, min(formats))
+        policy = self._spec.policy
+        if (formats := quantization.formats(self._folder)) and not policy.dequantize_base_checkpoint:
+            adapted = policy.parallelism.lora_cfg.enabled
+            if not (adapted and BaseStorage.of(policy, self._spec.config, torch.float32).prequantized):
+                logger.warning(
+                    "%s is quantised (%s). It is dequantised as it is read; %s=true asks for that, with no warning.",
+                    *(subject, min(formats), policy.key("dequantize_base_checkpoint")),
+                )
         towers = [_TOWERS] * (type(self._model.config) is not type(self._spec.config))
         expected = "|".join([_COMPUTED, *towers, *(self._model._keys_to_ignore_on_load_unexpected or ())])
         if unused := [key for key in files.unused_keys(self._model, self._stored) if not re.search(expected, key)]:
@@ -83,8 +90,9 @@ class InitialWeights:
         missing, first_of_tied = dict(wanted), {}
         for stored, whole in files.read_weights(tensors, self._model, aliases):
             names = self._tied.get(stored, [stored])
-            compared = len(names) > 1 and not whole.is_meta
-            if compared and not torch.equal(first_of_tied.setdefault(names[0], whole), whole):
+            first = first_of_tied.setdefault(names[0], stored)  # read again if need be, so that it does not stay mapped
+            compared = first != stored and not whole.is_meta
+            if compared and not torch.equal(next(files.read_weights(tensors, self._model, [first]))[1], whole):
                 raise UserError(
                     f"{self._folder}: the config ties {' and '.join(names)}, but the files hold different values for "
                     f"them; set {self._spec.policy.key('hf_config_overrides')}.tie_word_embeddings=false"

@@ -13,6 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from nemo_rl.cluster import devices
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.config.schema.engines import BuiltinConfig
+from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
 from nemo_rl.generation.engines.builtin.fallback import FallbackDecoder
@@ -21,6 +22,7 @@ from nemo_rl.generation.engines.builtin.paged import PagedDecoder
 from nemo_rl.generation.engines.builtin.replica import Replica
 from nemo_rl.generation.engines.builtin.sample import Sample
 from nemo_rl.models import files
+from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.quirks import is_attention_only
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class BuiltinEngine(Engine):
     A generation worker runs it in its own process, and passes the `config` and `device` that it has already.
 
     Attributes:
+        replica: the model that refits write to, unless the engine reads a trainer's in place.
         recomputes: whether samples under way are read again after a refit.
         key: the recipe's key for the `generation` section, for messages.
         saved_sizes: those of the run that this one resumes. They must be set before the first weights.
@@ -48,7 +51,7 @@ class BuiltinEngine(Engine):
         self.saved_sizes: Sizes | None = None
         self._config = config or AutoConfig.from_pretrained(launch.folder, **launch.overrides)
         self._device, self._dtype = device or torch.empty(0, device=launch.device).device, getattr(torch, launch.dtype)
-        self._replica: Replica | None = None
+        self.replica: Replica | None = None
         self._model: Any = None
         self._budget: CacheBudget | None = None
         self._decoder: PagedDecoder | FallbackDecoder | None = None
@@ -67,24 +70,29 @@ class BuiltinEngine(Engine):
 
     def read_in_place(self, model: nn.Module) -> None:
         """In place of a refit, generate from a model that lives in this process."""
-        self._replica = None
+        self.replica = None
         self._use(model)
 
     def begin_refit(self) -> None:
-        self._replica = self._replica or Replica(self._config, self._dtype, self._device)
+        if self.replica is None or self.replica.adapter:
+            self.replica = Replica(self._config, self._dtype, self._device)
+
+    def build_adapted(self, config: LoRAConfig, storage: BaseStorage, shared: Mapping[str, Tensor] | None) -> None:
+        """In place of `begin_refit`, make a replica with a LoRA adapter, whose base may be a trainer's own tensors."""
+        self.replica = Replica(self._config, self._dtype, self._device, (config, storage), shared)
 
     def load(self, bucket: Staged) -> None:
-        assert self._replica
-        self.load_tensors(files.as_loaded(self._replica.model, bucket.open(0)))
+        assert self.replica
+        self.load_tensors(files.as_loaded(self.replica.model, bucket.open(0)))
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """`load` for tensors in this process, which have their `state_dict` names."""
-        assert self._replica
-        self._replica.load(tensors)
+        assert self.replica
+        self.replica.load(tensors)
 
     def end_refit(self) -> None:
-        assert self._replica
-        self._use(self._replica.model)
+        assert self.replica
+        self._use(self.replica.model)
 
     @torch.no_grad()
     def _use(self, model: nn.Module) -> None:
@@ -101,7 +109,7 @@ class BuiltinEngine(Engine):
 
     def _updates(self) -> int:
         """A number that grows when a live model changes. Fused optimizers do not count in a tensor's version."""
-        return 0 if self._replica else _optimizer_steps["all"] + sum(own._version for own in self._model.parameters())
+        return 0 if self.replica else _optimizer_steps["all"] + sum(own._version for own in self._model.parameters())
 
     def checked(self, job: Job) -> Sample:
         """The job as a sample. Raises `UserError` if the engine can never serve it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from nemo_rl.generation.engines.builtin.sampler import Draw
 from nemo_rl.kernels import paged_attention, sampling
 from nemo_rl.kernels.attention.spec import AttentionSpec
 from nemo_rl.kernels.paged_attention import LayerCache, PagedBatch
+from nemo_rl.models import lora
 from nemo_rl.models.vision import ImageInputs
 
 
@@ -83,15 +85,17 @@ class FusedForward:
     """A Llama-style model in 11 launches for each layer: four matrix products, and Triton kernels between them.
 
     It merges the query, key and value weights, and the gate and up weights. The model's parameters become views of the
-    merged ones, so nothing is stored twice and a refit reaches them.
+    merged ones, so nothing is stored twice and a refit reaches them. Under LoRA it calls those layers one by one
+    instead, since their weights may be the trainer's, or packed.
     """
 
     FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
     def __init__(self, model: Any) -> None:
         self._body, self._head = model.model, model.lm_head
+        join = _one_by_one if lora.adapted(dict(model.named_parameters())) else _merge
         self._merged = [
-            (_merge(layer.self_attn, "q_proj", "k_proj", "v_proj"), _merge(layer.mlp, "gate_proj", "up_proj"))
+            (join(layer.self_attn, "q_proj", "k_proj", "v_proj"), join(layer.mlp, "gate_proj", "up_proj"))
             for layer in self._body.layers
         ]
 
@@ -112,21 +116,25 @@ class FusedForward:
             batch, norms = inputs.batches[cache.group_of[index]], None
             if hasattr(attention, "q_norm"):
                 norms = attention.q_norm.weight, attention.k_norm.weight, attention.q_norm.variance_epsilon
-            projected = linear(normed(layer.input_layernorm, update), *qkv)
+            projected = qkv(normed(layer.input_layernorm, update))
             query = rotate_and_store(projected, (cos, sin), norms, view, batch.slots)
             update = attention.o_proj(kernels.attend(query, view, batch, spec.scale, spec.softcap).flatten(1))
-            update = layer.mlp.down_proj(swiglu(linear(normed(layer.post_attention_layernorm, update), *gate_up)))
+            update = layer.mlp.down_proj(swiglu(gate_up(normed(layer.post_attention_layernorm, update))))
         hidden = normed(self._body.norm, update)
         return self._head(hidden if inputs.wanted is None else hidden[inputs.wanted])
 
 
-def _merge(owner: Any, *names: str) -> list[Tensor]:
-    """The weight, and the bias if there is one, of a linear layer that computes these layers' outputs side by side."""
-    merged = []
+def _one_by_one(owner: Any, *names: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: torch.cat([getattr(owner, name)(x) for name in names], -1)
+
+
+def _merge(owner: Any, *names: str) -> Callable[[Tensor], Tensor]:
+    """Return a linear layer that computes these layers' outputs side by side."""
+    merged = {}
     for kind in ("weight", "bias"):
         parts = [getattr(getattr(owner, name), kind) for name in names]
         if parts[0] is not None:
-            merged.append(torch.cat([part.data for part in parts]))
-            for part, view in zip(parts, merged[-1].split([len(part) for part in parts]), strict=True):
+            merged[kind] = torch.cat([part.data for part in parts])
+            for part, view in zip(parts, merged[kind].split([len(part) for part in parts]), strict=True):
                 part.data = view
-    return merged
+    return partial(linear, **merged)

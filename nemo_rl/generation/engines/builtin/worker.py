@@ -9,12 +9,14 @@ from transformers import PreTrainedConfig
 from nemo_rl.batch import Image
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.cluster.sizes import Sizes
-from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.schema.policy import LoRAConfig, PolicyConfig
 from nemo_rl.generation.engine import Job, Launch, Output, Picture
 from nemo_rl.generation.engines.builtin.engine import BuiltinEngine
 from nemo_rl.generation.engines.builtin.sample import LocalPicture
+from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.generation.worker import GenerationWorker
+from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.loading import compute_dtype
 
 
@@ -43,6 +45,15 @@ class BuiltinWorker(GenerationWorker):
     def read_in_place(self, model: nn.Module) -> None:
         self._engine.read_in_place(model)
         self._version += 1
+
+    def build_adapted(self, config: LoRAConfig, storage: BaseStorage, shared: Mapping[str, Tensor] | None) -> None:
+        self._engine.build_adapted(config, storage, shared)
+
+    def begin_adapter_refit(self, with_base: bool) -> None:
+        """Expect the adapter of the model that `build_adapted` has made, and its base too if `with_base`."""
+        replica = self._engine.replica
+        assert replica
+        self._refit_check = RefitCheck(replica.tensors if with_base else replica.adapter)
 
     def sizes(self) -> Sizes | None:
         return self._engine.sizes

@@ -27,6 +27,7 @@ from nemo_rl import env_vars
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks, vision
+from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.hook import hook_recurrent_layers
 from nemo_rl.models.loading import compute_dtype, decoder, decoder_layers, skeleton
 from nemo_rl.parallel import experts
@@ -52,6 +53,8 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> ModelPa
     head, embedding = model.get_submodule(head_name), model.get_input_embeddings()
     tied = (f"{_name_of(model, embedding)}.weight", f"{head_name}.weight") if head.weight is embedding.weight else None
     _choose_trainable(model, head, spec, dtype)
+    storage = BaseStorage.of(policy, spec.config, dtype) if cfg.lora_cfg.enabled and not spec.frozen else None
+    packed = storage.apply(model) if storage else {}
 
     layers = _keep_stage(model, head_name, mesh)
     hook_recurrent_layers(model)
@@ -78,16 +81,22 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> ModelPa
     # Automodel leaves one worker unwrapped, and so in fp32 whatever the policy says.
     if mesh.devices.size() > 1 or cfg.cpu_offload or dtype != torch.float32:
         offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if cfg.cpu_offload else OffloadPolicy()
-        _shard(model, mesh, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False), offload)
+        gathered = None if dtype == torch.float32 else dtype  # or FSDP would widen a base that is stored in bf16
+        precision = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
+        _shard(
+            model, mesh, precision, offload, leaves_frozen=bool(storage) and mesh.averaged == 1 and not cfg.cpu_offload
+        )
     if mesh.averaged > 1 and not quirks.supports_packing(spec.config):
         # A short sample may leave weights unused, such as DeepSeek-V4's compressor, yet all ranks must reduce the same.
         configure_fsdp_unused_param_reduction(model)
     _materialise(model, torch.device("cpu") if cfg.cpu_offload else device, device)
 
-    part = ModelPart(model, head if mesh.last_stage else None, files.stored_tensors(model), tied if mirrored else None)
-    for name, full in InitialWeights(spec).read(part.tensors):
-        fill(part.tensors[name], full)
-    return part
+    tensors = files.stored_tensors(model)
+    shaped = {name: torch.empty(packed[name], device="meta") if name in packed else t for name, t in tensors.items()}
+    for name, full in InitialWeights(spec).read(shaped):
+        frozen = isinstance(tensor := tensors[name], nn.Parameter) and not tensor.requires_grad
+        fill(tensor, storage.encode(full, tensor, device) if storage and frozen else full)
+    return ModelPart(model, head if mesh.last_stage else None, tensors, tied if mirrored else None, packed)
 
 
 def _name_of(model: nn.Module, wanted: nn.Module) -> str:
@@ -188,9 +197,9 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 class _Parallelizer(ModelParallelizer):
     """Automodel's FSDP2 wrapping alone: its head-count check refuses fewer KV heads than ranks, which we handle."""
 
-    def __init__(self, in_root: set[nn.Module]) -> None:
+    def __init__(self, in_root: set[nn.Module], leaves_frozen: bool) -> None:
         super().__init__()
-        self._in_root = in_root
+        self._in_root, self._leaves_frozen = in_root, leaves_frozen
 
     def _validate_tp_mesh(self, model: nn.Module, tp_mesh: object) -> None:
         pass
@@ -201,10 +210,15 @@ class _Parallelizer(ModelParallelizer):
 
     def _fully_shard_module(self, module: nn.Module, **kwargs: Any) -> nn.Module:
         stays = isinstance(module, _OtherStage) or module in self._in_root
+        if self._leaves_frozen:
+            kwargs["ignored_params"] = {weight for weight in module.parameters() if not weight.requires_grad}
         return module if stays else super()._fully_shard_module(module, **kwargs)
 
 
-def _shard(model: nn.Module, mesh: AutomodelMesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
+def _shard(
+    model: nn.Module, mesh: AutomodelMesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy, leaves_frozen: bool
+) -> None:
+    """Apply EP and FSDP2. With `leaves_frozen`, frozen weights stay where they are, and FSDP makes no copy of them."""
     if mesh.experts is not None:
         from nemo_automodel.components.moe.parallelizer import ExpertParallel  # slow to import
 
@@ -218,7 +232,7 @@ def _shard(model: nn.Module, mesh: AutomodelMesh, precision: MixedPrecisionPolic
     # A weight belongs to one FSDP unit, so layers that share some, as Zamba's do, stay in the root's.
     uses = Counter(weight for layer in decoder_layers(model) for weight in layer.parameters())
     sharing = {layer for layer in decoder_layers(model) if any(uses[weight] > 1 for weight in layer.parameters())}
-    _Parallelizer(sharing)._apply(
+    _Parallelizer(sharing, leaves_frozen)._apply(
         model,
         mesh.devices,
         mp_policy=precision,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,14 @@ class ModelPart:
         tensors: the master weights and stored buffers, each once, by `state_dict` name.
         tied: the names of an embedding and a head that should be one tensor but cannot be, as under PP. The head is
             then a mirror: it gets the same gradient, and so keeps the same value, but is neither saved nor counted.
+        packed: the true shapes of those of `tensors` that are packed in NF4.
     """
 
     model: Any
     head: Any
     tensors: dict[str, Tensor]
     tied: tuple[str, str] | None
+    packed: dict[str, Size]
 
     @property
     def own(self) -> dict[str, Tensor]:

@@ -196,7 +196,7 @@ class _LayerTrial(_Trial):
         """
         real = [(own._parameters, *item) for own in layer.modules() for item in own.named_parameters(recurse=False)]
         try:
-            for parameters, name, weight in real:
+            for parameters, name, weight in (item for item in real if item[2].is_floating_point()):  # not NF4's bytes
                 deviation = weight.shape[-1] ** -0.5 / (4 if name == "lora_B" else 1)
                 values = self._random(weight, 1.0, 0.1) if weight.dim() < 2 else self._random(weight, 0.0, deviation)
                 parameters[name] = nn.Parameter(values, weight.requires_grad)

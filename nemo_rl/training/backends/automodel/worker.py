@@ -41,7 +41,7 @@ class AutomodelWorker(TrainingWorker):
         self._mesh = mesh = AutomodelMesh(spec.policy.dtensor_cfg)
         self._part = part = build(spec, mesh, rank.device)
         super().__init__(spec, AutomodelForward(part, spec, mesh, rank.device), part.model, part.own)
-        self.model = part.model
+        self.model, self.packed = part.model, part.packed
         self._plain_cpu = self.device.type == "cpu" and not isinstance(part.model, FSDPModule)
         if spec.frozen and self._plain_cpu:
             narrow_frozen_mlps(self.module)
