@@ -31,6 +31,17 @@ def test_the_other_flags():
     assert (export.checkpoint, export.folder, export.merge) == (Path("step_3"), Path("out"), True)
 
 
+def test_the_flags_of_serve():
+    serve = parser().parse_args(["serve", "step_3", "a.b=1", "--host", "::1", "--port", "1", "--api-key-env", "KEY"])
+    assert (serve.model, serve.overrides, serve.host, serve.port, serve.api_key_env) == (
+        "step_3",
+        ["a.b=1"],
+        "::1",
+        1,
+        "KEY",
+    )
+
+
 def test_the_flags_of_rehearsals_and_reports():
     assert all(parser().parse_args([name, "--config", "r.yaml", "--rehearse"]).rehearse for name in TRAINING)
     report = parser().parse_args(["report", "a", "b", "--output", "c.html"])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nemo_rl import api
-from nemo_rl.cli import suite
+from nemo_rl.cli import serve, suite
 from nemo_rl.cluster.quiet import debugging, silence_libraries
 from nemo_rl.config.secrets import remember_arguments
 from nemo_rl.errors import RunError, Terminated, UserError, printable
@@ -59,6 +59,9 @@ def parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="write one HTML page about some runs")
     report.add_argument("runs", nargs="+", metavar="RUN", help="an exp_NNN folder, or a log folder for its newest run")
     report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="by default, report.html")
+    serve.add_arguments(
+        commands.add_parser("serve", help="serve a model or a checkpoint to OpenAI's and Anthropic's clients")
+    )
     commands.add_parser("recipes", help="list the bundled recipes")
     suite.add_arguments(commands.add_parser("suite", help="run a suite of recipes and check their metrics"))
     return root
@@ -93,6 +96,8 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     match arguments.command:
         case "suite":
             return suite.run(arguments)
+        case "serve":
+            serve.run(arguments)
         case "recipes":
             print(*sorted(api.recipes()), sep="\n")
         case "report":

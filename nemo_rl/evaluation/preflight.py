@@ -34,18 +34,25 @@ class EvalPreflight(Preflight):
     model: StoredModel | None = None
     prompts: Dataset | None = None
 
+    def check_model(self, recipe: EvalRecipe) -> None:
+        """Open the model and its tokenizer, and record why the recipe's engine could not run it."""
+        self.workers, device = placement.plan(recipe.cluster), expected_device(recipe.cluster)
+        with self.attempt():
+            self.model = model = open_model(recipe.as_policy())
+            if not model.checkpoint:
+                self.check_weights(model.policy, model.config)
+            self.problems += position_problems(model.policy, model.config, skeleton(model.config))
+            self.tokenizer = load_tokenizer(model.policy)
+            self.problems += engines.problems(
+                EngineContext(model.policy, model.config, device, self.workers.generation)
+            )
+
 
 def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     """Run every check, continuing past each problem so that all are reported together."""
     found = EvalPreflight(problems=[*_sampling_problems(recipe), *save_path_problems(recipe.eval.save_path)])
-    found.workers, device = placement.plan(recipe.cluster), expected_device(recipe.cluster)
-    with found.attempt():
-        found.model = model = open_model(recipe.as_policy())
-        if not model.checkpoint:
-            found.check_weights(model.policy, model.config)
-        found.problems += position_problems(model.policy, model.config, skeleton(model.config))
-        found.tokenizer = load_tokenizer(model.policy)
-        found.problems += engines.problems(EngineContext(model.policy, model.config, device, found.workers.generation))
+    found.check_model(recipe)
+    device = expected_device(recipe.cluster)
     with found.attempt():
         data = recipe.data.as_training_data()
         for key, config in (data.datasets("train") | data.datasets("validation")).items():

@@ -123,6 +123,7 @@ class WorkerGenerator:
             with self._news:
                 if not self._open:
                     self._has_thread = False
+                    self._news.notify_all()
                     return
 
     def _drive_until(self, answered: Callable[[], bool]) -> None:
@@ -161,6 +162,8 @@ class WorkerGenerator:
     def close(self) -> None:
         self._loaded = False
         if self._remote.local is not None:  # other workers' engines end with their group
+            with self._news:  # the thread of `submit` may be in the engine, and fails the open requests when it is back
+                self._news.wait_for(lambda: not self._has_thread, timeout=10)
             self._remote.call("close")
 
     @contextmanager

@@ -70,7 +70,7 @@ async def serving(*script, chat=None, **config):
             return step
         return ChatReply(copy.deepcopy(step), "tool_calls" if "tool_calls" in step else "stop", 7, 3)
 
-    async with Endpoint(EndpointConfig(**config), "org/tiny") as endpoint:
+    async with Endpoint(EndpointConfig(**config), "org/tiny", lambda request: len(request.messages)) as endpoint:
         with endpoint.key(chat or scripted, refusals.append) as key:
             headers, connector = {"Authorization": f"Bearer {key}"}, aiohttp.TCPConnector(limit=0)
             async with aiohttp.ClientSession(f"{endpoint.base_url}/", headers=headers, connector=connector) as http:
@@ -308,6 +308,7 @@ async def test_both_clients_list_the_model_and_anthropics_takes_either_base_url(
         bare = s.claude.copy(base_url=s.endpoint.base_url.removesuffix("/v1"))
         assert [model.id async for model in bare.models.list()] == ["org/tiny"]
         assert (await bare.beta.messages.create(model="m", messages=[USER], max_tokens=9)).content[0].text == "Done."
+        assert (await bare.messages.count_tokens(model="m", messages=[USER], system="Be brief.")).input_tokens == 2
 
 
 @in_loop

@@ -69,31 +69,33 @@ class _Grant:
 class Endpoint:
     """Serves chat models over HTTP while its `async with` block runs. Use it only on that block's event loop.
 
+    `count_tokens` gives the length of a request's prompt, for Anthropic's route of that name.
+
     Attributes:
         base_url: the address to give to clients. It ends in `/v1`.
     """
 
     base_url: str
 
-    def __init__(self, config: EndpointConfig, model_name: str) -> None:
+    def __init__(
+        self, config: EndpointConfig, model_name: str, count_tokens: Callable[[ChatRequest], int] | None = None
+    ) -> None:
+        self._count_tokens = count_tokens
         self._config, self._model, self._created = config, model_name, datetime.now(UTC)
         self._grants: dict[bytes | None, _Grant] = {}
         self._announced: set[str] = set()
 
     async def __aenter__(self) -> Self:
         raise_open_files_limit()
-        host, port = self._config.host, self._config.port
-        try:
-            family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            listener = socket.create_server(address, family=family)
-        except (OSError, UnicodeError) as error:
-            raise UserError(f"The endpoint cannot listen on {host}, port {port}: {error}; choose others") from None
+        listener = listen(self._config)
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=_SILENT)
         self._runner = web.ServerRunner(server, shutdown_timeout=1)
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=4096).start()
         bound, port = listener.getsockname()[:2]
-        host = self._config.advertised_host or (socket.gethostname() if bound in ("0.0.0.0", "::") else host)
+        host = self._config.advertised_host or (
+            socket.gethostname() if bound in ("0.0.0.0", "::") else self._config.host
+        )
         self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         return self
 
@@ -160,6 +162,9 @@ class Endpoint:
                 return web.Response(text="".join(body.events(answer)), content_type="text/event-stream")
             return web.json_response(answer)
         match request.method, *path.split("/", 2)[1:]:
+            case "POST", "messages", "count_tokens" if self._count_tokens:
+                asked = MessagesBody.read(await self._read(request), caller).request(caller)
+                return web.json_response({"input_tokens": self._count_tokens(asked)})
             case "GET", "models":
                 return web.json_response({"object": "list", "data": [self._description()], "has_more": False})
             case "GET", "models", _:  # as in a request's `model`, every name stands for the one model
@@ -200,6 +205,16 @@ class Endpoint:
         if what not in self._announced and len(self._announced) < _MAX_ANNOUNCEMENTS:
             self._announced.add(what)
             logger.warning("A request to the endpoint %s.", what)
+
+
+def listen(config: EndpointConfig) -> socket.socket:
+    """Open the endpoint's socket, or raise `UserError`."""
+    try:
+        family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        where = f"{config.host}, port {config.port}"
+        raise UserError(f"the endpoint cannot listen on {where} ({error}); choose another host or port") from None
 
 
 def _digest(key: str) -> bytes:

@@ -17,6 +17,7 @@ from nemo_rl.generation.engines.builtin.scheduler import Chunk, Decode, Limits, 
 from nemo_rl.kernels.paged_attention import PAGE_SIZE, PagedBatch, Tiles
 
 _NOT_DRAWN = -1
+_MOST_SAMPLERS = 16
 _SHORTEST_TABLES = 1024
 
 
@@ -51,6 +52,10 @@ class Runner:
 
     def _sampler(self, samples: Sequence[Sample]) -> Sampler:
         if (rules := rules_of(samples)) not in self._samplers:
+            if len(self._samplers) >= _MOST_SAMPLERS:  # a server's callers may each choose their own top-p
+                self._samplers.clear()
+                if self._graphs:
+                    self._graphs.clear()
             self._samplers[rules] = Sampler(rules, self._most_rows, self._kernels.draw, self._device)
         return self._samplers[rules]
 
