@@ -7,6 +7,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import anthropic
 import openai
@@ -15,6 +16,7 @@ import torch
 from peft import PeftModel
 
 from nemo_rl.cli.main import main
+from nemo_rl.errors import RunError
 from nemo_rl.generation.engines.builtin import runner
 from nemo_rl.generation.engines.builtin.engine import BuiltinEngine
 from tests import tiny
@@ -130,14 +132,14 @@ def test_a_signal_ends_the_calls_under_way_and_the_engines_thread(serve, tiny_mo
 
 
 def test_a_failed_engine_ends_the_server(serve, tiny_model, monkeypatch):
-    monkeypatch.setattr(BuiltinEngine, "step", lambda engine: 1 / 0)
+    monkeypatch.setattr(BuiltinEngine, "step", Mock(side_effect=RunError("the worker has died")))
 
     def client(url):
-        with pytest.raises(openai.InternalServerError, match="division by zero"):
+        with pytest.raises(openai.InternalServerError, match="the worker has died"):
             ask(url)
 
     found = serve(client, tiny_model(), then=None)
-    assert found.status == 1 and "division by zero" in found.err
+    assert found.status == 1 and "the worker has died" in found.err
 
 
 @pytest.mark.parametrize(

@@ -479,6 +479,8 @@ async def test_600_calls_wait_side_by_side(caplog):
 async def test_the_address():
     async with Endpoint(EndpointConfig(), "m") as first:
         port = int(first.base_url.removeprefix("http://127.0.0.1:").removesuffix("/v1"))
+        async with aiohttp.request("GET", f"http://127.0.0.1:{port}/health") as health:
+            assert health.status == 200
         with pytest.raises(UserError, match=f"cannot listen on 127.0.0.1, port {port}"):
             await Endpoint(EndpointConfig(port=port), "m").__aenter__()
     async with Endpoint(EndpointConfig(port=port, advertised_host="fd00::1"), "m") as second:

@@ -37,7 +37,7 @@ def _as_parts(content: object) -> object:
 
 def data_url(url: str) -> str:
     """Return an image's URL, or raise `ValueError` unless it holds the image itself."""
-    if not (header := re.match(r"data:image/[\w.+-]+;base64,", url)):
+    if not (header := re.match(r"data:[^,]{1,100};base64,", url)):
         raise ValueError("the endpoint fetches no URL; send the image itself, as data:image/png;base64,...")
     base64.b64decode(url[header.end() :])
     return url

@@ -132,6 +132,8 @@ class Endpoint:
         grant = next((self._grants[name] for name in (*map(_digest, keys), None) if name in self._grants), None)
         # Anthropic's client adds /v1 to the base URL, which may have it already.
         path = request.path.removeprefix("/v1").removeprefix("/v1").rstrip("/")
+        if path == "/health":
+            return web.Response()
         try:
             if grant is None:
                 raise _bad_key()
