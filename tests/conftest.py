@@ -16,6 +16,7 @@ SLOW = {
     "cli": "recipes",
     "cluster": "failures groups network nodes ray_sub signals",
     "environments": "user",
+    "evaluation": "serving",
     "families": "sweep",
     "generation": "hosted",
     "engines": "builtin decode_step",

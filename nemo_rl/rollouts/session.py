@@ -54,6 +54,18 @@ class ChatModel:
             )
         return fixed
 
+    def context(self, request: ChatRequest, turns: list[Turn]) -> Context:
+        """Return what the model reads for a request that comes after `turns`, or raise `ChatError`."""
+        try:
+            return self.contexts.build(request, turns)
+        except (BadRow, Unusable) as error:
+            raise ChatError(f"the request cannot be used: {': '.join(map(str, error.args))}") from error
+        except RecursionError as error:
+            raise ChatError("the request is nested too deeply; flatten its tools or arguments") from error
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return len(self.context(request, []).ids)
+
 
 @dataclass(frozen=True)
 class _Finished:
@@ -87,7 +99,8 @@ class Session:
     async def chat(self, request: ChatRequest) -> ChatReply:
         """Sample a reply, or raise `ChatError`. A call that is refused or cancelled is not recorded."""
         model, request = self._model, replace(request, messages=list(request.messages))
-        sampling, context = model.sampling(request.sampling, self._sampling), self._context(request)
+        sampling = model.sampling(request.sampling, self._sampling)
+        context = model.context(request, [finished.turn for finished in self._finished])
         room = model.policy.max_total_sequence_length - len(context.ids)
         if request.max_tokens is not None and request.max_tokens < 1:
             raise ChatError(f"max_tokens is {request.max_tokens}; it must be at least 1")
@@ -107,14 +120,6 @@ class Session:
         finished = _Finished(place, Call(context.ids, completion, context.images), (request, reply), turn)
         bisect.insort(self._finished, finished, key=lambda each: each.place)
         return reply
-
-    def _context(self, request: ChatRequest) -> Context:
-        try:
-            return self._model.contexts.build(request, [finished.turn for finished in self._finished])
-        except (BadRow, Unusable) as error:
-            raise ChatError(f"the request cannot be used: {': '.join(map(str, error.args))}") from error
-        except RecursionError as error:
-            raise ChatError("the request is nested too deeply; flatten its tools or arguments") from error
 
     def _reply(self, context: Context, completion: Completion, stops: list[str], name: bytes) -> tuple[ChatReply, Turn]:
         contexts, ids = self._model.contexts, completion.token_ids
