@@ -10,7 +10,7 @@ hypothesis.settings.load_profile("seeded")
 
 # These files start whole runs, several workers or compilers. Without them, the tests take under 5 minutes on two cores.
 SLOW = {
-    "algorithms": "async distillation grpo relatives",
+    "algorithms": "agents async distillation grpo relatives",
     "checkpoints": "failures interruptions layouts resume secrets store",
     "checks": "suite",
     "cli": "recipes",
@@ -21,6 +21,7 @@ SLOW = {
     "generation": "hosted",
     "engines": "builtin decode_step",
     "kernels": "triton",
+    "rollouts": "agents",
     "training": "compiled contract distillation fused_head host_waits layouts objectives vision",
 }
 

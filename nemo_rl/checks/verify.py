@@ -131,6 +131,12 @@ def _rollout(run: Run[RolloutRecipe], ours: MeshTrainer, prompts: list[Any]) -> 
     """Sample a batch with weights refitted from the sharded trainer. Its advantages are random, so none is zero."""
     policy, cfg = run.recipe.policy, run.recipe.policy.generation
     beside = ours.weights() if cfg.colocated.enabled else None
+    for prompt in prompts:  # An agent would write its own, and any text serves to compare layouts.
+        ids = (
+            prompt.token_ids
+            or run.tokenizer.encode(repr(prompt.columns)[:1000])[: policy.max_total_sequence_length // 2]
+        )
+        prompt.token_ids = ids
     requests = [
         Request(
             prompt.token_ids,

@@ -13,6 +13,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import traceback
 from multiprocessing.connection import wait
 from typing import IO, Any
 
@@ -33,6 +35,9 @@ class ChildDied(Exception):
 
     def __init__(self, status: int) -> None:
         self.status = status
+
+    def __str__(self) -> str:
+        return f"died of signal {-self.status}" if self.status < 0 else f"exited with status {self.status}"
 
 
 class ChildProcess:
@@ -122,11 +127,28 @@ class ChildProcess:
 
 
 def serve(descriptor: str, server_name: str) -> None:
-    """The child's main loop: create the server, and answer calls until the parent disconnects."""
+    """Create the child's server, and answer calls. A server that has a `main` method keeps the main thread for it."""
     del sys.argv[1:]
     os.set_inheritable(int(descriptor), False)
     server = pkgutil.resolve_name(server_name)()
     parent = socket.socket(fileno=int(descriptor))
+    if not hasattr(server, "main"):
+        return _answer(server, parent)
+
+    def answer_and_exit() -> None:
+        try:
+            _answer(server, parent)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+    threading.Thread(target=answer_and_exit, daemon=True).start()
+    server.main()
+
+
+def _answer(server: Any, parent: socket.socket) -> None:
+    """Call the server's methods until the parent disconnects."""
     with contextlib.suppress(EOFError, ConnectionError), parent, parent.makefile("rb") as requests:
         while True:
             method, args = pickle.load(requests)

@@ -31,7 +31,7 @@ _ASSIGNMENT = re.compile(
     r"""(?= *["']?(?:(?i:Bearer|Basic|Token) )?+([^\s&;,"'{}[\]]{4,4096}))"""
 )
 _PASSED_ON = {"kwargs", "cfg", "env_vars", "task_config", "url", "tracking_uri"}
-_PASSED_ON |= {"vllm_kwargs", "sglang_kwargs", "trtllm_kwargs"}
+_PASSED_ON |= {"vllm_kwargs", "sglang_kwargs", "trtllm_kwargs", "agent_command", "mcp_servers"}
 """The keys whose values go to a user's code, a library or a server, so that nothing is known of their meaning."""
 
 

@@ -44,7 +44,7 @@ def describe(dataset: Dataset, tokenizer: Tokenizer, *, samples: int = 2, rows: 
         lines += _show(example, tokenizer)
 
     scope = f"all {len(seen):,} rows" if len(seen) == len(dataset) else f"{len(seen):,} evenly spaced rows"
-    if sequences := [sequence for example in kept for sequence in _sequences(example)]:
+    if sequences := [sequence for example in kept for sequence in _sequences(example) if sequence.token_ids]:
         lines.append(f"Tokens, over {scope}: {_quantiles([len(sequence.token_ids) for sequence in sequences])}")
     if trained := [sum(sequence.loss_mask) for sequence in sequences if isinstance(sequence, Conversation)]:
         lines.append(f"Trained tokens: {_quantiles(trained)}")
@@ -73,6 +73,8 @@ def _show(example: Example, tokenizer: Tokenizer) -> list[str]:
         runs = itertools.groupby(zip(conversation.token_ids, conversation.loss_mask, strict=True), lambda pair: pair[1])
         return "".join(("⟦{}⟧" if trained else "{}").format(decode([id for id, _ in run])) for trained, run in runs)
 
+    if isinstance(example, Prompt) and not example.token_ids:
+        return [f"{example.source} (env {example.env_name}):", f"  {one_line(repr(example.columns), SHOWN_CHARACTERS)}"]
     if isinstance(example, Prompt):
         truth = example.columns.get("ground_truth")
         answer = "no answer" if truth is None else f"answer {shortened(repr(truth), SHOWN_CHARACTERS)}"

@@ -41,6 +41,8 @@ class Encoder:
     def encode(self, source: Source, index: int) -> Example:
         """Tokenise one row, truncating a conversation that is too long. Raise `Unusable` if it has to be dropped."""
         (sample, columns), where = source.read(index), source.where(index)
+        if source.for_agent:
+            return Prompt([], [], columns, source.env_name, where)
         if self._kind == "prompt":
             messages, images = (
                 self._processor.insert_image_text(sample.context) if self._processor else (sample.context, [])

@@ -12,7 +12,10 @@ type Kind = Literal["prompt", "conversation", "pair", "safety pair", "labelled s
 
 @dataclass
 class Prompt:
-    """A prompt to generate from, with what the environment `env_name` needs to score the replies."""
+    """A prompt to generate from, with what the environment `env_name` needs to score the replies.
+
+    An agent writes its own prompts from `columns`, so its rows have no ids and no messages.
+    """
 
     token_ids: list[int]
     messages: list[dict[str, Any]]

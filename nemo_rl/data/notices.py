@@ -37,13 +37,16 @@ _SHORT_LATEX = re.compile(r"\$[^$\t\n]{0,80}+(\t(?:anh?|au|op?|ext)|\n(?:eg?|u|o
 _LETTERS = str.maketrans("\a\b\f\v\r\t\n", "abfvrtn")
 
 
-def ignored_keys(origin: Origin, kind: Kind) -> Iterator[str]:
+def ignored_keys(origin: Origin, kind: Kind, *, for_agent: bool = False) -> Iterator[str]:
     """Warn about each key of a dataset that is set but has no effect."""
     config, (purpose, unread) = origin.config, _UNREAD[kind]
     reasons = dict.fromkeys(unread, f"for {purpose}")
     order = ("chat_key", "prompt_key", "input_key") if "pair" in kind else ("chat_key", "input_key", "prompt_key")
     given = [setting for setting in order if getattr(config, setting)]
     reasons |= {name: f"beside {given[0]}" for name in given if getattr(config, name) != getattr(config, given[0])}
+    if for_agent:
+        unread = (*order, "system_key", "tool_key", "image_key", "prompt_file", "system_prompt_file")
+        reasons |= dict.fromkeys(unread, "on an agent, which writes its own prompts from the row")
     if not origin.has_splits:
         reasons |= dict.fromkeys(("split", "subset"), "without a folder or a Hub dataset to choose from")
     if not origin.files and not origin.hub:

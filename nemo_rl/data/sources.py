@@ -14,13 +14,13 @@ import numpy as np
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import notices
 from nemo_rl.data.examples import Kind, Unusable
-from nemo_rl.data.formats.columns import ParsedRow
+from nemo_rl.data.formats.columns import AgentColumns, ParsedRow
 from nemo_rl.data.formats.images import TAG, place_images
 from nemo_rl.data.formats.messages import IMAGE
 from nemo_rl.data.formats.named import recognise_set
 from nemo_rl.data.formats.prompt_files import PromptFiles
-from nemo_rl.data.formats.recognition import Columns, recognise
-from nemo_rl.data.formats.tasks import READERS
+from nemo_rl.data.formats.recognition import ANSWER, Columns, recognise
+from nemo_rl.data.formats.tasks import AGENT, READERS
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.readers.csv_files import CsvRows
 from nemo_rl.data.readers.rows import BadRow, Row, Rows, fold
@@ -40,8 +40,8 @@ UNREAD = 0
 class Table:
     """The rows of one file, with the column map that was recognised from its first rows."""
 
-    def __init__(self, rows: Rows, origin: Origin, kind: Kind, folders: list[Path] | None) -> None:
-        """`folders` are where images are looked for, if the model takes any."""
+    def __init__(self, rows: Rows, origin: Origin, kind: Kind, folders: list[Path] | None, rewards: list[str]) -> None:
+        """`folders` are where images are looked for, if the model takes any. `rewards` are the built-in ones."""
         self.rows, self._folders = rows, folders
         self.task_readers: list[Callable[[Row], object]] = []
         """Functions that refuse or drop the rows that the environment could not score."""
@@ -53,6 +53,12 @@ class Table:
                 names |= dict.fromkeys(map(str, rows[index]))
         with self._errors_at_row(0):
             columns = Columns(names, config, key)
+            if AGENT in rewards:
+                answer = columns.given("output_key") or (columns.find(*ANSWER) if len(rewards) > 1 else None)
+                self.layout = AgentColumns("", kind, answer=answer)
+                self.named, self._adapter, self._folders, self.set_name = origin.named, None, None, None
+                self.notices: list[str] = []
+                return
             keyed = config.input_key or config.prompt_key or config.chat_key
             self.named = named = origin.named or (None if keyed else recognise_set(columns.find, kind))
             fix = f"; if this is your own data, override with ~{key}.dataset_name" if origin.named else ""
@@ -70,7 +76,7 @@ class Table:
             layout = recognise(columns, kind, rows[0], adapted=bool(self._adapter))
             self.layout = layout = replace(layout, cells=isinstance(rows, CsvRows))
 
-            self.notices: list[str] = []
+            self.notices = []
             self._images = columns.given("image_key") or columns.find("images", "image", "image_path", "image_url")
             if self._images and folders is None:
                 self.notices.append(f"{key}: the model does not see `{self._images}`; for images, {_SET_IS_VLM}")
@@ -138,13 +144,15 @@ class Source:
         own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
         images: bool = False,
     ) -> None:
-        self.key, self._takes_images = key, images
+        self.key = key
         self._kind: Kind = kind
         origin = Origin(config, key, validating=validating)
         self._prompt_files = PromptFiles(config, key)
         self.label = config.data_path or str(config.dataset_name)
+        rewards = own_rewards.get(config.env_name or (origin.named.env_name if origin.named else default_env), [])
+        self.for_agent, self._takes_images = AGENT in rewards, images and AGENT not in rewards
         self._tables = [
-            Table(rows, origin, kind, origin.image_folders(number) if images else None)
+            Table(rows, origin, kind, origin.image_folders(number) if images else None, rewards)
             for number, rows in enumerate(origin.open())
             if len(rows)
         ]
@@ -176,7 +184,8 @@ class Source:
             (origin.hub or config.data_path, config.subset, self.where(0))
         }
         """Identifies the files or the split that is read. Two sources share an item only if they share rows."""
-        found = [*notices.ignored_keys(origin, kind), *(notice for table in self._tables for notice in table.notices)]
+        found = [*notices.ignored_keys(origin, kind, for_agent=self.for_agent)]
+        found += [notice for table in self._tables for notice in table.notices]
         for notice in dict.fromkeys(found):
             logger.warning(notice)
 
@@ -219,7 +228,8 @@ class Source:
                 except Unusable:
                     self.prompts[start + index : start + index + 1] = hash((id(self), start + index))  # like no other
                     continue
-                suspect.read(sample, row.get(table.layout.answer or ""), table.rows, index)
+                if not self.for_agent:
+                    suspect.read(sample, row.get(table.layout.answer or ""), table.rows, index)
                 if hash_prompts:
                     self.prompts[start + index] = _prompt_hash(sample)
                 if self._kind == "prompt":

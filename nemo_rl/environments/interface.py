@@ -30,6 +30,8 @@ class Episode:
         source: the row's `file:line`, for error messages.
         prompt_end: the last tokens before the last reply, as text. A chat template may open the thinking there.
         marked_reply: the last reply with the special tokens that mark its thinking, if it has any.
+        agent_rewards: what its agent returned: the total as `reward`, and any named parts.
+        error: why an episode with an agent or tools has failed. It continues "the agent ...".
     """
 
     env_name: str
@@ -40,6 +42,8 @@ class Episode:
     source: str
     prompt_end: str = ""
     marked_reply: str | None = None
+    agent_rewards: dict[str, float] | None = None
+    error: str | None = None
 
     @property
     def reply(self) -> str:

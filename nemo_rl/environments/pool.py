@@ -133,8 +133,7 @@ class _ScorerProcess(ChildProcess):
         except TimeoutError:
             return ScoringFailure(f"took over {timeout:g} s")
         except ChildDied as error:
-            status = error.status
-            return ScoringFailure(f"died of signal {-status}" if status < 0 else f"exited with status {status}")
+            return ScoringFailure(str(error))
 
 
 class _ScorerServer:

@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 
 from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys, RewardPart, ScorerConfig
-from nemo_rl.data.formats.tasks import READERS
+from nemo_rl.data.formats.tasks import AGENT, READERS
 from nemo_rl.environments import reasoning
+from nemo_rl.environments.agents import environment as agents
 from nemo_rl.environments.arithmetic import ArithmeticScorer
 from nemo_rl.environments.choices import ChoiceScorer
 from nemo_rl.environments.code import scorer as code
@@ -64,6 +65,8 @@ class Environments(contextlib.ExitStack):
         if found := problems(configs, names):
             raise UserError("\n".join(found))
         self._start_model = start_model
+        self.chats: dict[str, agents.ChatEnvironment] = {}
+        """The environments that have an agent or tools."""
         try:
             self._scorers = {name: self._environment(name, configs.get(name, EnvConfig())) for name in sorted(names)}
         except BaseException:
@@ -71,6 +74,13 @@ class Environments(contextlib.ExitStack):
             raise
 
     def _environment(self, name: str, config: EnvConfig) -> Scorer:
+        if not agents.plays_chats(config):
+            return self._reward(name, config)
+        scorer = self._reward(name, config) if _has_own_reward(config) or not agents.has_agent(config) else None
+        self.chats[name] = self.enter_context(contextlib.closing(agents.ChatEnvironment(f"env.{name}", config, scorer)))
+        return self.chats[name]
+
+    def _reward(self, name: str, config: EnvConfig) -> Scorer:
         if not config.reward_functions:
             return self._start(f"env.{name}", name, config)
         parts = _parts(f"env.{name}", config)
@@ -116,7 +126,8 @@ def scorers_of(name: str, configs: dict[str, EnvConfig]) -> Iterator[tuple[str, 
     """Yield the recipe key, the built-in reward's name or None, and the config of each scorer of an environment."""
     config = configs.get(name, EnvConfig())
     for key, scorer in list(_parts(f"env.{name}", config)) or [(f"env.{name}", config)]:
-        yield key, None if _is_users(scorer) else getattr(scorer, "name", name), scorer
+        is_own = _is_users(scorer) or (scorer is config and agents.has_agent(config))
+        yield key, None if is_own else getattr(scorer, "name", name), scorer
 
 
 def reward_models(configs: dict[str, EnvConfig], names: set[str]) -> dict[str, ScorerConfig]:
@@ -125,11 +136,14 @@ def reward_models(configs: dict[str, EnvConfig], names: set[str]) -> dict[str, S
 
 
 def own_rewards(configs: dict[str, EnvConfig]) -> dict[str, list[str]]:
-    """Return the recipe's own environments that need no reference answer, each with its built-in parts' names."""
+    """Return the recipe's own environments that need no reference answer, each with its built-in parts' names.
+
+    Every environment with an agent is among them, and has `AGENT` as one more name.
+    """
     return {
-        name: [part.name for part in config.reward_functions or () if not _is_users(part)]
+        name: [part.name for part in config.reward_functions or () if not _is_users(part)] + [AGENT] * has_agent
         for name, config in configs.items()
-        if (_is_users(config) or config.reward_functions) and not _needs_answer(name, config)
+        if (has_agent := agents.has_agent(config)) or (_has_own_reward(config) and not _needs_answer(name, config))
     }
 
 
@@ -141,7 +155,7 @@ def problems(
     `unanswered` is `Splits.unanswered`: the recipe key, environment name and location of rows that have no reference
     answer.
     """
-    defined = {name for name, config in configs.items() if _is_users(config) or config.reward_functions}
+    defined = {name for name, config in configs.items() if _has_own_reward(config) or agents.has_agent(config)}
     known = sorted(BUILT_IN.keys() | defined)
     found = [
         f"{place}: the row has no answer, and the `{name}` environment needs one; set {key}.output_key to the column "
@@ -151,7 +165,10 @@ def problems(
     ]
     for name in sorted(names):
         key, config = f"env.{name}", configs.get(name, EnvConfig())
-        if name not in known:
+        found += agents.problems(key, config)
+        if name not in known and agents.plays_chats(config):
+            found.append(f"{key} has tools and no reward; set {key}.reward_function, .reward_functions or .judge")
+        elif name not in known:
             found.append(f"env_name={name} is not an environment; {_advice(key, name, known)}")
         elif config.reward_functions:
             found += _combination_problems(key, config)
@@ -162,7 +179,7 @@ def problems(
 
 def _combination_problems(key: str, config: EnvConfig) -> Iterator[str]:
     for field in _given(config):
-        if field not in (*_INHERITED, "reward_functions", "skip_none"):
+        if field not in (*_INHERITED, *agents.KEYS, "reward_functions", "skip_none"):
             yield f"{key}.{field} has no effect beside {key}.reward_functions; move it into the part that it is for"
     parts = dict(_parts(key, config))
     if (total := sum(part.weight for part in parts.values())) <= 1e-9:
@@ -195,13 +212,15 @@ def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]
     for field, target in (("reward_function", config.reward_function), ("class_path", config.class_path)):
         if target and (problem := cannot_load(target)):
             yield f"{key}.{field}={target}: {problem}"
-    built_in, given = None if _is_users(config) else name, _given(config)
+    chats = isinstance(config, EnvConfig) and agents.plays_chats(config)
+    has_agent = isinstance(config, EnvConfig) and agents.has_agent(config)
+    built_in, given = None if _is_users(config) or has_agent else name, _given(config)
     for field in given:
         if field in RewardModelKeys.model_fields and not config.model_name:
             yield f"{key}.{field} is for a reward model, and {key}.model_name is not set; set it, or remove the key"
-        elif field in _INHERITED and config.model_name and isinstance(config, EnvConfig):
+        elif field in _INHERITED and config.model_name and isinstance(config, EnvConfig) and not chats:
             yield f"{key}.{field} is for scorer processes, and a reward model has none; remove it"
-        elif field in _INHERITED and config.judge and isinstance(config, EnvConfig):
+        elif field in _INHERITED and config.judge and isinstance(config, EnvConfig) and not chats:
             yield f"{key}.{field} is for scorer processes, and a judge has none; use the keys of {key}.judge"
     if config.judge:
         yield from judge.problems(f"{key}.judge", config.judge)
@@ -217,7 +236,7 @@ def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]
 def _advice(key: str, name: str, known: list[str]) -> str:
     nearest = difflib.get_close_matches(name, known, n=1)
     advice = f"did you mean {nearest[0]}? Otherwise" if nearest else f"use one of {', '.join(known)}, or"
-    return f"{advice} set {key}.reward_function, .class_path or .model_name"
+    return f"{advice} set {key}.reward_function, .agent, .class_path or .model_name"
 
 
 def _given(config: ScorerConfig) -> list[str]:
@@ -230,7 +249,12 @@ def _is_users(config: ScorerConfig) -> bool:
     return any(getattr(config, field) for field in _OWN)
 
 
+def _has_own_reward(config: EnvConfig) -> bool:
+    return _is_users(config) or bool(config.reward_functions)
+
+
 def _needs_answer(name: str, config: ScorerConfig) -> bool:
     if isinstance(config, EnvConfig) and config.reward_functions:
         return any(_needs_answer(part.name, part) for part in config.reward_functions)
-    return not _is_users(config) and name in BUILT_IN.keys() - _NEED_NO_ANSWER
+    has_agent = isinstance(config, EnvConfig) and agents.has_agent(config)
+    return not (_is_users(config) or has_agent) and name in BUILT_IN.keys() - _NEED_NO_ANSWER

@@ -11,12 +11,14 @@ import math
 import pickle
 import re
 import reprlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nemo_rl import plugins
 from nemo_rl.cluster.ray_internals import undecorated
-from nemo_rl.config.schema.env import RewardPart, ScorerConfig
+from nemo_rl.config.schema.env import EnvConfig, RewardPart, ScorerConfig
+from nemo_rl.environments.agents.steps import ConcurrentPool
 from nemo_rl.environments.interface import Episode, Interactive, Scorer, StepResult
 from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, ScorerPool, ScoringFailure
 from nemo_rl.errors import UserError, shortened
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 MAX_FAILED_STEPS = 20
 """This many failed steps in a row end the run, so an environment that always hangs is caught within one rollout."""
+_SLOW_STEP_S = 10
 _ROLES = ("environment", "user", "tool")
 
 
@@ -41,8 +44,12 @@ class UserScorer(Scorer, Interactive):
         self._failed_batches, self._failed_steps = ConsecutiveFailures(), ConsecutiveFailures()
         setup = functools.partial(_Environment if self._is_class else _RewardFunction, key, config, skip_none)
         timeout = config.timeout_seconds or 600
-        self._pool = ScorerPool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
-        self._pool.start()
+        self._advise = self._is_class and isinstance(config, EnvConfig) and not config.max_concurrency
+        if self._is_class and isinstance(config, EnvConfig) and config.max_concurrency:
+            self._pool = ConcurrentPool(key, setup, config, timeout)
+        else:
+            self._pool = ScorerPool(key, setup, config.num_workers or 1, timeout, config.startup_timeout_seconds)
+            self._pool.start()
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         # A prompt's samples stay in one call, so that a reward can compare them.
@@ -71,7 +78,21 @@ class UserScorer(Scorer, Interactive):
         return self if self._is_class else None
 
     def step(self, episodes: list[Episode], states: list[bytes | None]) -> list[StepResult]:
-        (result,) = self._pool.map([_Step(episodes, states)])
+        started, size = time.monotonic(), 1 if isinstance(self._pool, ConcurrentPool) else len(episodes)
+        steps = [_Step(episodes[at : at + size], states[at : at + size]) for at in range(0, len(episodes), size)]
+        results = self._pool.map(steps)
+        if self._advise and time.monotonic() - started > _SLOW_STEP_S:
+            self._advise = False
+            logger.warning(
+                "An episode has waited over %d s for a step of %s, whose processes take one step at a time. If `step` "
+                "is async or safe to call from several threads, set %s.max_concurrency=512",
+                *(_SLOW_STEP_S, self._key, self._key),
+            )
+        return [
+            own for step, result in zip(steps, results, strict=True) for own in self._stepped(step.episodes, result)
+        ]
+
+    def _stepped(self, episodes: list[Episode], result: list[StepResult] | ScoringFailure) -> list[StepResult]:
         if self._failed_steps.add(isinstance(result, ScoringFailure)) >= MAX_FAILED_STEPS:
             raise self._give_up_error(f"{MAX_FAILED_STEPS} steps", result)
         if isinstance(result, ScoringFailure):
@@ -111,14 +132,14 @@ class _UserCode:
     def __init__(self, key: str, name: str, skip_none: bool) -> None:
         self.label, self._none = f"{key}={name}", math.nan if skip_none else None
         self.target = plugins.load(name, key)
-        self._runner = asyncio.Runner()  # one loop for all calls, since async clients are tied to their first loop
+        self.run_coroutine = asyncio.Runner().run  # one loop for all calls, since async clients are tied to their first
 
     def call(self, function: Callable[[], Any], fix: str) -> Any:
         """Call `function`, and await or exhaust its result. `fix` is the advice if it raises and `hint` has none."""
         try:
             result = function()
             if inspect.iscoroutine(result):
-                result = self._runner.run(result)
+                result = self.run_coroutine(result)
             return list(result) if isinstance(result, Iterator) else result
         except (Exception, SystemExit) as error:
             what = shortened(plugins.describe(error), 500)
@@ -239,8 +260,8 @@ class _Environment(_UserCode):
             if not terminated:
                 raise UserError(
                     f"{self.label} asked for another turn on {episode.source}, and this episode has only one; "
-                    "return `terminateds` that are all true, or train with grpo.max_rollout_turns above 1 and the "
-                    "class outside `reward_functions`"
+                    "return `terminateds` that are all true, or set grpo.max_rollout_turns (for `eval`, "
+                    "eval.max_rollout_turns) above 1 and keep the class outside `reward_functions`"
                 )
         return rewards
 

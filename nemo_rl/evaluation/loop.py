@@ -19,12 +19,12 @@ from nemo_rl.evaluation.model import StoredModel
 from nemo_rl.evaluation.preflight import eval_preflight, plan
 from nemo_rl.evaluation.results import ResultsFolder, Scores
 from nemo_rl.evaluation.statistics import CONFIDENCE
-from nemo_rl.generation.interface import Generator, Sampling
+from nemo_rl.generation.interface import Sampling
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
 from nemo_rl.rollouts.episodes import EVALUATION, EpisodeRunner, sample_seeds
 from nemo_rl.rollouts.reward_model import start_environments
-from nemo_rl.rollouts.rollout import Rollout
+from nemo_rl.rollouts.rollout import AGENT_COUNTS, Rollout
 from nemo_rl.run.terminal import Display, console
 
 logger = logging.getLogger(__name__)
@@ -43,11 +43,11 @@ def evaluate(loaded: Loaded[EvalRecipe]) -> dict[str, Any]:
 
     size = recipe.prompts_per_step(workers)
     with (
-        _single_turn(recipe, found.model, found.tokenizer, {prompt.env_name for prompt in prompts}) as (turn, engine),
+        _episode_runner(recipe, found.model, found.tokenizer, {prompt.env_name for prompt in prompts}) as runner,
         Display(0, math.ceil(len(prompts) / size)) as display,
     ):
-        for step, rollout in enumerate(_rollouts(recipe, turn, prompts, size), 1):
-            engine.sleep()  # or the prefixes of all steps would pile up in a CPU's memory
+        for step, rollout in enumerate(_rollouts(recipe, runner, prompts, size), 1):
+            runner.generator.sleep()  # or the prefixes of all steps would pile up in a CPU's memory
             records = scores.add(rollout)
             if folder:
                 folder.add(records)
@@ -64,24 +64,28 @@ def evaluate(loaded: Loaded[EvalRecipe]) -> dict[str, Any]:
 
 
 @contextmanager
-def _single_turn(
+def _episode_runner(
     recipe: EvalRecipe, model: StoredModel, tokenizer: PreTrainedTokenizerBase, env_names: set[str]
-) -> Iterator[tuple[EpisodeRunner, Generator]]:
+) -> Iterator[EpisodeRunner]:
+    turns = recipe.eval.max_rollout_turns
     with (
         start_cluster(recipe.cluster) as cluster,
         start_environments(recipe.env, env_names, cluster.generation) as environments,
-        closing(build_generator(model.policy, cluster.generation, tokenizer, recipe.cluster)) as generator,
+        closing(
+            build_generator(model.policy, cluster.generation, tokenizer, recipe.cluster, interruptible=turns > 1)
+        ) as generator,
+        closing(EpisodeRunner(model.policy, generator, environments, tokenizer, turns, recipe.data.add_bos)) as runner,
     ):
         generator.load_weights(model)
-        yield EpisodeRunner(model.policy, generator, environments, tokenizer), generator
+        yield runner
 
 
-def _rollouts(recipe: EvalRecipe, turn: EpisodeRunner, prompts: list[Prompt], size: int) -> Iterator[Rollout]:
+def _rollouts(recipe: EvalRecipe, runner: EpisodeRunner, prompts: list[Prompt], size: int) -> Iterator[Rollout]:
     """A prompt's seeds follow its position among all prompts, so neither `size` nor the workers change a sample."""
     sampling = Sampling(recipe.generation.temperature, recipe.generation.top_k, recipe.generation.top_p)
     for indices in itertools.batched(range(len(prompts)), size):
         seeds = [sample_seeds(recipe.eval.seed, (EVALUATION, index), recipe.samples_per_prompt) for index in indices]
-        yield turn.sample([prompts[index] for index in indices], seeds, sampling)()
+        yield runner.sample([prompts[index] for index in indices], seeds, sampling)()
 
 
 def _report(scores: Scores, results: dict[str, Any]) -> None:
@@ -96,6 +100,9 @@ def _report(scores: Scores, results: dict[str, Any]) -> None:
         f"{results['samples']:,} samples of {results['mean_length']:.1f} tokens on average; "
         f"{results['truncation_rate']:.1%} were cut at the limit on length"
     )
+    if "mean_turns" in results:
+        counts = "".join(f"; {results[n]:,} {n.replace('_', ' ')}" for n in AGENT_COUNTS if results.get(n))
+        console.print(f"An episode has {results['mean_turns']:.2f} turns on average{counts}")
     if scores.graded:
         console.print(
             f"The mean reward is {results['mean_reward']:.4f}; a sample counts as correct from "

@@ -12,7 +12,7 @@ from nemo_rl.config.schema.evaluation import EvalConfig
 from nemo_rl.errors import UserError
 from nemo_rl.evaluation.statistics import CONFIDENCE, Estimate, Tally, pass_at_k
 from nemo_rl.metrics import Metrics, merge, values
-from nemo_rl.rollouts.rollout import Rollout
+from nemo_rl.rollouts.rollout import AGENT_COUNTS, Rollout
 
 FORMAT_VERSION = 1
 RESULTS, SAMPLES = "results.json", "samples.jsonl"
@@ -67,6 +67,7 @@ class Scores:
             "mean_reward": means.get("reward"),
             "mean_length": means["mean_gen_tokens_per_sample"],
             "truncation_rate": means["truncation_rate"],
+            **{name: means[name] for name in ("mean_turns", *AGENT_COUNTS) if name in means},
         }
 
 

@@ -12,6 +12,9 @@ WINDOW = 5
 _COUNTS = {
     "train/skipped_updates": ("Skipped updates", "had a gradient that was not finite. Lower the learning rate."),
     "train/reward_failures": ("Failed scores", "had samples that could not be scored. The run's output says why."),
+    "train/agent_errors": ("Agent errors", "had an agent that failed. Its samples, under No reward, say why."),
+    "train/agent_timeouts": ("Agent time-outs", "had an agent that took longer than timeout_seconds."),
+    "train/agent_bad_requests": ("Bad requests", "had requests that the endpoint refused. The run's output says why."),
 }
 
 

@@ -1,5 +1,6 @@
 """Renders the report from `page.html`. Every value is escaped, and the page has no script and loads nothing."""
 
+import json
 import logging
 import math
 import os
@@ -23,9 +24,9 @@ from nemo_rl.reporting.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-MAX_RUNS, MAX_CHARACTERS, BINS = 10, 4000, 8
+MAX_RUNS, MAX_CHARACTERS, MAX_TURNS, BINS = 10, 4000, 200, 8
 _VALIDATION = re.compile(r"validation(-.+)?/(accuracy|loss|val_loss)")
-_HEALTH = ("accuracy", "approx_entropy", "mean_gen_tokens_per_sample", "grad_norm")
+_HEALTH = ("accuracy", "approx_entropy", "mean_gen_tokens_per_sample", "mean_turns", "grad_norm")
 _TIMING, _TOTAL = "timing/train/", "timing/train/total_step_time"
 
 
@@ -71,6 +72,7 @@ def _template(name: str) -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"text": _text, "show": lambda value: "" if value is ... else printable(show(value))}
+    environment.filters["turns"] = _turns
     environment.filters["seconds"] = lambda value: f"{value:.1f}" if value >= 1 else f"{value:.2g}"
     environment.globals["frame"] = chart  # pyright: ignore[reportArgumentType]
     return environment.get_template(name)
@@ -132,6 +134,30 @@ def _by_reward(samples: list[dict[str, Any]]) -> dict[str, Any]:
     bands += [("No reward", failed)] if (failed := [s for s in samples if math.isnan(s["rewards"])]) else []
     shown = [(label, len(own), own[:: math.ceil(len(own) / 3)]) for label, own in bands]
     return {"count": len(samples), "mean": fmean(rewards) if rewards else None, "bands": shown}
+
+
+def _turns(sample: dict[str, Any]) -> list[tuple[Any, list[tuple[str, Any]]]]:
+    """Return the role of each of a sample's messages, with the style and text of its reasoning, content and calls."""
+    turns, messages = [], sample.get("messages")
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict):
+            own, calls = message.get("role") == "assistant", message.get("tool_calls")
+            parts = [
+                ("reasoning", message.get("reasoning_content")),
+                ("reply" if own else "context", message.get("content")),
+            ]
+            parts += [("call", _call(call)) for call in calls] if isinstance(calls, list) else []
+            turns.append((message.get("role", ""), [(style, text) for style, text in parts if text]))
+    if (more := len(turns) - MAX_TURNS) > 0:
+        turns[MAX_TURNS // 2 : -MAX_TURNS // 2] = [("", [("context", f"[… {more:,} messages left out …]")])]
+    return turns
+
+
+def _call(call: Any) -> Any:
+    match call:
+        case {"function": {"name": name, "arguments": dict(arguments)}}:
+            return f"{name}({', '.join(f'{k}={json.dumps(v, ensure_ascii=False)}' for k, v in arguments.items())})"
+    return call
 
 
 def _text(value: Any) -> str:

@@ -5,18 +5,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from nemo_rl.batch import Batch, Image
+from nemo_rl.batch import Batch
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode, Reward
 from nemo_rl.generation.interface import Completion, Request
 from nemo_rl.metrics import Count, Mean, Metrics
+from nemo_rl.redaction import redact
 from nemo_rl.rollouts.tree import Call, batch_of_calls
 
 _REWARD_PART = "reward/"
 """The prefix of the per-sample fields, and of the metrics, that hold the parts of a combined reward."""
+AGENT_COUNTS = ("agent_errors", "agent_timeouts", "agent_bad_requests", "tool_errors")
+"""The per-sample fields of a run with agents or tools, whose sums are logged under the same names."""
 _MEAN_METRICS = {"age": "avg_trajectory_age", "turns": "mean_turns"}
 """The per-sample fields whose means are logged, each with the name of its metric."""
 
@@ -37,9 +39,10 @@ class Rollout:
     def answers(self, prompts: Sequence[Prompt]) -> bool:
         """Return whether this rollout was sampled from exactly these prompts, in this order."""
         groups, rows = self.batch.samples["group"].tolist(), self.batch.rows("token_ids")
+        chats = AGENT_COUNTS[0] in self.batch.samples  # Those write their own prompts, and ids do not show images.
         return max(groups) + 1 == len(prompts) and all(
-            row[: len(prompts[group].token_ids)].tolist() == list(prompts[group].token_ids)
-            and (not prompts[group].images or episode.source == prompts[group].source)  # ids do not tell images apart
+            (chats or row[: len(prompts[group].token_ids)].tolist() == list(prompts[group].token_ids))
+            and (not (chats or prompts[group].images) or episode.source == prompts[group].source)
             for group, row, episode in zip(groups, rows, self.episodes, strict=True)
         )
 
@@ -55,6 +58,7 @@ class Rollout:
             for name, column in self.batch.samples.items()
             if name in _MEAN_METRICS or name.startswith(_REWARD_PART)
         }
+        optional |= {n: Count(int(self.batch.samples[n].sum())) for n in AGENT_COUNTS if n in self.batch.samples}
         return optional | {
             "reward": Mean(float(rewards.nansum()), samples - failures),
             "reward_failures": Count(failures),
@@ -81,49 +85,14 @@ class Rollout:
             yield {
                 "content": [message.get("content") for message in episode.messages],
                 **{name: batch.samples[name][index].item() for name in names},
+                **({"messages": episode.messages} if "turns" in names else {}),
+                **({"error": redact(episode.error)} if episode.error else {}),
                 "finish_reason": episode.finish_reason,
                 "token_ids": ids.tolist(),
                 "token_loss_mask": mask.int().tolist(),
                 "generation_logprobs": logprobs.tolist(),
                 **{name: values[index].tolist() for name, values in tree.items() if branches},
             }
-
-
-@dataclass
-class SampledTokens:
-    """The tokens of one sample, exactly as the engine read and drew them.
-
-    It refers to the prompt's and the engine's own lists, so a single-turn sample costs no memory for each token.
-
-    Attributes:
-        group: the index of the sample's prompt.
-        context: the ids that the newest reply continues: the prompt, then any earlier replies and observations.
-        replies: every reply so far, by the position of its first token.
-    """
-
-    group: int
-    images: tuple[Image, ...]
-    context: Sequence[int]
-    replies: dict[int, Completion]
-
-    @property
-    def last_reply(self) -> Completion:
-        return self.replies[len(self.context)]
-
-    def token_ids(self) -> list[int]:
-        return [*self.context, *self.last_reply.token_ids]
-
-
-def batch_of_samples(samples: Sequence[SampledTokens]) -> Batch:
-    """Build a batch in which only the replies carry loss. Every other token's `generation_logprobs` is 0."""
-    ids = [np.array(sample.token_ids(), np.int32) for sample in samples]
-    masks, logprobs = ([np.zeros(len(row), dtype) for row in ids] for dtype in (bool, np.float32))
-    for sample, mask, row in zip(samples, masks, logprobs, strict=True):
-        for start, reply in sample.replies.items():
-            span = slice(start, start + len(reply.token_ids))
-            mask[span], row[span] = True, reply.logprobs
-    groups, images = [sample.group for sample in samples], [sample.images for sample in samples]
-    return Batch.from_lists(ids, masks, group=groups, images=images, generation_logprobs=logprobs)
 
 
 def batch_of_groups(requests: Sequence[Request], groups: Sequence[Sequence[Completion]]) -> Batch:

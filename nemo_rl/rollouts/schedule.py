@@ -125,6 +125,7 @@ class Rollouts:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self._runner.close()
 
     def _scheduled(self, step: Step) -> Rollout:
         """Start the rollouts of this step and of the upcoming ones, unless they have started, and wait for this one."""

@@ -11,6 +11,7 @@ from nemo_rl.checkpoints.changes import model_digest
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.data.loading import Splits
 from nemo_rl.environments import registry
+from nemo_rl.environments.agents.environment import plays_chats
 from nemo_rl.models.loading import model_folder
 from nemo_rl.training.interface import Trainer
 
@@ -18,7 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 def first_unanswered_row(recipe: RolloutRecipe, data: Splits) -> str | None:
-    """Return the place of the first row that lacks an answer which its environment needs, or None."""
+    """Return the place of the first row that lacks an answer which its environment needs, or None.
+
+    It is None too if an agent or tools play the episodes, since those cannot do without their environments.
+    """
+    if any(plays_chats(recipe.env[name]) for name in data.env_names & recipe.env.keys()):
+        return None
     return next((row[2] for row in data.unanswered if registry.problems(recipe.env, set(), [row])), None)
 
 

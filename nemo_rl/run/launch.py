@@ -150,7 +150,8 @@ class Run[R: Recipe](ExitStack):
         # Environments come first, so that a broken reward fails before the policy loads. The engine comes last, so that
         # the other models are already on the devices when it starts.
         environments, _, generator = self._start_environments(recipe), self.reference, self.generator
-        runner = EpisodeRunner(recipe.policy, generator, environments, self.tokenizer, recipe.loop.max_rollout_turns)
+        turns, add_bos = recipe.loop.max_rollout_turns, recipe.data.add_bos
+        runner = EpisodeRunner(recipe.policy, generator, environments, self.tokenizer, turns, add_bos)
         rollouts = self.enter_context(closing(Rollouts(recipe, runner, self.policy.weights(), self._loaded.secrets)))
         return self.checkpointer.keep("rollouts", rollouts)
 

@@ -132,7 +132,8 @@ def test_other_environments_end_after_the_reply_of_a_single_turn(play, shared):
     assert rollout.batch.samples["rewards"].tolist() == [1, 0, 5, 5, 1, 0]
     assert rollout.batch.samples["turns"].tolist() == [1, 1, 2, 2, 1, 1]
     single = EpisodeRunner(policy(), generator, shared, TOKENIZER).sample([plain], [(7, 8)], Sampling())()
-    assert [record | {"turns": 1} for record in single.records()] == rollout.records()[:2]
+    added = [{"turns": 1, "messages": episode.messages} for episode in single.episodes]
+    assert list(map(dict.__or__, single.records(), added)) == rollout.records()[:2]
 
 
 def test_one_turn_is_one_call_on_this_thread_and_is_scored_later(shared, monkeypatch):

@@ -11,6 +11,7 @@ from nemo_rl.cluster import devices, placement
 from nemo_rl.config.schema.policy import MEGATRON_NAMES, PolicyConfig
 from nemo_rl.config.schema.recipe import Recipe, RewardRecipe, RolloutRecipe
 from nemo_rl.config.tree import lookup
+from nemo_rl.environments.agents.environment import plays_chats
 from nemo_rl.models import shapes
 from nemo_rl.models.loading import load_config
 from nemo_rl.preflight.recipe import colocation
@@ -95,6 +96,8 @@ def _rollouts(recipe: RolloutRecipe, tree: Tree) -> None:
     own = {"reward_function": f"{task.__name__}.letters", "reward_input": "messages"}
     rewards = {other: own | {"reward_function": f"{task.__name__}.digits"} for other in recipe.other_environments}
     rewards[name] = {"class_path": f"{task.__name__}.Again"} if cfg.max_rollout_turns > 1 else own
+    if name in recipe.env and plays_chats(recipe.env[name]):
+        rewards[name] = {"agent": f"{task.__name__}.agent"}
     given = tree.get("env", {})
     tree["env"] = {key: given[key] if lookup(given.get(key), "model_name") else new for key, new in rewards.items()}
     tree["data"]["train"]["env_name"] = name

@@ -4,7 +4,7 @@ import base64
 import io
 import random
 import string
-from typing import Any
+from typing import Any, cast
 
 from PIL import Image
 
@@ -50,6 +50,20 @@ def letters(completions: list[MessageLog]) -> list[float]:
 def digits(completions: list[MessageLog]) -> list[float]:
     """Score each reply with the fraction of its characters that are digits. Safe RLHF uses this as the cost."""
     return [_share(log, string.digits) for log in completions]
+
+
+async def agent(row: dict[str, Any], base_url: str, api_key: str, model: str) -> float:
+    """Ask twice, the second time with a shortened history, and reward each reply with `letters`."""
+    import openai
+
+    reward, messages = 0.0, [{"role": "user", "content": row["prompt"]}]
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        for _ in range(2):
+            completion = await client.chat.completions.create(model=model, messages=cast(Any, messages))
+            reply = completion.choices[0].message.content or ""
+            reward += _share([{"content": reply}], string.ascii_letters)
+            messages = [{"role": "user", "content": f"{row['prompt']} Not {reply[:2]}."}]
+    return reward
 
 
 class Again:

@@ -2,9 +2,9 @@
 
 import re
 import string
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.engines import Precision
@@ -149,7 +149,8 @@ class ScorerConfig(RewardModelKeys):
     num_workers: PositiveInt | None = None
     """The most scorer processes. By default, 8 for `math` and `code`, 2 for `reasoning_gym` and 1 for a user's code."""
     timeout_seconds: float | None = Field(default=None, gt=0, le=_WEEK)
-    """By default, 10 for one reply, or in `code` for one test, and 600 for one call of a user's code."""
+    """By default, 10 for one reply, or in `code` for one test, and 600 for one call of a user's code. An
+    agent's episode is one call, less the time for which it waits for the model."""
     startup_timeout_seconds: float = Field(default=300, gt=0, le=_WEEK)
     """How long a scorer process may take to import and construct its scorer."""
     verifier_type: Literal["math", "english_multichoice", "multilingual_multichoice"] | None = "math"
@@ -172,7 +173,46 @@ class RewardPart(ScorerConfig):
     """Further arguments of the built-in reward or the `reward_function`."""
 
 
+class McpServerConfig(Section):
+    """One item of `mcp_servers`. A string stands for its `url` if it starts with `http`, and else for its `command`."""
+
+    command: str | None = None
+    """The program that speaks MCP on its standard input and output. Without `args`, it is a whole command line."""
+    args: list[str] = Field(default_factory=list)
+    """That program's arguments."""
+    env: dict[str, str] | None = None
+    """Environment variables for that program, which otherwise gets only a few, such as `PATH` and `HOME`."""
+    url: str | None = None
+    """The address of a server that speaks Streamable HTTP."""
+    headers: dict[str, str] | None = None
+    """Headers for that server, such as `Authorization`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        return {"url" if re.match("https?://", given) else "command": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if not (self.command or self.url) or ((self.command or self.args or self.env) and (self.url or self.headers)):
+            raise ValueError("needs either `command`, with any `args` and `env`, or `url`, with any `headers`")
+        return self
+
+
 class EnvConfig(ScorerConfig):
+    agent: str | None = None
+    """`fn(row, base_url, api_key, model) -> reward`, plain or async, by dotted path or `file.py:name`."""
+    agent_command: str | list[str] | None = None
+    """A program that plays one episode, and prints its reward last: a shell's command line, or a list of words."""
+    tools: list[str] = Field(default_factory=list)
+    """Python functions that the model may call, each by dotted path or `file.py:name`."""
+    mcp_servers: list[McpServerConfig] = Field(default_factory=list)
+    """MCP servers whose tools the model may call."""
+    max_agent_calls: PositiveInt = 100
+    """The most calls of the model in one episode with an agent or tools."""
+    max_concurrency: int | None = Field(default=None, gt=0, le=4096)
+    """The most episodes under way at once. By default 1024 for `agent` and tools, and 32 for `agent_command`. For a
+    `class_path` it is the most steps at once, each on a thread; by default a process takes one at a time."""
     reward_functions: list[RewardPart] | None = None
     """Several rewards, to combine by weight."""
     skip_none: bool = False

@@ -22,6 +22,8 @@ class EvalConfig(Section):
     """The k of pass@k. At most the samples for each prompt."""
     pass_threshold: float = 1.0
     """A sample is correct if its reward is at least this."""
+    max_rollout_turns: PositiveInt = 1
+    """The most replies in an episode with an environment class, as `grpo.max_rollout_turns` is in training."""
     seed: NonNegativeInt = 42
     """Seeds the sampler."""
     save_path: str | None = None

@@ -182,6 +182,16 @@ class ColumnMap:
         return turns
 
 
+class AgentColumns(ColumnMap):
+    """The column map of rows that an agent reads itself. The whole row stands for the prompt, to tell rows apart."""
+
+    def __str__(self) -> str:
+        return "rows for an agent" + (f", answer in `{self.answer}`" if self.answer else "")
+
+    def read(self, row: Row) -> ParsedRow:
+        return self._prompt(row, [{"role": "user", "content": repr(row)}], None)
+
+
 class _Missing(BadRow):
     """A required column is absent from the row, or null."""
 

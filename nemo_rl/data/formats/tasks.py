@@ -131,6 +131,9 @@ def _folded(row: Row) -> Row:
     return {fold(name): value for name, value in row.items()}
 
 
+AGENT = "agent"
+"""Stands among the names of an environment's rewards if an agent reads its rows, which then need no prompt."""
+
 READERS: dict[str, Callable[[Row], Any]] = {
     "code": code_tests,
     "countdown": countdown_puzzle,
