@@ -49,7 +49,7 @@ def sweep(family, folder, pair, columns=COLUMNS, **changes):
         trial = Trial(family, folder, changes)
     except Exception:
         return dict.fromkeys(columns, (UNTESTED, traceback.format_exc()))
-    cases = {"SFT": trial.sft, "GRPO": trial.grpo, "Export": trial.export}
+    cases = {"SFT": trial.sft, "GRPO": trial.grpo, "Export": trial.export, "QLoRA": trial.qlora}
     cases |= {name: partial(trial.layout, cfg, pair) for name, cfg in LAYOUTS.items()}
     results = {}
     for column in columns:
@@ -152,6 +152,29 @@ class Trial:
             error = (oracle.logprobs(exported.eval(), batch) - ours).abs().max()
             assert error < TOLERANCE, f"the export's log-probs are off by {error:.2g}"
             assert (oracle.logprobs(self.model, batch) - ours).abs().max() > 100 * TOLERANCE
+
+    def qlora(self):
+        """With layers in NF4 and embeddings in bf16, the trainer and the engine compute what the export does."""
+        self.check("sft")
+        adapters = {"lora_cfg": {"enabled": True, "base_precision": "nf4"}}
+        policy, batch = self.policy(dtensor_cfg=adapters), oracle.sample_batch(GROUPS)
+        file = self.base / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"dtype": "bfloat16"}))
+        trainer = build_trainer(policy, LocalGroup("cpu"), random_adapters=True)
+        trainer.train(batch, NLLLoss())
+        trainer.export(self.folder / "merged")
+        merged = models.plain(self.family, self.folder / "merged")
+        with torch.no_grad():
+            error = (oracle.logprobs(merged, batch) - trainer.infer(batch, TokenLogprobs())["logprobs"]).abs().max()
+        assert error < TOLERANCE, f"the trainer's log-probs are off by {error:.2g}"
+        self.check("grpo")
+        generator, requests = (
+            build_generator(policy, trainer.workers, tiny.tokenizer()),
+            [Request(harness.prompt(9), range(2), 3)],
+        )
+        generator.load_weights(trainer.weights())
+        error = harness.logprob_error(merged, requests, generator.generate(requests, Sampling()))
+        assert error < TOLERANCE, f"the engine's log-probs are off by {error:.2g}"
 
     def layout(self, cfg, pair):
         policy = self.policy(dtensor_cfg=cfg, sequence_packing={"train_mb_tokens": 24 if cfg == layouts.PP else 64})

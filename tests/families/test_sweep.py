@@ -39,6 +39,14 @@ def test_every_family_does_what_the_page_says(workers, tmp_path, family):
     assert_as_on_the_page(family, tmp_path, workers, sweep.COLUMNS)
 
 
+@pytest.mark.nightly
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_every_family_that_trains_does_so_on_a_base_in_nf4(workers, tmp_path, family):
+    if page.read()[family]["SFT"] == sweep.EQUAL:
+        outcome, cause = sweep.sweep(family, tmp_path, workers, ["QLoRA"])["QLoRA"]
+        assert outcome == page.read()[family]["GRPO"] or "matches no linear layer" in cause, cause
+
+
 _PLAIN_GEMMA4 = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
 _EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 

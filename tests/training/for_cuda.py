@@ -2,6 +2,7 @@
 
 The layer is traced on a CPU, and its graphs are then relabelled as CUDA's. Inductor writes their Triton kernels for a
 made-up device, and Triton compiles those. Nothing runs. It prints what it found as one line of JSON.
+A third argument is a `base_precision`, for LoRA.
 """
 
 import json
@@ -69,7 +70,7 @@ def saved_bytes(graph, tokens):
     return sum(storages.values()) / tokens
 
 
-def main(architecture, folder):
+def main(architecture, folder, base=None):
     found = {"shared": [], "guards": [], "saved": []}
 
     def build_kernel(self, name, source, device_str="cuda"):
@@ -102,9 +103,10 @@ def main(architecture, folder):
     pretend_device(architecture)
     AsyncCompile.triton = build_kernel
     with fast.OnCpu(backend=backend):
-        trainer = build_trainer(oracle.policy_config(folder, precision="bfloat16"), LocalGroup("cpu"))
+        cfg = {"lora_cfg": {"enabled": bool(base), "base_precision": base}}
+        trainer = build_trainer(oracle.policy_config(folder, precision="bfloat16", dtensor_cfg=cfg), LocalGroup("cpu"))
     print(json.dumps(found | {"layers": len(trainer.remote.local.forward.compiled)}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), *sys.argv[2:])

@@ -25,6 +25,7 @@ from nemo_rl.training.compiled import layers as compiled_layers
 from nemo_rl.training.heads import fused
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
+from tests.models import test_frozen
 from tests.training import fast, layouts, oracle, test_vision, trees
 from tests.training.test_parity import assert_parity
 
@@ -168,13 +169,19 @@ def test_the_frozen_reference_is_compiled_too(tiny_model):
 @nightly
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("family", "size", "architecture", "shared_kib"),
-    [("qwen3", 128, 80, 163), ("qwen2", 128, 90, 227), ("llama", 64, 100, 227), ("gemma2", 256, 90, 227)],
+    ("family", "size", "architecture", "shared_kib", "base"),
+    [
+        ("qwen3", 128, 80, 163, None),
+        ("qwen2", 128, 90, 227, None),
+        ("llama", 64, 100, 227, None),
+        ("gemma2", 256, 90, 227, None),
+        ("qwen3", 128, 90, 227, "nf4"),
+    ],
 )
-def test_inductor_builds_the_layer_for_each_gpu(tiny_model, family, size, architecture, shared_kib):
+def test_inductor_builds_the_layer_for_each_gpu(tiny_model, family, size, architecture, shared_kib, base):
     """It adds no condition on the length that an input could break, and keeps no more than the estimate allows for."""
     folder = tiny_model(family, head_dim=size, hidden_size=4 * size, intermediate_size=12 * size)
-    command = [sys.executable, "-m", "tests.training.for_cuda", str(architecture), folder]
+    command = [sys.executable, "-m", "tests.training.for_cuda", str(architecture), folder, *filter(None, [base])]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert result.returncode == 0, result.stderr[-3000:]
     found = json.loads(result.stdout.splitlines()[-1])
@@ -184,13 +191,27 @@ def test_inductor_builds_the_layer_for_each_gpu(tiny_model, family, size, archit
     harmless = re.compile(r"Eq\(s\d+, s\d+\)|s\d+ >= 128|.* <= 2147483647")
     assert [guard for guard in found["guards"] if not harmless.fullmatch(guard)] == []
 
-    policy = oracle.policy_config(folder)
+    policy = oracle.policy_config(folder, dtensor_cfg={"lora_cfg": {"enabled": bool(base), "base_precision": base}})
     arguments = policy, load_config(policy), 1, torch.bfloat16, 1
     trained, inferred = (
         memory_estimate.estimate(*arguments, reference=False, on_gpus=True, gradient=g) for g in (True, False)
     )
     per_layer = (trained["activations"] - inferred["activations"]) / 2
     assert max(found["saved"]) <= per_layer < 1.5 * min(found["saved"])
+
+
+@nightly
+@pytest.mark.parametrize("base", ["bfloat16", "nf4"])
+def test_a_compiled_layer_on_a_narrow_base_saves_no_converted_weight(tiny_model, caplog, base):
+    folder, saved = tiny_model("qwen2", head_dim=16), []
+    with fast.OnCpu() as on_cpu:
+        trainer = test_frozen.trainer_of(folder, base)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            trainer.backward(oracle.sample_batch(), oracle.NLLLoss())
+        test_frozen.assert_gradients(trainer, folder, base)
+        assert [text.count("nemo_rl.frozen_linear") for text in on_cpu.graphs()] == [7] * 3
+    assert "In a trial" not in caplog.text
+    assert saved and not [x for x in saved if x.dtype == torch.float32 and sorted(x.shape) == [32, 48]]
 
 
 def test_compiled_code_is_cached_in_our_folder_unless_the_user_has_chosen_one(monkeypatch, tmp_path):

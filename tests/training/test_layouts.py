@@ -1,6 +1,7 @@
 """Real workers on gloo against plain one-process transformers. `tools/layout_table.py` runs the whole matrix."""
 
 import json
+from collections import Counter
 from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from nemo_rl.parallel import tensor
 from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
+from tests.models import test_frozen
 from tests.training import layouts, oracle, plans, trees
 from tests.training.layouts import Case
 
@@ -246,6 +248,47 @@ def test_the_engine_is_refitted_from_a_layout_in_bounded_buckets(clusters, tiny_
     sampled = batch.tokens["generation_logprobs"]
     torch.testing.assert_close(trainer.infer(batch, TokenLogprobs())["logprobs"], sampled, atol=2e-5, rtol=0)
     assert (oracle.logprobs(tiny.plain(tiny_model(family)), batch) - sampled).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "base"),
+    [
+        ("qwen3", "DP 2", "nf4"),
+        ("gemma3", "DP 2", "bfloat16"),
+        ("llama", "DP 2, offloaded, recomputed", "nf4"),
+        ("gemma3", "TP 2+SP", "bfloat16"),
+        ("qwen2", "CP 2 ring", "nf4"),
+        ("qwen3", "PP 2", "nf4"),
+        ("qwen3_moe", "EP 2", "nf4"),
+    ],
+)
+def test_a_narrow_base_gives_one_workers_gradients(clusters, tiny_model, family, layout, base):
+    trainer = test_frozen.trainer_of(tiny_model(family), base, clusters(2).training, layouts.LAYOUTS[layout][1])
+    test_frozen.assert_gradients(trainer, tiny_model(family), base)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "tolerance"), [("qwen3_moe", "float32", 2e-5), ("qwen3", "bfloat16", 0.06)]
+)
+def test_a_sharded_base_is_sent_once_and_then_only_the_adapter(
+    clusters, tiny_model, monkeypatch, family, precision, tolerance
+):
+    trainer = test_frozen.trainer_of(folder := tiny_model(family), "nf4", clusters(2).training, precision=precision)
+    policy, call, sent = test_frozen.policy_of(folder, "nf4", precision=precision), trainer.remote.call, []
+
+    def noting(method, *args):
+        results = call(method, *args)
+        sent.extend(results[0].contents.entries.items() if method == "send" else ())
+        return results
+
+    monkeypatch.setattr(trainer.remote, "call", noting)
+    generator = build_generator(policy, clusters(2).generation, tiny.tokenizer())
+    test_frozen.assert_sampler_follows(trainer, generator, tolerance)
+    assert {("lora_" in name, count) for name, count in Counter(name for name, _ in sent).items()} == {
+        (True, 2),
+        (False, 1),
+    }
+    assert dict(sent)["model.layers.0.self_attn.q_proj.weight"][0] == torch.uint8
 
 
 @pytest.mark.parametrize("layout", ["TP 2+SP", "PP 2"])
