@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from nemo_rl.batch import Batch, Image
 from nemo_rl.config.schema.grpo import RolloutConfig
 from nemo_rl.config.schema.recipe import RolloutRecipe
 from nemo_rl.config.secrets import Secrets
@@ -39,11 +40,22 @@ class NoEnvironments(Environments):
 
 @dataclass(frozen=True)
 class _Pending:
-    """A rollout that has been started. `version` is the number of steps that its first weights were trained for."""
+    """A rollout that has been started. `version` is the number of steps that its first weights were trained for.
+
+    `prompts` is None if the rollout was read from a checkpoint, which stores no images.
+    """
 
     version: int
     sampled: futures.Future[object]
     scored: futures.Future[Rollout]
+    prompts: Sequence[Prompt] | None = None
+
+    def can_be_stored(self) -> bool:
+        """Wait, and return whether the rollout has succeeded and a resumed run can take its images from its prompts."""
+        if self.scored.exception():  # it must not cost us a checkpoint, and raises when its step comes
+            return False
+        batch = self.scored.result().batch
+        return self.prompts is None or batch.images == _images_of(self.prompts, batch)
 
 
 class Rollouts:
@@ -113,8 +125,7 @@ class Rollouts:
         """
         self._generator.save(folder)
         for number, pending in self._pending.items():
-            # A rollout that failed must not cost us this checkpoint. It raises when its step comes.
-            if (pending.scored.done() or not hurry) and pending.scored.exception() is None:
+            if (pending.scored.done() or not hurry) and pending.can_be_stored():
                 stored.write(folder, number, pending.version, self._settings(), pending.scored.result())
 
     def load(self, folder: Path) -> None:
@@ -139,8 +150,8 @@ class Rollouts:
                 self._pending[number] = self._start(prompts, number, version=step.number - 1)
         pending = self._pending.pop(step.number)
         rollout = pending.scored.result()
-        if any(prompt.images for prompt in step.examples):  # a checkpoint does not store images
-            rollout.batch.images = [step.examples[group].images for group in rollout.batch.samples["group"].tolist()]
+        if pending.prompts is None:
+            rollout.batch.images = _images_of(step.examples, rollout.batch)
         rollout.batch.samples["age"] = torch.full((len(rollout.batch),), step.number - 1 - pending.version)
         return rollout
 
@@ -232,9 +243,10 @@ class Rollouts:
         """Start a step's rollout on background threads. A synchronous run finishes it here."""
         work = prompts, self._group_size, self._sampling, (TRAINING, step)
         if not self._recipe.steps_ahead:
-            return _Pending(version, _finished(None), _finished(self._sample(*work)()))
+            return _Pending(version, _finished(None), _finished(self._sample(*work)()), prompts)
         sampled = self._threads.submit(self._sample, *work)
-        return _Pending(version, sampled, self._threads.submit(lambda: sampled.result()()))  # pyright: ignore[reportArgumentType]
+        scored = self._threads.submit(lambda: sampled.result()())
+        return _Pending(version, sampled, scored, prompts)  # pyright: ignore[reportArgumentType]
 
     def _sample_now(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, ...]) -> Rollout:
         """Sample and score on this thread, with the newest weights."""
@@ -251,6 +263,12 @@ class Rollouts:
         if not self._recipe.steps_ahead and self._generator.sleep():
             self._loaded = False
         return score
+
+
+def _images_of(prompts: Sequence[Prompt], batch: Batch) -> list[tuple[Image, ...]]:
+    """Return what `batch.images` is if each sample has just the images of its prompt."""
+    images = [prompts[group].images for group in batch.samples["group"].tolist()]
+    return images if any(images) else []
 
 
 def _finished[T](value: T) -> futures.Future[T]:

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from nemo_rl.cluster.local import LocalGroup
+from nemo_rl.config.schema.distillation import DistillationLossConfig
 from nemo_rl.config.schema.ppo import ValueLossConfig
 from nemo_rl.objectives.advantages import gae, token_rewards
+from nemo_rl.objectives.distillation import DistillationLoss, TeacherOutputs, TopK
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.objectives.value import ValueLoss, value_batch
 from nemo_rl.rollouts.tree import batch_of_calls
@@ -101,3 +103,17 @@ def test_returns_follow_the_order_in_which_the_calls_were_made():
     rewards = token_rewards(batch, torch.tensor([2.0, 9.0, 8.0]))
     assert rewards.tolist() == [0, 0, 2, 0, 0, 0, 8, 0, 0]
     assert gae(batch, rewards, torch.zeros(9), 0.5, 1.0).tolist() == [0, 1, 2, 0, 0, 2, 8, 0, 4]
+
+
+def test_distillation_on_a_tree_equals_that_on_its_separate_calls(tiny_model):
+    episodes, groups = trees.episodes_of(trees.EXAMPLE)
+    student, head = trainer_of(tiny_model()), TopK(4, tiny.VOCABULARY)
+    teacher, found = student.colocate(oracle.policy_config(tiny_model("qwen3")), frozen=True), []
+    for batch in (batch_of_calls(episodes, groups), trees.separate([own for calls in episodes for own in calls])):
+        batch.samples["teacher_index"] = torch.arange(len(batch))
+        batch.tokens["teacher_positions"] = torch.cat([torch.arange(length) for length in batch.lengths])[:, None]
+        student.backward(
+            batch, DistillationLoss(DistillationLossConfig(), TeacherOutputs(head, teacher.infer_sharded(batch, head)))
+        )
+        found.append(oracle.gathered(student, "gradients"))
+    assert oracle.worst_error(*found)[0] < 1e-5
