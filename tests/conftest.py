@@ -22,7 +22,7 @@ SLOW = {
     "engines": "builtin decode_step",
     "kernels": "triton",
     "rollouts": "agents",
-    "training": "compiled contract distillation fused_head host_waits layouts objectives vision",
+    "training": "compiled contract distillation fused_head host_waits layouts lora_options objectives vision",
 }
 
 

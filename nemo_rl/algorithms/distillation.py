@@ -41,8 +41,9 @@ def train(
         metrics, samples = rollouts.validation_results(rollout := rollouts.sample_validation(prompts, step))
         return policy.evaluate(*run_teacher(rollout.batch, check_drift=False)) | metrics, samples
 
-    # The engine's log-probs are of the distribution that is trained only with one update and no top-k or top-p.
-    on_policy = recipe.updates_per_step == 1 and sampling.top_k is None and sampling.top_p == 1
+    # The engine's log-probs are of the distribution that is trained only with one update, and no filter or dropout.
+    unfiltered = sampling.top_k is None and sampling.top_p == 1
+    on_policy = recipe.updates_per_step == 1 and unfiltered and not recipe.policy.dropout
     for step in steps.with_validation(validate, cfg.max_val_samples):
         batch = rollouts.collect(step).batch
         with step.timed("teacher_logprob_inference"):

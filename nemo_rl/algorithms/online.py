@@ -24,13 +24,13 @@ def reference_logprobs(step: Step, batch: Batch, reference: Trainer, recipe: Rew
 def add_prev_logprobs(step: Step, batch: Batch, policy: Trainer, recipe: RewardRecipe) -> None:
     """Add the policy's log-probs from before this step's updates to the batch: the denominator of PPO's ratio.
 
-    With one optimizer step for each rollout they equal those of the training pass, so this forward pass is skipped
-    unless the KL penalty in the reward or `seq_logprob_error_threshold` needs them. That threshold is applied here: it
-    masks the samples on which the trainer and the engine disagree.
+    With one optimizer step for each rollout and no dropout they equal those of the training pass, so this forward pass
+    is skipped unless the KL penalty in the reward or `seq_logprob_error_threshold` needs them. That threshold is
+    applied here: it masks the samples on which the trainer and the engine disagree.
     """
     threshold = recipe.loop.seq_logprob_error_threshold
     with step.timed("policy_and_reference_logprobs"):
-        if recipe.updates_per_step > 1 or recipe.loss_fn.use_kl_in_reward or threshold:
+        if recipe.needs_prev_logprobs:
             outputs = policy.infer(batch, policy_head(recipe))
             batch.tokens["prev_logprobs"] = outputs["logprobs"]
             batch.tokens["prev_unfiltered_logprobs"] = outputs["unfiltered_logprobs"]

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ _LORA = "policy.dtensor_cfg.lora_cfg"
 _OPTIMIZERS = ("policy.optimizer.name", "policy.megatron_cfg.optimizer.optimizer")
 _FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", *_OPTIMIZERS, _LORA)
 _FREE_FORM = {"kwargs", "hf_config_overrides", "chat_template_kwargs", "response_template", "cfg"}
+_FREE_FORM |= {"rank_pattern", "alpha_pattern"}
 # These say where and for how long a run goes, so a change of them does not ask for another model.
 _INCIDENTAL = re.compile(
     r"^(logger|checkpointing|cluster)\.|^\w+\.(max_num_(steps|epochs)|model_name)$|_(parallel|replicate)_size$"
@@ -52,21 +53,25 @@ def settings(loaded: Loaded[Any]) -> dict[str, Any]:
         values["policy"]["tokenizer"]["name"] = None
     # The adapters stand in one place whichever back end trains them, so that either can export or resume them.
     adapters = recipe.policy.parallelism.lora_cfg
-    own = adapters.model_dump() | {"base_precision": recipe.policy.dtensor_cfg.lora_cfg.base_precision}
-    values["policy"]["dtensor_cfg"]["lora_cfg"] = own if adapters.enabled else {"enabled": False}
+    values["policy"]["dtensor_cfg"]["lora_cfg"] = adapters.model_dump() if adapters.enabled else {"enabled": False}
     del values["policy"]["megatron_cfg"]["peft"]
     return loaded.secrets.hidden(values)
 
 
 def keep_earlier_values(recipe: Recipe, saved: TrainingInfo) -> None:
     """Give each key of `EARLIER_VALUES` that a resumed run's recipe leaves at its default the checkpoint's value."""
-    for key in EARLIER_VALUES:
+    for key in filter(partial(_is_read, recipe), EARLIER_VALUES):
         *path, name = key.split(".")
         section: Any = reduce(lambda node, child: getattr(node, child, None), path, recipe)
         default = section and type(section).model_fields[name].default
         if section and getattr(section, name) == default != (value := lookup(saved.recipe, key, default)):
             logger.info("%s=%s, as in the checkpoint", key, value)
             setattr(section, name, value)
+
+
+def _is_read(recipe: Recipe, key: str) -> bool:
+    """Whether the recipe's back end has a use for the key. Only Automodel chooses how to store a base."""
+    return recipe.policy.on_automodel or not key.endswith(".base_precision")
 
 
 def report_changes(folder: Path, saved: TrainingInfo, loaded: Loaded[Any], digest: str, finished: bool) -> None:
@@ -84,12 +89,13 @@ def report_changes(folder: Path, saved: TrainingInfo, loaded: Loaded[Any], diges
                 f"(those in {saved.recipe['policy']['model_name']} at the time); name that model, {advice}"
             ]
         )
-    changes = list(differences(loaded.secrets.hidden(saved.recipe), settings(loaded)))
+    found = differences(loaded.secrets.hidden(saved.recipe), settings(loaded))
+    changes = [change for change in found if _is_read(recipe, change[0])]
     if refused := [
         f"{key.replace(_LORA, recipe.policy.key('lora_cfg'))}={new}, but {folder} was trained with {old}; "
         f"change it back, {advice}"
         for key, old, new in changes
-        if key.startswith(_FIXED)
+        if key.startswith(_FIXED) and not key.startswith(f"{_LORA}.dropout")
     ]:
         raise ConfigError(refused)
     if finished and (

@@ -22,7 +22,7 @@ from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.config.schema.recipe import RECIPES
 from nemo_rl.data.chat.tokenizer import processor_of, read_tokenizer
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.models import files, lora, quantization
+from nemo_rl.models import files, lora, peft, quantization
 from nemo_rl.models.loading import model_folder, skeleton
 from nemo_rl.models.tensor_files import save_tensors
 from nemo_rl.models.writing import copy_processor_files, write_model
@@ -170,28 +170,8 @@ def _write_adapter(folder: Path, saved: SavedModel) -> None:
     trained = saved.trained()
     if refused := sorted(filter(None, {lora.why_unfit(saved.model, layer) for layer in lora.adapted(trained)})):
         logger.warning("This checkpoint adapts layers that are unfit for LoRA: %s.", "; ".join(refused))
-    if type(saved.model.config) is not type(saved.config):
-        # transformers opens such a base with its vision tower or without, and the two name their layers differently.
-        trained |= {_name_beside_a_tower(saved.model, name): value.clone() for name, value in trained.items()}
-    tensors = {f"base_model.model.{name}{'.weight' * lora.is_adapter(name)}": value for name, value in trained.items()}
-    if saved.config.model_type == "laguna":  # PEFT renames these keys as it would stored ones, which spoils any other
-        tensors = {name.replace(".shared_experts.", ".shared_expert."): value for name, value in tensors.items()}
+    towered = type(saved.model.config) is not type(saved.config)
+    tensors, config = peft.as_stored(saved.model, trained, saved.lora, may_have_tower=towered)
     save_tensors(tensors, folder / "adapter_model.safetensors")
-    config: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if saved.scalar_head else "CAUSAL_LM",
-        "base_model_name_or_path": saved.base,
-        "r": saved.lora.dim,
-        "lora_alpha": saved.lora.alpha,
-        "target_modules": lora.adapted(trained),
-        "modules_to_save": sorted({name.rpartition(".")[0] for name in trained if not lora.is_adapter(name)}) or None,
-        "inference_mode": True,
-    }
+    config |= {"task_type": "SEQ_CLS" if saved.scalar_head else "CAUSAL_LM", "base_model_name_or_path": saved.base}
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))
-
-
-def _name_beside_a_tower(model: Any, name: str) -> str:
-    """Return the name that a tensor of a language model has in the class that also builds the vision tower."""
-    if model.config.model_type == "llama4_text":
-        return f"language_model.{name}"
-    return name.replace("model.", "model.language_model.", 1)

@@ -105,7 +105,7 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
             f"Generate {cfg.num_prompts_per_step} prompts × {cfg.num_generations_per_prompt} = {samples} samples of "
             f"at most {policy.max_total_sequence_length} tokens{new}, on {where}"
         )
-        if updates > 1:
+        if updates > 1 or getattr(recipe, "needs_prev_logprobs", False):
             yield "Compute the policy's log-probs"
         work = f"{updates} optimizer step(s) of {samples // updates} samples"
     else:

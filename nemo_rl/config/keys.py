@@ -162,11 +162,7 @@ _TRAINING: _Table = {
     "policy.dtensor_cfg.automodel_kwargs": {"force_hf backend use_liger_kernel": HINT, "*": NOT_BUILT},
     "policy.dtensor_cfg.automodel_kwargs.freeze_config": {"freeze_audio_tower": HINT},  # no sound ever reaches it
     "policy.dtensor_cfg.env_vars": {"PYTORCH_CUDA_ALLOC_CONF": HINT, "*": NOT_BUILT},
-    "policy.dtensor_cfg.lora_cfg": {
-        "use_triton": HINT,
-        "dropout": Only(0),
-        "dropout_position": Only("post"),
-    },
+    "policy.dtensor_cfg.lora_cfg": {"use_triton": HINT},
     "policy.megatron_cfg": {
         "apply_rope_fusion attention_backend bias_activation_fusion gradient_accumulation_fusion": HINT,
         "checkpoint clear_memory_caches_before_refit converter_type empty_unused_memory_level": HINT,
@@ -212,6 +208,7 @@ _TRAINING: _Table = {
         "a2a_experimental": HINT,
         "dropout": Only(0),
         "dropout_position": Only("post"),
+        "target_parameters modules_to_save rank_pattern alpha_pattern": NOT_BUILT,
         "lora_B_init_method": Only("zero"),
         "lora_dtype": Only("None"),
     },
@@ -325,6 +322,10 @@ TRL_NAMES = {
         "use_peft": "policy.dtensor_cfg.lora_cfg.enabled",
         "lora_r": "policy.dtensor_cfg.lora_cfg.dim",
         "lora_alpha": "policy.dtensor_cfg.lora_cfg.alpha",
+        "lora_dropout": "policy.dtensor_cfg.lora_cfg.dropout",
+        "lora_target_modules": "policy.dtensor_cfg.lora_cfg.target_modules",
+        "lora_target_parameters": "policy.dtensor_cfg.lora_cfg.target_parameters",
+        "lora_modules_to_save": "policy.dtensor_cfg.lora_cfg.modules_to_save",
         "output_dir": "checkpointing.checkpoint_dir eval.save_path",
         "save_steps": "checkpointing.save_period",
         "save_total_limit": "checkpointing.keep_top_k",

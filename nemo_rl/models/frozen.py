@@ -7,7 +7,7 @@ compute precision whenever they are used. The few others, such as norms, are sto
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from types import MethodType
@@ -15,13 +15,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.kernels import nf4
 from nemo_rl.models import quantization
+from nemo_rl.models.derived_weights import derive_weight
 from nemo_rl.models.loading import folder_of
 
 
@@ -81,7 +81,8 @@ class BaseStorage:
                 elif len(shape) == 3:
                     stacks[module][name] = shape
         for module, shapes in stacks.items():
-            module.forward = partial(_run_experts, module, module.forward, shapes, self.compute)
+            for name, shape in shapes.items():
+                derive_weight(module, name, partial(_decoded, name, shape, self.compute))
         return packed
 
     def _packs(self, path: str, module: nn.Module) -> bool:
@@ -133,26 +134,8 @@ def _embed(dtype: torch.dtype, module: Any, ids: Tensor) -> Tensor:
     return rows if scale is None else rows * (scale.to(dtype) if isinstance(scale, Tensor) else scale)
 
 
-def _run_experts(
-    module: nn.Module,
-    forward: Callable[..., Any],
-    shapes: Mapping[str, torch.Size],
-    dtype: torch.dtype,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Run a layer's experts on converted weights. The backward pass runs them again, so those weights are not kept."""
-    stored: dict[str, Any] = dict(module._parameters)  # under EP, this rank's shards, which are here only for now
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        before = dict(module._parameters)
-        try:
-            module._parameters.update(stored | {name: decode(stored[name], shapes[name], dtype) for name in shapes})
-            return forward(*args, **kwargs)
-        finally:
-            module._parameters.update(before)
-
-    return checkpoint(run, *args, use_reentrant=False, **kwargs) if torch.is_grad_enabled() else run(*args, **kwargs)
+def _decoded(name: str, shape: torch.Size, dtype: torch.dtype, parameters: Mapping[str, Tensor]) -> Tensor:
+    return decode(parameters[name], shape, dtype)
 
 
 def decode(stored: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:

@@ -100,7 +100,7 @@ def preflight(recipe: Recipe) -> Preflight:
                 found.data.train, size, shuffle=shuffle, seed=loop.seed, max_epochs=epochs, split_by_prompt=by_prompt
             )
     steps = total_steps(recipe, found.sampler.total_batches) if found.sampler else 1
-    found.problems += optimizer.problems(policy, steps)
+    found.problems += optimizer.problems(policy, steps, saved=recipe.checkpointing.enabled)
     if isinstance(recipe, PPORecipe):
         with found.attempt():
             found.problems += value_problems(found, recipe, device)

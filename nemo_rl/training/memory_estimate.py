@@ -1,8 +1,11 @@
 """Estimates a training worker's peak memory from the model's shapes and the parallel layout."""
 
 import re
+from collections import Counter
+from collections.abc import Mapping
 
 import torch
+from torch import nn
 from transformers import PreTrainedConfig
 
 from nemo_rl import plugins
@@ -43,7 +46,7 @@ def estimate(
     layers = decoder_layers(model)
     in_layers = {id(parameter) for parameter in layers.parameters()}
     stage_layers = -(-len(layers) // layout.pp)
-    shards = layout.dp * layout.cp // cfg.dp_replicate_size
+    shards, ep = layout.dp * layout.cp // cfg.dp_replicate_size, cfg.expert_parallel_size
 
     stored = trained = layer = root = 0.0  # element counts of this rank's shards, and of what FSDP gathers
     copied = copied_trained = 0.0  # the same if data-parallel workers do not shard the weights
@@ -79,10 +82,12 @@ def estimate(
 
     vocabulary = 0 if scalar_head else quirks.setting(config, "vocab_size") / layout.tp
     chunk = min(tokens / layout.cp, policy.logprob_chunk_size or chunk_tokens(vocabulary, on_gpus))
-    head_gradient = 0 if cfg.lora_cfg.enabled else 4 * vocabulary * quirks.setting(config, "hidden_size")
+    trains_head = not scalar_head and model.get_output_embeddings().weight.requires_grad
+    head_gradient = 4 * vocabulary * quirks.setting(config, "hidden_size") * trains_head
     automodel = policy.on_automodel
     compiled = on_gpus and cfg.enable_compile and cfg.use_flex_attention and automodel
     per_layer, between = _activations(policy, config, layout, size, compiled)
+    per_layer += _dropout_bytes(layers, policy, size) / layout.tp
     kept = stage_layers * (between if cfg.activation_checkpointing else per_layer) * layout.pp  # 1F1B's first stage
     wrapped = workers > 1 or size != 4
     resident = stage_layers if shards == 1 and not cfg.cpu_offload else 2
@@ -91,10 +96,10 @@ def estimate(
         "frozen weights": frozen,
         "master weights": 4 * stored,
         "gradients": 4 * trained,
-        "optimizer state": state_bytes(policy) * trained,
+        "optimizer state": state_bytes(policy, on_gpus) * trained,
         "reference model": size * stored * (reference and not cfg.lora_cfg.enabled),
         "gathered weights": wrapped * (size * (root + resident * layer) + 4 * (root + layer) * trained / stored),
-        "converted weights": converted,
+        "converted weights": converted + size * _adapted_experts(model, packed) * (1 + gradient) / ep,
         "activations": (kept * gradient + per_layer * (1 + on_gpus)) * tokens / layout.cp,
         "head": 2 * 4 * chunk * vocabulary + head_gradient,  # a block of the fused head is no larger
     }
@@ -119,6 +124,22 @@ def engine_bytes(policy: PolicyConfig, config: PreTrainedConfig, dtype: torch.dt
         BaseStorage.of(policy, config, dtype).apply(model)
     own = (weight for weight in model.parameters() if weight.requires_grad or not (adapted and shared))
     return sum(weight.numel() * min(weight.itemsize, dtype.itemsize) for weight in own)
+
+
+def _adapted_experts(model: nn.Module, packed: Mapping[str, torch.Size]) -> int:
+    """Count the values of the experts that a layer adds its adapters to. That sum, and its gradient, are made whole."""
+    by_module: Counter[str] = Counter()
+    for name in lora.adapted_parameters(parameters := dict(model.named_parameters())):
+        by_module[name.rpartition(".")[0]] += packed.get(name, parameters[name].shape).numel()
+    return max(by_module.values(), default=0)
+
+
+def _dropout_bytes(layers: nn.ModuleList, policy: PolicyConfig, size: int) -> float:
+    """Return the bytes per token that LoRA's dropout saves in a layer: its masks, and any changed inputs."""
+    adapted = [layer for layer in layers.modules() if hasattr(layer, "lora_A") and policy.dropout]
+    pre = policy.parallelism.lora_cfg.dropout_position == "pre"
+    widths = (layer.get_parameter("lora_A" if pre else "lora_B").shape[pre] for layer in adapted)
+    return sum(widths) * (1 + size * pre) / len(layers)
 
 
 def _activations(

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, SequentialLR
 from nemo_rl import plugins
 from nemo_rl.config.schema.policy import Milestones, OptimizerConfig, PolicyConfig, SchedulerConfig
 from nemo_rl.errors import UserError
+from nemo_rl.training.proxy_optimizer import ProxyOptimizer
 
 DEFAULT_LR = 5e-6
 _TRIED_STEPS = 10_000
@@ -28,7 +30,11 @@ def build_optimizer(
     groups: dict[object, list[nn.Parameter]] = {}  # one fused call cannot take DTensors of different meshes
     for parameter in parameters:
         groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    return _construct(key, Optimizer, optimizer_class, [{"params": p} for p in groups.values()], kwargs)
+    build = partial(_construct, key, Optimizer, optimizer_class, kwargs=kwargs)
+    by_shard = any(base.__module__.startswith("bitsandbytes.") for base in getattr(optimizer_class, "__mro__", ()))
+    if by_shard or config.cpu_offload:
+        return ProxyOptimizer(list(groups.values()), build, by_shard=by_shard, offload=config.cpu_offload)
+    return build([{"params": group} for group in groups.values()])
 
 
 def build_scheduler(policy: PolicyConfig, optimizer: Optimizer) -> LRScheduler | None:
@@ -81,16 +87,36 @@ def _dummy_optimizer(policy: PolicyConfig) -> tuple[Optimizer, nn.Parameter]:
     return optimizer, parameter
 
 
-def state_bytes(policy: PolicyConfig) -> float:
-    """Return the bytes of optimizer state for each trained element."""
+def state_bytes(policy: PolicyConfig, on_gpus: bool = False) -> float:
+    """Return the bytes of optimizer state that a worker's device must hold for each trained element."""
     optimizer, parameter = _dummy_optimizer(policy)
-    return sum(v.nbytes for v in optimizer.state[parameter].values() if torch.is_tensor(v)) / parameter.numel()
+    offload = policy.optimizer.cpu_offload
+    if on_gpus and (offload or (isinstance(optimizer, ProxyOptimizer) and optimizer.is_paged)):
+        return 0.0
+    state = [v for name, v in optimizer.state[parameter].items() if torch.is_tensor(v) and "qmap" not in name]
+    return sum(value.nbytes for value in state) / parameter.numel() + 8 * offload  # a weight's and a gradient's copy
 
 
-def problems(policy: PolicyConfig, steps: int | None = 1) -> list[str]:
-    """Try the optimizer and `steps` steps of the scheduler on a dummy parameter, and return any error's message."""
+def _require_savable(policy: PolicyConfig, optimizer: Optimizer, parameter: nn.Parameter) -> None:
+    """Raise if a checkpoint could not hold the state, as with torchao's tensor classes or AdEMAMix's stack."""
+    state = optimizer.state[parameter]
+    subclassed = any(torch.is_tensor(value) and hasattr(value, "__tensor_flatten__") for value in state.values())
+    if subclassed or (isinstance(optimizer, ProxyOptimizer) and state.get("state1", parameter).dim() > parameter.dim()):
+        raise UserError(
+            f"{policy.key('optimizer')}.name={policy.optimizer.name} has state that a checkpoint cannot hold; "
+            "for 8-bit state use bitsandbytes.optim.AdamW8bit, or set checkpointing.enabled=false"
+        )
+
+
+def problems(policy: PolicyConfig, steps: int | None = 1, *, saved: bool = False) -> list[str]:
+    """Try the optimizer and `steps` steps of the scheduler on a dummy parameter, and return any error's message.
+
+    `saved` says that the run has checkpoints.
+    """
     try:
-        optimizer, _ = _dummy_optimizer(policy)
+        optimizer, parameter = _dummy_optimizer(policy)
+        if saved:
+            _require_savable(policy, optimizer, parameter)
         if scheduler := build_scheduler(policy, optimizer):
             with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler step with no optimizer step
                 for _ in range(min(steps or _TRIED_STEPS, _TRIED_STEPS)):

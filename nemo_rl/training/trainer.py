@@ -97,8 +97,8 @@ class _Weights:
 class MeshTrainer:
     """Implements `Trainer` on a group of workers with any back end and parallel layout.
 
-    Given another trainer's `remote`, it uses that trainer's workers with the LoRA adapter switched off, which is how
-    LoRA's reference model is made. A reference or colocated model has its own `role` in messages, and shares the
+    Given another trainer's `remote`, it uses that trainer's model as it was at the start, which is how LoRA's
+    reference model is made. A reference or colocated model has its own `role` in messages, and shares the
     `chosen` micro-batch sizes with the trainer that made it, whose checkpoints store them.
     """
 

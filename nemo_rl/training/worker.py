@@ -4,11 +4,12 @@ import gc
 import math
 import warnings
 import weakref
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,10 @@ from nemo_rl.training.optimizer import step_scheduler
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import Inference, ModelSpec, OutOfMemory, TensorKind
 from nemo_rl.training.state.offload import Offload
-from nemo_rl.training.state.saving import Snapshot, begin_writing
+from nemo_rl.training.state.reference import InitialValues
+from nemo_rl.training.state.saving import Snapshot, begin_writing, read_scalars
 
+_STEPS_TAKEN = "lora_dropout.steps_taken"
 _IN_THIS_PROCESS: "weakref.WeakSet[TrainingWorker]" = weakref.WeakSet()  # the models that share this rank's device
 
 
@@ -58,6 +61,7 @@ class TrainingWorker(ABC):
         self.mesh, self.device = forward.mesh, forward.device
         self.lora = spec.policy.parallelism.lora_cfg
         self._weights_away, self._state_away = Offload(self.device), Offload(self.device)
+        self._steps_taken = 0  # by the optimizer. It keys dropout.
         _IN_THIS_PROCESS.add(self)
 
     # What a back end supplies.
@@ -89,6 +93,10 @@ class TrainingWorker(ABC):
     def optimizer_state(self) -> Iterable[Tensor]:
         """Return the optimizer's tensors, which can be offloaded between optimizer steps."""
         return [value for own in self.optimizer.state.values() for value in own.values() if isinstance(value, Tensor)]
+
+    def trained_parameters(self) -> dict[str, Tensor]:
+        """Under LoRA, return by name the trained tensors that the forward pass reads, as full tensors or DTensors."""
+        return {name: tensor for name, tensor in self.own.items() if tensor.requires_grad}
 
     def abandon_pass(self) -> bool:
         """Discard the state of a pass that ran out of memory, and return whether another pass can run.
@@ -135,7 +143,10 @@ class TrainingWorker(ABC):
     # Passes.
 
     def infer(self, micro_batches: list[MicroBatch], head: Head, adapter: bool) -> list[Inference]:
-        """Compute the head's outputs for each micro-batch without a gradient. `adapter=False` switches LoRA off."""
+        """Compute the head's outputs for each micro-batch without a gradient.
+
+        With `adapter=False`, a model with LoRA runs as it was at the start of training.
+        """
         results = [Inference({}, []) for _ in micro_batches]
 
         def keep(index: int, work: DeviceMicroBatch, outputs: dict[str, Tensor]) -> None:
@@ -143,10 +154,19 @@ class TrainingWorker(ABC):
                 results[index].outputs.update({name: _to_host(values) for name, values in outputs.items()})
             results[index].routes.extend(replace(r, experts=_to_host(r.experts)) for r in self.forward.routes(work))
 
-        with nullcontext() if adapter else lora.switched_off(self.module):
+        with nullcontext() if adapter else self._as_at_the_start():
             self.run(micro_batches, head, keep, backward=False)
         self._wait_for_copies()
         return results
+
+    def _as_at_the_start(self) -> AbstractContextManager[None]:
+        self._weights_away.come_back()
+        return self._initial_values.in_place() if self._initial_values else lora.switched_off(self.module)
+
+    @cached_property
+    def _initial_values(self) -> InitialValues | None:
+        """The starting values of what is trained, unless switching the adapters off already gives that model."""
+        return InitialValues(self.spec, self.trained_parameters()) if self.lora.modules_to_save else None
 
     def infer_sharded(
         self, micro_batches: list[MicroBatch], head: DistributionHead
@@ -231,6 +251,7 @@ class TrainingWorker(ABC):
         """
         self._weights_away.come_back()
         begun: list[MicroBatch] = []
+        dropout = backward and self.spec.policy.dropout > 0
 
         @cache
         def prepare(index: int) -> DeviceMicroBatch:
@@ -240,6 +261,8 @@ class TrainingWorker(ABC):
         def forward(index: int, received: Tensor | None) -> Any:
             work = prepare(index)
             prepare.cache_clear()
+            if dropout:
+                self._seed_dropout(index)
             outputs = self.forward(work, head, received)
             objective = finish(index, work, outputs)
             return objective if self.mesh.last_stage else outputs["hidden"]
@@ -248,7 +271,7 @@ class TrainingWorker(ABC):
             return self.forward.boundary(prepare(index))
 
         try:
-            with torch.set_grad_enabled(backward):
+            with torch.set_grad_enabled(backward), self._dropping() if dropout else nullcontext():
                 return run_schedule(self.mesh, len(micro_batches), boundary, forward, backward)
         except torch.OutOfMemoryError as error:
             report = one_line(str(error), 400)
@@ -260,6 +283,18 @@ class TrainingWorker(ABC):
         micro = max(begun[-self.mesh.stages :], key=lambda micro: micro.tokens)  # a pipeline has several under way
         raise OutOfMemory(micro.tokens, len(micro.batch.units()), backward, recovered, report)
 
+    @contextmanager
+    def _dropping(self) -> Iterator[None]:
+        """Turn on LoRA's dropout, and afterwards leave the process's random state as it was."""
+        kind, rate = self.device.type, self.spec.policy.dropout
+        with torch.random.fork_rng([self.device] * (kind != "cpu"), device_type=kind), lora.dropping(self.module, rate):
+            yield
+
+    def _seed_dropout(self, index: int) -> None:
+        """Key a micro-batch's masks. TP ranks draw the same, since their replicated layers must stay alike."""
+        rank = dist.get_global_rank(self.mesh.tp, 0) if self.mesh.tp else self.mesh.rank
+        torch.manual_seed(zlib.crc32(f"{self.spec.seed} {self._steps_taken} {rank} {index}".encode()))
+
     # Updates.
 
     def clear_gradients(self) -> None:
@@ -268,6 +303,7 @@ class TrainingWorker(ABC):
     def step(self) -> tuple[float, float]:
         """Clip the gradient and, if it is finite, update the weights. Returns its unclipped norm and the LR."""
         norm = self.clip_gradients()
+        self._steps_taken += 1
         if math.isfinite(norm):
             self.come_back()
             self.optimizer.step()
@@ -295,7 +331,10 @@ class TrainingWorker(ABC):
     def begin_save(self, folder: Path) -> None:
         """Take a snapshot and start writing it in the background. `saved` reports the outcome."""
         self.come_back()
-        self._saving = begin_writing(self.snapshot(), folder, self.mesh)
+        snapshot = self.snapshot()
+        if self.spec.policy.dropout:
+            snapshot.scalars[_STEPS_TAKEN] = self._steps_taken
+        self._saving = begin_writing(snapshot, folder, self.mesh)
 
     def saved(self) -> dict[str, Fingerprint] | OSError | None:
         """Return the files that this rank wrote, the error that stopped it, or None while it is still writing."""
@@ -307,6 +346,7 @@ class TrainingWorker(ABC):
         """Restore a checkpoint, and step the scheduler `steps` times, so that a changed LR schedule takes effect."""
         self.come_back()
         self.restore(folder)
+        self._steps_taken = int(read_scalars(folder).get(_STEPS_TAKEN, 0))
         with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler step with no optimizer step
             for _ in range(steps):
                 self.step_scheduler()

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.checkpoints.format import TrainingInfo
+from nemo_rl.checkpoints.changes import report_changes
+from nemo_rl.checkpoints.format import TrainingInfo, open_checkpoint
 from nemo_rl.cli.main import main
 from nemo_rl.config.loading import SCHEMAS, load_recipe
 from nemo_rl.preflight.recipe import preflight
@@ -109,6 +110,14 @@ def test_a_released_lora_checkpoint_resumes_to_that_releases_own_adapter(resume_
     assert resume_lora() == 0
     theirs = tensors_in(Path(__file__).parent / "released_lora/weights_at_4")
     torch.testing.assert_close(tensors_in("checkpoints/step_4/policy/weights"), theirs, atol=1e-5, rtol=0)
+
+
+def test_another_back_end_is_not_given_automodels_earlier_precision(resume_lora):
+    overrides = ["++policy.megatron_cfg={enabled: true, peft: {enabled: true, dim: 2}}"]
+    loaded = load_recipe("recipe.yaml", overrides, SCHEMAS["grpo"])
+    assert not preflight(loaded.recipe).problems
+    saved = open_checkpoint(folder := Path("checkpoints/step_2"))
+    report_changes(folder, saved, loaded, saved.model_digest, finished=False)
 
 
 @pytest.mark.slow

@@ -94,11 +94,16 @@ def test_no_rule_is_shadowed_by_the_schema():
 
 
 @pytest.mark.parametrize(
-    ("section", "unbuilt"), [("checkpointing", "save_optimizer=false"), ("policy.dtensor_cfg.lora_cfg", "dropout=0.1")]
+    ("section", "unbuilt"),
+    [
+        ("checkpointing", "save_optimizer=false"),
+        ("policy.megatron_cfg.peft", "dropout=0.1"),
+        ("policy.megatron_cfg.peft", 'modules_to_save=["lm_head"]'),
+    ],
 )
 def test_an_unbuilt_key_of_a_built_section_is_refused_only_when_that_is_on(load, problems, section, unbuilt):
-    load(f"{section}.{unbuilt}")
-    [problem] = problems(f"{section}.{unbuilt}", f"{section}.enabled=true")
+    load(f"{section}.{unbuilt}", megatron := "policy.megatron_cfg.enabled=true")
+    [problem] = problems(f"{section}.{unbuilt}", megatron, f"{section}.enabled=true")
     assert problem.startswith(f"{section}.{unbuilt} asks for something that is not built")
 
 

@@ -45,11 +45,13 @@ class MegatronSchedulerConfig(Section):
 
 class PeftConfig(Section):
     enabled: bool = False
-    """Train low-rank adapters, and freeze the rest. The reference policy is then the adapter switched off."""
+    """Train low-rank adapters, and freeze the rest. The reference policy then needs no second model."""
     dim: PositiveInt = 8
     """The adapters' rank."""
     alpha: PositiveFloat = 32
     """An adapter's output is scaled by `alpha / dim`."""
+    use_rslora: bool = False
+    """Scale it by `alpha / sqrt(dim)` instead, as rank-stabilised LoRA does."""
     target_modules: list[str] = Field(default_factory=list)
     """Layers to adapt, by Megatron's names (`linear_qkv`) or Hugging Face's (`q_proj`). By default, all."""
     exclude_modules: list[str] = Field(default_factory=list)

@@ -1,5 +1,6 @@
 """`policy`: the model, its optimizer and its layout."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, model_validator
@@ -46,9 +47,11 @@ class TokenizerConfig(Section):
 
 class OptimizerConfig(Section):
     name: str = "torch.optim.AdamW"
-    """An optimizer class, by dotted path or `file.py:name`."""
+    """An optimizer class, by dotted path or `file.py:name`. `bitsandbytes.optim.AdamW8bit` has 8-bit state."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Its arguments. `lr` is 5e-6 unless given."""
+    cpu_offload: bool = False
+    """Keep the optimizer's state in host memory, and take its steps there. The weights stay on the device."""
 
 
 class SchedulerConfig(Section):
@@ -81,21 +84,56 @@ class PackingConfig(TokenBudgetConfig):
 
 class LoRAConfig(Section):
     enabled: bool = False
-    """Train low-rank adapters, and freeze the rest. The reference policy is then the adapter switched off."""
+    """Train low-rank adapters, and freeze the rest. The reference policy then needs no second model."""
     dim: PositiveInt = 8
     """The adapters' rank."""
     alpha: PositiveFloat = 32
     """An adapter's output is scaled by `alpha / dim`."""
+    use_rslora: bool = False
+    """Scale it by `alpha / sqrt(dim)` instead, as rank-stabilised LoRA does."""
+    rank_pattern: dict[str, PositiveInt] = Field(default_factory=dict)
+    """Another `dim` for some layers, by a regular expression for the end of their names, as in PEFT."""
+    alpha_pattern: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Another `alpha` for some layers, in the same way."""
+    dropout: float = Field(0, ge=0, lt=1)
+    """The adapters' dropout rate, in the training pass alone."""
+    dropout_position: Literal["pre", "post"] = "post"
+    """`pre` drops an adapter's inputs, as PEFT does, and `post` its outputs."""
     target_modules: list[str] = Field(default_factory=list)
     """Linear layers to adapt, by name or pattern, such as `q_proj` or `*mlp*`."""
     exclude_modules: list[str] = Field(default_factory=list)
     """Linear layers to leave alone."""
     match_all_linear: bool = True
     """With no `target_modules`, adapt every linear layer but the head."""
+    target_parameters: list[str] = Field(default_factory=list)
+    """Weights outside linear layers to adapt, such as `experts.gate_up_proj`. Each expert gets its own adapter."""
+    modules_to_save: list[str] = Field(default_factory=list)
+    """Modules to train in full, such as `embed_tokens` and `lm_head`. Tied weights stay tied."""
     lora_A_init: Literal["xavier", "uniform"] = "xavier"
     """How A starts. B starts at zero."""
     base_precision: Literal["float32", "bfloat16", "nf4"] | None = None
     """How the frozen weights are stored. `nf4` is QLoRA's 4-bit format. By default, as the model computes."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.dropout and self.target_parameters:
+            raise ValueError("an adapter in target_parameters is added to its weight, and so has no dropout; use 0")
+        for pattern in [*self.rank_pattern, *self.alpha_pattern]:
+            try:
+                re.compile(f"({pattern})")
+            except re.error as error:
+                raise ValueError(f"`{pattern}` is not a regular expression ({error}); write `.*` for any") from None
+        return self
+
+    def rank(self, target: str) -> int:
+        """Return the rank of the adapter on the layer or parameter of this name."""
+        return _by_pattern(self.rank_pattern, target, self.dim)
+
+    def scale(self, target: str) -> float:
+        """Return the factor of that adapter's output."""
+        return _by_pattern(self.alpha_pattern, target, self.alpha) / self.rank(target) ** (
+            0.5 if self.use_rslora else 1
+        )
 
     @classmethod
     def of_peft(cls, peft: PeftConfig) -> Self:
@@ -111,10 +149,15 @@ class LoRAConfig(Section):
             enabled=peft.enabled,
             dim=peft.dim,
             alpha=peft.alpha,
+            use_rslora=peft.use_rslora,
             target_modules=translated(peft.target_modules),
             exclude_modules=translated(peft.exclude_modules),
             lora_A_init="xavier" if peft.lora_A_init_method == "xavier" else "uniform",
         )
+
+
+def _by_pattern[T](values: dict[str, T], name: str, default: T) -> T:
+    return next((value for pattern, value in values.items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), default)
 
 
 class RouterReplayConfig(Section):
@@ -244,6 +287,12 @@ class PolicyConfig(Section):
     def on_automodel(self) -> bool:
         """Whether the default back end trains this model."""
         return not (self.trainer or self.megatron_cfg.enabled)
+
+    @property
+    def dropout(self) -> float:
+        """The rate of LoRA's dropout, which is the only one that is ever on."""
+        adapters = self.parallelism.lora_cfg
+        return adapters.dropout if adapters.enabled else 0.0
 
     @property
     def token_budget(self) -> TokenBudgetConfig | None:

@@ -139,6 +139,13 @@ class RewardRecipe(RolloutRecipe):
     def uses_reference(self) -> bool:
         return self.loss_fn.reference_policy_kl_penalty > 0
 
+    @property
+    def needs_prev_logprobs(self) -> bool:
+        """Whether the policy's log-probs from before a step's updates take a pass of their own."""
+        noisy = self.policy.dropout > 0 and not self.loss_fn.force_on_policy_ratio
+        others = self.loss_fn.use_kl_in_reward or self.loop.seq_logprob_error_threshold
+        return bool(self.updates_per_step > 1 or noisy or others)
+
 
 class GRPORecipe(RewardRecipe):
     algorithm = "grpo"

@@ -114,10 +114,8 @@ class InitialWeights:
         spec = self._spec
         generator = torch.Generator().manual_seed(zlib.crc32(f"{spec.seed} {name}".encode()))
         if lora.is_adapter(name):
-            if name.endswith("lora_B") and not spec.random_adapters:
-                return torch.zeros(shape)
-            value = lora.random_value(shape, spec.policy.parallelism.lora_cfg, generator)
-            return value * (0.1 if "lora_B" in name else 1)
+            config = spec.policy.parallelism.lora_cfg
+            return lora.initial_value(self._model, name, shape, config, generator, nonzero=spec.random_adapters)
         if spec.scalar_head and name.startswith("score."):
             return torch.randn(shape, generator=generator) / (shape[-1] + 1)
         raise UserError(f"{spec.policy.key('model_name')}={spec.policy.model_name}: its files lack {name}")

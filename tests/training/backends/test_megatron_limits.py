@@ -36,6 +36,7 @@ def policy_of(folder, cfg, **changes):
         ("llama", 2, {}, {"dtensor_cfg": {"tensor_parallel_size": 2}}, f"set {KEY}.tensor_model_parallel_size instead"),
         ("llama", 1, {}, {"dtensor_cfg": {"lora_cfg": {"enabled": True}}}, f"set {KEY}.peft instead"),
         ("llama", 1, {}, {"optimizer": {"name": "torch.optim.Adafactor"}}, "is not one of Megatron's"),
+        ("llama", 1, {}, {"optimizer": {"cpu_offload": True}}, "optimizer.cpu_offload=true is not built for Megatron"),
         ("llama", 1, {}, {"optimizer": {"kwargs": {"amsgrad": True}}}, "kwargs.amsgrad cannot be passed"),
         ("llama", 1, {"optimizer": {"optimizer": "sgd"}}, {}, "use_distributed_optimizer=false"),
         ("llama", 1, {"scheduler": {"lr_decay_style": "cosine"}}, {}, "needs lr_decay_iters"),

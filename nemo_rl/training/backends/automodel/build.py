@@ -226,7 +226,9 @@ def _shard(
             parallelize_module(module, mesh.experts["ep"], ExpertParallel())
             experts.dispatch_tokens(module, mesh.experts["ep"].get_group())
             exclude_from_tp_replica_sync(module)
-            by_rows = {"mesh": mesh.experts["ep_shard"], "shard_placement_fn": lambda _: Shard(1)}
+            # FSDP needs an even division here, which an adapter's few rows may not allow.
+            wide = {id(weight) for name, weight in module.named_parameters() if name.endswith("lora_A")}
+            by_rows = {"mesh": mesh.experts["ep_shard"], "shard_placement_fn": partial(_expert_placement, wide)}
             fully_shard(module, mp_policy=precision, offload_policy=offload, **by_rows)
     offloaded = isinstance(offload, CPUOffloadPolicy)
     # A weight belongs to one FSDP unit, so layers that share some, as Zamba's do, stay in the root's.
@@ -242,6 +244,10 @@ def _shard(
         # With nobody to share with, freeing a layer would only mean casting it again for each token decoded.
         reshard_after_forward=False if mesh.averaged == 1 and not offloaded else None,
     )
+
+
+def _expert_placement(by_columns: set[int], weight: Tensor) -> Shard:
+    return Shard(2 if id(weight) in by_columns else 1)
 
 
 def _materialise(model: Any, storage: torch.device, device: torch.device) -> None:

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from nemo_rl.parallel.dtensor import local
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.training.backends.automodel.part import ModelPart
-from nemo_rl.training.state import shards
+from nemo_rl.training.proxy_optimizer import ProxyOptimizer
+from nemo_rl.training.state import eight_bit, shards
 from nemo_rl.training.state.saving import Snapshot, read_scalars
 
 _GROUP = "param_group"
@@ -23,6 +24,11 @@ def _split_state(tensors: dict[str, Tensor], optimizer: Optimizer) -> tuple[dict
     state = {f"{name}.{key}": value for name, t in tensors.items() for key, value in optimizer.state.get(t, {}).items()}
     large = {name: value for name, value in state.items() if torch.is_tensor(value) and value.ndim}
     return large, {name: v.item() if torch.is_tensor(v) else v for name, v in state.items() if name not in large}
+
+
+def _by_shard(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's state is made of plain tensors for this rank's shards, as bitsandbytes' is."""
+    return isinstance(optimizer, ProxyOptimizer) and optimizer.by_shard
 
 
 def _group_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -54,8 +60,10 @@ def snapshot(part: ModelPart, optimizer: Optimizer, mesh: Mesh, adapters_only: b
     large, scalars = _split_state(part.own, optimizer)
     weights, state = (
         {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if _writes(t, mesh)}
-        for tensors in (_weights(part.own, adapters_only), large)
+        for tensors in (_weights(part.own, adapters_only), {} if _by_shard(optimizer) else large)
     )
+    for name, tensor in part.own.items() if _by_shard(optimizer) else ():
+        state |= eight_bit.as_saved(name, tensor, optimizer.state.get(tensor, {})) if _writes(tensor, mesh) else {}
     return Snapshot(weights, state, scalars | _group_state(optimizer))
 
 
@@ -76,7 +84,10 @@ def load(part: ModelPart, optimizer: Optimizer, folder: Path, adapters_only: boo
 
     for named in (part.own, mirror):  # a mirror reads what was saved for the embedding
         shards.read({name: t.detach() for name, t in _weights(named, adapters_only).items()}, folder / "weights")
-        shards.read(_split_state(named, optimizer)[0], folder / "optimizer")
+        if _by_shard(optimizer):
+            eight_bit.restore(named, optimizer.state, folder / "optimizer")
+        else:
+            shards.read(_split_state(named, optimizer)[0], folder / "optimizer")
         for name, tensor in named.items():
             state = optimizer.state.get(tensor, {})
             for key in [key for key in state if f"{name}.{key}" in scalars]:

@@ -22,7 +22,7 @@ from nemo_rl.training.backends.automodel.probe import probe
 from nemo_rl.training.backends.automodel.trials import choose_fast_paths
 from nemo_rl.training.optimizer import build_optimizer, build_scheduler
 from nemo_rl.training.packing import MicroBatch
-from nemo_rl.training.spec import ModelSpec, TensorKind
+from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
 from nemo_rl.training.state.saving import Snapshot
 from nemo_rl.training.worker import TrainingWorker
 
@@ -62,6 +62,14 @@ class AutomodelWorker(TrainingWorker):
     def run(self, *args: Any, **kwargs: Any) -> None:
         super().run(*args, **kwargs)
         self._reshard()
+
+    def infer(self, micro_batches: list[MicroBatch], head: Head, adapter: bool) -> list[Inference]:
+        if not adapter:
+            self._reshard()  # the built-in engine may have gathered the trained weights, which the reference replaces
+        return super().infer(micro_batches, head, adapter)
+
+    def trained_parameters(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._part.tensors.items() if tensor.requires_grad}
 
     def abandon_pass(self) -> bool:
         root: Any = self.module

@@ -14,12 +14,12 @@ from nemo_rl.training.backends.megatron.pieces import Piece
 class LoRAAdapter(nn.Module):
     """A LoRA adapter for one `Piece` of a fused layer, such as its q part. It is small, so TP does not shard it."""
 
-    def __init__(self, base: Piece, shape: torch.Size, config: LoRAConfig, mesh: MegatronMesh) -> None:
+    def __init__(self, base: Piece, shape: torch.Size, rank: int, scale: float, mesh: MegatronMesh) -> None:
         super().__init__()
         self._base, self._mesh = base, mesh
-        self.lora_scale = config.alpha / config.dim
-        self.lora_A = nn.Parameter(base.parameter.new_empty(config.dim, shape[1]))
-        self.lora_B = nn.Parameter(base.parameter.new_empty(shape[0], config.dim))
+        self.lora_scale = scale
+        self.lora_A = nn.Parameter(base.parameter.new_empty(rank, shape[1]))
+        self.lora_B = nn.Parameter(base.parameter.new_empty(shape[0], rank))
         # A rank uses a part of the side on which the layer is sharded, and under SP sees a part of the tokens.
         for parameter, sharded in ((self.lora_A, base.dim == 1), (self.lora_B, base.dim == 0)):
             vars(parameter)["sum_gradients_across_tp_domain"] = sharded or mesh.sequence_parallel
@@ -55,7 +55,8 @@ def add_adapters(
     owners = {parameter: module for module in model.modules() for parameter in module.parameters(recurse=False)}
     for name, target in targets.items():
         for base in pieces.get(f"{name}.weight", ()):
-            adapter, layer = LoRAAdapter(base, target.weight.shape, config, mesh), owners[base.parameter]
+            adapter = LoRAAdapter(base, target.weight.shape, config.rank(name), config.scale(name), mesh)
+            layer = owners[base.parameter]
             layer.add_module(f"{name.rpartition('.')[2]}_adapter", adapter)
             layer.register_forward_hook(adapter.hook, prepend=True)  # before a norm that follows the layer
             pieces |= {f"{name}.{side}": [Piece.entire(p, mesh)] for side, p in adapter.named_parameters()}

@@ -62,6 +62,9 @@ class MegatronWorker(TrainingWorker):
         self._initial = InitialWeights(spec)
         self._set_weights(self._initial.read(part.shapes))
 
+    def trained_parameters(self) -> dict[str, Tensor]:
+        return {name: self._part.pieces[name][0].parameter for name in super().trained_parameters()}
+
     def blocks(self) -> dict[str, nn.Module]:
         model = self._part.model
         names = _TWIN_BLOCKS_WITH_POST_NORMS if has_post_norms(self._part.twin) else _TWIN_BLOCKS
