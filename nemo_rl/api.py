@@ -60,13 +60,16 @@ def check(config: Config, *overrides: str) -> None:
 
 
 @notices()
-def export(checkpoint: str | Path, folder: str | Path, *, merge: bool = False) -> Path:
-    """Turn a `step_N` folder into a Hugging Face folder. `merge` merges a LoRA adapter into its base model."""
+def export(checkpoint: str | Path, folder: str | Path, *, merge: bool = False, precision: str | None = None) -> Path:
+    """Turn a `step_N` folder into a Hugging Face folder. `merge` merges a LoRA adapter into its base model.
+
+    `precision` is `float32`, `bfloat16` or `float16`. By default, all that training built is written in float32.
+    """
     logger.info("Exporting %s", checkpoint)
     from nemo_rl.checkpoints.export import export_checkpoint
 
     folder = Path(folder).expanduser()
-    export_checkpoint(Path(checkpoint).expanduser(), folder, merge=merge)
+    export_checkpoint(Path(checkpoint).expanduser(), folder, merge=merge, precision=precision)
     console.print(f"Saved the model to {printable(str(folder))}", style="bold green")
     return folder
 

@@ -60,7 +60,7 @@ def test_the_python_api_is_as_the_docs_list_it():
         "train": "(config, *overrides, algorithm=None)",
         "evaluate": "(config, *overrides)",
         "check": "(config, *overrides)",
-        "export": "(checkpoint, folder, *, merge=False)",
+        "export": "(checkpoint, folder, *, merge=False, precision=None)",
         "report": "(*runs, output='report.html')",
         "recipes": "()",
         "RunFolder": "(path)",

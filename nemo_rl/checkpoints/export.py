@@ -6,32 +6,36 @@ Weights are streamed in buckets, which are dicts of tensors of limited total siz
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+import torch
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl import durable
 from nemo_rl.checkpoints.changes import model_digest
 from nemo_rl.checkpoints.format import MANIFEST, open_checkpoint
 from nemo_rl.checkpoints.generation_config import add_end_tokens
+from nemo_rl.config.schema.checkpointing import ExportPrecision
 from nemo_rl.config.schema.policy import LoRAConfig
-from nemo_rl.config.schema.recipe import RECIPES
+from nemo_rl.config.schema.recipe import RECIPES, Recipe
 from nemo_rl.data.chat.tokenizer import processor_of, read_tokenizer
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import files, lora, peft, quantization
 from nemo_rl.models.loading import model_folder, skeleton
+from nemo_rl.models.remote_code import read_config
 from nemo_rl.models.tensor_files import save_tensors
-from nemo_rl.models.writing import copy_processor_files, write_model
+from nemo_rl.models.writing import copy_processor_files, in_dtype, write_model
 from nemo_rl.training.interface import Trainer
 from nemo_rl.training.state import shards
 
 logger = logging.getLogger(__name__)
 
-BUCKET_BYTES = 1 << 30
+BUCKET_BYTES = 1 << 28
 
 
 def write_companions(
@@ -64,17 +68,43 @@ def _atomic_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def export_trainer(
-    trainer: Trainer,
-    tokenizer: PreTrainedTokenizerBase,
-    base: Path,
-    folder: Path,
-    template_kwargs: dict[str, Any] | None,
-) -> None:
-    """Write a trainer's current model, with its tokenizer, as a Hugging Face folder."""
-    with _atomic_folder(folder) as partial:
-        trainer.export(partial)
-        write_companions(partial, tokenizer, base, template_kwargs)
+def _folder_tensors(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield every tensor of `model`, one at a time, read from a Hugging Face folder unless it is in `replaced`."""
+    missing, aliases = files.stored_tensors(model), files.first_names(model)
+
+    def absent(name: str) -> UserError:
+        return UserError(
+            f"{folder} has no {name} of the shape {list(missing[name].shape)}, which its config.json calls "
+            "for; download or save the model again"
+        )
+
+    yield from ((name, value) for name, value in replaced.items() if missing.pop(name, None) is not None)
+    wanted = {alias for alias, name in aliases.items() if name in missing}  # a file holds a tied tensor under either
+    for alias, value in files.read_weights(files.open_weights(folder), model, wanted):
+        if (name := aliases[alias]) in missing:
+            if value.shape != missing[name].shape:
+                raise absent(name)
+            del missing[name]
+            yield name, value
+    for name, value in missing.items():  # a file may leave buffers out
+        if value.is_meta:
+            raise absent(name)
+        yield name, value
+
+
+def _in_buckets(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Group tensors, closing each bucket with the one that takes its size in fp32 to `BUCKET_BYTES`."""
+    remaining = iter(tensors)
+
+    def fill() -> dict[str, Tensor]:
+        bucket, size = {}, 0
+        for name, value in remaining:
+            bucket[name], size = value, size + 4 * value.numel()
+            if size >= BUCKET_BYTES:
+                break
+        return bucket
+
+    return iter(fill, {})
 
 
 def folder_buckets(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -82,29 +112,114 @@ def folder_buckets(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Ite
 
     `model` is on the meta device, and gives only the names and the shapes.
     """
-    stored, tensors, aliases = files.open_weights(folder), files.stored_tensors(model), files.first_names(model)
-    for names in shards.bucketed({name: tensor.nbytes for name, tensor in tensors.items()}, BUCKET_BYTES):
-        bucket = {name: tensors[name] for name in names if not tensors[name].is_meta}  # a file may leave buffers out
-        wanted = [alias for alias, name in aliases.items() if name in names]  # and holds a tied tensor under either
-        bucket |= {aliases[alias]: value for alias, value in files.read_weights(stored, model, wanted)}
-        bucket |= {name: replaced[name] for name in names if name in replaced}
-        for name in names:
-            if name not in bucket or bucket[name].shape != tensors[name].shape:
-                raise UserError(
-                    f"{folder} has no {name} of the shape {list(tensors[name].shape)}, which its config.json calls "
-                    "for; download or save the model again"
-                )
-        yield bucket
+    return _in_buckets(_folder_tensors(folder, model, replaced))
 
 
-class SavedModel:
+class TrainedModel(ABC):
+    """What an export needs to know of a model, whether a checkpoint or a trainer has it.
+
+    Attributes:
+        model: the architecture of `config`, on the meta device.
+        base: the name of the model that training started from, whose weights then had the hash `digest`.
+        overrides: the recipe's `hf_config_overrides`.
+    """
+
+    config: PreTrainedConfig
+    model: Any
+    lora: LoRAConfig
+    scalar_head: bool
+    base: str
+    digest: str
+    overrides: dict[str, Any]
+
+    @abstractmethod
+    def trained(self) -> dict[str, Tensor]:
+        """Read all the trained tensors at once. This is meant for LoRA, where they are small."""
+
+    def base_folder(self) -> Path:
+        """Return the folder of the model that training started from, after checking that it is still that model."""
+        if model_digest(base := self._find_base()) != self.digest:
+            raise UserError(f"{self.base} no longer has the weights that training started from; restore them")
+        return base
+
+    def _find_base(self) -> Path:
+        return model_folder(self.base)
+
+    def merged(self) -> Iterator[dict[str, Tensor]]:
+        """Yield the base's own weights in buckets, with the adapter added in fp32, however the trainer stored them."""
+        base, trained = self.base_folder(), self.trained()
+        adapted = {*(f"{layer}.weight" for layer in lora.adapted(trained)), *lora.adapted_parameters(trained)}
+        return _in_buckets(
+            (name, lora.merged(name, value, trained.get, self.lora) if name in adapted else value)
+            for name, value in _folder_tensors(base, self.model, trained)
+        )
+
+
+class LiveModel(TrainedModel):
+    """The model that a trainer holds. `base` is the folder that it was loaded from."""
+
+    def __init__(self, trainer: Trainer, recipe: Recipe, config: PreTrainedConfig, base: Path, digest: str) -> None:
+        policy = recipe.policy
+        self.trainer, self.config, self._folder, self.digest = trainer, config, base, digest
+        self.lora, self.base, self.overrides = (
+            policy.parallelism.lora_cfg,
+            policy.model_name,
+            policy.hf_config_overrides,
+        )
+        self.scalar_head = recipe.scalar_head
+        self.model = skeleton(config, scalar_head=self.scalar_head)
+
+    def trained(self) -> dict[str, Tensor]:
+        return self.trainer.trained()
+
+    def _find_base(self) -> Path:
+        return self._folder
+
+
+def export_trainer(
+    trainer: Trainer,
+    recipe: Recipe,
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    base: Path,
+    digest: str,
+    folder: Path,
+) -> None:
+    """Write a trainer's current model, with its tokenizer, in the form that the recipe's `checkpointing` asks for."""
+    live, dtype = LiveModel(trainer, recipe, config, base, digest), _dtype(recipe.checkpointing.export_precision)
+    with _atomic_folder(folder) as partial:
+        if recipe.checkpointing.export_adapter_only:
+            _write_adapter(partial, live, dtype)
+        elif live.lora.enabled and (buckets := _merged_if_possible(live)):
+            write_model(partial, live.model, config, buckets, live.base_folder, dtype)
+        else:
+            trainer.export(partial, dtype)
+        write_companions(partial, tokenizer, base, recipe.policy.tokenizer.chat_template_kwargs)
+
+
+def _merged_if_possible(live: LiveModel) -> Iterator[dict[str, Tensor]] | None:
+    try:
+        return live.merged()
+    except UserError as error:  # the run's result must not be lost over this
+        logger.warning("The adapter is merged into the base as the trainer stores it, because %s", error)
+        return None
+
+
+def _dtype(precision: str | None) -> torch.dtype | None:
+    if precision not in (None, *(known := get_args(ExportPrecision))):
+        raise UserError(f"precision={precision} is not known; use one of {', '.join(known)}")
+    return getattr(torch, precision) if precision else None
+
+
+class SavedModel(TrainedModel):
     """Reads the model in a checkpoint, after checking the files against the manifest.
 
     `model` is the same architecture on the meta device, and is built if it is not given. `companions` is the folder
-    with the tokenizer and the generation config.
+    with the tokenizer and the generation config. A model's own code in the checkpoint is `trusted` only if the caller
+    and the checkpoint's recipe both have `trust_remote_code`.
     """
 
-    def __init__(self, checkpoint: Path, model: Any = None) -> None:
+    def __init__(self, checkpoint: Path, model: Any = None, *, trust_remote_code: bool = False) -> None:
         if not (checkpoint / MANIFEST).exists():
             inside = sorted(path.name for path in checkpoint.glob("step_*"))
             advice = f"name one of {', '.join(inside)} in it" if inside else "name a step_N folder"
@@ -114,63 +229,59 @@ class SavedModel:
         self.base: str = info.recipe["policy"]["model_name"]
         self.overrides: dict[str, Any] = info.recipe["policy"]["hf_config_overrides"]
         self.template_kwargs: dict[str, Any] | None = info.recipe["policy"]["tokenizer"]["chat_template_kwargs"]
-        self._digest = info.model_digest
+        self.digest = info.model_digest
         self.lora = LoRAConfig.model_validate(info.recipe["policy"]["dtensor_cfg"]["lora_cfg"])
         self.scalar_head = RECIPES[info.algorithm].scalar_head
-        self.config: PreTrainedConfig = AutoConfig.from_pretrained(self._weights, trust_remote_code=False)
+        self.trusted: bool = info.recipe["policy"]["trust_remote_code"] and trust_remote_code
+        if not self.trusted and any(self._weights.glob("*.py")):
+            raise UserError(
+                f"{checkpoint} has a model that needs the code beside its weights; if you trust that, set "
+                "trust_remote_code=true in the section that names it"
+            )
+        self.config = read_config(self._weights, trusted=self.trusted)
         quantization.forget(self.config)  # the saved tensors are plain, whatever an earlier version copied here
         self.model = model or skeleton(self.config, scalar_head=self.scalar_head)
         self._stored = shards.stored(self._weights)
 
     def trained(self) -> dict[str, Tensor]:
-        """Read all the saved tensors at once. This is meant for LoRA checkpoints, which are small."""
         return shards.read_whole(self._weights, self._stored, self._stored)
 
-    def base_folder(self) -> Path:
-        """Return the folder of the model that training started from, after checking that it is still that model."""
-        if model_digest(base := model_folder(self.base)) != self._digest:
-            raise UserError(f"{self.base} no longer has the weights that training started from; restore them")
-        return base
-
     def buckets(self) -> Iterator[dict[str, Tensor]]:
-        """Yield every tensor of the model in fp32, in buckets, with any LoRA adapter merged in."""
-        if not self.lora.enabled:
-            for names in shards.bucketed({name: t.nbytes for name, t in self._stored.items()}, BUCKET_BYTES):
-                yield shards.read_whole(self._weights, self._stored, names)
-            return
-        trained = self.trained()
-        for bucket in folder_buckets(self.base_folder(), self.model, trained):
-            yield {name: lora.merged(name, value, trained.get, self.lora) for name, value in bucket.items()}
+        """Yield every tensor of the model, in buckets, with any LoRA adapter merged in."""
+        if self.lora.enabled:
+            return self.merged()
+        groups = shards.bucketed({name: tensor.nbytes for name, tensor in self._stored.items()}, BUCKET_BYTES)
+        return (shards.read_whole(self._weights, self._stored, names) for names in groups)
 
 
-def export_checkpoint(checkpoint: Path, folder: Path, *, merge: bool = False, model: Any = None) -> None:
+def export_checkpoint(
+    checkpoint: Path, folder: Path, *, merge: bool = False, precision: str | None = None, model: Any = None
+) -> None:
     """Export a checkpoint to a new folder. A LoRA one becomes a PEFT adapter or, with `merge`, a whole model."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is already there and not empty; name a new folder")
-    saved = SavedModel(checkpoint, model)
+    dtype, saved = _dtype(precision), SavedModel(checkpoint, model, trust_remote_code=True)
     with _atomic_folder(folder.absolute()) as partial:
         if saved.lora.enabled and not merge:
-            _write_adapter(partial, saved)
+            _write_adapter(partial, saved, dtype)
         else:
-            if saved.lora.enabled:
-                saved.base_folder()  # a merge cannot do without it
-            write_model(partial, saved.model, saved.config, saved.buckets(), saved.base_folder)
+            write_model(partial, saved.model, saved.config, saved.buckets(), saved.base_folder, dtype)
         for file in saved.companions.rglob("*"):
             if file.is_file():
                 (target := partial / file.relative_to(saved.companions)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, target)
         # A checkpoint of an earlier version has its base's generation config as it was.
-        tokenizer = read_tokenizer(saved.companions, offline=True)
+        tokenizer = read_tokenizer(saved.companions, offline=True, trusted=saved.trusted)
         add_end_tokens(partial, checkpoint / "policy" / "weights", tokenizer, saved.template_kwargs)
 
 
-def _write_adapter(folder: Path, saved: SavedModel) -> None:
+def _write_adapter(folder: Path, saved: TrainedModel, dtype: torch.dtype | None) -> None:
     if saved.overrides:
         logger.warning("An adapter cannot hold policy.hf_config_overrides; load its base with %s", saved.overrides)
-    trained = saved.trained()
+    trained = in_dtype(saved.trained(), dtype)
     if refused := sorted(filter(None, {lora.why_unfit(saved.model, layer) for layer in lora.adapted(trained)})):
         logger.warning("This checkpoint adapts layers that are unfit for LoRA: %s.", "; ".join(refused))
-    towered = type(saved.model.config) is not type(saved.config)
+    towered = saved.model.config.model_type != saved.config.model_type
     tensors, config = peft.as_stored(saved.model, trained, saved.lora, may_have_tower=towered)
     save_tensors(tensors, folder / "adapter_model.safetensors")
     config |= {"task_type": "SEQ_CLS" if saved.scalar_head else "CAUSAL_LM", "base_model_name_or_path": saved.base}

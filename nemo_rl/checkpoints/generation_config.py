@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from nemo_rl.data.chat.delimiters import end_token_ids
+from nemo_rl.data.chat.delimiters import end_token_ids, token_list
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -25,7 +25,6 @@ def add_end_tokens(
         config = json.loads((model / "config.json").read_bytes())
         pairs = [*(config.get("text_config") or {}).items(), *config.items()]
         settings = {name: ids for name, ids in pairs if name in _TOKEN_IDS and ids is not None}
-    listed = settings.get("eos_token_id")
-    listed = [token for token in (listed if isinstance(listed, list) else [listed]) if token is not None]
+    listed = token_list(settings.get("eos_token_id"))
     if missing := [token for token in end_token_ids(tokenizer, template_kwargs) if token not in listed]:
         file.write_text(json.dumps(settings | {"eos_token_id": listed + missing}, indent=2))

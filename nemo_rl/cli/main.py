@@ -56,6 +56,7 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("checkpoint", type=Path, help="a step_N folder")
     export.add_argument("folder", type=Path, help="a new folder")
     export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base model")
+    export.add_argument("--precision", metavar="DTYPE", help="float32, which is the default, bfloat16 or float16")
     report = commands.add_parser("report", help="write one HTML page about some runs")
     report.add_argument("runs", nargs="+", metavar="RUN", help="an exp_NNN folder, or a log folder for its newest run")
     report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="by default, report.html")
@@ -103,7 +104,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         case "report":
             api.report(*arguments.runs, output=arguments.output)
         case "export":
-            api.export(arguments.checkpoint, arguments.folder, merge=arguments.merge)
+            api.export(arguments.checkpoint, arguments.folder, merge=arguments.merge, precision=arguments.precision)
         case "check":
             api.check(arguments.config, *arguments.overrides)
         case "eval":

@@ -1,5 +1,6 @@
 """Tests whether the Hugging Face Hub serves a repository, with one short request. Its libraries retry for minutes."""
 
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 
 TIMEOUT = 10
@@ -30,13 +31,18 @@ def why_unreachable(name: str, repo_type: str, key: str) -> str | None:
     return None
 
 
-def needs_remote_code(error: BaseException) -> str | None:
-    """Reword transformers' advice to pass `trust_remote_code`, which no key does. Return None for any other error."""
-    if "trust_remote_code" not in str(error):
+def needs_remote_code(error: BaseException, policy: PolicyConfig | None = None) -> str | None:
+    """Reword transformers' advice to pass `trust_remote_code`. Return None for any other error.
+
+    Only a model, whose config is `policy`, has such a key.
+    """
+    if "trust_remote_code" not in str(error) or (policy and policy.trust_remote_code):
         return None
-    return "it needs code from its own repository, which is never run; use one that transformers itself implements"
+    if not policy:
+        return "it needs code from its own repository, which is never run"
+    return f"it needs code from its own repository; if you trust that, set {policy.key('trust_remote_code')}=true"
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException, policy: PolicyConfig | None = None) -> str:
     """Return the first line of a library's error, short enough to quote in a message."""
-    return needs_remote_code(error) or str(error).strip().partition("\n")[0][:200]
+    return needs_remote_code(error, policy) or str(error).strip().partition("\n")[0][:200]

@@ -13,6 +13,7 @@ from nemo_rl.checkpoints.export import SavedModel, folder_buckets
 from nemo_rl.checkpoints.format import INFO, MANIFEST, TrainingInfo
 from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.chat.delimiters import token_list
 from nemo_rl.errors import UserError
 from nemo_rl.models.loading import load_config, model_folder, skeleton
 from nemo_rl.training.spec import ModelSpec
@@ -48,7 +49,7 @@ def open_model(policy: PolicyConfig) -> StoredModel:
         if (folder / "adapter_config.json").exists():
             raise UserError(f"{name} is a PEFT adapter; name its step_N checkpoint, or an export made with --merge")
         if (folder / MANIFEST).exists() or (folder / INFO).exists() or any(folder.glob("step_*")):
-            saved = SavedModel(folder)
+            saved = SavedModel(folder, trust_remote_code=policy.trust_remote_code)
             policy = _policy_of(folder, saved, policy)
     config = load_config(policy)
     if PreTrainedConfig.get_config_dict(model_folder(policy.model_name, weights=False))[0].get("is_vlm"):
@@ -61,6 +62,7 @@ def open_model(policy: PolicyConfig) -> StoredModel:
 def _policy_of(folder: Path, saved: SavedModel, asked: PolicyConfig) -> PolicyConfig:
     """Point the config at a checkpoint's own files, so that only a LoRA checkpoint needs its base model."""
     policy = asked.model_copy(deep=True, update={"model_name": str(folder / "policy" / "weights")})
+    policy.trust_remote_code = saved.trusted
     tokenizer, generation = policy.tokenizer, policy.generation
     generation.vllm_cfg.load_format = generation.sglang_cfg.load_format = "dummy"  # no engine can read these files
     generation.trtllm_kwargs["load_format"] = "dummy"
@@ -72,7 +74,6 @@ def _policy_of(folder: Path, saved: SavedModel, asked: PolicyConfig) -> PolicyCo
             tokenizer.chat_template_kwargs = trained_with
     # An engine looks for the generation config beside the model's, and a checkpoint keeps it with the tokenizer.
     if not generation.ignore_eos and (file := saved.companions / "generation_config.json").exists():
-        ids = json.loads(file.read_bytes()).get("eos_token_id")
-        ends = [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+        ends = token_list(json.loads(file.read_bytes()).get("eos_token_id"))
         generation.stop_token_ids = [*(generation.stop_token_ids or ()), *ends]
     return policy

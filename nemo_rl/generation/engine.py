@@ -28,6 +28,7 @@ class Launch:
         local_rank: that worker's place among the replica's workers on this node.
         nodes: how many nodes the replica spans.
         rendezvous: a free `host:port` on the replica's first node.
+        trust_remote_code: whether the recipe lets the Python files in `folder` run.
     """
 
     folder: str
@@ -42,6 +43,7 @@ class Launch:
     local_rank: int = 0
     nodes: int = 1
     rendezvous: str = ""
+    trust_remote_code: bool = False
 
 
 @dataclass(frozen=True)

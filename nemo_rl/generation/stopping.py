@@ -9,7 +9,7 @@ import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.chat.delimiters import end_token_ids
+from nemo_rl.data.chat.delimiters import end_token_ids, token_list
 from nemo_rl.data.chat.tokenizer import text_only
 from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Completion
@@ -93,4 +93,4 @@ def _listed_end_tokens(policy: PolicyConfig, config: PreTrainedConfig) -> Iterab
         except (ValueError, AttributeError) as error:
             raise UserError(f"{file} is not a JSON object ({error}); repair or remove it") from None
     for ids in sources:
-        yield from (token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
+        yield from token_list(ids)

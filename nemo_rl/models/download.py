@@ -1,14 +1,18 @@
 """Fetches a model's files from the Hugging Face Hub by name, as transformers does, since a mirror may not list them."""
 
+import contextlib
 import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from transformers.dynamic_module_utils import get_relative_imports
 
 from nemo_rl.errors import UnavailableError, UserError, one_line
 from nemo_rl.models.quantization import SIDE_FILES
-from nemo_rl.models.tensor_files import INDEX, SINGLE_FILE
+from nemo_rl.models.tensor_files import ENTRY_FILES, SINGLE_FILE, shards_of
 
 _TIMEOUT_S = 10
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -17,9 +21,9 @@ COMPANIONS = ("tokenizer.json", "tokenizer_config.json", *PROCESSOR_FILES)
 
 
 def download(name: str, key: str, *, weights: bool) -> Path:
-    """Download a model's config, and with `weights` its safetensors, and return their folder in the Hub's cache.
+    """Download a model's config and any code that it names, and with `weights` its weights. No code is run.
 
-    If the Hub does not answer, only the files that are already cached are used.
+    Returns their folder in the Hub's cache. If the Hub does not answer, only the cached files are used.
     """
     unreachable = _why_unreachable(name, key)
 
@@ -40,18 +44,32 @@ def download(name: str, key: str, *, weights: bool) -> Path:
     config = fetch("config.json", None, required=True)
     assert config
     folder, commit = config.parent, config.parent.name  # The other files come from the same commit.
+    code: list[str] = []
+    with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError):  # its reader reports a bad config
+        code += code_files(json.loads(config.read_bytes())["auto_map"])
+    for file in code:  # the list grows by what each file imports
+        if path := fetch(file, commit):
+            code += {f"{module.replace('.', '/')}.py" for module in get_relative_imports(path)} - {*code}
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda file: fetch(file, commit), ("generation_config.json", *SIDE_FILES, *COMPANIONS * weights)))
-        if weights and (index := fetch(INDEX, commit)):
-            list(pool.map(lambda file: fetch(file, commit, required=True), _shards(index)))
-        elif weights:
-            fetch(SINGLE_FILE, commit, required=bool(unreachable))
+        entry = next(filter(None, (fetch(file, commit) for file in ENTRY_FILES * weights)), None)
+        if entry and entry.suffix == ".json":
+            shards = shards_of(entry, "delete it, so that it is downloaded again")
+            list(pool.map(lambda file: fetch(file, commit, required=True), shards))
+        elif weights and unreachable and not entry:
+            fetch(SINGLE_FILE, commit, required=True)
     return folder
 
 
-def lacks_safetensors(name: str, key: str) -> bool:
-    """Whether the Hub says that a model has no safetensors weights. Nothing is downloaded."""
-    for file in (INDEX, SINGLE_FILE):
+def code_files(auto_map: Mapping[str, Any]) -> set[str]:
+    """Return the files of a model's own repository that the `auto_map` of its config names."""
+    references = [own for own in auto_map.values() if isinstance(own, str) and "--" not in own]
+    return {f"{reference.partition('.')[0]}.py" for reference in references}
+
+
+def lacks_weights(name: str, key: str) -> bool:
+    """Whether the Hub says that a model has no weights that can be read here. Nothing is downloaded."""
+    for file in ENTRY_FILES:
         try:
             get_hf_file_metadata(hf_hub_url(name, file), timeout=_TIMEOUT_S)
         except Exception as error:  # any other failure is reported by the download
@@ -77,10 +95,3 @@ def _why_unreachable(name: str, key: str) -> Exception | None:
 def _is_not_found(error: BaseException) -> bool:
     """The client raises the Hub's own 404 directly. A mirror's may lack the Hub's header, and is then only a cause."""
     return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
-
-
-def _shards(index: Path) -> list[str]:
-    try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{index} cannot be read ({error}); delete it, so that it is downloaded again") from error

@@ -115,10 +115,16 @@ def unused_keys(model: Any, keys: Collection[str]) -> list[str]:
     return [key for key in keys if key not in used and not _HEAD.match(key)]
 
 
-def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Convert tensors to the names and form of the model's published files, which is what engines load."""
+def as_stored(model: Any, tensors: dict[str, Tensor], shapes: Collection[tuple[int, ...]] = ()) -> dict[str, Tensor]:
+    """Convert tensors to the names and form of the model's published files, which is what engines load.
+
+    `shapes` are those that one folder has for them, in case it differs from the published files.
+    """
     stored = revert_weight_conversion(model, tensors)
-    if model.config.model_type != "gemma3":
-        return stored
-    # transformers 5.18 drops this part of the tower's names when it reads them, and does not put it back.
-    return {re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", name): t for name, t in stored.items()}
+    if model.config.model_type == "qwen3_vl_moe":
+        # transformers transposes experts that it reads in another shape than the model's, and never transposes back.
+        return {key: t.mT if ".mlp.experts." in key and t.shape not in shapes else t for key, t in stored.items()}
+    if model.config.model_type == "gemma3":
+        # transformers 5.18 drops this part of the tower's names when it reads them, and does not put it back.
+        return {re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", key): t for key, t in stored.items()}
+    return stored

@@ -10,7 +10,6 @@ from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
@@ -23,10 +22,12 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.hub import needs_remote_code
 from nemo_rl.errors import UserError, one_line
 from nemo_rl.models import quantization
-from nemo_rl.models.download import download, lacks_safetensors
+from nemo_rl.models.download import download, lacks_weights
 from nemo_rl.models.fused_layers import use_fused_layers
 from nemo_rl.models.hook import ATTENTION
 from nemo_rl.models.quirks import VISION_FAMILIES, supports_packing, takes_images, wraps_language_model
+from nemo_rl.models.remote_code import has_own_code, read_config
+from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.models.vision import hook_images
 
 
@@ -37,19 +38,22 @@ def model_folder(name: str, key: str = "policy.model_name", *, weights: bool = T
         folder = download(name, key, weights=weights)
     if not (folder / "config.json").is_file():
         raise UserError(f"{key}={name} has no config.json; name a model saved by transformers")
-    if weights and not any(folder.glob("*.safetensors")):
-        raise _no_safetensors(name, key)
+    if weights and not weight_files(folder):
+        raise _no_weights(name, key)
     return folder
 
 
-def require_safetensors_on_hub(name: str, key: str) -> None:
-    """Raise what `model_folder` would for a Hub model with no safetensors, but without downloading its weights."""
-    if lacks_safetensors(name, key):
-        raise _no_safetensors(name, key)
+def require_weights_on_hub(name: str, key: str) -> None:
+    """Raise what `model_folder` would for a Hub model with no weights, but without downloading any."""
+    if lacks_weights(name, key):
+        raise _no_weights(name, key)
 
 
-def _no_safetensors(name: str, key: str) -> UserError:
-    return UserError(f"{key}={name} has no .safetensors weights; load it in transformers and use `save_pretrained`")
+def _no_weights(name: str, key: str) -> UserError:
+    return UserError(
+        f"{key}={name} has neither model.safetensors nor pytorch_model.bin, nor an index of their shards; "
+        "load it in transformers and use `save_pretrained`"
+    )
 
 
 def load_config(policy: PolicyConfig) -> PreTrainedConfig:
@@ -60,16 +64,18 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     if policy.hf_config_overrides.get("quantization_config"):
         raise UserError(f"{policy.key('hf_config_overrides')}.quantization_config cannot be changed; remove it")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(folder, trusted=policy.trust_remote_code, name=name)
         if policy.hf_config_overrides:
             values = _overridden(config.to_dict(), policy.hf_config_overrides, policy.key("hf_config_overrides"))
             config = type(config).from_dict(values)
     except UserError:
         raise
     except Exception as error:
-        reason = needs_remote_code(error) or " ".join(str(error).split())[:300]
+        reason = needs_remote_code(error, policy) or " ".join(str(error).split())[:300]
         raise UserError(f"{key}={name}: transformers refuses its config: {reason}") from error
     quantization.forget(config)
+    if not has_own_code(config):  # an export must not name code that it was not trained with
+        vars(config).pop("auto_map", None)
     config.name_or_path = str(folder.absolute())
     has_tower = config.model_type in VISION_FAMILIES and getattr(config, "vision_config", None)
     if policy.is_vlm and not has_tower:
@@ -123,7 +129,9 @@ def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head:
         model = auto_class.from_config(
             config, dtype=torch.float32, attn_implementation=attentions, trust_remote_code=False
         )
-    except (ImportError, ValueError) as error:  # as when a tower needs timm
+    except Exception as error:  # as when a tower needs timm, or a model's own code is for another transformers
+        if not (isinstance(error, ImportError | ValueError) or has_own_code(config)):
+            raise
         raise UserError(f"transformers cannot build this `{config.model_type}`: {one_line(str(error), 300)}") from error
     use_fused_layers(model)
     if takes_images(config):

@@ -1,19 +1,38 @@
-"""Lists, reads and writes the safetensors files of a Hugging Face folder."""
+"""Lists and reads the safetensors or `.bin` files of a Hugging Face folder, and writes safetensors."""
 
 import json
 import math
+import pickle
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, one_line
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+ENTRY_FILES = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""The files that hold or list a model's weights. As in transformers, the first that exists is used."""
+_DTYPE_NAMES = {
+    getattr(torch, ours): theirs
+    for ours, theirs in {
+        "float64": "F64",
+        "float32": "F32",
+        "float16": "F16",
+        "bfloat16": "BF16",
+        "float8_e4m3fn": "F8_E4M3",
+        "float8_e5m2": "F8_E5M2",
+        "int8": "I8",
+        "uint8": "U8",
+    }.items()
+}
 
 
 @dataclass(frozen=True)
@@ -34,21 +53,67 @@ class StoredTensor:
         return math.prod(self.shape)
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Read the headers of a folder's files. As in transformers, a single file takes precedence over an index."""
-    file = folder / INDEX
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files from which a folder's weights are read, which is none if it has no weights."""
+    entry = next((folder / name for name in ENTRY_FILES if (folder / name).exists()), None)
+    if entry and entry.suffix == ".json":
+        return [folder / name for name in shards_of(entry, "download or save the model again")]
+    return [entry] if entry else []
+
+
+def shards_of(index: Path, advice: str) -> list[str]:
+    """Return the names of the files that an index lists. `advice` ends the message if it cannot be read."""
     try:
-        sharded = file.exists() and not (folder / SINGLE_FILE).exists()
-        names = set(json.loads(file.read_text())["weight_map"].values()) if sharded else {SINGLE_FILE}
-        tensors = {}
-        for file in (folder / name for name in sorted(names)):
-            with safe_open(file, "pt") as opened:
-                for key in opened.offset_keys():
-                    part = opened.get_slice(key)
-                    tensors[key] = StoredTensor(tuple(part.get_shape()), part.get_dtype(), partial(_read, file, key))
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise UserError(f"{file} cannot be read ({error}); download or save the model again") from error
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{index} cannot be read ({error}); {advice}") from error
+
+
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Read the headers of a folder's files."""
+    tensors = {}
+    for file in weight_files(folder) or [folder / SINGLE_FILE]:
+        try:
+            tensors |= _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+        except pickle.UnpicklingError:  # torch's message advises running what is in the file
+            raise UserError(
+                f"{file} is damaged, or holds more than tensors and so could run code if it were read; "
+                "download it again, or save the model as safetensors"
+            ) from None
+        except (OSError, SafetensorError, RuntimeError, EOFError, LookupError, ValueError) as error:
+            cause = one_line(str(error), 160) or type(error).__name__
+            raise UserError(f"{file} cannot be read ({cause}); download or save the model again") from error
     return tensors
+
+
+def _list_safetensors(file: Path) -> dict[str, StoredTensor]:
+    with safe_open(file, "pt") as opened:
+        parts = {key: opened.get_slice(key) for key in opened.offset_keys()}
+        return {k: StoredTensor(tuple(p.get_shape()), p.get_dtype(), partial(_read, file, k)) for k, p in parts.items()}
+
+
+def _list_pickled(file: Path) -> dict[str, StoredTensor]:
+    """List a file of `torch.save`. One in the format of before torch 1.6 cannot be mapped, and is held in memory."""
+    mapped = zipfile.is_zipfile(file)
+    state = torch.load(file, map_location="meta" if mapped else "cpu", weights_only=True)
+    if not isinstance(state, dict):
+        raise ValueError("it holds no state dict")
+    return {
+        key: StoredTensor(
+            tuple(tensor.shape),
+            _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)),
+            partial(_mapped, file, tensor) if mapped else tensor.detach().clone,
+        )
+        for key, tensor in state.items()
+        if isinstance(tensor, Tensor)
+    }
+
+
+def _mapped(file: Path, meta: Any) -> Tensor:
+    """Map the file anew for one tensor, so that its pages leave memory with it. `torch.load` has noted where it is."""
+    start, size = meta.untyped_storage()._checkpoint_offset, meta.untyped_storage().nbytes()
+    storage = torch.UntypedStorage.from_file(str(file), False, start + size)[start:]
+    return torch.empty(0, dtype=meta.dtype).set_(storage, meta.storage_offset(), meta.shape, meta.stride())
 
 
 def _read(file: Path, key: str) -> Tensor:

@@ -10,13 +10,14 @@ import logging
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import accumulate, chain, groupby
+from functools import partial
+from itertools import accumulate, chain, count, groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from nemo_rl.errors import UserError
@@ -27,7 +28,7 @@ from nemo_rl.models.tensor_files import INDEX, StoredTensor, save_tensors
 
 logger = logging.getLogger(__name__)
 
-_VALUES_PER_FILE = 1 << 28
+_VALUES_PER_FILE = 1 << 26
 
 
 def write_model(
@@ -36,11 +37,12 @@ def write_model(
     config: PreTrainedConfig,
     buckets: Iterable[dict[str, Tensor]],
     find_base: Callable[[], Path],
+    dtype: torch.dtype | None = None,
 ) -> None:
     """Write one file for each bucket of trained tensors, then the base's other tensors, the index and the config.
 
     `model` was built from `config`, and may be on the meta device. If the base cannot be found or read, the trained
-    tensors are still written, with a warning.
+    tensors are still written, with a warning. Without `dtype`, they are fp32 and the others keep the base's dtypes.
     """
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -54,17 +56,40 @@ def write_model(
         stored, untrained = files.as_stored(model, files.stored_tensors(model)), ()
         config = model.config
     else:
-        untrained = _untrained(model, base, stored)
+        untrained = _untrained(model, config, base, stored)
         copy_processor_files(base, folder)
     index, size = {}, 0
     shapes = {key: tuple(tensor.shape) for key, tensor in stored.items()}
-    for number, bucket in enumerate(filter(None, chain(_under_keys(model, shapes, buckets), untrained)), 1):
-        tensors = {key: value.clone(memory_format=torch.contiguous_format) for key, value in bucket.items()}
-        save_tensors(tensors, folder / (file := f"model-{number:05d}.safetensors"))
-        index |= dict.fromkeys(tensors, file)
-        size += sum(value.nbytes for value in tensors.values())
+    keep = model._keep_in_fp32_modules_strict or ()  # transformers loads these in fp32 whatever the model's dtype
+    built = map(partial(in_dtype, dtype=dtype or torch.float32, in_fp32=keep), buckets)
+    numbers, copied = count(1), map(partial(in_dtype, dtype=dtype), untrained)
+    for bucket in filter(None, chain(_under_keys(model, shapes, built), copied)):
+        save_tensors(_unshared(bucket), folder / (file := f"model-{next(numbers):05d}.safetensors"))
+        index |= dict.fromkeys(bucket, file)
+        size += sum(value.nbytes for value in bucket.values())
+        bucket.clear()  # or it would stay in memory while the next is made
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=1))
-    _exported_config(model, config).save_pretrained(folder)
+    _exported_config(model, config, dtype or torch.float32).save_pretrained(folder)
+
+
+def in_dtype(
+    tensors: Mapping[str, Tensor], dtype: torch.dtype | None, in_fp32: Iterable[str] = ()
+) -> dict[str, Tensor]:
+    """Cast the floating-point tensors, if there is a `dtype`. Those whose names match one of `in_fp32` become fp32."""
+    cast = dict(tensors)
+    for name, value in tensors.items():
+        if dtype and value.is_floating_point():
+            cast[name] = value.to(torch.float32 if any(re.search(part, name) for part in in_fp32) else dtype)
+            if dtype == torch.float16 and not torch.equal(cast[name].isinf(), value.isinf()):
+                raise UserError(f"{name} has values that are too large for float16; export in bfloat16 or float32")
+    return cast
+
+
+def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copy the tensors that safetensors cannot save as they are: those that are strided or share memory."""
+    first = {value.untyped_storage().data_ptr(): key for key, value in tensors.items()}.values()
+    plain = {key for key in first if tensors[key].is_contiguous()}
+    return {k: v if k in plain else v.clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
 
 
 def copy_processor_files(base: Path, folder: Path) -> None:
@@ -92,6 +117,7 @@ def _under_keys(
                 waiting.append(source)
         pending = waiting  # a stored tensor may join several of the model's, which need not share a bucket
         held = {first[name]: held[first[name]] for source in pending for name in source.names if first[name] in held}
+        del bucket
         yield stored
 
 
@@ -101,20 +127,20 @@ def _reverted(
     """Turn the model's tensors back into those of `source`."""
     if source.converter is None:
         return dict.fromkeys(source.keys, values[source.names[0]])
-    stored = files.as_stored(model, values)
+    stored = files.as_stored(model, values, [shapes[key] for key in source.keys])
     ours = {key: pattern for found in files.sources(model, stored) for key, pattern in found.keys.items()}
     if list(ours.values()) != list(source.keys.values()):
         return stored  # the family has two stored forms, and transformers writes only the other
-    stored = {theirs: stored[key] for key, theirs in zip(ours, source.keys, strict=True)}
-    # transformers transposes Qwen3-VL's experts when it reads them, and does not transpose them back.
-    return {key: value if value.shape == shapes[key] else value.mT for key, value in stored.items()}
+    return {theirs: stored[key] for key, theirs in zip(ours, source.keys, strict=True)}
 
 
-def _untrained(model: Any, base: Path, stored: Mapping[str, StoredTensor]) -> Iterator[dict[str, Tensor]]:
+def _untrained(
+    model: Any, whole: PreTrainedConfig, base: Path, stored: Mapping[str, StoredTensor]
+) -> Iterator[dict[str, Tensor]]:
     """Yield the base's tensors that the model lacks, in buckets, except those of layers that an override has cut."""
     if not (keys := files.unused_keys(model, stored)):
         return
-    configs = model.config, AutoConfig.from_pretrained(base, trust_remote_code=False)
+    configs = model.config, type(whole).from_pretrained(base)
     if cut := range(*(quirks.setting(config, "num_hidden_layers") or 0 for config in configs)):
         layers = next(name for name, module in model.named_modules() if module is decoder_layers(model))
         last = next(s for s in files.sources(model, stored) if s.names[0].startswith(f"{layers}.{cut.start - 1}."))
@@ -125,10 +151,13 @@ def _untrained(model: Any, base: Path, stored: Mapping[str, StoredTensor]) -> It
         yield {key: stored[key].read() for key, _ in group}
 
 
-def _exported_config(model: Any, whole: PreTrainedConfig) -> PreTrainedConfig:
+def _exported_config(model: Any, whole: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedConfig:
     """Return the model's config, inside that of the whole model if only its language model was built."""
     own = copy.deepcopy(model.config)
-    if type(own) is type(whole):
+    own.dtype = dtype
+    for part in filter(None, (getattr(own, name, None) for name in own.sub_configs)):
+        part.dtype = dtype
+    if own.model_type == whole.model_type:
         own.architectures = [type(model).__name__]
         return own
     whole = copy.deepcopy(whole)

@@ -73,6 +73,11 @@ def preflight(recipe: Recipe) -> Preflight:
         found.problems += layout.problems(policy, found.workers.training_workers, found.config, device)
     if policy.reward_model_cfg.enabled not in (None, recipe.scalar_head):
         found.problems.append("policy.reward_model_cfg.enabled must be true for `rm` and false otherwise; remove it")
+    if recipe.checkpointing.export_adapter_only and not policy.parallelism.lora_cfg.enabled:
+        found.problems.append(
+            f"checkpointing.export_adapter_only=true needs an adapter; set {policy.key('lora_cfg')}.enabled=true, "
+            "or set it to false"
+        )
     from_steps = found.config is not None and head_label(found.config) == "process"
     if from_steps and isinstance(recipe, RMRecipe) and recipe.rm.objective != "process":  # it would keep that label
         found.problems.append(

@@ -34,7 +34,7 @@ from nemo_rl.training.trainer import build_trainer
 logger = logging.getLogger(__name__)
 
 _POLICY_KEYS = {"model_name", "hf_config_overrides", "tokenizer", "precision", "sequence_packing", "dynamic_batching"}
-_POLICY_KEYS |= {"dtensor_cfg", "megatron_cfg"}
+_POLICY_KEYS |= {"trust_remote_code", "dtensor_cfg", "megatron_cfg"}
 """The keys of a reward model that mean what they mean under `policy`."""
 _AGGREGATIONS = {"min": torch.min, "mean": torch.mean, "product": torch.prod}
 

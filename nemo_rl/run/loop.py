@@ -84,6 +84,10 @@ class Checkpointer:
     def _base_digest(self) -> str:
         return model_digest(self._base)
 
+    def base(self) -> tuple[Path, str]:
+        """Return the folder of the model that training started from, and its digest as of the first call."""
+        return self._base, self._base_digest
+
     def keep[K: Stateful](self, name: str, state: K) -> K:
         """Save `state` in the folder `name` of every checkpoint, load it now if the run is resuming, and return it."""
         self._states[name] = state
@@ -144,9 +148,9 @@ class Checkpointer:
         assert self.store
         self.store.save(info, policy, write_extras)
 
-    def export(self, policy: Trainer, folder: Path) -> None:
+    def export(self, policy: Trainer, config: PreTrainedConfig, folder: Path) -> None:
         """Write the final model as a Hugging Face folder."""
-        export_trainer(policy, self._tokenizer, self._base, folder, self._recipe.policy.tokenizer.chat_template_kwargs)
+        export_trainer(policy, self._recipe, config, self._tokenizer, *self.base(), folder)
         console.print(f"Saved the model to {folder}", style="bold green")
 
 
@@ -198,7 +202,9 @@ class Steps:
             if store and self.recipe.checkpointing.save_consolidated:
                 # Made on this thread: while it is made, every new parameter in the process lands on the meta device.
                 model = skeleton(self.model_config, scalar_head=self.recipe.scalar_head)
-                store.consolidate_with(partial(export_checkpoint, model=model))
+                precision = self.recipe.checkpointing.export_precision
+                store.consolidate_with(partial(export_checkpoint, precision=precision, model=model))
+            self.checkpointer.base()  # now, since its files may be replaced while the run trains
             monitor = ThroughputMonitor(self.recipe, self.cluster, self.log.folder)
             with self.stop.training():
                 yield from self._train(number, sets, display, monitor)
@@ -245,7 +251,7 @@ class Steps:
         if examples:
             console.print(f"Stopped after step {number} ({stop_reason}). Run the same command to go on.", style="bold")
         else:
-            self.checkpointer.export(self.policy, self.log.folder / "model")
+            self.checkpointer.export(self.policy, self.model_config, self.log.folder / "model")
 
     def _conclude(
         self,

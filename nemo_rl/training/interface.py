@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
@@ -100,8 +101,12 @@ class Trainer(Protocol):
 
     def weights(self) -> Weights: ...
 
-    def export(self, folder: Path) -> None:
-        """Write weights and config as a folder that transformers loads."""
+    def trained(self) -> dict[str, Tensor]:
+        """Gather all the weights that are trained at once. This is meant for LoRA, where they are small."""
+        ...
+
+    def export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
+        """Write the weights that the workers hold, by default in fp32, as a folder that transformers loads."""
         ...
 
     def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:

@@ -287,10 +287,14 @@ class MeshTrainer:
         """Gather the full tensors to the driver, one bucket at a time."""
         return (self.remote.call("gather", kind, names)[rank] for rank, names in self.buckets(kind))
 
-    def export(self, folder: Path) -> None:
+    def trained(self) -> dict[str, Tensor]:
+        buckets = (self.remote.call("gather", "masters", names)[rank] for rank, names in self.buckets("gradients"))
+        return {name: tensor for bucket in buckets for name, tensor in bucket.items()}
+
+    def export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         config = self._spec.config
         model = skeleton(config, scalar_head=self._spec.scalar_head)
-        write_model(folder, model, config, self.tensors("export"), lambda: folder_of(config))
+        write_model(folder, model, config, self.tensors("export"), lambda: folder_of(config), dtype)
 
     def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
         self._spec.config.save_pretrained(folder / "weights")

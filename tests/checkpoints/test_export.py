@@ -13,11 +13,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from nemo_rl.checkpoints import export
 from nemo_rl.cli.main import main
+from nemo_rl.errors import UserError
+from nemo_rl.models.writing import in_dtype
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.preference import BradleyTerryLoss
 from nemo_rl.run import loop
 from tests import tiny
-from tests.checkpoints.runs import ROOT, TinyRun
+from tests.checkpoints.runs import ROOT, TinyRun, tensors_in
 from tests.training import oracle
 
 LORA = "policy.dtensor_cfg.lora_cfg.enabled=true"
@@ -135,6 +137,49 @@ def test_an_adapter_merges_into_a_base_whose_file_has_the_tied_tensor_under_the_
     assert main(["export", str(run.checkpoints / "step_1"), str(tmp_path / "out"), "--merge"]) == 0
     ours, expected = (tiny.plain(folder).state_dict() for folder in (tmp_path / "out", run.log / "model"))
     torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_an_export_in_half_precision_is_the_one_in_float32_rounded_once(new_run, capsys, lora):
+    run, merge = new_run("sft", family="qwen3"), ["--merge"] * lora
+    keys = ["checkpointing.export_precision=bfloat16", "checkpointing.save_consolidated=true", *[LORA] * lora]
+    assert run(*keys, steps=1) == 0
+
+    def exported(name, *options):
+        assert main(["export", str(run.checkpoints / "step_1"), str(run.folder / name), *options]) == 0
+        return run.folder / name
+
+    full = tensors_in(exported("full", *merge))
+    half = exported("half", "--precision", "float16", *merge)
+    assert {tensor.dtype for tensor in full.values()} == {torch.float32}
+    for folder, dtype in {run.log / "model": torch.bfloat16, half: torch.float16}.items():
+        torch.testing.assert_close(tensors_in(folder), {k: v.to(dtype) for k, v in full.items()}, atol=0, rtol=0)
+        assert AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
+    assert {t.dtype for t in tensors_in(run.checkpoints / "step_1/policy/consolidated").values()} == {torch.bfloat16}
+    assert main(["export", str(run.checkpoints / "step_1"), str(run.folder / "no"), "--precision", "nf4"]) == 2
+    assert "use one of float32, bfloat16, float16" in capsys.readouterr().err
+
+
+def test_a_value_that_float16_cannot_hold_is_refused():
+    with pytest.raises(UserError, match="big has values that are too large for float16"):
+        in_dtype({"mask": torch.tensor(-torch.inf), "big": torch.tensor(7e4)}, torch.float16)
+
+
+@pytest.mark.parametrize("stored_as", ["bfloat16", "nf4"])
+def test_the_final_model_is_the_adapter_alone_or_merged_into_the_original_base(new_run, tiny_model, capsys, stored_as):
+    from peft import PeftModel
+
+    run, alone = new_run("sft", family="qwen3"), "checkpointing.export_adapter_only=true"
+    assert run(alone, steps=2) == 2 and "needs an adapter" in capsys.readouterr().err
+    keys = [LORA, f"policy.dtensor_cfg.lora_cfg.base_precision={stored_as}"]
+    assert run(*keys, alone, steps=2) == 0
+    assert [file.name for file in (run.log / "model").glob("*.safetensors")] == ["adapter_model.safetensors"]
+    base = tiny.plain(tiny_model("qwen3")).state_dict()
+    expected = PeftModel.from_pretrained(load(tiny_model("qwen3"), "sft")[0], run.log / "model").merge_and_unload()
+    assert run(*keys, steps=2) == 0  # a finished run writes its model again
+    ours, name = tiny.plain(run.log / "model").state_dict(), "model.layers.0.mlp.up_proj.weight"
+    torch.testing.assert_close(ours, expected.state_dict(), atol=1e-7, rtol=0)
+    assert (ours[name] - base[name]).abs().max() > 1e-5
 
 
 def test_the_converter_takes_nemo_rls_options(run, monkeypatch):

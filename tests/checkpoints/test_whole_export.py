@@ -104,13 +104,14 @@ def test_all_that_a_run_and_its_exports_write_follows_the_umask(new_run, umask):
     assert modes == {path: (0o777 if path.is_dir() else 0o666) & ~umask for path in modes}
 
 
-def test_experts_that_are_stored_transposed_are_written_so(tmp_path):
+@pytest.mark.parametrize(("width", "transposed"), [(24, True), (24, False), (tiny.COMMON["hidden_size"], False)])
+def test_experts_are_written_as_their_base_stores_them(tmp_path, width, transposed):
     """Qwen3-VL's published files have them as [experts, inputs, outputs]."""
-    text = tiny.COMMON | dict(num_experts=2, num_experts_per_tok=1, moe_intermediate_size=24)
+    text = tiny.COMMON | dict(num_experts=2, num_experts_per_tok=1, moe_intermediate_size=width)
     vision = tiny_vision.FAMILIES["qwen3_vl"]["vision"]
     config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
     (model := AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path / "saved")
     experts = {name: tensor.mT.contiguous() for name, tensor in model.state_dict().items() if ".experts." in name}
-    base = Path(rewrite(tmp_path / "saved", tmp_path / "base", experts))
+    base = Path(rewrite(tmp_path / "saved", tmp_path / "base", experts if transposed else {}))
     write_model(tmp_path / "out", model, config, folder_buckets(base, model, {}), lambda: base)
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(base), atol=0, rtol=0)

@@ -55,10 +55,9 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path, write, config):
         load_tokenizer(PolicyConfig(model_name=str(tmp_path)))
 
 
-def test_a_model_with_code_of_its_own_is_refused_without_advice_that_no_key_follows(tmp_path, write):
+def test_a_model_with_code_of_its_own_is_refused_with_the_key_that_allows_it(tmp_path, write):
     write('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}', "config.json")
     write('{"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": ["mine.Mine", null]}}', "tokenizer_config.json")
     for load in (load_config, load_tokenizer):
-        with pytest.raises(UserError, match="needs code from its own repository, which is never run") as caught:
+        with pytest.raises(UserError, match=r"needs code from its own .* set policy\.trust_remote_code=true"):
             load(PolicyConfig(model_name=str(tmp_path)))
-        assert "trust_remote_code" not in str(caught.value)

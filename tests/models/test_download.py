@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from nemo_rl.errors import UnavailableError, UserError
-from nemo_rl.models.loading import model_folder, require_safetensors_on_hub
+from nemo_rl.models.loading import model_folder, require_weights_on_hub
 
 COMMIT = "a" * 40
 CONFIGS = {"config.json": b"{}", "generation_config.json": b'{"eos_token_id": 2}'}
@@ -18,6 +18,10 @@ SHARDED = {
     "model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}).encode(),
     "1.safetensors": b"first",
     "2.safetensors": b"second",
+}
+PICKLED = {
+    "pytorch_model.bin.index.json": json.dumps({"weight_map": {"a": "1.bin"}}).encode(),
+    "1.bin": b"first",
 }
 
 
@@ -65,7 +69,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-@pytest.mark.parametrize("weights", [WHOLE, SHARDED])
+@pytest.mark.parametrize("weights", [WHOLE, SHARDED, PICKLED, {"pytorch_model.bin": b"whole"}])
 def test_weights_are_fetched_only_when_asked_for_and_then_need_no_hub(served, weights):
     served |= weights
     assert contents(model_folder("owner/model", weights=False)) == CONFIGS
@@ -89,6 +93,18 @@ def test_a_file_that_cannot_be_fetched_is_named_with_the_cause(served, weights, 
         model_folder("owner/model")
 
 
+def test_bin_files_are_not_fetched_beside_safetensors(served):
+    served |= SHARDED | PICKLED
+    assert contents(model_folder("owner/model")) == CONFIGS | SHARDED
+
+
+def test_the_code_that_a_config_names_is_fetched_with_what_it_imports(served):
+    named = {"auto_map": {"AutoConfig": "mine.Config", "AutoModel": "owner/other--theirs.Model"}}
+    code = {"config.json": json.dumps(named).encode(), "mine.py": b"from .parts import x", "parts.py": b"import os"}
+    served |= code | {"theirs.py": b""}
+    assert contents(model_folder("owner/model", weights=False)) == CONFIGS | code
+
+
 def test_a_cached_config_with_the_hub_away_is_not_taken_for_a_model_without_weights(served):
     model_folder("owner/model", weights=False)
     served["config.json"] = 503
@@ -96,25 +112,25 @@ def test_a_cached_config_with_the_hub_away_is_not_taken_for_a_model_without_weig
         model_folder("owner/model")
 
 
-def test_a_model_that_has_no_safetensors_is_the_users_mistake(served):
-    with pytest.raises(UserError, match=r"has no \.safetensors weights") as raised:
+def test_a_model_that_has_no_weights_is_the_users_mistake(served):
+    with pytest.raises(UserError, match=r"has neither model\.safetensors nor") as raised:
         model_folder("owner/model")
     assert not isinstance(raised.value, UnavailableError)
 
 
-@pytest.mark.parametrize("weights", [WHOLE, SHARDED, {"model.safetensors": 503}])
-def test_check_learns_that_there_are_no_safetensors_without_a_download(served, weights, tmp_path):
-    with pytest.raises(UserError, match=r"key=owner/model has no \.safetensors weights"):
-        require_safetensors_on_hub("owner/model", "key")
+@pytest.mark.parametrize("weights", [WHOLE, SHARDED, PICKLED, {"model.safetensors": 503}])
+def test_check_learns_that_there_are_no_weights_without_a_download(served, weights, tmp_path):
+    with pytest.raises(UserError, match=r"key=owner/model has neither"):
+        require_weights_on_hub("owner/model", "key")
     served |= weights
-    require_safetensors_on_hub("owner/model", "key")
+    require_weights_on_hub("owner/model", "key")
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize("served", ["mirror"], indirect=True)
-def test_a_mirror_that_lacks_the_model_is_not_taken_for_a_model_without_safetensors(served):
+def test_a_mirror_that_lacks_the_model_is_not_taken_for_a_model_without_weights(served):
     served |= WHOLE
     model_folder("owner/model")
     served.clear()
-    require_safetensors_on_hub("owner/model", "key")
+    require_weights_on_hub("owner/model", "key")
     assert contents(model_folder("owner/model")) == CONFIGS | WHOLE

@@ -186,7 +186,7 @@ def test_check_reads_the_files_of_every_model(check, tiny_model, tmp_path, role)
     with pytest.raises(nemo_rl.UserError, match="no quantization_config that says how"):
         check(rewrite(base, tmp_path / "undeclared", in_fp8(base, (16, 16))[0]), role)
     Path(rewrite(base, tmp_path / "bin"), "model.safetensors").rename(tmp_path / "bin/pytorch_model.bin")
-    with pytest.raises(nemo_rl.UserError, match=rf"{role}\.model_name=\S+ has no \.safetensors"):
+    with pytest.raises(nemo_rl.UserError, match=r"pytorch_model\.bin (is damaged|cannot be read)"):
         check(tmp_path / "bin", role)
 
 

@@ -30,7 +30,7 @@ _ENGINE_SIZES = {
     "trtllm": (("tensor_parallel_size",), ("moe_expert_parallel_size",)),
 }
 """For each engine, the sizes whose product is its number of workers, and those that subdivide these workers."""
-_MODEL_KEYS = ("model_name", "hf_config_overrides", "is_vlm")
+_MODEL_KEYS = ("model_name", "hf_config_overrides", "trust_remote_code", "is_vlm")
 _FULL_SIZE_KEYS = (
     "tokenizer hf_config_overrides scheduler megatron_cfg.scheduler megatron_cfg.optimizer.min_lr "
     "megatron_cfg.num_layers_in_first_pipeline_stage megatron_cfg.num_layers_in_last_pipeline_stage "

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from nemo_rl.checks.rehearsal import image_processor
 from nemo_rl.models.quirks import takes_images
+from nemo_rl.models.remote_code import has_own_code
 
 _TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>"}
 _TEMPLATE = (
@@ -58,7 +59,10 @@ def save(config: PreTrainedConfig, folder: Path, seed: int, *, merged: bool = Fa
     config = type(config).from_dict(_shrunk(config, tokenizer))
     # The class that the real files are saved from, which has the towers even if a run trains only the text model.
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-    named = getattr(transformers, (config.architectures or [""])[0], None)
+    named = getattr(transformers, architecture := (config.architectures or [""])[0], None)
+    if has_own_code(config):
+        scores = architecture.endswith("ForSequenceClassification")
+        named = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)] if scores else None
     model_class: Any = named or whole or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

@@ -87,6 +87,11 @@ class _Packer(cloudpickle.CloudPickler):
         if configs and isinstance(obj, getattr(configs, "PreTrainedConfig", ())):
             # It is sent as a dict, since a worker may have another transformers, whose configs have other attributes.
             return _config, (type(obj), obj.to_dict())
+        if isinstance(obj, type) and "load_again" in vars(obj):  # the class of a config with `trust_remote_code`
+            return vars(obj)["load_again"].__func__, ()
+        if isinstance(obj, type | types.FunctionType) and str(obj.__module__).startswith("transformers_modules."):
+            # A tokenizer's own code, which another node has no copy of.
+            cloudpickle.register_pickle_by_value(sys.modules[obj.__module__])
         if isinstance(obj, type | types.FunctionType) and (path := _plugin_file(obj)):
             return _plugin, (path, obj.__qualname__)
         return super().reducer_override(obj)

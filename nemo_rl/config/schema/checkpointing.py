@@ -1,8 +1,12 @@
 """The `checkpointing` section: when checkpoints are saved, and which are kept."""
 
+from typing import Literal
+
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from nemo_rl.config.schema.base import Section
+
+ExportPrecision = Literal["float32", "bfloat16", "float16"]
 
 
 class CheckpointingConfig(Section):
@@ -20,6 +24,10 @@ class CheckpointingConfig(Section):
     """False for a loss."""
     save_consolidated: bool = False
     """Also write each checkpoint as a Hugging Face folder, in the background."""
+    export_precision: ExportPrecision | None = None
+    """The dtype of the run's final model, and of `save_consolidated`. By default, float32 for all that was built."""
+    export_adapter_only: bool = False
+    """With LoRA, write the run's final model as a PEFT adapter, and do not merge it into its base."""
     checkpoint_must_save_by: str | None = None
     """`DD:HH:MM:SS` after the command starts. The run saves and exits when another step might pass it."""
     max_restarts: NonNegativeInt = 0

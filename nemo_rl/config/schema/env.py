@@ -109,6 +109,8 @@ class RewardModelKeys(Section):
     """A reward or cost model, by Hub name or folder. The keys from here to `megatron_cfg` are for it."""
     hf_config_overrides: dict[str, Any] = Field(default_factory=dict)
     """Values that replace those of the model's `config.json`."""
+    trust_remote_code: bool = False
+    """Run the Python files of the model's own repository, for its config, its model class and its tokenizer."""
     tokenizer: TokenizerConfig = TokenizerConfig()
     add_bos: bool | None = None
     """`data.add_bos`, if the model was trained with it."""

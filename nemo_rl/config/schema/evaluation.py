@@ -48,6 +48,8 @@ class EvalGenerationConfig(EngineConfig):
     """The most tokens in a sample, prompt included. By default, `vllm_cfg.max_model_len`."""
     precision: Precision | None = None
     """What the model computes in. `auto` is bfloat16 on a GPU that has it. By default, `vllm_cfg.precision`."""
+    trust_remote_code: bool = False
+    """Run the Python files of the model's own repository, for its config, its model class and its tokenizer."""
     is_vlm: bool = False
     """Show the model the rows' images. A model that was trained with `policy.is_vlm` needs no such key."""
     num_prompts_per_step: PositiveInt | None = None
@@ -121,6 +123,7 @@ class EvalRecipe(Section):
         vllm = {name: value for name, value in vllm.items() if name in generation.vllm_cfg.model_fields_set}
         return PolicyConfig(
             model_name=generation.model_name,
+            trust_remote_code=generation.trust_remote_code,
             is_vlm=generation.is_vlm,
             tokenizer=self.tokenizer.model_copy(),
             precision=generation.precision or generation.vllm_cfg.precision,

@@ -219,6 +219,8 @@ class PolicyConfig(Section):
     """A Hub name or a folder. The one key that has no default."""
     hf_config_overrides: dict[str, Any] = Field(default_factory=dict)
     """Values that replace those of the model's `config.json`."""
+    trust_remote_code: bool = False
+    """Run the Python files of the model's own repository, for its config, its model class and its tokenizer."""
     is_vlm: bool = False
     """Show the model the rows' images. The commands `vlm_sft` and `vlm_grpo` set it."""
     tokenizer: TokenizerConfig = TokenizerConfig()

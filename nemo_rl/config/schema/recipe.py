@@ -199,6 +199,8 @@ class PPORecipe(RewardRecipe):
     def value_model(self) -> PolicyConfig:
         """The value model's full config, with the keys that `value` leaves out filled in from `policy`."""
         own = {name: getattr(self.value, name) for name in self.value.model_fields_set - {"reward_model_cfg"}}
+        if self.value.model_name not in (None, self.policy.model_name):  # another repository needs its own trust
+            own["trust_remote_code"] = self.value.trust_remote_code
         return self.policy.model_copy(
             update={name: v for name, v in own.items() if v is not None or name in ("scheduler", "max_grad_norm")}
         ).under("value")

@@ -125,6 +125,11 @@ class Delimiters:
         return self._template.attempt(messages, None, ask=ask) or ""
 
 
+def token_list(ids: object) -> list[int]:
+    """Return a config's `eos_token_id`, which may be one id, a list or null, as a list."""
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]
+
+
 def end_token_ids(tokenizer: Tokenizer, kwargs: dict[str, Any] | None) -> list[int]:
     """Return the ids that a model is trained to stop with: EOS, and those that end a turn in the chat template."""
     template = Template(tokenizer, kwargs)

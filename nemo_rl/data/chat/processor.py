@@ -44,15 +44,18 @@ class Processor:
     recipe's `processor_kwargs`.
     """
 
-    def __init__(self, name: str | Path, tokenizer: Any, changes: dict[str, Any], offline: bool) -> None:
+    def __init__(
+        self, name: str | Path, tokenizer: Any, changes: dict[str, Any], offline: bool, trusted: bool = False
+    ) -> None:
         import transformers
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         self._tokenizer, source = tokenizer, {"local_files_only": offline}
         self._settings = transformers.ProcessorMixin.get_processor_dict(name, **source)[0]
         self.chat_template = self._settings.pop("chat_template", None)
-        images = AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=False, **source)
-        kind = processor_class(type(images).__name__.removesuffix("ImageProcessorPil"))
+        images = AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=trusted, **source)
+        family = next(own for own in type(images).__mro__ if own.__module__.startswith("transformers."))
+        kind = processor_class(family.__name__.removesuffix("ImageProcessorPil"))
         own = set(inspect.signature(kind).parameters) - {*kind.get_attributes(), "kwargs", "chat_template"}
         if unknown := changes.keys() - (known := own | images.valid_kwargs.__annotations__.keys()):
             raise UserError(f"{min(unknown)} is not a setting of the processor; it has {', '.join(sorted(known))}")

@@ -45,11 +45,13 @@ def load_tokenizer(policy: PolicyConfig) -> Tokenizer:
     return tokenizer
 
 
-def read_tokenizer(name: str | Path, *, offline: bool) -> Tokenizer:
+def read_tokenizer(name: str | Path, *, offline: bool, trusted: bool = False) -> Tokenizer:
     """Load a tokenizer as it is stored. It is never one of mistral-common's, which run no Jinja template."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(name, local_files_only=offline, trust_remote_code=False, mistral_format=False)
+    return AutoTokenizer.from_pretrained(
+        name, local_files_only=offline, trust_remote_code=trusted, mistral_format=False
+    )
 
 
 def load_response(spec: dict[str, Any], name: str) -> "ResponseTemplate":
@@ -85,15 +87,16 @@ def special_tokens(tokenizer: Tokenizer) -> list[str]:
 def _load(name: str, key: str, policy: PolicyConfig) -> Tokenizer:
     folder, section, is_vlm = Path(name).expanduser(), policy.key("tokenizer"), policy.key("is_vlm")
     unreachable = None if folder.is_dir() else why_unreachable(name, "model", key)
+    source, trusted = folder if folder.is_dir() else name, policy.trust_remote_code
 
     try:
-        tokenizer = read_tokenizer(folder if folder.is_dir() else name, offline=bool(unreachable))
+        tokenizer = read_tokenizer(source, offline=bool(unreachable), trusted=trusted)
     except Exception as error:
         if unreachable:
             raise UnavailableError(
                 f"{key}={name} is not a folder or in the cache, and the Hub cannot be reached ({unreachable})"
             ) from error
-        raise UserError(f"{key}={name}: its tokenizer cannot be loaded ({first_line(error)})") from error
+        raise UserError(f"{key}={name}: its tokenizer cannot be loaded ({first_line(error, policy)})") from error
     # Given a config and no tokenizer files, transformers 5 builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise UserError(f"{key}={name} holds no tokenizer; name one in {section}.name")
@@ -102,12 +105,12 @@ def _load(name: str, key: str, policy: PolicyConfig) -> Tokenizer:
         from nemo_rl.data.chat.processor import Processor
 
         try:
-            processor = Processor(folder if folder.is_dir() else name, tokenizer, changes, bool(unreachable))
+            processor = Processor(source, tokenizer, changes, bool(unreachable), trusted)
         except UserError:
             raise
         except Exception as error:
             raise UserError(
-                f"{is_vlm}=true, but {key}={name} gives no image processor that works ({first_line(error)}); "
+                f"{is_vlm}=true, but {key}={name} gives no image processor that works ({first_line(error, policy)}); "
                 f"name a folder that has one{f', or mend {section}.processor_kwargs' * bool(changes)}"
             ) from error
         vars(tokenizer)["processor"] = processor

@@ -22,7 +22,7 @@ class PublishedNames:
         self._model, self._prefixes = trained, {}
         if type(trained.config) is not type(config):
             with torch.device("meta"):
-                self._model = AutoModelForImageTextToText.from_config(copy.deepcopy(config))
+                self._model = AutoModelForImageTextToText.from_config(copy.deepcopy(config), trust_remote_code=False)
             self._prefixes = dict(zip(_parts(trained), _parts(self._model), strict=True))
         with torch.no_grad():
             keys = files.as_stored(self._model, files.stored_tensors(self._model))
@@ -37,11 +37,7 @@ class PublishedNames:
         """Convert a bucket. Tensors that the files store as one are held back until the last of them has come."""
         self._held |= {self._in_whole(name): tensor for name, tensor in bucket.items()}
         ready = [name for name in self._held if all(other in self._held for other in self._joined.get(name, ()))]
-        stored = files.as_stored(self._model, {name: self._held.pop(name) for name in ready})
-        if self._model.config.model_type != "qwen3_vl_moe":
-            return stored
-        # transformers transposes its experts when it reads them, and does not transpose them back.
-        return {key: tensor.mT if ".mlp.experts." in key else tensor for key, tensor in stored.items()}
+        return files.as_stored(self._model, {name: self._held.pop(name) for name in ready})
 
     def _in_whole(self, name: str) -> str:
         moved = (new + name.removeprefix(old) for old, new in self._prefixes.items() if name.startswith(old))

@@ -103,6 +103,7 @@ class HostedEngineWorker(GenerationWorker):
             local_rank=same_node.index(self._replica_rank),
             nodes=plan.size // len(same_node),
             rendezvous=f"{peers[0][0]}:{peers[0][1]}",
+            trust_remote_code=hosting.policy.trust_remote_code,
         )
         variables = {
             "CUDA_VISIBLE_DEVICES": ",".join(filter(None, (peers[member][3] for member in same_node))),

@@ -15,7 +15,7 @@ from nemo_rl.cluster import progress
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quantization
 from nemo_rl.models.frozen import BaseStorage
-from nemo_rl.models.loading import model_folder, require_safetensors_on_hub, skeleton
+from nemo_rl.models.loading import model_folder, require_weights_on_hub, skeleton
 from nemo_rl.models.tensor_files import StoredTensor
 from nemo_rl.training.spec import ModelSpec
 
@@ -32,7 +32,7 @@ def check_weights(spec: ModelSpec) -> None:
     if Path(policy.model_name).expanduser().is_dir():
         InitialWeights(spec).check()
     else:
-        require_safetensors_on_hub(policy.model_name, policy.key("model_name"))
+        require_weights_on_hub(policy.model_name, policy.key("model_name"))
 
 
 def fetch_weights(spec: ModelSpec) -> None:

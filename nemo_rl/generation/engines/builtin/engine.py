@@ -3,12 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from nemo_rl.cluster import devices
 from nemo_rl.cluster.sizes import Sizes
@@ -24,6 +25,7 @@ from nemo_rl.generation.engines.builtin.sample import Sample
 from nemo_rl.models import files
 from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.quirks import is_attention_only
+from nemo_rl.models.remote_code import read_config
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,10 @@ class BuiltinEngine(Engine):
         super().__init__(launch)
         self.recomputes, self.key = False, "policy.generation"
         self.saved_sizes: Sizes | None = None
-        self._config = config or AutoConfig.from_pretrained(launch.folder, **launch.overrides)
+        if config is None:
+            stored = read_config(Path(launch.folder), trusted=launch.trust_remote_code)
+            config = type(stored).from_dict(stored.to_dict() | launch.overrides)
+        self._config = config
         self._device, self._dtype = device or torch.empty(0, device=launch.device).device, getattr(torch, launch.dtype)
         self.replica: Replica | None = None
         self._model: Any = None

@@ -116,6 +116,7 @@ def server_arguments(launch: Launch) -> dict[str, Any]:
     size = launch.options["tp_size"] * launch.options["pp_size"]
     options: dict[str, Any] = {
         "model_path": launch.folder,
+        "trust_remote_code": launch.trust_remote_code,
         # With `language_model_only`, Qwen's models build no vision tower, which a refit would not fill.
         "json_model_override_args": json.dumps(launch.overrides | {"language_model_only": True}),
         "dtype": launch.dtype,

@@ -36,7 +36,9 @@ class TrtllmEngine(TaskEngine):
             enable_sleep=launch.sleeps,
             orchestrator_type="ray",
             ray_worker_extension_cls=f"{__name__}.{TrtllmWorkerExtension.__name__}",
-            **launch.options | {"kv_cache_config": KvCacheConfig(**launch.options["kv_cache_config"])},
+            **{"trust_remote_code": launch.trust_remote_code}
+            | launch.options
+            | {"kv_cache_config": KvCacheConfig(**launch.options["kv_cache_config"])},
         )
         self.loop = asyncio.new_event_loop()
         self._asleep = False

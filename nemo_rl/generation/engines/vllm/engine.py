@@ -19,6 +19,7 @@ from nemo_rl.generation.engine import Engine, Job, Launch, Output, Staged
 def engine_arguments(launch: Launch) -> EngineArgs:
     options: dict[str, Any] = {
         "model": launch.folder,
+        "trust_remote_code": launch.trust_remote_code,
         "dtype": launch.dtype,
         "max_model_len": launch.max_length,
         "enable_sleep_mode": launch.sleeps and launch.device == "cuda",

@@ -8,6 +8,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
 from nemo_rl.models import quirks
 from nemo_rl.models.hook import ATTENTION
+from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.training.forward import Forward
 from nemo_rl.training.packed_sequence import PrefixTree
@@ -22,7 +23,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 @torch.no_grad()
 def probe(model: Any, forward: Forward) -> None:
     """Raise a `UserError` if the log-probs differ, as when a model alters its logits in a way its config omits."""
-    if quirks.text_config(model.config).model_type in TESTED:
+    if quirks.text_config(model.config).model_type in TESTED and not has_own_code(model.config):
         return
     ids = torch.randint(10, 100, (2, 12), generator=torch.Generator().manual_seed(0))
     batch = Batch.from_lists(ids.tolist(), [[False] + [True] * 11] * 2)

@@ -6,6 +6,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.config.schema.megatron import MegatronConfig, MegatronOptimizerConfig
 from nemo_rl.config.schema.policy import MEGATRON_NAMES, DTensorConfig, PolicyConfig
+from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.models import quirks
 from nemo_rl.training.optimizer import DEFAULT_LR
 
@@ -103,6 +104,9 @@ def _transformer_engine(policy: PolicyConfig, device_type: str | None) -> Iterat
 
 
 def _model(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[str]:
+    if has_own_code(config):
+        yield f"{key}.enabled=true builds Megatron's layers, and not the model's own code; {_AUTOMODEL}"
+        return
     if config.model_type not in FAMILIES:
         yield f"{key}.enabled=true takes {', '.join(FAMILIES)}, and the model is a `{config.model_type}`; {_AUTOMODEL}"
         return
