@@ -145,7 +145,7 @@ _TRAINING: _Table = {
     "data.train data.validation data.default": {
         "processor": Only(*_PROCESSORS, "sft_processor"),
         "download_dir allowed_problem_types": NOT_BUILT,
-        "characters_per_sample data_files text_key video_maintain_aspect_ratio video_target_num_patches": NOT_BUILT,
+        "characters_per_sample data_files video_maintain_aspect_ratio video_target_num_patches": NOT_BUILT,
     },
     "policy": {
         **_enabled("policy", "draft"),

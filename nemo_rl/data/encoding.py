@@ -9,6 +9,7 @@ from nemo_rl.data.chat.conversations import Chat
 from nemo_rl.data.chat.tokenizer import Tokenizer, processor_of
 from nemo_rl.data.chat.turns import Omission
 from nemo_rl.data.dataset import WARNINGS
+from nemo_rl.data.documents import Documents
 from nemo_rl.data.examples import Conversation, Example, Kind, Pair, Prompt, Unusable
 from nemo_rl.data.formats.columns import ParsedRow
 from nemo_rl.data.formats.images import TAG
@@ -37,12 +38,17 @@ class Encoder:
         if inputs and inputs < total:
             self._limit, self._setting = inputs, f"data.max_input_seq_length={inputs}"
             self._too_long = "the prompt is too long"
+        self.documents = Documents(tokenizer, data, self._limit)
 
     def encode(self, source: Source, index: int) -> Example:
         """Tokenise one row, truncating a conversation that is too long. Raise `Unusable` if it has to be dropped."""
+        if piece := self.documents.piece(source, index):
+            return piece
         (sample, columns), where = source.read(index), source.where(index)
         if source.for_agent:
             return Prompt([], [], columns, source.env_name, where)
+        if sample.text:
+            return self.documents.whole(sample.text, where)
         if self._kind == "prompt":
             messages, images = (
                 self._processor.insert_image_text(sample.context) if self._processor else (sample.context, [])

@@ -60,11 +60,12 @@ def load_data(
     only_last_turn: bool = False,
     own_rewards: Mapping[str, list[str]] = MappingProxyType({}),
     split_by_prompt: bool = True,
+    split_documents: bool = True,
 ) -> Splits:
     """Open and check every dataset under `data`, and raise the problems of all of them together.
 
     `seed` chooses the rows that are held out for validation, and `split_by_prompt` keeps a prompt's rows together.
-    `own_rewards` is as in `Source`.
+    `own_rewards` is as in `Source`. Without `split_documents`, plain text that is too long is cut.
     """
     if not data.datasets("train"):
         raise UserError("data.train is an empty list; give at least one dataset")
@@ -80,6 +81,12 @@ def load_data(
     validates = bool(data.datasets("validation")) or any(
         c.split_validation_size for c in data.datasets("train").values()
     )
+    encoder = Encoder(data, policy, tokenizer, kind, only_last_turn)
+
+    def split_text(source: Source) -> None:
+        if source.has_text and split_documents:
+            encoder.documents.split(source)
+
     for key, config in data.datasets("train").items():
         envs[key] = config.env_name or "math"
         with _collected(errors):
@@ -88,6 +95,7 @@ def load_data(
             source.check(
                 special, hash_prompts=validates, every_row=split_by_prompt and bool(config.split_validation_size)
             )
+            split_text(source)
             own_seed = seed if config.seed is None else config.seed
             kept, held = held_out.split(source, config, own_seed, by_prompt=split_by_prompt)
             train.append(DatasetPart(source, kept, config.repeat))
@@ -105,11 +113,10 @@ def load_data(
                     f"give it other data, or hold rows out with {shared[0]}.split_validation_size"
                 )
             source.check(special, hash_prompts=True)
+            split_text(source)
             validation.setdefault(config.name, []).append(DatasetPart(source, range(len(source)), config.repeat))
     for notice in held_out.overlaps(train, [part for parts in validation.values() for part in parts]):
         logger.warning(notice)
-
-    encoder = Encoder(data, policy, tokenizer, kind, only_last_turn)
 
     def dataset(title: str, parts: list[DatasetPart]) -> Dataset:
         built = Dataset(parts, encoder.encode)

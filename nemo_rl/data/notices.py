@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.config.schema.data import DataConfig, DatasetConfig
 from nemo_rl.data.examples import Kind, Unusable
 from nemo_rl.data.formats.columns import ColumnMap, ParsedRow
 from nemo_rl.data.formats.messages import decoded
@@ -41,6 +41,8 @@ def ignored_keys(origin: Origin, kind: Kind, *, for_agent: bool = False) -> Iter
     """Warn about each key of a dataset that is set but has no effect."""
     config, (purpose, unread) = origin.config, _UNREAD[kind]
     reasons = dict.fromkeys(unread, f"for {purpose}")
+    if kind != "conversation":
+        reasons["text_key"] = f"for {purpose}"
     order = ("chat_key", "prompt_key", "input_key") if "pair" in kind else ("chat_key", "input_key", "prompt_key")
     given = [setting for setting in order if getattr(config, setting)]
     reasons |= {name: f"beside {given[0]}" for name in given if getattr(config, name) != getattr(config, given[0])}
@@ -58,6 +60,13 @@ def ignored_keys(origin: Origin, kind: Kind, *, for_agent: bool = False) -> Iter
     for name, reason in reasons.items():
         if (value := getattr(config, name)) != type(config).model_fields[name].default:
             yield f"{origin.key}.{name}={value} has no effect {reason}"
+
+
+def ignored_by_plain_text(config: DatasetConfig, key: str) -> Iterator[str]:
+    """Warn about each key that is set, but applies only to conversations."""
+    for name in ("prompt_file", "system_prompt_file", "input_key", "chat_key", "system_key", "tool_key"):
+        if value := getattr(config, name):
+            yield f"{key}.{name}={value} has no effect on plain text"
 
 
 def data_section_warnings(data: DataConfig, kind: Kind) -> Iterator[str]:

@@ -4,6 +4,7 @@ import difflib
 import itertools
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from nemo_rl import plugins
@@ -13,6 +14,7 @@ from nemo_rl.data.formats.recognition import USUAL_NAMES
 from nemo_rl.data.readers.files import COMPRESSIONS, FORMATS, find_files, read_file
 from nemo_rl.data.readers.hub_datasets import download, read_hub
 from nemo_rl.data.readers.rows import MemoryRows, Rows, fold
+from nemo_rl.data.readers.text_files import SUFFIXES
 from nemo_rl.errors import UserError
 
 LAYOUT_NAMES = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset")
@@ -71,8 +73,11 @@ class Origin:
             return [Path(os.path.expanduser(self.config.image_folder))]
         return [*(file.parent for file in self.files[number : number + 1]), Path()]
 
-    def open(self) -> list[Rows]:
-        """Open the rows, downloading them if need be. The list has one item for each file."""
+    def open(self, *, prose: bool = False) -> list[Rows]:
+        """Open the rows, downloading them if need be. The list has one item for each file.
+
+        `prose` says that the algorithm can train on plain text.
+        """
         config, files = self.config, self.files
         if self.hub and self._pattern and self.named and self.hub == self.named.hub:
             files = download(self.hub, self._pattern, self.key)
@@ -82,7 +87,8 @@ class Origin:
             given = [value for name, value in config if name.endswith("_key") and value]
             adapted = [column for named in SETS if named.adapter for column in named.adapter.needs]
             headers = USUAL_NAMES | {fold(name) for name in given + adapted}
-            return [read_file(path, encoding=config.encoding, headers=headers) for path in files]
+            read = partial(read_file, encoding=config.encoding, headers=headers, sample_by=config.sample_by)
+            return [read(path, prose=prose) for path in files]
         if self.named and self.named.generate:
             return [MemoryRows(self.named.name, self.named.generate())]
         if self.named and self.named.tasks:
@@ -123,7 +129,7 @@ def _hint(name: str, key: str) -> str:
 
 
 def _is_file_name(name: str) -> bool:
-    return name.lower().endswith((*FORMATS, *COMPRESSIONS, ".txt", ".xlsx"))
+    return name.lower().endswith((*FORMATS, *COMPRESSIONS, *SUFFIXES, ".xlsx"))
 
 
 def _is_hub_name(name: str) -> bool:

@@ -24,6 +24,7 @@ from nemo_rl.data.formats.tasks import AGENT, READERS
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.readers.csv_files import CsvRows
 from nemo_rl.data.readers.rows import BadRow, Row, Rows, fold
+from nemo_rl.data.readers.text_files import TextRows
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,12 @@ class Table:
                 self.set_name = None
                 scored = f", yet it is scored by `{named.env_name}`" if kind == "prompt" and not config.env_name else ""
                 self.notices.append(f"{key}.data_path={config.data_path} is not a copy of {named.name}{scored}{fix}")
-            if not self.set_name:
+            if config.sample_by and not isinstance(rows, TextRows):
+                self.notices.append(f"{key}.sample_by={config.sample_by} has no effect except on files of plain text")
+            if layout.text:
+                self._folders = None
+                self.notices += notices.ignored_by_plain_text(config, key)
+            elif not self.set_name:
                 self.notices += notices.unused_text(layout, columns, (rows[index] for index in first_rows), key)
                 self.notices += notices.messages_as_text(layout, rows[0], key)
                 self.notices += () if config.output_key else notices.ambiguous_answers(layout, columns, key)
@@ -153,7 +159,7 @@ class Source:
         self.for_agent, self._takes_images = AGENT in rewards, images and AGENT not in rewards
         self._tables = [
             Table(rows, origin, kind, origin.image_folders(number) if images else None, rewards)
-            for number, rows in enumerate(origin.open())
+            for number, rows in enumerate(origin.open(prose=kind == "conversation"))
             if len(rows)
         ]
         if not self._tables:
@@ -162,6 +168,8 @@ class Source:
             self.label = str(origin.files[0])
         self._starts = [0, *itertools.accumulate(len(table.rows) for table in self._tables)]
         self._size = min(self._starts[-1], config.max_samples or self._starts[-1])
+        self._first_pieces: np.ndarray | None = None
+        self.has_text = any(table.layout.text for table in self._tables)
         named = self._tables[0].named
         self.has_own_env = bool(config.env_name or named)
         self.env_name = config.env_name or (named.env_name if named else default_env)
@@ -194,8 +202,24 @@ class Source:
 
     def where(self, index: int) -> str:
         """Return a row's `file:line`."""
-        table, index = self._locate(index)
-        return table.rows.source(index)
+        (table, row), number = self._locate(index), self.piece(index)[1]
+        return table.rows.source(row) + f" (piece {number + 1})" * bool(number)
+
+    def split(self, pieces: np.ndarray) -> None:
+        """Let each row count as this many from now on. It is called once, after `check`."""
+        if len(long := np.flatnonzero(pieces > 1)):
+            logger.info(f"Split {len(long):,} long document(s) of {self.label} into {pieces[long].sum():,} pieces")
+            self._first_pieces = first = pieces.cumsum() - pieces
+            self._size = int(pieces.sum())
+            if len(self.prompts):  # The pieces of one document may be held out one by one.
+                self.prompts = self.prompts.repeat(pieces) + np.arange(self._size) - first.repeat(pieces)
+
+    def piece(self, index: int) -> tuple[int, int]:
+        """Return the index that a row had before `split`, and which piece of that row it is, counted from 0."""
+        if self._first_pieces is None:
+            return index, 0
+        row = int(self._first_pieces.searchsorted(index, "right")) - 1
+        return row, index - int(self._first_pieces[row])
 
     def read(self, index: int) -> tuple[ParsedRow, Row]:
         """Return a parsed row and the columns for its reward function. Raise `Unusable` if it is to be dropped."""
@@ -251,12 +275,15 @@ class Source:
             self.text_prompts = prompt.replace(TAG, IMAGE) in sample.context[-1]["content"]
 
     def _locate(self, index: int) -> tuple[Table, int]:
+        index = self.piece(index)[0]
         number = bisect.bisect_right(self._starts, index) - 1
         return self._tables[number], index - self._starts[number]
 
 
 def _prompt_hash(sample: ParsedRow) -> int:
     """Hash the messages before a row's last reply, with their images, leaving aside differences of spacing."""
+    if sample.text:
+        return hash(sample.text)
     turns = sample.context + (sample.replies[0] if sample.replies else [])
     end = max((number for number, turn in enumerate(turns, 1) if turn["role"] != "assistant"), default=len(turns))
     return hash(tuple((turn["role"], *turn["content"].split(), *turn.get("images", ())) for turn in turns[:end]))

@@ -95,6 +95,7 @@ def preflight(recipe: Recipe) -> Preflight:
         with found.attempt():
             last_turn = isinstance(recipe, SFTRecipe) and recipe.sft.only_unmask_final
             load = partial(load_data, seed=loop.seed, only_last_turn=last_turn, own_rewards=_need_no_answer(recipe))
+            load = partial(load, split_documents=isinstance(recipe, SFTRecipe))  # a teacher would split elsewhere
             by_prompt = not resumed or "split_by_prompt" in resumed.data  # version 0.1.0 held rows out one by one
             found.data = load(recipe.data, policy, found.tokenizer, recipe.example_kind, split_by_prompt=by_prompt)
             found.problems += token_problems(found.data, found.tokenizer, found.config) if found.config else ()

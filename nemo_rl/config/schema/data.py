@@ -1,6 +1,6 @@
 """The `data` section: the training and validation datasets, and how they are tokenised."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
@@ -68,6 +68,10 @@ class DatasetConfig(RowsConfig):
     """The column that holds the better reply. By default `chosen`."""
     rejected_key: str | None = None
     """The column that holds the worse reply. By default `rejected`."""
+    text_key: str | None = None
+    """For SFT on plain text, the column that holds it. By default `text`, if no columns hold a conversation."""
+    sample_by: Literal["document", "paragraph", "line"] | None = None
+    """What one row of a `.txt` file is. By default the whole file, unless it holds a table."""
     name: str = Field(default="default", pattern=r"^[\w.-]+$")
     """The validation set that these rows, or those held out of them, belong to."""
 

@@ -32,6 +32,8 @@ class ParsedRow:
     """The steps of a labelled solution, which has these in place of `replies`."""
     labels: tuple[bool, ...] = ()
     """Whether each step is right, or each reply of a safety pair is harmless."""
+    text: str | None = None
+    """A document of plain text, which has no messages."""
 
     @property
     def messages(self) -> list[Message]:
@@ -68,6 +70,7 @@ class ColumnMap:
     rejected_label: str | None = None
     steps: str | None = None
     labels: str | None = None
+    text: str | None = None
     cells: bool = False
     """Whether every value is text, as in CSV, so that a string may be a serialised list of messages."""
     optional_answer: bool = False
@@ -85,6 +88,8 @@ class ColumnMap:
 
     def read(self, row: Row) -> ParsedRow:
         """Parse a row. Raise `BadRow` if it is malformed, and `Unusable` if it is to be dropped."""
+        if self.text:
+            return ParsedRow([], [], None, text=as_text(_required(row, self.text), self.text))
         if self.label and str(_optional(row, self.label)).strip().lower() in ("false", "0"):
             raise Unusable(f"`{self.label}` marks the reply as bad")
         context, tools = self._context(row), self._tools(row)

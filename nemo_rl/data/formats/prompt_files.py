@@ -19,6 +19,8 @@ class PromptFiles:
 
     def apply(self, sample: ParsedRow) -> None:
         """Wrap the first user message in the template, and add the system message if the row has none."""
+        if sample.text:
+            return
         asks = any(turn["role"] == "user" for turn in sample.context)
         for turns in [sample.context] if asks else sample.replies:
             first = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), None)

@@ -19,6 +19,7 @@ ANSWER = ("ground_truth", "output", "answer", "expected_answer", "final_answer",
 CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "dispreferred")
 USUAL_NAMES = frozenset(CHAT + PROMPT + REPLY + ANSWER + CHOSEN + REJECTED + ("context", "completions", "system"))
+USUAL_NAMES |= {"text"}
 
 
 class Columns:
@@ -51,10 +52,11 @@ class Columns:
         taken = {fold(name) for setting, name in self._config if setting.endswith("_key") and name}
         return self.find(*(name for name in usual if name not in taken))
 
-    def missing(self, what: str, *settings: str) -> BadRow:
+    def missing(self, what: str, *settings: str, or_text: bool = False) -> BadRow:
         """Build the error that asks the user to set `settings`, because no column is known to hold `what`."""
         keys = " and ".join(f"{self._key}.{setting}" for setting in settings)
-        return BadRow(f"cannot tell which of the columns {self} holds {what}; set {keys}")
+        other = f", or to train on plain text, {self._key}.text_key" * or_text
+        return BadRow(f"cannot tell which of the columns {self} holds {what}; set {keys}{other}")
 
     def __str__(self) -> str:
         return ", ".join(f"`{name[:40]}`" for name in self.names[:20]) or "(none)"
@@ -67,6 +69,8 @@ def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False
     """
     if kind == "safety pair":
         return _with_safety(recognise(columns, "pair", first, adapted=adapted), columns, adapted)
+    if kind == "conversation" and (text := columns.given("text_key")):
+        return ColumnMap("plain text", kind, text=text)
     parts: dict[str, Any] = _prompt_columns(columns, kind)
     if parts.get("prompt") and not adapted:
         parts |= _rest_of_prompt(columns, parts["prompt"], first)
@@ -111,13 +115,14 @@ def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False
         answer = answer or columns.find(*ANSWER, "target", "label")
     elif not answer and not (chat and _ends_in_reply(first, chat)):
         answer = columns.find(*REPLY, *CHOSEN, "ground_truth")
-        if not answer and not chat:
-            _refuse_plain_text(columns, prompt)
-            raise columns.missing("the reply", "output_key")
+        if not answer and not chat and prompt:
+            raise columns.missing("the reply", "output_key", or_text=True)
     if not chat and not prompt and not (kind == "conversation" and fold(answer) in CHOSEN):
-        if kind == "conversation":
-            _refuse_plain_text(columns, None)
-        raise columns.missing("the prompt", "input_key")
+        if kind != "conversation":
+            raise columns.missing("the prompt", "input_key")
+        if (text := columns.find("text")) and answer in (None, text):
+            return ColumnMap("plain text", kind, text=text)
+        raise columns.missing(*(("the prompt", "input_key") if answer else ("the reply", "output_key")), or_text=True)
     if kind == "conversation" and not adapted and (label := columns.free("label", "kto_tag")):
         marks = ("true", "false", "0", "1") if fold(answer) == "completion" else ("true", "false") if chat else ()
         parts["label"] = label if str(first.get(label)).strip().lower() in marks else None
@@ -139,8 +144,8 @@ def _with_safety(pair: ColumnMap, columns: Columns, adapted: bool) -> ColumnMap:
 def _refuse_plain_text(columns: Columns, prompt: str | None) -> None:
     if (text := columns.find("text")) and prompt in (None, text):
         raise BadRow(
-            f"training on plain text, as in `{text}`, is not supported; give `messages`, or a prompt and its reply in "
-            f"two columns (`input_key`, `output_key`), or for pairs `chosen` and `rejected`. The columns are {columns}"
+            f"only SFT trains on plain text, as in `{text}`; give pairs of `chosen` and `rejected`. "
+            f"The columns are {columns}"
         )
 
 

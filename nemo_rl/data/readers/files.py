@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from nemo_rl.data.readers import text
+from nemo_rl.data.readers import text, text_files
 from nemo_rl.data.readers.csv_files import read_csv
 from nemo_rl.data.readers.json_files import read_json
 from nemo_rl.data.readers.rows import Rows
@@ -23,7 +23,7 @@ def find_files(path: Path, splits: Sequence[str], *, strict: bool = False) -> li
     """Return the files that a path, a glob or a folder stands for, or an empty list if there is no such path.
 
     A folder gives its files of the first of `splits` that it has. One that is not divided into splits is taken whole,
-    unless `strict` says that the user named the split.
+    unless `strict` says that the user named the split. Its files of plain text count only if it has no other data.
     """
     if not path.exists():
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
@@ -31,10 +31,14 @@ def find_files(path: Path, splits: Sequence[str], *, strict: bool = False) -> li
         return sorted([file for file in files if _is_data(file)] or files, key=_natural)
     if not path.is_dir():
         return [path]
-    files = [file for file in path.rglob("*") if _is_data(file) and not _hidden(file.relative_to(path))]
-    files.sort(key=_natural)
+    visible = sorted((file for file in path.rglob("*") if not _hidden(file.relative_to(path))), key=_natural)
+    if not (files := list(filter(_is_data, visible))):
+        files = [file for file in visible if _format(file) in text_files.SUFFIXES and file.is_file()]
+        # One title with a word such as "training" does not divide a folder of documents into splits.
+        if not strict and not all(any(_in_split(file.relative_to(path), own) for own in SPLITS) for file in files):
+            return files
     if not files:
-        raise UserError(f"{path} holds no data files ({', '.join(FORMATS)})")
+        raise UserError(f"{path} holds no data files ({', '.join(FORMATS + text_files.SUFFIXES)})")
     if (path / "state.json").is_file():  # One split, saved by `datasets`.
         return files
     for split in splits:
@@ -46,10 +50,18 @@ def find_files(path: Path, splits: Sequence[str], *, strict: bool = False) -> li
     return _one_copy(files, path)
 
 
-def read_file(path: Path, *, encoding: str | None = None, headers: Collection[str] = ()) -> Rows:
+def read_file(
+    path: Path,
+    *,
+    encoding: str | None = None,
+    headers: Collection[str] = (),
+    sample_by: str | None = None,
+    prose: bool = False,
+) -> Rows:
     """Open a data file, choosing its reader by its content and, for text, its suffix.
 
-    `headers` are column names, normalised by `fold`, by which the header of a CSV file is recognised.
+    `headers` are column names, normalised by `fold`, by which the header of a CSV file is recognised. With
+    `sample_by`, the file is plain text. With `prose`, so is a `.txt` file that holds no table.
     """
     name = str(path)
     try:
@@ -62,6 +74,10 @@ def read_file(path: Path, *, encoding: str | None = None, headers: Collection[st
         start = text.peek(file, 4096).lstrip()
         if b"\0" in start and _format(path) not in (".csv", ".tsv"):
             raise UserError(f"{name} is not text, Parquet or Arrow; save it as one of {', '.join(FORMATS)}")
+        if _format(path) not in FORMATS and (
+            sample_by or (prose and _format(path) in text_files.SUFFIXES and not text_files.holds_table(file, headers))
+        ):
+            return text_files.TextRows(file, name, sample_by or "document")
         if _format(path) not in (".csv", ".tsv") and (not start or start[:1] in b"{[" or "json" in _format(path)):
             return read_json(file, name)
         return read_csv(file, name, headers)

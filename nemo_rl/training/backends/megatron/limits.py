@@ -6,8 +6,8 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.config.schema.megatron import MegatronConfig, MegatronOptimizerConfig
 from nemo_rl.config.schema.policy import MEGATRON_NAMES, DTensorConfig, PolicyConfig
-from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.models import quirks
+from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.training.optimizer import DEFAULT_LR
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text")
