@@ -58,6 +58,7 @@ class Caller:
     Attributes:
         ask: runs the requests side by side, and returns their replies.
         announce: warns of something that is not honoured, once for each text.
+        in_episode: whether the key is an episode's, whose replies the recipe may cut short.
     """
 
     model: str
@@ -65,6 +66,7 @@ class Caller:
     ask: Callable[[Sequence[ChatRequest]], Awaitable[list[ChatReply]]]
     announce: Callable[[str], None]
     store: ResponseStore
+    in_episode: bool
 
 
 class Fields(BaseModel):

@@ -181,7 +181,7 @@ class ResponsesBody(Body):
         tools = offered_tools(caller, specs, choice.mode, choice.names(), self.parallel_tool_calls)
         messages = self.text.format.instructed([*system, *history], caller)
         (reply,) = await caller.ask([ChatRequest(messages, tools, self.max_output_tokens, sampling=self.sampling())])
-        response = self._response(reply, tools or [], caller.model)
+        response = self._response(reply, tools or [], caller)
         if self.store:
             caller.store.put(response["id"], {"messages": [*history, reply.message], "response": response})
         return response
@@ -196,14 +196,16 @@ class ResponsesBody(Body):
             if value:
                 caller.announce(f"sets `{name}`, which is not honoured")
 
-    def _response(self, reply: ChatReply, tools: list[Json], model: str) -> Json:
-        stem, cut = new_id(""), reply.finish_reason == "length"
+    def _response(self, reply: ChatReply, tools: list[Json], caller: Caller) -> Json:
+        # openai-agents raises on an incomplete response, so a reply that the recipe has cut would never be scored.
+        told = not caller.in_episode or reply.completion_tokens == self.max_output_tokens
+        stem, cut = new_id(""), reply.finish_reason == "length" and told
         status = "incomplete" if cut else "completed"
         return {
             "id": f"resp_{stem}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": caller.model,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,

@@ -137,7 +137,14 @@ class Endpoint:
         try:
             if grant is None:
                 raise _bad_key()
-            caller = Caller(self._model, request.headers.get("User-Agent", ""), grant.ask, self._announce, grant.store)
+            caller = Caller(
+                self._model,
+                request.headers.get("User-Agent", ""),
+                grant.ask,
+                self._announce,
+                grant.store,
+                bool(grant.on_refusal),
+            )
             return await self._route(request, path, caller)
         except ChatError as refusal:
             error = refusal
