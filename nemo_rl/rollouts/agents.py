@@ -207,7 +207,9 @@ class ChatRunner(ExitStack):
         outcome = outcome or Outcome(error=f"the tool took over {chat.environment.timeout:g} seconds")
         if outcome.error is not None:
             chat.counts["tool_errors"] += 1
-            self._say_once(chat.environment, "tool error", f"on {chat.prompt.source}, calling `{name}`: {outcome.error}")
+            self._say_once(
+                chat.environment, "tool error", f"on {chat.prompt.source}, calling `{name}`: {outcome.error}"
+            )
         content = outcome.value if outcome.error is None else f"Error: {outcome.error}"
         return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
 

@@ -1,0 +1,62 @@
+"""Times a rollout of 512 episodes that each wait a second for a tool, against the same rollout with no wait.
+
+    uv run benchmarks/waiting.py
+
+Each episode has two replies of one token from SmolLM2-135M. If the episodes took turns, waiting would add 512 s.
+"""
+
+import tempfile
+import time
+from typing import Any
+
+import nemo_rl
+from nemo_rl.environments.interface import EnvironmentReturn, MessageLog
+
+EPISODES = 512
+
+
+def rows() -> list[dict[str, Any]]:
+    return [{"prompt": "Hello", "seconds": seconds} for seconds in (0, 0, 1)]  # the first step warms up
+
+
+def agent(row: dict[str, Any], base_url: str, api_key: str, model: str) -> float:
+    import openai
+
+    with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+        messages: list[Any] = [{"role": "user", "content": row["prompt"]}]
+        messages.append(client.chat.completions.create(model=model, messages=messages).choices[0].message)
+        time.sleep(row["seconds"])
+        client.chat.completions.create(model=model, messages=[*messages, {"role": "user", "content": "Go on"}])
+    return 0
+
+
+class Environment:
+    def step(self, logs: list[MessageLog], metadata: list[Any]) -> EnvironmentReturn[Any]:
+        ended = len(logs[0]) > 2
+        time.sleep(0 if ended else metadata[0]["seconds"])
+        return EnvironmentReturn([{"role": "user", "content": "Go on"}], metadata, [None], [0.0], [ended])
+
+
+def main() -> None:
+    kinds = {"agent": {"agent": f"{__file__}:agent"}}
+    kinds["class"] = {"class_path": f"{__file__}:Environment", "max_concurrency": EPISODES}
+    lines = []
+    for name, environment in kinds.items():
+        with tempfile.TemporaryDirectory() as folder:
+            recipe = {
+                "grpo": {"num_prompts_per_step": 1, "num_generations_per_prompt": EPISODES, "max_rollout_turns": 2},
+                "loss_fn": {"reference_policy_kl_penalty": 0},
+                "policy": {"model_name": "HuggingFaceTB/SmolLM2-135M-Instruct", "generation": {"max_new_tokens": 1}},
+                "data": {"shuffle": False, "train": {"dataset_name": f"{__file__}:rows", "env_name": "waits"}},
+                "env": {"waits": environment},
+                "logger": {"log_dir": folder},
+            }
+            run = nemo_rl.train(recipe)
+            assert run and set(run.metrics["train/mean_turns"].values()) == {2}
+            _, without, waiting = run.metrics["timing/train/generation"].values()
+        lines.append(f"{name}: {without:.1f} s with no wait, {waiting:.1f} s with it, ratio {waiting / without:.2f}")
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()
