@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_rl.api import RunError, RunFolder, UserError, check, evaluate, export, recipes, report, train
+    from nemo_rl.api import RunError, RunFolder, UserError, check, evaluate, export, recipes, report, start, train
 
-__all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "train"]
+__all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "start", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,29 +1,49 @@
 """The Python API: the commands of `nemo-rl` as functions.
 
 `config` is a dict, a YAML file or a bundled recipe's name, and each override is a `key=value` string as on the command
-line. The functions import torch only when they are called, so that importing the package stays quick.
+line. docs/library.md describes the objects that take the place of keys. The functions import torch only when they are
+called, so that importing the package stays quick.
 """
 
 import importlib
+import inspect
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nemo_rl.config.bundled import recipes
-from nemo_rl.config.loading import Config, algorithm_of, label, load_recipe
+from nemo_rl.config.loading import Config, algorithm_of, label
 from nemo_rl.config.schema.evaluation import EvalRecipe
-from nemo_rl.config.schema.recipe import RECIPES
+from nemo_rl.config.schema.recipe import RECIPES, GRPORecipe
 from nemo_rl.errors import RunError, UserError, printable
+from nemo_rl.library.inputs import PassedObjects
+from nemo_rl.metrics import OnStep
 from nemo_rl.reporting.folder import RunFolder
 from nemo_rl.run.terminal import console, notices
 
-__all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "train"]
+if TYPE_CHECKING:
+    from nemo_rl.library.loop import Loop
+
+__all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "start", "train"]
 
 logger = logging.getLogger(__name__)
 
 
 @notices()
-def train(config: Config, *overrides: str, algorithm: str | None = None) -> RunFolder | None:
+def train(
+    config: Config,
+    *overrides: str,
+    algorithm: str | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    reward: Any = None,
+    reward_weights: Sequence[float] | None = None,
+    on_step: OnStep | None = None,
+) -> RunFolder | None:
     """Train a model, or resume from the recipe's newest checkpoint, and return the run's folder.
 
     The recipe's sections tell which algorithm to run, unless `algorithm` names one. The result is None only if a signal
@@ -32,22 +52,59 @@ def train(config: Config, *overrides: str, algorithm: str | None = None) -> RunF
     name = algorithm or algorithm_of(config, overrides)
     if name not in RECIPES:
         raise UserError(f"algorithm={algorithm} is not known; use one of {', '.join(RECIPES)}")
-    loaded = load_recipe(config, overrides, RECIPES[name])
-    logger.info("Starting %s with %s; importing PyTorch and transformers", name, label(config))
-    from nemo_rl.run.launch import launch
+    _check_callback(on_step)
+    inputs = PassedObjects(model, tokenizer, train_dataset, eval_dataset, reward, reward_weights)
+    with inputs.in_recipe(config, overrides, RECIPES[name]) as loaded:
+        logger.info("Starting %s with %s; importing PyTorch and transformers", name, label(config))
+        from nemo_rl.run.launch import launch
 
-    folder = launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train)
+        folder = launch(loaded, importlib.import_module(f"nemo_rl.algorithms.{loaded.recipe.method}").train, on_step)
     return RunFolder(folder) if folder else None
 
 
-@notices()
-def evaluate(config: Config, *overrides: str) -> dict[str, Any]:
-    """Score a model or a checkpoint, and return the results in the form of `results.json`."""
-    loaded = load_recipe(config, overrides, EvalRecipe)
-    logger.info("Starting the evaluation with %s; importing PyTorch and transformers", label(config))
-    from nemo_rl.evaluation import loop
+@contextmanager
+def start(
+    config: Config,
+    *overrides: str,
+    model: Any = None,
+    tokenizer: Any = None,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    reward: Any = None,
+    reward_weights: Sequence[float] | None = None,
+    on_step: OnStep | None = None,
+) -> Iterator["Loop"]:
+    """Start or resume a GRPO recipe's run for the length of a `with` block, and leave its steps to the caller."""
+    _check_callback(on_step)
+    inputs = PassedObjects(model, tokenizer, train_dataset, eval_dataset, reward, reward_weights, own_loop=True)
+    with notices(), inputs.in_recipe(config, overrides, GRPORecipe) as loaded:
+        logger.info("Starting a loop with %s; importing PyTorch and transformers", label(config))
+        from nemo_rl.library.loop import start_loop
 
-    return loop.evaluate(loaded)
+        with start_loop(loaded, on_step) as loop:
+            yield loop
+
+
+@notices()
+def evaluate(
+    config: Config,
+    *overrides: str,
+    model: Any = None,
+    tokenizer: Any = None,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    reward: Any = None,
+    reward_weights: Sequence[float] | None = None,
+    on_step: OnStep | None = None,
+) -> dict[str, Any]:
+    """Score a model or a checkpoint, and return the results in the form of `results.json`."""
+    _check_callback(on_step)
+    inputs = PassedObjects(model, tokenizer, train_dataset, eval_dataset, reward, reward_weights)
+    with inputs.in_recipe(config, overrides, EvalRecipe) as loaded:
+        logger.info("Starting the evaluation with %s; importing PyTorch and transformers", label(config))
+        from nemo_rl.evaluation import loop
+
+        return loop.evaluate(loaded, on_step)
 
 
 @notices()
@@ -83,3 +140,16 @@ def report(*runs: str | Path | RunFolder, output: str | Path = "report.html") ->
     write_page([run if isinstance(run, RunFolder) else RunFolder(run) for run in runs], output)
     console.print(f"Saved the report to {printable(str(output))}", style="bold green")
     return output
+
+
+def _check_callback(on_step: OnStep | None) -> None:
+    """Refuse now what would otherwise fail, or never run, once the first step has been taken."""
+    if on_step is None:
+        return
+    if not callable(on_step) or inspect.iscoroutinefunction(on_step):
+        raise UserError("on_step must be a plain function of (step, metrics), and not a list or an `async def`")
+    try:
+        with suppress(ValueError):  # a built-in function may have no signature
+            inspect.signature(on_step).bind(1, {})
+    except TypeError as error:
+        raise UserError(f"on_step is called with (step, metrics), which it does not take: {error}") from None

@@ -29,6 +29,8 @@ class Count:
 
 
 type Metrics = dict[str, Mean | Count]
+type OnStep = Callable[[int, dict[str, float]], object]
+"""A user's function, which is given each step's number and its metrics as they are logged."""
 
 
 def merge(parts: Iterable[Mapping[str, Mean | Count]]) -> Metrics:
@@ -62,6 +64,8 @@ class Step:
         samples: the records for `train_data_step<N>.jsonl`.
         check: is called with `metrics` when the step ends, and may raise to end the run before the step is saved.
         why_untrained: is called when the step ends, and returns the cause and its fix if no token was trained on.
+        must_save: asks for a checkpoint of this step.
+        last: ends the run after this step.
     """
 
     number: int
@@ -73,6 +77,8 @@ class Step:
     samples: Iterable[Mapping[str, Any]] = ()
     check: Callable[[Metrics], None] = lambda metrics: None
     why_untrained: Callable[[], str | None] = lambda: None
+    must_save: bool = False
+    last: bool = False
 
     def log(self, metrics: Mapping[str, Mean | Count]) -> None:
         """Add metrics, which are logged as `train/<name>`. A name that is logged twice is merged."""

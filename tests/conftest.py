@@ -22,6 +22,7 @@ SLOW = {
     "engines": "builtin decode_step",
     "kernels": "triton",
     "rollouts": "agents",
+    "library": "inputs loop notebook script",
     "training": "compiled contract distillation fused_head host_waits layouts lora_options objectives vision",
 }
 

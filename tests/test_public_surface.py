@@ -10,8 +10,11 @@ import pytest
 import nemo_rl
 from nemo_rl.cli.main import parser
 from nemo_rl.cluster.progress import tick
+from nemo_rl.environments.interface import TrainerState
 from nemo_rl.environments.interfaces import EnvironmentInterface, EnvironmentReturn
 from nemo_rl.generation import engine
+from nemo_rl.library.loop import Loop
+from nemo_rl.library.samples import Samples, TokenValues
 
 ROOT = Path(__file__).parents[1]
 TRAINING = ["grpo", "ppo", "sft", "dpo", "rm", "distillation", "xtoken_off_policy_distillation", "vlm_sft", "vlm_grpo"]
@@ -50,15 +53,18 @@ def test_the_flags_of_rehearsals_and_reports():
     assert parser().parse_args(["suite", "cpu"]).suite == "cpu"
 
 
-def test_the_python_api_is_as_the_docs_list_it():
-    def spelt(function):
-        signature = inspect.signature(function)
-        bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-        return str(inspect.Signature(bare))
+def spelt(function):
+    signature = inspect.signature(function)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return str(inspect.Signature([parameter for parameter in bare if parameter.name != "self"]))
 
+
+def test_the_python_api_is_as_the_docs_list_it():
+    objects = "model=None, tokenizer=None, train_dataset=None, eval_dataset=None, reward=None, reward_weights=None"
     pinned = {
-        "train": "(config, *overrides, algorithm=None)",
-        "evaluate": "(config, *overrides)",
+        "train": f"(config, *overrides, algorithm=None, {objects}, on_step=None)",
+        "start": f"(config, *overrides, {objects}, on_step=None)",
+        "evaluate": f"(config, *overrides, {objects}, on_step=None)",
         "check": "(config, *overrides)",
         "export": "(checkpoint, folder, *, merge=False, precision=None)",
         "report": "(*runs, output='report.html')",
@@ -70,6 +76,30 @@ def test_the_python_api_is_as_the_docs_list_it():
     assert {"metrics", "config", "model"} <= set(vars(nemo_rl.RunFolder))
     page = (ROOT / "docs/public-surface.md").read_text().replace('"', "'")
     assert [name for name, signature in pinned.items() if f"`{name}{signature}`" not in page] == []
+
+
+def test_the_verbs_of_a_loop_are_as_the_docs_list_them():
+    verbs = {
+        "sample": "(prompts=None, *, n=None, greedy=False)",
+        "score": "(samples)",
+        "logprobs": "(samples, *, reference=False)",
+        "train": "(samples, loss=None, **fields)",
+        "refit": "()",
+        "save": "(folder=None)",
+        "log": "(**metrics)",
+    }
+    assert {name: spelt(getattr(Loop, name)) for name in verbs} == verbs
+    listed = [f"loop.{name}{signature}" for name, signature in verbs.items()]
+    for kind, form, names in [
+        (Loop, "loop.{}", "run"),
+        (Samples, "{}", "completions messages rows finish_reasons lengths groups"),
+        (TokenValues, "handle.{}()", "sum fetch"),
+        (TrainerState, "{}", "global_step max_steps epoch num_train_epochs"),
+    ]:
+        assert set(names.split()) <= set(vars(kind))
+        listed += map(form.format, names.split())
+    pages = (ROOT / "docs/library.md").read_text() + (ROOT / "docs/rewards.md").read_text()
+    assert [name for name in listed if f"`{name}`" not in pages] == []
 
 
 def test_the_python_names():

@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl import durable
 from nemo_rl.checkpoints.changes import model_digest
-from nemo_rl.checkpoints.format import MANIFEST, open_checkpoint
+from nemo_rl.checkpoints.format import MANIFEST, PASSED_MODEL, open_checkpoint
 from nemo_rl.checkpoints.generation_config import add_end_tokens
 from nemo_rl.config.schema.checkpointing import ExportPrecision
 from nemo_rl.config.schema.policy import LoRAConfig
@@ -227,6 +227,10 @@ class SavedModel(TrainedModel):
         info = open_checkpoint(checkpoint)
         self.companions, self._weights = checkpoint / "policy" / "tokenizer", checkpoint / "policy" / "weights"
         self.base: str = info.recipe["policy"]["model_name"]
+        if (beside := checkpoint.absolute().parent / Path(self.base).name).match(
+            f"{PASSED_MODEL}*"
+        ) and beside.is_dir():
+            self.base = str(beside)  # it moves with the checkpoints
         self.overrides: dict[str, Any] = info.recipe["policy"]["hf_config_overrides"]
         self.template_kwargs: dict[str, Any] | None = info.recipe["policy"]["tokenizer"]["chat_template_kwargs"]
         self.digest = info.model_digest

@@ -16,6 +16,8 @@ from nemo_rl.errors import UserError
 
 FORMAT_VERSION = 2
 MANIFEST, INFO = "manifest.json", "training_info.json"
+PASSED_MODEL = "base_model_"
+"""Starts the name of the folder, beside the checkpoints, of a model that was passed as an object."""
 EARLIER_VALUES: dict[str, Any] = {
     "policy.dtensor_cfg.lora_cfg.base_precision": "float32",
     "value.dtensor_cfg.lora_cfg.base_precision": "float32",

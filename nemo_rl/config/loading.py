@@ -1,7 +1,7 @@
 """Loads a recipe: reads its files, applies the overrides, resolves interpolations and validates the result."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -58,10 +58,21 @@ class Loaded[R: AnyRecipe]:
         return OmegaConf.to_yaml(tree)  # with PyYAML's dump, text such as "1e3" would come back as a number
 
 
-def load_recipe[R: AnyRecipe](config: Config, overrides: Sequence[str], recipe_class: type[R]) -> Loaded[R]:
-    """Load a recipe as `recipe_class`, or raise a `ConfigError` that lists all its problems."""
+def load_recipe[R: AnyRecipe](
+    config: Config,
+    overrides: Sequence[str],
+    recipe_class: type[R],
+    edit: Callable[[dict[str, Any]], None] | None = None,
+) -> Loaded[R]:
+    """Load a recipe as `recipe_class`, or raise a `ConfigError` that lists all its problems.
+
+    `edit` changes the values in place, after the overrides and before the interpolations. It may add objects.
+    """
     defaults = fields.defaults_of(recipe_class)
     typed, objects, problems = _read(config, overrides, defaults)
+    if edit:
+        edit(typed)
+        typed = objects.plain(typed)
     tree = objects.bind(interpolation.resolve(typed, defaults, problems))
     return validated(tree, recipe_class, Secrets(tree, typed), problems)
 

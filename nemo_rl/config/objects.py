@@ -33,7 +33,7 @@ class Objects:
         if OmegaConf.is_config(node):
             node = OmegaConf.to_container(node)
         match node:
-            case None | bool():
+            case None | bool() | bytes():
                 return node
             case str():
                 return str.__str__(node)  # `str` would give the name of an enum's member

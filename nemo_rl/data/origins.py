@@ -93,6 +93,8 @@ class Origin:
             return [MemoryRows(self.named.name, self.named.generate())]
         if self.named and self.named.tasks:
             return [self.named.tasks(config, self.key, self._splits[0])]
+        if isinstance(self.function, Rows):  # a dataset that was passed as an object
+            return [self.function]
         assert self.function
         try:
             rows = self.function(config.data_path) if config.data_path else self.function()

@@ -200,6 +200,11 @@ class Source:
     def __len__(self) -> int:
         return self._size
 
+    @property
+    def columns(self) -> list[str]:
+        """The names of the first row's columns."""
+        return list(self._tables[0].rows[0])
+
     def where(self, index: int) -> str:
         """Return a row's `file:line`."""
         (table, row), number = self._locate(index), self.piece(index)[1]
@@ -262,7 +267,7 @@ class Source:
         for notice in suspect.warnings():
             logger.warning(notice)
         if no_images:
-            columns = ", ".join(f"`{name}`" for name in self._tables[0].rows[0])
+            columns = ", ".join(f"`{name}`" for name in self.columns)
             logger.warning(f"{self.label} has no images; if one of {columns} holds them, set {self.key}.image_key")
 
     def _note(self, sample: ParsedRow, prompt: object, index: int) -> None:

@@ -1,4 +1,4 @@
-"""Combines an environment's `reward_functions` into their weighted mean."""
+"""Combines an environment's `reward_functions` into their weighted mean or sum."""
 
 import math
 
@@ -6,15 +6,16 @@ from nemo_rl.environments.interface import Episode, Reward, Scorer
 
 
 class CombinedScorer(Scorer):
-    """The weighted mean of several scorers. Weights are divided by their sum, as in NeMo-RL.
+    """The weighted mean of several scorers. Without `normalize` it is their weighted sum.
 
     If a part fails, so does the total, unless that part has a weight of 0 and so is only logged. A part that gives NaN
     has skipped the episode and adds nothing, but the total fails if all parts skip.
     """
 
-    def __init__(self, parts: dict[str, Scorer], weights: dict[str, float]) -> None:
+    def __init__(self, parts: dict[str, Scorer], weights: dict[str, float], *, normalize: bool = True) -> None:
         self._parts = parts
         self._weights = {name: weight for name, weight in weights.items() if weight}
+        self._divisor = math.fsum(weights.values()) if normalize else 1
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         return [reward.total for reward in self.score_parts(episodes)]
@@ -29,4 +30,4 @@ class CombinedScorer(Scorer):
         given = [term for term in terms if not math.isnan(term)]
         if len(terms) < len(self._weights) or not given:
             return None
-        return math.fsum(given) / math.fsum(self._weights.values())
+        return math.fsum(given) / self._divisor

@@ -1,8 +1,10 @@
 """The interfaces of environments: `Scorer` and `Interactive` for the run, `EnvironmentInterface` for users."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nemo_rl.data.examples import Unusable
@@ -28,6 +30,8 @@ class Episode:
         finish_reason: `length` if generation was cut off at a token limit, and otherwise `stop`.
         completion_ids: the sampled token ids.
         source: the row's `file:line`, for error messages.
+        logged: what reward functions passed to `log_metric` in the call that scored it.
+        extra: its entries of the columns that they passed to `log_extra`.
         prompt_end: the last tokens before the last reply, as text. A chat template may open the thinking there.
         marked_reply: the last reply with the special tokens that mark its thinking, if it has any.
         agent_rewards: what its agent returned: the total as `reward`, and any named parts.
@@ -40,6 +44,8 @@ class Episode:
     finish_reason: Literal["stop", "length"]
     completion_ids: list[int]
     source: str
+    logged: dict[str, float] = field(default_factory=dict, kw_only=True)
+    extra: dict[str, Any] = field(default_factory=dict, kw_only=True)
     prompt_end: str = ""
     marked_reply: str | None = None
     agent_rewards: dict[str, float] | None = None
@@ -78,6 +84,36 @@ class Episode:
             return reader(self.columns)
         except (BadRow, Unusable) as error:
             raise UserError(f"{self.source}: {error.args[0]}") from error
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """How far training has come, for a reward function. The names are those of the class in transformers.
+
+    Attributes:
+        global_step: the number of steps before the one that the samples are for. In validation, the steps so far.
+        max_steps: the most steps that the run takes, or 0 if it has no end or does not train.
+        epoch: `global_step` in passes over the data.
+    """
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    num_train_epochs: int = 0
+    is_local_process_zero: bool = True
+    is_world_process_zero: bool = True
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Give this state to the rewards that this thread asks for in the block."""
+        token = TRAINER_STATE.set(self)
+        try:
+            yield
+        finally:
+            TRAINER_STATE.reset(token)
+
+
+TRAINER_STATE: ContextVar[TrainerState | None] = ContextVar("trainer_state", default=None)
 
 
 class Reward(NamedTuple):

@@ -1,10 +1,13 @@
 """A pool of subprocesses that run a scorer, so that one that hangs or crashes can be killed and replaced."""
 
+import asyncio
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from nemo_rl.cluster.child_process import ChildDied, ChildProcess
@@ -119,6 +122,42 @@ class ScorerPool:
             )
         process.ready = True
         return process
+
+
+class DriverPool:
+    """Has the methods of `ScorerPool`, but calls the function in this process, on the caller's thread, one at a time.
+
+    `setup` is given a function that awaits a coroutine. The loop has a thread of its own, since the caller's may
+    already run one, as a notebook's does.
+    """
+
+    size = 1
+
+    def __init__(self, setup: Callable[[Callable[[Coroutine], Any]], Callable[[Any], Any]]) -> None:
+        self._lock, self._stack = threading.Lock(), ExitStack()
+        self._function = setup(self._wait_for)
+
+    def map(self, items: Iterable[Any]) -> list[Any]:
+        with self._lock:
+            return [self._function(item) for item in items]
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _wait_for(self, coroutine: Coroutine) -> Any:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        loop, closed = asyncio.new_event_loop(), asyncio.Event()
+
+        def serve() -> None:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:  # on exit, it cancels what is still running
+                runner.run(closed.wait())
+
+        threading.Thread(target=serve, name="nemo_rl reward", daemon=True).start()
+        self._stack.callback(loop.call_soon_threadsafe, closed.set)
+        return loop
 
 
 class _ScorerProcess(ChildProcess):

@@ -27,11 +27,14 @@ def check(configs: dict[str, EnvConfig], sources: Iterable[Source], others: Iter
     for source, other in itertools.product(sources, (None, *others)):
         for key, built_in, config in scorers_of(other or source.env_name, configs):
             if config.reward_function and source.text_prompts and "reward_input" not in config.model_fields_set:
-                notices.setdefault(
-                    key,
-                    f"The prompts of {source.key} are strings, for which TRL passes strings, but {key}.reward_function "
-                    f"gets lists of messages. Set {key}.reward_input to `text` or `messages`, whichever it expects",
-                )
+                why = ", since their column is not `prompt`" * (auto := config.input_form == "auto")
+                if not (auto and "prompt" in source.columns):
+                    notices.setdefault(
+                        key,
+                        f"The prompts of {source.key} are strings, for which TRL passes strings, but "
+                        f"{key}.reward_function gets lists of messages{why}. Set {key}.reward_input to `text` or "
+                        "`messages`, whichever it expects",
+                    )
             if doubts := list(_doubts(source, built_in, config)):
                 notices[source.key] = doubts[0]
     for notice in notices.values():

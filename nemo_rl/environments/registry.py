@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 
 from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys, RewardPart, ScorerConfig
 from nemo_rl.data.formats.tasks import AGENT, READERS
@@ -53,6 +54,18 @@ _OWN = ("reward_function", "class_path", "model_name", "judge")
 type StartModel = Callable[[str, ScorerConfig], Scorer]
 """Starts a reward model from its key and config. It is passed in because this package may not import `Trainer`."""
 
+_DEFERRED: ContextVar[list[Episode] | None] = ContextVar("deferred", default=None)
+
+
+@contextlib.contextmanager
+def scoring_deferred() -> Iterator[list[Episode]]:
+    """In this block and thread, the episodes that would be scored get no reward, and are collected in the list."""
+    token = _DEFERRED.set(deferred := [])
+    try:
+        yield deferred
+    finally:
+        _DEFERRED.reset(token)
+
 
 class Environments(contextlib.ExitStack):
     """A context manager that starts the environments in `names`, and ends their processes on exit.
@@ -85,7 +98,8 @@ class Environments(contextlib.ExitStack):
             return self._start(f"env.{name}", name, config)
         parts = _parts(f"env.{name}", config)
         scorers = {part.name: self._start(key, part.name, part, skip_none=config.skip_none) for key, part in parts}
-        return CombinedScorer(scorers, {part.name: part.weight for part in config.reward_functions})
+        weights = {part.name: part.weight for part in config.reward_functions}
+        return CombinedScorer(scorers, weights, normalize=config.reduction == "mean")
 
     def _start(self, key: str, name: str, config: ScorerConfig, *, skip_none: bool = False) -> Scorer:
         if config.model_name:
@@ -108,6 +122,9 @@ class Environments(contextlib.ExitStack):
 
     def score_parts(self, episodes: list[Episode]) -> list[Reward]:
         """Like `score`, but with the parts that each reward is combined from."""
+        if (deferred := _DEFERRED.get()) is not None:
+            deferred += episodes
+            return [Reward(None, {})] * len(episodes)
         rewards: dict[int, Reward] = {}
         for name in dict.fromkeys(episode.env_name for episode in episodes):
             indices = [index for index, episode in enumerate(episodes) if episode.env_name == name]
@@ -179,11 +196,13 @@ def problems(
 
 def _combination_problems(key: str, config: EnvConfig) -> Iterator[str]:
     for field in _given(config):
-        if field not in (*_INHERITED, *agents.KEYS, "reward_functions", "skip_none"):
+        if field not in (*_INHERITED, *agents.KEYS, "reward_functions", "skip_none", "reduction"):
             yield f"{key}.{field} has no effect beside {key}.reward_functions; move it into the part that it is for"
     parts = dict(_parts(key, config))
-    if (total := sum(part.weight for part in parts.values())) <= 1e-9:
+    if (total := sum(part.weight for part in parts.values())) <= 1e-9 and config.reduction == "mean":
         yield f"the weights of {key}.reward_functions are divided by their sum, which is {total:g}; make it positive"
+    elif not any(part.weight for part in parts.values()):
+        yield f"the weights of {key}.reward_functions are all 0; give one of them a weight"
     seen = set()
     for part_key, part in parts.items():
         if part.name in seen:
@@ -205,12 +224,12 @@ def _scorer_problems(key: str, name: str, config: ScorerConfig) -> Iterator[str]
         yield f"{key} has both {own[0]} and {own[1]}; keep one"
     if config.cfg and not config.class_path:
         yield f"{key}.cfg is for the constructor of a class_path, and there is none; remove it"
-    if isinstance(config, EnvConfig) and config.skip_none:
-        yield f"{key}.skip_none is for several reward_functions, and there are none; remove it"
+    for field in sorted({"skip_none", "reduction"}.intersection(_given(config))):
+        yield f"{key}.{field} is for several reward_functions, and there are none; remove it"
     if config.reward_input != "messages" and not config.reward_function:
         yield f"{key}.reward_input is for a reward_function, and there is none; remove it"
     for field, target in (("reward_function", config.reward_function), ("class_path", config.class_path)):
-        if target and (problem := cannot_load(target)):
+        if target and not config.runs_in_driver and (problem := cannot_load(target)):
             yield f"{key}.{field}={target}: {problem}"
     chats = isinstance(config, EnvConfig) and agents.plays_chats(config)
     has_agent = isinstance(config, EnvConfig) and agents.has_agent(config)

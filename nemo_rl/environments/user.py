@@ -1,4 +1,7 @@
-"""Runs a user's reward function or `EnvironmentInterface` in scorer processes, and validates what it returns."""
+"""Runs a user's reward function or `EnvironmentInterface`, and validates what it returns.
+
+The code runs in scorer processes, except for a function that was passed as an object, which runs in the driver.
+"""
 
 import asyncio
 import contextlib
@@ -6,12 +9,14 @@ import copy
 import functools
 import inspect
 import itertools
+import json
 import logging
 import math
 import pickle
 import re
 import reprlib
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +24,8 @@ from nemo_rl import plugins
 from nemo_rl.cluster.ray_internals import undecorated
 from nemo_rl.config.schema.env import EnvConfig, RewardPart, ScorerConfig
 from nemo_rl.environments.agents.steps import ConcurrentPool
-from nemo_rl.environments.interface import Episode, Interactive, Scorer, StepResult
-from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, ScorerPool, ScoringFailure
+from nemo_rl.environments.interface import TRAINER_STATE, Episode, Interactive, Scorer, StepResult, TrainerState
+from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, DriverPool, ScorerPool, ScoringFailure
 from nemo_rl.errors import UserError, shortened
 
 logger = logging.getLogger(__name__)
@@ -29,6 +34,7 @@ MAX_FAILED_STEPS = 20
 """This many failed steps in a row end the run, so an environment that always hangs is caught within one rollout."""
 _SLOW_STEP_S = 10
 _ROLES = ("environment", "user", "tool")
+_NOT_COLUMNS = ("trainer_state", "log_metric", "log_extra")
 
 
 class UserScorer(Scorer, Interactive):
@@ -43,6 +49,9 @@ class UserScorer(Scorer, Interactive):
         self._warn_of_none = isinstance(config, RewardPart) and bool(config.weight) and not skip_none
         self._failed_batches, self._failed_steps = ConsecutiveFailures(), ConsecutiveFailures()
         setup = functools.partial(_Environment if self._is_class else _RewardFunction, key, config, skip_none)
+        if config.runs_in_driver:
+            self._pool = DriverPool(setup)
+            return
         timeout = config.timeout_seconds or 600
         self._advise = self._is_class and isinstance(config, EnvConfig) and not config.max_concurrency
         if self._is_class and isinstance(config, EnvConfig) and config.max_concurrency:
@@ -56,10 +65,13 @@ class UserScorer(Scorer, Interactive):
         groups = [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.source)]
         size = math.ceil(len(groups) / self._pool.size)
         parts = [list(itertools.chain(*part)) for part in itertools.batched(groups, size)]
-        results = self._pool.map(parts)
+        state = TRAINER_STATE.get() or TrainerState()
+        results = self._pool.map(parts if self._is_class else [_Scoring(part, state) for part in parts])
 
         rewards, failure = [], None
         for part, result in zip(parts, results, strict=True):
+            if isinstance(result, _Scored):
+                result = result.logged_on(part)
             if isinstance(result, ScoringFailure):
                 self._warn(len(part), result)
                 failure, result = result, [None] * len(part)
@@ -126,8 +138,30 @@ class _Step(NamedTuple):
     states: list[bytes | None]
 
 
+class _Scoring(NamedTuple):
+    """A request for one call of a reward function."""
+
+    episodes: list[Episode]
+    state: TrainerState
+
+
+class _Scored(NamedTuple):
+    """The rewards from one call of a reward function, with what it passed to `log_metric` and `log_extra`."""
+
+    rewards: list[float | None]
+    metrics: dict[str, float]
+    columns: dict[str, list[Any]]
+
+    def logged_on(self, episodes: list[Episode]) -> list[float | None]:
+        """Record the metrics and the columns in the episodes of the call, and return the rewards."""
+        for index, episode in enumerate(episodes):
+            episode.logged.update(self.metrics)
+            episode.extra.update({name: values[index] for name, values in self.columns.items()})
+        return self.rewards
+
+
 class _UserCode:
-    """Calls a user's code inside a scorer process, and turns its mistakes into `UserError`s that name the fix."""
+    """Calls a user's code, and turns its mistakes into `UserError`s that name the fix."""
 
     def __init__(self, key: str, name: str, skip_none: bool) -> None:
         self.label, self._none = f"{key}={name}", math.nan if skip_none else None
@@ -181,23 +215,47 @@ class _UserCode:
 class _RewardFunction(_UserCode):
     """Calls `fn(prompts, completions, **columns)` by keyword, as TRL does."""
 
-    def __init__(self, key: str, config: ScorerConfig, skip_none: bool) -> None:
+    def __init__(
+        self, key: str, config: ScorerConfig, skip_none: bool, wait_for: Callable[[Any], Any] | None = None
+    ) -> None:
         super().__init__(f"{key}.reward_function", config.reward_function or "", skip_none)
         if not callable(self.target) or inspect.isclass(self.target):
             raise UserError(f"{self.label} is not a function; name one, or name a class with {key}.class_path")
-        self._key = key
-        self._as_text = config.reward_input == "text"
+        self._key, self._form, self._wait_for = key, config.input_form, wait_for
+        self._as_text = self._form == "text"
         self._parameters = inspect.signature(self.target).parameters
         self._kwargs = config.kwargs if isinstance(config, RewardPart) else {}
+        # A function that takes each of its `**kwargs` for a list must not get these, so it has to ask for them.
+        code = getattr(inspect.unwrap(self.target), "__code__", None)
+        mentioned = [*self._parameters, *(code.co_consts if code else ())]
+        self._wanted = [name for name in _NOT_COLUMNS if self._form == "auto" or name in mentioned]
         try:
             inspect.signature(self.target).bind_partial(**self._kwargs)
         except TypeError as error:
             raise UserError(f"{self.label} does not take {key}.kwargs: {error}") from error
 
-    def __call__(self, episodes: list[Episode]) -> list[float | None]:
-        arguments = self._accepted(self._arguments(episodes) | self._kwargs)
-        fix = "return None for what cannot be scored"
-        return self.rewards(self.call(lambda: self.target(**arguments), fix), episodes)
+    def __call__(self, request: _Scoring) -> _Scored:
+        episodes, metrics, columns = request.episodes, defaultdict(list), defaultdict(list)
+        others = {
+            "trainer_state": request.state,
+            "log_metric": lambda name, value: metrics[str(name)].append(float(value)),
+            "log_extra": lambda column, values: columns[str(column)].extend(map(_loggable, values)),
+        }
+        wanted = {name: others[name] for name in self._wanted}
+        arguments = self._accepted(wanted | self._arguments(episodes) | self._kwargs)
+
+        def result() -> Any:
+            value = self.target(**arguments)
+            return self._wait_for(value) if self._wait_for and inspect.iscoroutine(value) else value
+
+        rewards = self.rewards(self.call(result, "return None for what cannot be scored"), episodes)
+        for name, values in columns.items():
+            if len(values) != len(episodes):
+                raise UserError(
+                    f"{self.label} gave log_extra {len(values)} values of `{name}` for {len(episodes)} completions; "
+                    "give one for each"
+                )
+        return _Scored(rewards, {name: sum(values) / len(values) for name, values in metrics.items()}, dict(columns))
 
     def hint(self, error: BaseException) -> str | None:
         """Python's own message tells when a list was used as a string, or a string as a list of messages."""
@@ -212,18 +270,29 @@ class _RewardFunction(_UserCode):
         names = dict.fromkeys(name for episode in episodes for name in episode.columns)
         # Samples of one row share its objects, and a function that changes one must not change its neighbours.
         arguments = {name: [copy.deepcopy(episode.columns.get(name)) for episode in episodes] for name in names}
-        if self._as_text:
-            prompts = ["\n\n".join(m.get("content") or "" for m in episode.messages[:-1]) for episode in episodes]
-        else:
-            prompts = [copy.deepcopy(episode.messages[:-1]) for episode in episodes]
+        prompts, completions = zip(*map(self._prompt_and_completion, episodes), strict=True)
+        self._as_text = isinstance(completions[0], str)
         arguments.setdefault("finish_reason", [episode.finish_reason for episode in episodes])
         return arguments | {
-            "prompts": prompts,
-            "completions": [episode.reply if self._as_text else episode.messages[-1:] for episode in episodes],
-            "completion_ids": [episode.completion_ids for episode in episodes],
+            "prompts": list(prompts),
+            "completions": list(completions),
+            "completion_ids": [list(episode.completion_ids) for episode in episodes],
         }
 
-    def _accepted(self, arguments: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def _prompt_and_completion(self, episode: Episode) -> tuple[Any, Any]:
+        if self._form == "text":
+            return "\n\n".join(message.get("content") or "" for message in episode.messages[:-1]), episode.reply
+        prompt = episode.columns.get("prompt") if self._form == "auto" else None
+        if isinstance(prompt, str):  # TRL's standard format
+            return prompt, episode.reply
+        messages, start = copy.deepcopy(episode.messages), -1
+        if isinstance(prompt, list):  # In its conversational one, a completion has all the turns after the prompt.
+            given = sum(isinstance(turn, dict) and turn.get("role") == "assistant" for turn in prompt)
+            replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+            start = next(iter(replies[given:]), -1)
+        return messages[:start], messages[start:]
+
+    def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Keep the arguments that the function takes, and raise if it needs one that the data lacks."""
         for name, parameter in self._parameters.items():
             variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
@@ -235,6 +304,12 @@ class _RewardFunction(_UserCode):
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
             return arguments
         return {name: values for name, values in arguments.items() if name in self._parameters}
+
+
+def _loggable(value: Any) -> Any:
+    """Return a value for `log_extra` as something that JSON holds, and that any process can unpickle."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return json.loads(json.dumps(value, default=str, skipkeys=True))
 
 
 class _Environment(_UserCode):

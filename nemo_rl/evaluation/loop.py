@@ -21,7 +21,7 @@ from nemo_rl.evaluation.results import ResultsFolder, Scores
 from nemo_rl.evaluation.statistics import CONFIDENCE
 from nemo_rl.generation.interface import Sampling
 from nemo_rl.generation.registry import build_generator
-from nemo_rl.metrics import values
+from nemo_rl.metrics import OnStep, values
 from nemo_rl.rollouts.episodes import EVALUATION, EpisodeRunner, sample_seeds
 from nemo_rl.rollouts.reward_model import start_environments
 from nemo_rl.rollouts.rollout import AGENT_COUNTS, Rollout
@@ -30,8 +30,11 @@ from nemo_rl.run.terminal import Display, console
 logger = logging.getLogger(__name__)
 
 
-def evaluate(loaded: Loaded[EvalRecipe]) -> dict[str, Any]:
-    """Run an evaluation, print the results, save them if the recipe asks, and return them."""
+def evaluate(loaded: Loaded[EvalRecipe], on_step: OnStep | None = None) -> dict[str, Any]:
+    """Run an evaluation, print the results, save them if the recipe asks, and return them.
+
+    `on_step` is called after each batch of prompts, with the metrics of all samples so far.
+    """
     found = eval_preflight(recipe := loaded.recipe)
     if problems := found.problems + found.unreachable:
         raise ConfigError(problems)
@@ -52,6 +55,8 @@ def evaluate(loaded: Loaded[EvalRecipe]) -> dict[str, Any]:
             if folder:
                 folder.add(records)
             display.step(step, {f"train/{name}": value for name, value in values(scores.metrics).items()})
+            if on_step:
+                on_step(step, values(scores.metrics))
 
     results = {"model": recipe.generation.model_name, "data": found.prompts.description, **scores.summary()}
     _report(scores, results)

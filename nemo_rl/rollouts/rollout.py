@@ -11,7 +11,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode, Reward
 from nemo_rl.generation.interface import Completion, Request
-from nemo_rl.metrics import Count, Mean, Metrics
+from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.redaction import redact
 from nemo_rl.rollouts.tree import Call, batch_of_calls
 
@@ -53,6 +53,7 @@ class Rollout:
         """
         rewards = self.batch.samples["rewards"]
         failures, samples = int(rewards.isnan().sum()), len(rewards)
+        logged = merge({f"logged/{name}": Mean(value) for name, value in e.logged.items()} for e in self.episodes)
         optional: Metrics = {
             _MEAN_METRICS.get(name, name): Mean(float(column.nansum()), int((~column.isnan()).sum()))
             for name, column in self.batch.samples.items()
@@ -60,6 +61,7 @@ class Rollout:
         }
         optional |= {n: Count(int(self.batch.samples[n].sum())) for n in AGENT_COUNTS if n in self.batch.samples}
         return optional | {
+            **logged,
             "reward": Mean(float(rewards.nansum()), samples - failures),
             "reward_failures": Count(failures),
             "mean_gen_tokens_per_sample": Mean(int(self.batch.mask.sum()), samples),
@@ -88,6 +90,7 @@ class Rollout:
                 **({"messages": episode.messages} if "turns" in names else {}),
                 **({"error": redact(episode.error)} if episode.error else {}),
                 "finish_reason": episode.finish_reason,
+                **({"extra": episode.extra} if episode.extra else {}),
                 "token_ids": ids.tolist(),
                 "token_loss_mask": mask.int().tolist(),
                 "generation_logprobs": logprobs.tolist(),

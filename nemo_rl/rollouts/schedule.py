@@ -18,7 +18,7 @@ from nemo_rl.config.schema.grpo import RolloutConfig
 from nemo_rl.config.schema.recipe import RolloutRecipe
 from nemo_rl.config.secrets import Secrets
 from nemo_rl.data.examples import Prompt
-from nemo_rl.environments.interface import Episode, Reward
+from nemo_rl.environments.interface import Episode, Reward, TrainerState
 from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import RunError
 from nemo_rl.generation.interface import Sampling
@@ -72,6 +72,8 @@ class Rollouts:
         self._sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
         self._threads = futures.ThreadPoolExecutor(2 * (recipe.steps_ahead + 1), "nemo_rl rollout")
         self._pending: dict[int, _Pending] = {}
+        self.state_after: Callable[[int], TrainerState] = TrainerState
+        """Describes the run after a number of steps, for the rewards."""
         self.refit(weights)
 
     def refit(self, weights: Weights) -> None:
@@ -95,8 +97,16 @@ class Rollouts:
         if isinstance(cfg, RolloutConfig) and cfg.overlong_filtering:
             rollout.batch.mask.logical_and_(~rollout.batch.per_token(shaping.truncated(rollout)))
         step.samples = rollout.each_record()
-        step.check = partial(self._check_drift, int(rollout.batch.samples["age"].max()))
+        step.check = partial(self.check_drift, int(rollout.batch.samples["age"].max()))
         return rollout
+
+    def sample(self, prompts: Sequence[Prompt], samples: int, step: int, draw: int, *, greedy: bool = False) -> Rollout:
+        """Sample and score with the newest weights, and neither shape the rewards nor log anything.
+
+        `draw` counts a step's calls, so that each has its own seeds. Draw 0 has those of `collect`.
+        """
+        sampling = Sampling(temperature=0) if greedy else self._sampling
+        return self._sample_now(prompts, samples, sampling, (EXTRA, step, draw) if draw else (TRAINING, step))
 
     def greedy(self, step: Step) -> Rollout:
         """Decode and score one greedy episode for each of the step's prompts. Its rewards are not shaped."""
@@ -212,7 +222,7 @@ class Rollouts:
             return f"{section}.seq_logprob_error_threshold left out every sample. Raise it, or run `nemo-rl verify`"
         return "the algorithm masked every sample that was scored. Check its filters"
 
-    def _check_drift(self, age: int, metrics: Metrics) -> None:
+    def check_drift(self, age: int, metrics: Metrics) -> None:
         """Raise if the engine did not sample from the policy that was trained. Older samples may differ by more."""
         limit, drift = self._recipe.policy.generation.max_logprob_drift, values(metrics).get("logprob_drift", 0.0)
         if limit and drift > limit * (1 + age):
@@ -262,7 +272,8 @@ class Rollouts:
         # Sleeping also empties the prefix cache, so a resumed run, which starts with none, rounds as this one does.
         if not self._recipe.steps_ahead and self._generator.sleep():
             self._loaded = False
-        return score
+        purpose, step = key[:2]
+        return self.state_after(step if purpose == VALIDATION else max(step - 1, 0)).applied()(score)
 
 
 def _images_of(prompts: Sequence[Prompt], batch: Batch) -> list[tuple[Image, ...]]:

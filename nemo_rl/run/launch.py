@@ -3,9 +3,9 @@
 import inspect
 import itertools
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,11 +14,13 @@ from nemo_rl.cluster.interface import Cluster, WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.recipe import DistillationRecipe, PPORecipe, Recipe, RewardRecipe, RolloutRecipe
+from nemo_rl.environments.interface import TrainerState
 from nemo_rl.environments.registry import Environments
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.registry import build_generator
+from nemo_rl.metrics import OnStep
 from nemo_rl.parallel.dims import ParallelDims
-from nemo_rl.preflight.recipe import colocation, preflight
+from nemo_rl.preflight.recipe import colocation, preflight, total_steps
 from nemo_rl.rollouts.episodes import EpisodeRunner
 from nemo_rl.rollouts.reward_model import start_environments
 from nemo_rl.rollouts.schedule import NoEnvironments, Rollouts
@@ -43,9 +45,9 @@ class Run[R: Recipe](ExitStack):
     Mistakes in the recipe are raised on construction. Workers start, and weights load, when a part is first used.
     """
 
-    def __init__(self, loaded: Loaded[R], stop: EarlyStop | None = None) -> None:
+    def __init__(self, loaded: Loaded[R], stop: EarlyStop | None = None, on_step: OnStep | None = None) -> None:
         super().__init__()
-        self._loaded, self.recipe = loaded, loaded.recipe
+        self._loaded, self.recipe, self._on_step = loaded, loaded.recipe, on_step
         logger.info("Checking the recipe, and loading the tokenizer and the data")
         found = preflight(self.recipe)
         if problems := found.problems + found.unreachable:
@@ -55,18 +57,21 @@ class Run[R: Recipe](ExitStack):
         self._stop = stop or EarlyStop(self.recipe.checkpointing.time_limit)
 
     def train(self, algorithm: Callable[..., None]) -> Path:
-        """Call `algorithm` with those of `PARTS` that its parameters name, and return the run's folder.
-
-        If it fails, the last finished step is saved first, unless the weights have moved on from there.
-        """
+        """Call `algorithm` with those of `PARTS` that its parameters name, and return the run's folder."""
         parts = {name: getattr(self, name) for name in PARTS if name in inspect.signature(algorithm).parameters}
-        try:
+        with self.saving_on_failure():
             algorithm(**parts)
+        return self.log.folder
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """If the block fails, save the last finished step, unless the weights have moved on from there."""
+        try:
+            yield
         except (Exception, SystemExit):  # rich exits when the reader of the output has gone
             with self._stop.training():
                 self.checkpointer.save_after_failure(self.policy, self.log)
             raise
-        return self.log.folder
 
     @cached_property
     def checkpointer(self) -> Checkpointer:
@@ -153,6 +158,7 @@ class Run[R: Recipe](ExitStack):
         turns, add_bos = recipe.loop.max_rollout_turns, recipe.data.add_bos
         runner = EpisodeRunner(recipe.policy, generator, environments, self.tokenizer, turns, add_bos)
         rollouts = self.enter_context(closing(Rollouts(recipe, runner, self.policy.weights(), self._loaded.secrets)))
+        rollouts.state_after = self._state_after
         return self.checkpointer.keep("rollouts", rollouts)
 
     @cached_property
@@ -161,10 +167,17 @@ class Run[R: Recipe](ExitStack):
         steps = Steps(
             recipe, self._model, data, self._sampler, self.cluster, policy, log, self.checkpointer, self._stop
         )
+        steps = replace(steps, on_step=self._on_step)
         if not isinstance(recipe, RewardRecipe):
             return steps
         sample, results = self.rollouts.sample_validation, self.rollouts.validation_results
         return steps.with_validation(lambda prompts, step: results(sample(prompts, step)), recipe.loop.max_val_samples)
+
+    def _state_after(self, steps: int) -> TrainerState:
+        recipe = self.recipe
+        epoch = steps / (len(self.data.train) // recipe.examples_per_step)
+        total = total_steps(recipe, self._sampler.total_batches) or 0
+        return TrainerState(steps, total, epoch, max(recipe.loop.max_num_epochs, 0))
 
     def _start_environments(self, recipe: RolloutRecipe) -> Environments:
         if isinstance(recipe, DistillationRecipe) and (row := first_unanswered_row(recipe, self.data)):
@@ -193,7 +206,7 @@ class _TrainerState:
         self.trainer.load(folder, self.steps)
 
 
-def launch[R: Recipe](loaded: Loaded[R], algorithm: Callable[..., None]) -> Path | None:
+def launch[R: Recipe](loaded: Loaded[R], algorithm: Callable[..., None], on_step: OnStep | None = None) -> Path | None:
     """Train with `algorithm`, restarting from the last checkpoint when a worker fails, up to `max_restarts` times.
 
     Returns the run's folder, or None if a signal stopped the run before its first step.
@@ -204,7 +217,7 @@ def launch[R: Recipe](loaded: Loaded[R], algorithm: Callable[..., None]) -> Path
     with stop.listening() if config.enabled else nullcontext():
         for restart in itertools.count(1):
             try:
-                with Run(loaded, stop) as run:
+                with Run(loaded, stop, on_step) as run:
                     return run.train(algorithm)
             except NothingToSave:
                 return console.print(f"Stopped before training ({stop.signal}), with nothing to save.", style="bold")

@@ -21,7 +21,7 @@ from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.data.loading import Splits
 from nemo_rl.data.sampler import BatchSampler
 from nemo_rl.errors import RunError
-from nemo_rl.metrics import Count, Metrics, Step, values
+from nemo_rl.metrics import Count, Metrics, OnStep, Step, values
 from nemo_rl.models.loading import model_folder, skeleton
 from nemo_rl.preflight.recipe import total_steps
 from nemo_rl.run.logs import RunLog
@@ -165,6 +165,7 @@ class Steps:
         validate: scores a validation set. Only algorithms that learn from rewards get one without `with_validation`.
         val_limit: the most examples to take from each validation set, or None for all.
         val_prefix: starts the names of the unnamed set's metrics. A named set's start with `validation-<name>`.
+        on_step: is called when a step has been validated and logged, before it is saved.
     """
 
     recipe: Recipe
@@ -179,6 +180,7 @@ class Steps:
     validate: Validate = lambda examples, step: ({}, [])
     val_limit: int | None = None
     val_prefix: str = "validation"
+    on_step: OnStep | None = None
 
     def with_validation(self, validate: Validate, limit: int | None, prefix: str = "validation") -> Self:
         """Return the same steps, validated by `validate` on at most `limit` examples of each set."""
@@ -243,8 +245,8 @@ class Steps:
             if step.samples:
                 self.log.samples(f"train_data_step{number}", step.samples)
             display.step(number, logged)
-            examples = next_examples()
-            stop_reason = self._conclude(info, sets, display, last=not examples, cause=cause)
+            examples = None if step.last else next_examples()
+            stop_reason = self._conclude(info, sets, display, last=not examples, must_save=step.must_save, cause=cause)
 
         if store:
             store.finish()
@@ -274,6 +276,8 @@ class Steps:
         self.checkpointer.reached(
             self.policy, info := replace(info, metrics=logged, run_id=self.log.run_id, unlogged=False)
         )
+        if self.on_step:
+            self.on_step(number, dict(logged))
 
         never_trained = info.untrained_steps == number
         if cause and (info.untrained_steps >= MAX_UNTRAINED_STEPS or (last and never_trained)):

@@ -80,11 +80,15 @@ class Trainer(Protocol):
         """
         ...
 
-    def train(self, batch: Batch, loss: Loss) -> Metrics:
+    def train(self, batch: Batch, loss: Loss, *, step_scheduler: bool = True) -> Metrics:
         """Take one optimizer step for each `train_global_batch_size` samples or pairs, and then one scheduler step.
 
         Returns `loss`, `grad_norm` (before clipping), `lr`, `skipped_updates` and the loss's own metrics.
         """
+        ...
+
+    def step_scheduler(self) -> None:
+        """Take the scheduler step that `train` was told to leave out. `load` counts on one for each step of the run."""
         ...
 
     def evaluate(self, batch: Batch, loss: Loss) -> Metrics:

@@ -168,7 +168,7 @@ class MeshTrainer:
     def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
         return self._sizing.retrying(lambda: self._sums(batch, loss, batch.units(), []))
 
-    def train(self, batch: Batch, loss: Loss) -> Metrics:
+    def train(self, batch: Batch, loss: Loss, *, step_scheduler: bool = True) -> Metrics:
         steps = []
         for minibatch in batch.split(self._policy.train_global_batch_size or len(batch)):
             metrics = self.backward(minibatch, loss)
@@ -176,8 +176,12 @@ class MeshTrainer:
             self._count_skips(skipped := not math.isfinite(norm))
             norms = Mean(0, 0) if skipped else Mean(norm)
             steps.append(metrics | {"grad_norm": norms, "lr": Mean(lr), "skipped_updates": Count(int(skipped))})
-        self.remote.call("step_scheduler")
+        if step_scheduler:
+            self.step_scheduler()
         return merge(steps)
+
+    def step_scheduler(self) -> None:
+        self.remote.call("step_scheduler")
 
     def backward(self, batch: Batch, loss: Loss) -> Metrics:
         """Compute the batch's gradient and leave it on the workers, without an optimizer step.

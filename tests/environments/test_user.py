@@ -1,12 +1,15 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
 from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments.interface import TrainerState
 from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import UserError
+from nemo_rl.plugins import ObjectName
 
 PROMPT = [{"role": "user", "content": "2 + 2?"}]
 RECORD = "import json\ndef reward(**kwargs):\n    print(json.dumps(kwargs))\n    return [0] * len(kwargs['prompts'])"
@@ -231,3 +234,19 @@ def test_the_example_prefers_short_right_answers(episode):
     example = Path(__file__).parents[2] / "examples/rewards/brevity.py"
     with start(reward_function=f"{example}:right_and_brief") as environments:
         assert environments.score([episode("It is 4."), episode("5"), episode("4", "four")]) == [0.998, 0, None]
+
+
+def test_an_object_gets_every_turn_after_the_rows_prompt_as_its_completion(episode):
+    roles = ["system", "user", "assistant", "user", "assistant", "tool", "assistant"]
+    messages, seen = [{"role": role, "content": str(index)} for index, role in enumerate(roles)], []
+    reward = ObjectName.of(lambda prompts, completions: seen.extend(prompts + completions) or [0], "<object>:reward")
+    with start(reward_function=reward) as environments:
+        environments.score([replace(episode(prompt=messages[1:4]), messages=messages)])
+    assert seen == [messages[:4], messages[4:]]
+
+
+def test_a_named_function_gets_trls_other_arguments_if_it_mentions_them(function, episode):
+    with function("def reward(**kwargs): return [kwargs['trainer_state'].global_step]") as environments:
+        with TrainerState(global_step=7).applied():
+            assert environments.score([episode()]) == [7]
+        assert environments.score([episode()]) == [0]

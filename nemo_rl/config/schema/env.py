@@ -11,6 +11,7 @@ from nemo_rl.config.schema.engines import Precision
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.config.schema.policy import DTensorConfig, PackingConfig, TokenBudgetConfig, TokenizerConfig
 from nemo_rl.config.schema.supervised import Objective
+from nemo_rl.plugins import ObjectName
 
 _WEEK = 7 * 24 * 3600
 _ADDRESS = r"https?://[^\s/@?#]+(/[!-~]*)?"
@@ -139,9 +140,9 @@ class ScorerConfig(RewardModelKeys):
 
     reward_function: str | None = None
     """`fn(prompts, completions, **columns) -> list[float | None]`, by dotted path or `file.py:name`."""
-    reward_input: Literal["messages", "text"] = "messages"
-    """Whether `reward_function` gets each prompt and completion as a list of messages or as a string. Leaving
-    it out gets a warning if the data's prompts are strings."""
+    reward_input: Literal["messages", "text", "auto"] = "messages"
+    """Whether `reward_function` gets each prompt and completion as a list of messages or as a string. `auto` does as
+    TRL does, and is the default for a function that is passed as an object."""
     class_path: str | None = None
     """An `EnvironmentInterface`, by dotted path or `file.py:name`."""
     cfg: dict[str, Any] = Field(default_factory=dict)
@@ -163,6 +164,18 @@ class ScorerConfig(RewardModelKeys):
     """Has `code` run only this many of each problem's tests, from the start."""
     sandbox: SandboxConfig = SandboxConfig()
 
+    @property
+    def input_form(self) -> str:
+        """`reward_input`, with the default that fits the way in which the function was given."""
+        is_object = isinstance(self.reward_function, ObjectName)
+        return "auto" if is_object and "reward_input" not in self.model_fields_set else self.reward_input
+
+    @property
+    def runs_in_driver(self) -> bool:
+        """Whether `reward_function` is an object, and no key asks for scorer processes."""
+        keys = {"num_workers", "timeout_seconds", "startup_timeout_seconds"}
+        return isinstance(self.reward_function, ObjectName) and not self.model_dump(include=keys, exclude_defaults=True)
+
 
 class RewardPart(ScorerConfig):
     """One item of `reward_functions`: a reward with its weight."""
@@ -170,7 +183,7 @@ class RewardPart(ScorerConfig):
     name: str = Field(pattern=r"^[\w.-]+$")
     """A built-in reward, or any name beside `reward_function`, `class_path`, `judge` or `model_name`."""
     weight: float = 1.0
-    """Weights are divided by their sum. At 0, the part is only logged."""
+    """Weights are divided by their sum, unless `reduction` is `sum`. At 0, the part is only logged."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further arguments of the built-in reward or the `reward_function`."""
 
@@ -219,3 +232,5 @@ class EnvConfig(ScorerConfig):
     """Several rewards, to combine by weight."""
     skip_none: bool = False
     """As in TRL, a `None` from one of `reward_functions` adds nothing to the reward. Otherwise it is a failure."""
+    reduction: Literal["mean", "sum"] = "mean"
+    """Whether the reward is the weighted mean of `reward_functions`, as in NeMo-RL, or their sum, as in TRL."""

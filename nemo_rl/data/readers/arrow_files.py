@@ -30,16 +30,23 @@ class ArrowRows(Rows):
 
     def __getitem__(self, index: int) -> Row:
         if index != self._next or not self._ahead:
-            number = bisect.bisect_right(self._starts, index) - 1
-            batch, count = self._batches[number], 1
-            if index == self._next:  # Rows that are read in order convert several times faster together.
-                count += min(255, READ_AHEAD_BYTES * batch.num_rows // max(batch.nbytes, 1))
-            try:
-                self._ahead = _to_python(batch.slice(index - self._starts[number], count))[::-1]
+            try:  # Rows that are read in order convert several times faster together.
+                self._ahead = _to_python(self._slice(index, ahead=index == self._next))[::-1]
             except (pa.ArrowException, ValueError, KeyError) as error:
                 raise BadRow(f"this row or one soon after cannot be read ({error})") from error
         self._next = index + 1
         return self._ahead.pop()
+
+    def _slice(self, index: int, *, ahead: bool) -> Any:
+        """Return the row at `index` in Arrow's form, and with `ahead` some of those after it."""
+        number = bisect.bisect_right(self._starts, index) - 1
+        batch = self._batches[number]
+        return batch.slice(index - self._starts[number], rows_to_read(batch) if ahead else 1)
+
+
+def rows_to_read(table: Any) -> int:
+    """Return how many rows of a table or a record batch to convert at a time, when they are read in order."""
+    return 1 + min(255, READ_AHEAD_BYTES * table.num_rows // max(table.nbytes, 1))
 
 
 def read_arrow(file: IO[bytes], name: str) -> Rows:
@@ -76,12 +83,12 @@ def _to_python(batch: Any) -> list[Row]:
         if pa.types.is_float32(column.type):  # Widened directly, 0.1 would become 0.10000000149.
             column = column.cast(pa.string()).cast(pa.float64())
         values = column.to_pylist(maps_as_pydicts="strict")
-        columns.append(_without_nulls(values) if pa.types.is_nested(column.type) else values)
+        columns.append(without_nulls(values) if pa.types.is_nested(column.type) else values)
     return [dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Remove null fields. Arrow gives each row the keys of all others, which would end up in tool schemas."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
