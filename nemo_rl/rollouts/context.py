@@ -7,7 +7,9 @@ tokenised.
 
 import functools
 import json
+import logging
 import uuid
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,14 +23,19 @@ from nemo_rl.data.chat.marks import REASONING_FIELDS
 from nemo_rl.data.chat.replies import ReplyParser
 from nemo_rl.data.chat.response_templates import THINK
 from nemo_rl.data.chat.splicing import Splicer, surely_over
-from nemo_rl.data.chat.templates import QUESTION, Template, Tools, probe_call, probe_tool
+from nemo_rl.data.chat.templates import MARK, QUESTION, Template, Tools, probe_call, probe_tool
 from nemo_rl.data.chat.tokenizer import Tokenizer, processor_of
 from nemo_rl.data.formats.images import MAX_IMAGES, read_data_url
 from nemo_rl.data.formats.messages import Message, as_turns
 from nemo_rl.rollouts.chat import ChatError, ChatRequest
 
+logger = logging.getLogger(__name__)
+
 _REPLY = uuid.uuid4().hex
 """A placeholder for a reply, which shows where the template ends it."""
+
+type _Placed = dict[tuple[str, ...], tuple[str, list[Image]]]
+"""By a message's content and its images' URLs: the content with the images' placeholder text, and the images."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Context:
     Attributes:
         text: the chat template's text. `ids` differ from it only in the form of the model's own replies.
         size, history: the number of the request's messages, and a hash of what they say.
+        placed: the messages' decoded images, which a later request is likely to repeat.
     """
 
     ids: list[int]
@@ -46,6 +54,7 @@ class Context:
     tools: Tools
     size: int
     history: int
+    placed: _Placed
 
 
 @dataclass(frozen=True)
@@ -82,9 +91,9 @@ class ContextBuilder:
         self._delimiters, self._bos = Delimiters(self._template), bos_to_add(tokenizer, add_bos)
         self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._limit = policy.max_total_sequence_length - 1  # one token is left for the reply
-        # The episodes of a group begin with the same text, and each request repeats the earlier ones' images.
+        # The episodes of a group begin with the same text and images.
         self._encode_whole = functools.lru_cache(32)(lambda text: self._splicer.encode(text, (), self._limit))
-        self._place_images = functools.lru_cache(MAX_IMAGES)(self._with_image_text)
+        self._place_images = functools.lru_cache(32)(self._with_image_text)
 
     def build(self, request: ChatRequest, turns: Sequence[Turn]) -> Context:
         """Return the context of a request that comes after `turns`. Raise `ChatError`, `BadRow` or `Unusable`."""
@@ -100,18 +109,16 @@ class ContextBuilder:
                 reply = max(same, key=lambda turn: turn.likeness(message)).message if same else {}
                 messages[index] = message | {key: reply[key] for key in reply.keys() & {"reasoning_content"}}
             history = hash((history, _said(message)))
-        shown, images = self._shown(messages)
+        shown, images, placed = self._shown(messages, turns)
         text = self._render(shown, tools)
 
-        known, placed, rest = next(self._continuations(turns, messages, shown, tools, images, text), ([], (), text))
+        known, seen, rest = next(self._continuations(turns, messages, shown, tools, images, text), ([], (), text))
         new = self._splicer.encode(rest, known, self._limit - len(known)) if known else self._encode_whole(text)
         if new is None:
             raise self._too_long()
-        if (
-            self._processor and images[len(placed) :]
-        ):  # The model may have sampled an image's token, so `known` is blank.
-            placed += self._processor.locate_images(images[len(placed) :], [-1] * len(known) + new, self._limit)[0]
-        return Context(known + new, placed, text, tools, len(messages), history)
+        if self._processor and images[len(seen) :]:  # The model may have sampled an image's token, so `known` is blank.
+            seen += self._processor.locate_images(images[len(seen) :], [-1] * len(known) + new, self._limit)[0]
+        return Context(known + new, seen, text, tools, len(messages), history, placed)
 
     def turn(self, context: Context, message: Message, sampled: list[int], said: str | None) -> Turn:
         """Record a reply. `said` is its text before a stop string, if one has ended it."""
@@ -188,20 +195,23 @@ class ContextBuilder:
         text = self._template.render(*self._template.fit(shown, tools, explain=True), ask=True)
         return text if text.startswith(self._bos) else self._bos + text
 
-    def _shown(self, messages: list[Message]) -> tuple[list[Message], list[Image]]:
+    def _shown(self, messages: list[Message], turns: Sequence[Turn]) -> tuple[list[Message], list[Image], _Placed]:
         """Return the messages with their images and reasoning where the template looks for them, and the images."""
         if (count := sum(len(message.get("images", ())) for message in messages)) > MAX_IMAGES:
             raise ChatError(f"the request has {count:,} images, more than the limit of {MAX_IMAGES}")
-        shown, images = [], []
+        shown, images, placed = [], [], {}
+        earlier = ChainMap(*(turn.context.placed for turn in turns))
         for message in map(dict, messages):
             if given := message.pop("images", None):
-                urls = tuple(str(image.get("url") if isinstance(image, dict) else image) for image in given)
-                message["content"], own = self._place_images(message["content"], urls)
+                key = message["content"], *(str(one.get("url") if isinstance(one, dict) else one) for one in given)
+                message["content"], own = placed[key] = earlier.get(key) or self._place_images(*key)
                 images += own
+            if message["role"] == "system" and shown and self._drops_later_system:
+                message["role"] = "user"
             shown.append(self._with_reasoning(message) if message.get("reasoning_content") else message)
-        return shown, images
+        return shown, images, placed
 
-    def _with_image_text(self, content: str, urls: tuple[str, ...]) -> tuple[str, list[Image]]:
+    def _with_image_text(self, content: str, *urls: str) -> tuple[str, list[Image]]:
         if not self._processor:
             raise ChatError(f"the model takes no images; send text, or set {self._policy.key('is_vlm')}=true")
         files = list(map(read_data_url, urls))
@@ -217,6 +227,13 @@ class ContextBuilder:
         if "tool_calls" in message and message["content"] and not self._takes_text_beside_reasoned_call:
             return message | {"content": "", field: f"{reasoning}\n{message['content']}"}
         return message | {field: reasoning}
+
+    @cached_property
+    def _drops_later_system(self) -> bool:
+        text = self._template.attempt([QUESTION, {"role": "system", "content": MARK}], None, ask=True)
+        if drops := text is not None and MARK not in text:
+            logger.warning("The chat template drops a system message after the first, so it is sent as the user's")
+        return drops
 
     @cached_property
     def _takes_text_beside_reasoned_call(self) -> bool:

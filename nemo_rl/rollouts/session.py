@@ -126,7 +126,7 @@ class Session:
         text, whole = contexts.parser.marked_text(ids), contexts.parser.decode(ids) if stops else ""
         stop = min((stop for stop in stops if stop in text and stop in whole), key=text.index, default=None)
         text = text if stop is None else text[: text.index(stop)]
-        message = {"role": "assistant"} | contexts.parser.parse(text, context.text, context.tools)
+        message: Message = {"role": "assistant"} | contexts.parser.parse(text, context.text, context.tools)
         finish_reason = completion.finish_reason
         if functions := message.pop("tool_calls", None):
             message["tool_calls"] = _with_ids(functions, context.text, name)

@@ -171,6 +171,13 @@ def test_a_template_that_knows_no_tools_is_told_the_hermes_form(caplog):
     assert sum("Hermes form" in line for line in caplog.messages) == 1
 
 
+def test_a_later_system_message_that_the_template_would_drop_is_the_users(caplog):
+    talk = talker(TRIMS.replace("in messages", "in messages if m.role != 'system' or m == messages[0]"))
+    talk.ask([{"role": "system", "content": "S"}, {"role": "developer", "content": "D"}, Q])
+    assert talk.read == "s:S<eos>u:D<eos>u:Q<eos>a:"
+    assert "drops a system message" in caplog.text
+
+
 def test_special_tokens_in_a_request_stay_text():
     talk = talker(THINKS)
     call = {"id": "1", "function": {"name": "f", "arguments": '{"x": "\\u003ceos>"}'}}
@@ -290,7 +297,7 @@ def test_a_rows_first_request_gives_the_rows_ids_and_images(sighted):
     ]
 
     class Rows:
-        env_name, where = "math", str
+        env_name, where, for_agent = "math", str, False
 
         def read(self, index):
             return ParsedRow(context, [], None), {}

@@ -187,3 +187,49 @@ def test_a_tool_loop_reads_what_the_real_template_writes(name, caplog):
     assert talk.continued == rendered(plain).startswith(rendered([user("Q")]))
     assert talk.read.replace(odd, sampled) == rendered(plain)
     assert not caplog.messages
+
+
+@pytest.mark.nightly
+def test_every_real_template_holds_a_conversation_and_takes_tools(tiny_vlm):
+    from tests.data.test_template_sweep import NAMES, stops_of, tokenizer_of
+
+    faults = []
+    for name in NAMES:
+        tokenizer = tokenizer_of(name, tiny_vlm)
+        talk, messages = Talker(tokenizer), [user("Q")]
+        talk.ask(messages)
+        says = "</think>Hi" if talk.read.rstrip().endswith("<think>") else "Hi"
+        for _ in range(3):
+            messages += [talk.ask(messages, says + stops_of(name)[-1]).message, user("R")]
+        talk.ask(messages)
+        parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        shown = parts if "processor" in vars(tokenizer) else messages
+        whole = tokenizer.apply_chat_template(shown, tokenize=False, add_generation_prompt=True)
+        # The model's replies have a form of their own, so only what stands before and after them is compared.
+        ours, theirs = (
+            (text.partition("Q")[0], text.count("Hi"), re.sub(r"^\s*(</think>)?\s*", "", text.rpartition("Hi")[2]))
+            for text in (talk.read, whole)
+        )
+        if ours != theirs:
+            faults.append(f"{name} reads {ours[1:]}, not {theirs[1:]}")
+        plain = talk.encode("Hi" + stops_of(name)[0])
+        if talk.model.contexts.parser.text(plain) != tokenizer.decode(plain, skip_special_tokens=True):
+            faults.append(f"{name} changes the text of a reply with no call")
+        talk.ask([user("Q")], tools=TOOLS)
+        if "Forecasts." not in talk.read:
+            faults.append(f"{name} does not show the tools")
+    assert not faults, "\n".join(faults)
+
+
+def test_gpt_oss_may_write_text_beside_reasoning_and_a_call():
+    from tests.data.test_template_sweep import tokenizer_of
+
+    tokenizer = tokenizer_of("gptoss", None)
+    talk, header = Talker(tokenizer), "<|end|><|start|>assistant<|channel|>commentary"
+    says = f"<|channel|>analysis<|message|>Hmm.{header}<|message|>Wait.{header} to=functions.weather<|message|>{{}}"
+    reply = talk.ask([user("Q")], says + "<|call|>", TOOLS)
+    assert (reply.message["reasoning_content"], reply.message["content"]) == ("Hmm.", "Wait.")
+    talk.ask([user("Q"), reply.message, *results(reply)], tools=TOOLS)
+    assert "<|channel|>analysis<|message|>Hmm.\nWait.<|end|>" in talk.read
+    # A reply with no call reaches an environment without special tokens.
+    assert talk.model.contexts.parser.text(talk.encode("<|channel|>final<|message|>4<|return|>")) == "final4"
