@@ -14,9 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat.tokenizer import JOIN_CONTENTS, load_tokenizer
-from nemo_rl.data.encoding import Encoder
-from nemo_rl.data.formats.columns import ParsedRow
-from nemo_rl.data.formats.messages import IMAGE
+from nemo_rl.data.loading import load_data
 from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.chat import ChatError, ChatRequest
@@ -288,23 +286,18 @@ def sighted(tiny_vlm):
     return policy, load_tokenizer(policy)
 
 
-def test_a_rows_first_request_gives_the_rows_ids_and_images(sighted):
+def test_a_rows_first_request_gives_the_rows_ids_and_images(sighted, tmp_path):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"town": "Tromsø"}}}
-    context = [
-        user(f"{IMAGE}or{IMAGE}?") | {"images": [picture("red"), picture("blue")]},
+    messages = [
+        user(showing(picture("red"))["content"] + showing(picture("blue"))["content"]),
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "Rain"},
     ]
-
-    class Rows:
-        env_name, where, for_agent = "math", str, False
-
-        def read(self, index):
-            return ParsedRow(context, [], None), {}
-
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages, "answer": "1"}))
     policy, tokenizer = sighted
-    policy = policy.model_copy(update={"max_total_sequence_length": 999})
-    prompt, talk = Encoder(DataConfig(), policy, tokenizer, "prompt", False).encode(Rows(), 0), Talker(tokenizer)
+    data, talk = DataConfig(train={"data_path": str(tmp_path / "rows.jsonl")}), Talker(tokenizer)
+    prompt = load_data(data, policy.model_copy(update={"max_total_sequence_length": 999}), tokenizer, "prompt", seed=0)
+    prompt = prompt.train[0]
     asyncio.run(talk.session.chat(first_request(prompt)))
     assert len(prompt.images) == 2
     assert (talk.session.calls[0].prompt, talk.session.calls[0].images) == (prompt.token_ids, prompt.images)
