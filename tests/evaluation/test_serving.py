@@ -63,7 +63,7 @@ def serve(tmp_path, monkeypatch, capsys):
 
 
 def ask(url, key="any", **options):
-    with openai.OpenAI(base_url=url, api_key=key) as client:
+    with openai.OpenAI(base_url=url, api_key=key, max_retries=0) as client:
         options = {"messages": ASKED, "max_tokens": 12} | options
         return client.chat.completions.create(model="m", **options).choices[0].message.content
 
@@ -127,7 +127,7 @@ def test_a_signal_ends_the_calls_under_way_and_the_engines_thread(serve, tiny_mo
             return waiting
 
         found = serve(client, tiny_model(), "generation={ignore_eos:true,max_total_sequence_length:20000}")
-    assert found.status == 0 and isinstance(found.result.exception(), openai.APIError)
+    assert found.status == 0 and isinstance(found.result.exception(), openai.APIConnectionError)
     assert "nemo_rl generator" not in [thread.name for thread in threading.enumerate()]
 
 
