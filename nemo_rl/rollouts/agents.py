@@ -127,7 +127,7 @@ class ChatRunner(ExitStack):
         with ExitStack() as opened:
             self._portal = opened.enter_context(start_blocking_portal(name="nemo_rl episodes"))
             if has_agents:
-                endpoint = Endpoint(policy.generation.endpoint, policy.model_name)
+                endpoint = Endpoint(policy.generation.endpoint, policy.model_name, model.count_tokens)
                 self._endpoint = opened.enter_context(self._portal.wrap_async_context_manager(endpoint))
             self.push(opened.pop_all())
         self.callback(lambda: [future.cancel() for future in list(self._playing)])
