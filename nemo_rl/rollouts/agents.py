@@ -17,7 +17,7 @@ from nemo_rl.data.examples import Prompt
 from nemo_rl.data.formats.images import TAG
 from nemo_rl.data.formats.messages import Message, common_length
 from nemo_rl.environments.agents.environment import ChatEnvironment
-from nemo_rl.environments.agents.host import Outcome
+from nemo_rl.environments.agents.host import CallResult
 from nemo_rl.environments.agents.pool import TICK_S
 from nemo_rl.environments.interface import Episode
 from nemo_rl.errors import UserError, one_line
@@ -68,7 +68,7 @@ class _Chat:
         self.refusal = self.refusal or error
         self.cut_short |= error.code in _LIMITS
 
-    async def hosted(self, **arguments: Any) -> Outcome | None:
+    async def hosted(self, **arguments: Any) -> CallResult | None:
         """Make a call in the environment's processes, and return None if it takes too long.
 
         Time spent waiting for the model is not counted, so that a busy engine never decides which episodes fail.
@@ -93,7 +93,7 @@ class _Chat:
             if isinstance(result, BaseException) and not isinstance(result, ChatError):
                 raise result
 
-    def played(self, outcome: Outcome) -> PlayedChat:
+    def played(self, outcome: CallResult) -> PlayedChat:
         calls, exchanges = list(self.session.calls), self.session.exchanges
         messages = _transcript(exchanges) or [*self.prompt.messages, {"role": "assistant", "content": ""}]
         cut = self.cut_short or (exchanges and exchanges[-1][1].finish_reason == "length")
@@ -161,7 +161,7 @@ class ChatRunner(ExitStack):
         await chat.settle()
         return played
 
-    async def _run_agent(self, chat: _Chat) -> Outcome:
+    async def _run_agent(self, chat: _Chat) -> CallResult:
         environment, source = chat.environment, chat.prompt.source
         with self._endpoint.key(chat.ask, chat.refused) as key:
             given = {"base_url": self._endpoint.base_url, "api_key": key, "model": self._name}
@@ -170,17 +170,17 @@ class ChatRunner(ExitStack):
             self._say_once(environment, f"bad request {chat.refusal.code}", f"on {source}: {chat.refusal}")
         if outcome is None:
             chat.counts["agent_timeouts"] = 1
-            return Outcome(error=f"took over {environment.key}.timeout_seconds={environment.timeout:g}")
+            return CallResult(error=f"took over {environment.key}.timeout_seconds={environment.timeout:g}")
         if outcome.value is None and not (outcome.error or environment.scorer):
-            outcome = Outcome(error="returned None, so it has no reward")
+            outcome = CallResult(error="returned None, so it has no reward")
         if outcome.error:
             chat.counts["agent_errors"] = 1
-            return Outcome(error=outcome.error.replace(key, "<api_key>"))
+            return CallResult(error=outcome.error.replace(key, "<api_key>"))
         if not (chat.asked or chat.refusal):
             self._say_once(environment, "idle agent", f"on {source}, it never called `base_url`, so nothing is trained")
-        return Outcome({"reward": outcome.value} if isinstance(outcome.value, int | float) else outcome.value)
+        return CallResult({"reward": outcome.value} if isinstance(outcome.value, int | float) else outcome.value)
 
-    async def _use_tools(self, chat: _Chat) -> Outcome:
+    async def _use_tools(self, chat: _Chat) -> CallResult:
         """Alternate replies and the tools that they call, until a reply calls none or a limit is reached."""
         request = first_request(chat.prompt)
         request = replace(request, tools=request.tools or chat.environment.tools)
@@ -190,21 +190,21 @@ class ChatRunner(ExitStack):
             except ChatError as error:
                 chat.cut_short = error.code in _LIMITS
                 if chat.cut_short and chat.session.calls:
-                    return Outcome()
+                    return CallResult()
                 chat.counts["agent_errors"] = 1
-                return Outcome(error=f"could not go on: {error}")
+                return CallResult(error=f"could not go on: {error}")
             if not (calls := reply.get("tool_calls")):
-                return Outcome()
+                return CallResult()
             if len(chat.asked) == chat.max_calls:
                 chat.cut_short = True
-                return Outcome()
+                return CallResult()
             results = await asyncio.gather(*(self._call_tool(chat, call) for call in calls))
             request = replace(request, messages=[*request.messages, reply, *results])
 
     async def _call_tool(self, chat: _Chat, call: dict[str, Any]) -> Message:
         name = call["function"]["name"]
         outcome = await chat.hosted(name=name, arguments=json.loads(call["function"]["arguments"]))
-        outcome = outcome or Outcome(error=f"the tool took over {chat.environment.timeout:g} seconds")
+        outcome = outcome or CallResult(error=f"the tool took over {chat.environment.timeout:g} seconds")
         if outcome.error is not None:
             chat.counts["tool_errors"] += 1
             self._say_once(

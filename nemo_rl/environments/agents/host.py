@@ -23,7 +23,7 @@ POLL_S = 0.01
 STUCK_AFTER_S = 2.0
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
     """What a call returned, or why it failed. A `fatal` failure is a mistake in the recipe, and ends the run."""
 
     value: Any = None
@@ -59,7 +59,7 @@ class Host:
         # asyncio's own limit is a few threads for each core, which would make tools that only wait take turns.
         self._loop.set_default_executor(futures.ThreadPoolExecutor(MAX_THREADS))
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._finished: queue.SimpleQueue[tuple[int, Outcome]] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[tuple[int, CallResult]] = queue.SimpleQueue()
         self._cancelled_at: dict[int, float] = {}
         self._open: set[int] = set()
         self._stopping = asyncio.Event()
@@ -92,7 +92,7 @@ class Host:
         self._function = ready.result()
         return getattr(self._function, "description", None)
 
-    def exchange(self, new: dict[int, dict[str, Any]], cancelled: list[int]) -> tuple[dict[int, Outcome], bool]:
+    def exchange(self, new: dict[int, dict[str, Any]], cancelled: list[int]) -> tuple[dict[int, CallResult], bool]:
         """Start and cancel calls. Return those that have ended, and whether a cancelled one is still running."""
         self._open |= new.keys()
         self._cancelled_at |= dict.fromkeys(self._open.intersection(cancelled), time.monotonic())
@@ -119,10 +119,10 @@ class Host:
 
     async def _run(self, number: int, arguments: dict[str, Any]) -> None:
         try:
-            outcome = Outcome(await called(self._function, **arguments))
+            outcome = CallResult(await called(self._function, **arguments))
         except (UserError, CallFailed) as error:
-            outcome = Outcome(error=str(error), fatal=isinstance(error, UserError))
+            outcome = CallResult(error=str(error), fatal=isinstance(error, UserError))
         except BaseException as error:
-            outcome = Outcome(error=f"raised {shortened(plugins.describe(error), 1000)}")
+            outcome = CallResult(error=f"raised {shortened(plugins.describe(error), 1000)}")
         del self._tasks[number]
         self._finished.put((number, outcome))

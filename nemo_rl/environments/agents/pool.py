@@ -10,7 +10,7 @@ from typing import Any
 from nemo_rl.cluster.child_process import ChildDied, ChildProcess
 from nemo_rl.cluster.network import raise_open_files_limit
 from nemo_rl.cluster.venvs.build import Interpreter
-from nemo_rl.environments.agents.host import Host, Outcome
+from nemo_rl.environments.agents.host import CallResult, Host
 from nemo_rl.errors import RunError, UserError
 
 TICK_S = 0.25
@@ -37,7 +37,7 @@ class HostedCall:
 
     arguments: dict[str, Any]
     number: int = field(default_factory=_numbers.__next__)
-    outcome: Future[Outcome] = field(default_factory=Future)
+    outcome: Future[CallResult] = field(default_factory=Future)
     seconds: float = 0.0
 
 
@@ -135,21 +135,21 @@ class _HostProcess:
         self.thread.join()
 
     def _run(self, program: Program, startup_timeout: float) -> None:
-        failure = Outcome(error="was closed")
+        failure = CallResult(error="was closed")
         try:
             self.started.set_result(self._child.call("start", program.start, program.settings, timeout=startup_timeout))
             while self._exchange():
                 pass
             self._child.call("stop", timeout=_STOP_S)
         except TimeoutError:
-            failure = Outcome(error="lost its process, which stopped answering")
+            failure = CallResult(error="lost its process, which stopped answering")
             slow = f"it took over {startup_timeout:g} s to start; raise {self._key}.startup_timeout_seconds"
             self._fail_to_start(slow)
         except ChildDied as error:
-            failure = Outcome(error=f"lost its process, which {error}")
+            failure = CallResult(error=f"lost its process, which {error}")
             self._fail_to_start(f"its process {error} while it was starting")
         except Exception as error:
-            failure = Outcome(error=f"{self._key}: {error}", fatal=True)
+            failure = CallResult(error=f"{self._key}: {error}", fatal=True)
             self._fail_to_start(str(error))
         finally:
             with self._news:
