@@ -108,12 +108,15 @@ def evaluate(
 
 
 @notices()
-def check(config: Config, *overrides: str) -> None:
-    """Check a recipe without loading weights, and raise one `UserError` that lists all of its problems."""
+def check(config: Config, *overrides: str, gpu: str | None = None) -> None:
+    """Check a recipe without loading weights, and raise one `UserError` that lists all of its problems.
+
+    With `gpu`, such as `H100` or `24GB`, it is a problem if the recipe does not fit that GPU.
+    """
     logger.info("Checking %s", label(config))
     from nemo_rl.checks import check as command
 
-    command.check(config, overrides)
+    command.check(config, overrides, gpu)
 
 
 @notices()

@@ -12,7 +12,7 @@ hypothesis.settings.load_profile("seeded")
 SLOW = {
     "algorithms": "agents async distillation grpo relatives",
     "checkpoints": "failures interruptions layouts resume secrets store",
-    "checks": "suite",
+    "checks": "fit suite",
     "cli": "recipes",
     "cluster": "failures groups network nodes ray_sub signals",
     "environments": "user",

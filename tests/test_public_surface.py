@@ -65,7 +65,7 @@ def test_the_python_api_is_as_the_docs_list_it():
         "train": f"(config, *overrides, algorithm=None, {objects}, on_step=None)",
         "start": f"(config, *overrides, {objects}, on_step=None)",
         "evaluate": f"(config, *overrides, {objects}, on_step=None)",
-        "check": "(config, *overrides)",
+        "check": "(config, *overrides, gpu=None)",
         "export": "(checkpoint, folder, *, merge=False, precision=None)",
         "report": "(*runs, output='report.html')",
         "recipes": "()",

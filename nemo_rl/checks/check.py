@@ -1,15 +1,19 @@
 """`nemo-rl check`: tests a recipe without loading weights, and says what a step will consist of."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import psutil
 import torch
 
+from nemo_rl.checks import fit
+from nemo_rl.checks.gpus import GIB, GPU, find_gpu
 from nemo_rl.cluster import devices
 from nemo_rl.cluster.placement import Placement, ray_address
-from nemo_rl.config.loading import SCHEMAS, Config, ConfigError, command_of, load_recipe
+from nemo_rl.config.loading import SCHEMAS, AnyRecipe, Config, ConfigError, command_of, load_recipe
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
@@ -17,6 +21,7 @@ from nemo_rl.data.check import describe
 from nemo_rl.errors import printable
 from nemo_rl.evaluation.preflight import engine_memory, eval_preflight, plan
 from nemo_rl.models import quirks
+from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.memory_estimate import worker_memory
 from nemo_rl.preflight.problems import Preflight
@@ -25,7 +30,6 @@ from nemo_rl.run.terminal import console
 from nemo_rl.training.packing import MicroBatchBudget
 from nemo_rl.training.sizing import MOST_TOKENS, is_automatic
 
-GIB = 2**30
 _UNREAD_ROWS = "the rows of the data, which need the files and the tokenizer"
 _TO_SAVE_MEMORY = {
     "training": "lower the micro-batch, set activation_checkpointing or use more workers",
@@ -33,17 +37,29 @@ _TO_SAVE_MEMORY = {
 }
 
 
-def check(config: Config, overrides: Sequence[str]) -> None:
-    """Print what the recipe would do, its data and its memory estimate. Then raise `ConfigError` if it has problems."""
+def check(config: Config, overrides: Sequence[str], gpu_name: str | None = None) -> None:
+    """Print what the recipe would do, its data and its memory estimate. Then raise `ConfigError` if it has problems.
+
+    With `gpu_name`, the recipe is taken as it would run on that GPU, and it is a problem if it does not fit.
+    """
+    gpu = None if gpu_name is None else find_gpu(gpu_name)
+    schema = SCHEMAS[command_of(config, overrides)]
     try:
-        loaded = load_recipe(config, overrides, SCHEMAS[command_of(config, overrides)])
+        loaded = load_recipe(config, overrides, schema)
         recipe, hints, problems = loaded.recipe, loaded.hints, []
     except ConfigError as error:
         if error.partial is None:
             raise
         recipe, hints, problems = error.partial, [], error.problems
+    recipe = fit.on_gpu(recipe, gpu) if gpu else recipe
     unchecked: list[str] = []
-    found = _evaluation(recipe, unchecked) if isinstance(recipe, EvalRecipe) else _training(recipe, unchecked)
+    found = _evaluation(recipe, unchecked, gpu) if isinstance(recipe, EvalRecipe) else _training(recipe, unchecked, gpu)
+    if gpu and not problems:
+
+        def load(more: list[str]) -> AnyRecipe:
+            return fit.on_gpu(load_recipe(config, [*overrides, *more], schema).recipe, gpu)
+
+        _judge_fit(recipe, load, found, gpu, unchecked)
     _section("Accepted, with no effect here", hints)
     _section("Not checked", found.unreachable + unchecked)
     if problems := problems + found.problems:
@@ -51,7 +67,38 @@ def check(config: Config, overrides: Sequence[str]) -> None:
     console.print("No problems found.", style="bold green")
 
 
-def _training(recipe: Recipe, unchecked: list[str]) -> Preflight:
+def _judge_fit(
+    recipe: AnyRecipe, load: Callable[[list[str]], AnyRecipe], found: Preflight, gpu: GPU, unchecked: list[str]
+) -> None:
+    """Say that the recipe fits, or record as a problem that it does not, with what would make it fit."""
+    policy = recipe.as_policy() if isinstance(recipe, EvalRecipe) else recipe.policy
+    if (folder := Path(policy.model_name).expanduser()).is_dir() and not weight_files(folder):
+        # The config alone is enough for this question, so the rest of the model need not be on this machine.
+        absent = re.compile(rf"{re.escape(policy.model_name)}( has neither| holds no tokenizer|: its tokenizer cannot)")
+        unchecked += filter(absent.search, found.problems)
+        found.problems = [problem for problem in found.problems if not absent.search(problem)]
+    if not (found.config and found.workers) or quirks.untrainable(found.config):
+        if not found.problems:
+            found.problems += [f"whether the recipe fits {gpu.name} cannot be told without the model's config"]
+        return
+    if any(getattr(env, "model_name", None) for env in getattr(recipe, "env", {}).values()):
+        unchecked.append("the memory of reward models")
+    with found.attempt():
+        phase, size = max(fit.needs(recipe, found.config).items(), key=lambda item: item[1])
+        amounts = f"{phase} needs {size / GIB:.1f} GiB of its {gpu.memory / GIB:.1f} GiB"
+        amounts += ", in float32 since it has no bf16" * (not gpu.has_bf16 and policy.precision == "float32")
+        if size <= gpu.memory:
+            console.print(f"The recipe fits {gpu.name}: {amounts}.\n", style="bold green")
+        else:
+            remedy = fit.advice(load, found.config, gpu, _problems_of)
+            found.problems.append(f"the recipe does not fit {gpu.name}: {amounts}. {remedy}")
+
+
+def _problems_of(recipe: AnyRecipe) -> list[str]:
+    return (eval_preflight(recipe) if isinstance(recipe, EvalRecipe) else preflight(recipe)).problems
+
+
+def _training(recipe: Recipe, unchecked: list[str], gpu: GPU | None) -> Preflight:
     found = preflight(recipe)
     if found.config is None:
         unchecked.append("the layout against the model's heads, and memory, which need the model's config")
@@ -69,11 +116,11 @@ def _training(recipe: Recipe, unchecked: list[str]) -> Preflight:
                 _section(f"Validation data ({name})", describe(dataset, found.tokenizer, samples=0))
     if (config := found.config) and (workers := found.workers) and not quirks.untrainable(config):
         with found.attempt():
-            _memory("training", recipe.cluster, partial(worker_memory, recipe, config, workers), unchecked)
+            _memory("training", recipe.cluster, partial(worker_memory, recipe, config, workers), unchecked, gpu)
     return found
 
 
-def _evaluation(recipe: EvalRecipe, unchecked: list[str]) -> Preflight:
+def _evaluation(recipe: EvalRecipe, unchecked: list[str], gpu: GPU | None) -> Preflight:
     found = eval_preflight(recipe)
     if found.workers:
         _section("The evaluation", [plan(recipe, found.workers.generation_workers)])
@@ -82,7 +129,8 @@ def _evaluation(recipe: EvalRecipe, unchecked: list[str]) -> Preflight:
     else:
         unchecked.append(_UNREAD_ROWS)
     if found.model:
-        _memory("generation", recipe.cluster, partial(engine_memory, recipe, found.model), unchecked)
+        found.config = found.model.config
+        _memory("generation", recipe.cluster, partial(engine_memory, recipe, found.model), unchecked, gpu)
     else:
         unchecked.append("memory, which needs the model's config")
     return found
@@ -126,14 +174,18 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
         yield f"The run takes at most {total:,} steps"
 
 
-def _memory(role: str, cluster: ClusterConfig, estimate: Callable[..., dict[str, int]], unchecked: list[str]) -> None:
+def _memory(
+    role: str, cluster: ClusterConfig, estimate: Callable[..., dict[str, int]], unchecked: list[str], gpu: GPU | None
+) -> None:
     elsewhere = cluster.num_nodes > 1 or ray_address() is not None
     on_gpus = (kind := expected_device(cluster)) != "cpu"
     elsewhere |= on_gpus and devices.count(kind) < cluster.gpus_per_node
     parts = estimate(on_gpus=on_gpus)
     total = sum(parts.values())
     lines = [f"{size / GIB:7.2f} GiB  {name}" for name, size in [*parts.items(), ("in all", total)]]
-    if elsewhere:
+    if gpu:
+        lines.append(f"{gpu.memory / GIB:7.2f} GiB  is what {gpu.name} has")
+    elif elsewhere:
         unchecked.append(f"that the cluster has {cluster.num_nodes} × {cluster.gpus_per_node} devices with this memory")
     else:
         share = psutil.virtual_memory().total / cluster.gpus_per_node

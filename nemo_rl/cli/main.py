@@ -50,6 +50,8 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument("overrides", nargs="*", help="a.b=1 sets a key, +a.b=1 adds one and ~a.b removes one")
         if name in TRAINING:
             command.add_argument("--rehearse", action="store_true", help="take a few steps with a tiny random model")
+        if name == "check":
+            command.add_argument("--gpu", help="say whether the recipe fits this GPU, such as H100 or 24GB")
         if name == "verify":
             command.add_argument("--layers", type=int, metavar="N", help="cut the model to its first N layers")
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
@@ -106,7 +108,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         case "export":
             api.export(arguments.checkpoint, arguments.folder, merge=arguments.merge, precision=arguments.precision)
         case "check":
-            api.check(arguments.config, *arguments.overrides)
+            api.check(arguments.config, *arguments.overrides, gpu=arguments.gpu)
         case "eval":
             api.evaluate(arguments.config, *arguments.overrides)
         case "verify":

@@ -19,7 +19,7 @@ from nemo_rl.environments import references, registry
 from nemo_rl.evaluation.model import StoredModel, open_model
 from nemo_rl.evaluation.results import save_path_problems
 from nemo_rl.generation import registry as engines
-from nemo_rl.generation.engines.builtin.memory import cache_bytes
+from nemo_rl.generation.engines.builtin.memory import cache_bytes, least_cache_bytes
 from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.models.loading import skeleton
 from nemo_rl.preflight.memory_estimate import RUNTIME_BYTES, expected_dtype
@@ -112,8 +112,9 @@ def engine_memory(recipe: EvalRecipe, model: StoredModel, *, on_gpus: bool) -> d
     """Estimate the memory of one generation worker, in bytes for each purpose."""
     dtype, workers = expected_dtype(model.policy, on_gpus), placement.plan(recipe.cluster).generation_workers
     prompts = -(-recipe.prompts_per_step(workers) // workers)
+    cache = cache_bytes(model.policy, model.config, dtype, prompts * recipe.samples_per_prompt, prompts)
     return {
         "runtime": RUNTIME_BYTES,
         "weights": skeleton(model.config).num_parameters() * dtype.itemsize,
-        "KV cache": cache_bytes(model.policy, model.config, dtype, prompts * recipe.samples_per_prompt, prompts),
+        "KV cache": least_cache_bytes(model.policy, model.config, dtype) if on_gpus else cache,
     }

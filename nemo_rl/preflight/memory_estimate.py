@@ -11,7 +11,7 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import PPORecipe, Recipe, RolloutRecipe
 from nemo_rl.errors import UserError
 from nemo_rl.generation import registry as engines
-from nemo_rl.generation.engines.builtin.memory import cache_bytes
+from nemo_rl.generation.engines.builtin.memory import cache_bytes, least_cache_bytes
 from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import compute_dtype
@@ -76,6 +76,7 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
             parts["the engine's weights"] = memory_estimate.engine_bytes(policy, config, dtype, shared=shared)
         prompts = -(-recipe.examples_per_step // count)
         cache = cache_bytes(policy, config, dtype, prompts * recipe.loop.num_generations_per_prompt, prompts)
+        cache = least_cache_bytes(policy, config, dtype) if on_gpus else cache
         if cache > parts["activations"]:  # the two never exist at once
             del parts["activations"]
             parts["KV cache"] = cache

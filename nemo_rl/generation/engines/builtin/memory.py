@@ -118,6 +118,13 @@ def token_bytes(config: PreTrainedConfig, dtype: torch.dtype) -> int:
     return numbers * dtype.itemsize
 
 
+def least_cache_bytes(policy: PolicyConfig, config: PreTrainedConfig, dtype: torch.dtype) -> int:
+    """The free memory that the cache needs on a GPU: all that the recipe sets, or enough to size it for one sample."""
+    if "kv_cache_gb" in (own := policy.generation.builtin_cfg).model_fields_set:
+        return int(own.kv_cache_gb * GIB)
+    return int(policy.max_total_sequence_length * token_bytes(config, dtype) / _CACHE_SHARE * 9 / 8)  # see `_rounded`
+
+
 def cache_bytes(
     policy: PolicyConfig,
     config: PreTrainedConfig,

@@ -1,0 +1,1 @@
+defaults: ../../expectations/sft.yml
