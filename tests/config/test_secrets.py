@@ -132,7 +132,8 @@ def test_no_key_of_the_schema_is_taken_for_a_secrets():
     keys = {key.replace("<name>", "password") for schema in SCHEMAS.values() for key, _ in fields.walk(schema)}
     hidden = Secrets().hidden
     assert len(keys) > 300
-    assert [key for key in keys if hidden("Column-17", tuple(key.split("."))) != "Column-17"] == []
+    taken = [key for key in keys if hidden("Column-17", tuple(key.split("."))) != "Column-17"]
+    assert taken == ["env.password.mcp_servers.headers"]  # which is there to hold one
 
 
 @pytest.mark.parametrize(
