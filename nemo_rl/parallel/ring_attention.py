@@ -30,7 +30,7 @@ class RingAttention:
         self.attention_spans, self._shards, self._group = list(attention_spans), shards, group
         self._rank = group.rank() if group else 0
         self._positions = [to_device(torch.tensor(shard.positions), device) for shard in shards]
-        self._planned: dict[tuple[int, int | None, str], tuple[list[blockwise.Call], list[Block]]] = {}
+        self._planned: dict[tuple[int, int | None, str], tuple[list[blockwise.KernelCall], list[Block]]] = {}
         self.size = len(shards)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
@@ -38,7 +38,7 @@ class RingAttention:
         output: Any = _RingAttention.apply(query, key, value, self, spec)
         return output
 
-    def calls(self, hop: int, spec: AttentionSpec, kernel: blockwise.Kernel) -> Iterator[blockwise.Call]:
+    def calls(self, hop: int, spec: AttentionSpec, kernel: blockwise.Kernel) -> Iterator[blockwise.KernelCall]:
         """Yield the kernel calls for the keys that this rank has after `hop` hops. Masks are made on demand."""
         source = (self._rank - hop) % self.size
         if (name := (source, spec.window, kernel)) not in self._planned:
@@ -48,22 +48,24 @@ class RingAttention:
             if kernel == "cpu":  # it takes keys 512 at a time, and so computes much of what a causal block hides
                 unmasked = [part for block in unmasked for part in staircase(block, _CPU_CAUSAL)]
             if kernel == "varlen":
-                calls = [blockwise.Call.of(bundle, self._positions[0].device) for bundle in bundles(unmasked)]
+                calls = [blockwise.KernelCall.of(bundle, self._positions[0].device) for bundle in bundles(unmasked)]
             elif kernel == "compiled":
                 rows = [
                     (b.queries.start, b.queries.stop, 0, b.keys.start, b.keys.stop, b.kind == "causal")
                     for b in unmasked
                 ]
-                calls = [blockwise.Call(slice(None), slice(None), kernel, bounds=(attention.table(rows),))]
+                calls = [blockwise.KernelCall(slice(None), slice(None), kernel, bounds=(attention.table(rows),))]
             else:
-                calls = [blockwise.Call(b.queries, b.keys, kernel, b.kind == "causal") for b in unmasked]
+                calls = [blockwise.KernelCall(b.queries, b.keys, kernel, b.kind == "causal") for b in unmasked]
             self._planned[name] = calls, [block for block in found if block.kind in ("masked", "ahead")]
         calls, masked = self._planned[name]
         yield from calls
         for block in masked:
             gap = self._positions[self._rank][block.queries, None] - self._positions[source][block.keys]
             keep = (gap >= 0) & (gap < spec.window) if spec.window else gap >= 0
-            yield blockwise.Call(block.queries, block.keys, "tiles", keep=gap < 0 if block.kind == "ahead" else keep)
+            yield blockwise.KernelCall(
+                block.queries, block.keys, "tiles", keep=gap < 0 if block.kind == "ahead" else keep
+            )
 
     def pass_on(self, tensors: Sequence[Tensor], needed: bool = True) -> Callable[[], Sequence[Tensor]]:
         """Start handing tensors to the next rank. Returns a function that waits for the previous rank's."""

@@ -39,7 +39,7 @@ def choose(query: Tensor, value: Tensor, spec: AttentionSpec) -> Kernel:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """One call of a kernel: which queries and keys it gets, and any [q, k] mask `keep`.
 
     `bounds` describes a call with several blocks: it has flash attention's `cu_seqlens` and longest lengths, or the C
@@ -54,7 +54,7 @@ class Call:
     bounds: tuple[Any, ...] = ()
 
     @classmethod
-    def of(cls, bundle: Sequence[Block], device: torch.device) -> "Call":
+    def of(cls, bundle: Sequence[Block], device: torch.device) -> "KernelCall":
         """Build the varlen flash attention call for one of the lists from `bundles`."""
 
         def joined(spans: list[slice]) -> tuple[slice | Tensor, Tensor, int]:
@@ -71,7 +71,7 @@ def _by_token(*tensors: Tensor) -> list[Tensor]:
     return [tensor[0].transpose(0, 1).contiguous() for tensor in tensors]
 
 
-def _varlen_options(call: Call, spec: AttentionSpec) -> dict[str, Any]:
+def _varlen_options(call: KernelCall, spec: AttentionSpec) -> dict[str, Any]:
     left, right = (spec.window - 1, 0) if spec.window and call.causal else (-1, -1)
     return {"scale": spec.scale, "window_size_left": left, "window_size_right": right}
 
@@ -81,7 +81,7 @@ def _ungrouped(*tensors: Tensor) -> list[Tensor]:
     return [tensor.float().repeat_interleave(tensors[0].shape[1] // tensor.shape[1], dim=1) for tensor in tensors]
 
 
-def forward(query: Tensor, key: Tensor, value: Tensor, call: Call, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+def forward(query: Tensor, key: Tensor, value: Tensor, call: KernelCall, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
     """Return the [1, heads, q, dim] output and the [1, heads, q] log-sum-exp, which is in fp32."""
     if call.kernel == "cpu":
         return _aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, call.causal, scale=spec.scale)
@@ -102,7 +102,12 @@ def forward(query: Tensor, key: Tensor, value: Tensor, call: Call, spec: Attenti
 
 
 def backward(
-    grad: Tensor, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor, lse: Tensor, call: Call, spec: AttentionSpec
+    grad: Tensor,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    output: Tensor,
+    lse: Tensor,
+    call: KernelCall,
+    spec: AttentionSpec,
 ) -> Sequence[Tensor]:
     """Return the gradients of the queries, keys and values in `inputs`."""
     query, key, value = inputs
@@ -139,7 +144,7 @@ def backward(
     return (grad_scores @ key).flatten(1, 2), (grad_scores.mT @ query).sum(2), (probs.mT @ grad).sum(2)
 
 
-def _scores(query: Tensor, key: Tensor, call: Call, spec: AttentionSpec) -> tuple[Tensor, Tensor | float]:
+def _scores(query: Tensor, key: Tensor, call: KernelCall, spec: AttentionSpec) -> tuple[Tensor, Tensor | float]:
     """Return the [1, kv_heads, group, q, k] fp32 scores, and their derivative with respect to the dot products."""
     scores = query.float().unflatten(1, (key.shape[1], -1)) @ key.float().unsqueeze(2).mT * spec.scale
     slope = spec.scale
