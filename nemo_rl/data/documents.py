@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import batched
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Documents:
     def __init__(self, tokenizer: Tokenizer, data: DataConfig, limit: int) -> None:
         self._tokenizer, self._limit = tokenizer, limit
         add_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] if data.add_bos is None else data.add_bos
-        self._bos = tokenizer.bos_token_id if add_bos else None
+        self._bos: Any = tokenizer.bos_token_id if add_bos else None
         self._eos = tokenizer.eos_token_id if data.add_eos is not False else None
         self._file: IO[bytes] | None = None
         self._long: dict[tuple[Source, int], tuple[int, int]] = {}

@@ -112,7 +112,7 @@ def _list_pickled(file: Path) -> dict[str, StoredTensor]:
 def _mapped(file: Path, meta: Any) -> Tensor:
     """Map the file anew for one tensor, so that its pages leave memory with it. `torch.load` has noted where it is."""
     start, size = meta.untyped_storage()._checkpoint_offset, meta.untyped_storage().nbytes()
-    storage = torch.UntypedStorage.from_file(str(file), False, start + size)[start:]
+    storage: Any = torch.UntypedStorage.from_file(str(file), False, start + size)[start:]
     return torch.empty(0, dtype=meta.dtype).set_(storage, meta.storage_offset(), meta.shape, meta.stride())
 
 
