@@ -35,7 +35,7 @@ from nemo_rl.training.state import shards
 
 logger = logging.getLogger(__name__)
 
-BUCKET_BYTES = 1 << 28
+BUCKET_BYTES = 1 << 27
 
 
 def write_companions(

@@ -13,7 +13,7 @@ from torch import Tensor
 from nemo_rl.kernels import nf4
 from nemo_rl.kernels.matmul import product
 
-_WIDENED_AT_ONCE = 1 << 22
+_WIDENED_AT_ONCE = 1 << 21
 
 
 def _rows(weight: Tensor, columns: int) -> int:
@@ -21,11 +21,12 @@ def _rows(weight: Tensor, columns: int) -> int:
 
 
 def _converted(weight: Tensor, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    """Yield the weight in `dtype`. A CPU widens a large one, such as a head's, a few rows at a time."""
+    """Yield the weight in `dtype`. A CPU widens it a few rows at a time, each block in the place of the last."""
     if weight.dtype == torch.uint8:
         yield nf4.dequantize(weight, (_rows(weight, columns), columns), dtype)
     elif weight.is_cpu and weight.dtype != dtype == torch.float32:
-        yield from (rows.float() for rows in weight.split(max(1, _WIDENED_AT_ONCE // columns)))
+        room = weight.new_empty(max(_WIDENED_AT_ONCE, columns), dtype=dtype)  # of one size, or the heap fragments
+        yield from (room[: rows.numel()].view(rows.shape).copy_(rows) for rows in weight.split(len(room) // columns))
     else:
         yield weight.to(dtype)
 

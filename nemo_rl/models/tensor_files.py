@@ -4,7 +4,7 @@ import json
 import math
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,8 +29,12 @@ _DTYPE_NAMES = {
         "bfloat16": "BF16",
         "float8_e4m3fn": "F8_E4M3",
         "float8_e5m2": "F8_E5M2",
+        "int64": "I64",
+        "int32": "I32",
+        "int16": "I16",
         "int8": "I8",
         "uint8": "U8",
+        "bool": "BOOL",
     }.items()
 }
 
@@ -128,3 +132,25 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
     save_file(tensors, file, {"format": "pt"})
     if file.stat().st_mode != mode:  # a file system with fixed modes may refuse the call
         file.chmod(mode)
+
+
+def save_in_fp32(tensors: Mapping[str, Tensor], file: Path) -> int:
+    """Write a safetensors file with every floating-point tensor in fp32, and return the size of its tensors.
+
+    It widens a piece at a time. safetensors would need each tensor whole, and an embedding in fp32 can be larger than
+    all of a base in NF4.
+    """
+    dtypes = {key: torch.float32 if value.is_floating_point() else value.dtype for key, value in tensors.items()}
+    keys = sorted(tensors, key=lambda key: -dtypes[key].itemsize)  # so that each is aligned
+    header, end = {}, 0
+    for key in keys:
+        span = end, (end := end + tensors[key].numel() * dtypes[key].itemsize)
+        header[key] = {"dtype": _DTYPE_NAMES[dtypes[key]], "shape": tensors[key].shape, "data_offsets": span}
+    text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as opened:
+        opened.write(len(text).to_bytes(8, "little") + text)
+        for key in keys:
+            for piece in tensors[key].detach().contiguous().view(-1).split(1 << 20):
+                opened.write(piece.to(dtypes[key]).numpy().data)
+    return end

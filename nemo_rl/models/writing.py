@@ -11,7 +11,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import accumulate, chain, count, groupby
+from itertools import accumulate, count, groupby
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,11 @@ from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from nemo_rl.errors import UserError
+from nemo_rl.kernels.cpu import release_memory
 from nemo_rl.models import files, quirks
 from nemo_rl.models.download import PROCESSOR_FILES
 from nemo_rl.models.loading import decoder_layers
-from nemo_rl.models.tensor_files import INDEX, StoredTensor, save_tensors
+from nemo_rl.models.tensor_files import INDEX, StoredTensor, save_in_fp32, save_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -61,13 +62,15 @@ def write_model(
     index, size = {}, 0
     shapes = {key: tuple(tensor.shape) for key, tensor in stored.items()}
     keep = model._keep_in_fp32_modules_strict or ()  # transformers loads these in fp32 whatever the model's dtype
-    built = map(partial(in_dtype, dtype=dtype or torch.float32, in_fp32=keep), buckets)
+    wide = dtype in (None, torch.float32)
+    built = _under_keys(model, shapes, buckets if wide else map(partial(in_dtype, dtype=dtype, in_fp32=keep), buckets))
     numbers, copied = count(1), map(partial(in_dtype, dtype=dtype), untrained)
-    for bucket in filter(None, chain(_under_keys(model, shapes, built), copied)):
-        save_tensors(_unshared(bucket), folder / (file := f"model-{next(numbers):05d}.safetensors"))
-        index |= dict.fromkeys(bucket, file)
-        size += sum(value.nbytes for value in bucket.values())
-        bucket.clear()  # or it would stay in memory while the next is made
+    for save, own in ((save_in_fp32 if wide else _save_unshared, built), (_save_unshared, copied)):
+        for bucket in filter(None, own):
+            release_memory()  # the base's mapped files cannot reuse what training has freed
+            size += save(bucket, folder / (file := f"model-{next(numbers):05d}.safetensors"))
+            index |= dict.fromkeys(bucket, file)
+            bucket.clear()  # or it would stay in memory while the next is made
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=1))
     _exported_config(model, config, dtype or torch.float32).save_pretrained(folder)
 
@@ -85,11 +88,13 @@ def in_dtype(
     return cast
 
 
-def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copy the tensors that safetensors cannot save as they are: those that are strided or share memory."""
+def _save_unshared(tensors: Mapping[str, Tensor], file: Path) -> int:
+    """Save tensors and return their size. Those that are strided or share memory are copied, as safetensors needs."""
     first = {value.untyped_storage().data_ptr(): key for key, value in tensors.items()}.values()
     plain = {key for key in first if tensors[key].is_contiguous()}
-    return {k: v if k in plain else v.clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
+    own = {k: v if k in plain else v.clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
+    save_tensors(own, file)
+    return sum(value.nbytes for value in own.values())
 
 
 def copy_processor_files(base: Path, folder: Path) -> None:

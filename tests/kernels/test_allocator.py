@@ -6,9 +6,9 @@ import pytest
 
 # In a process of its own, since an allocator cannot be taken out again.
 SCRIPT = """
-import random, torch
+import psutil, random, torch
 from concurrent.futures import ThreadPoolExecutor
-from nemo_rl.kernels.cpu import reuse_memory
+from nemo_rl.kernels.cpu import release_memory, reuse_memory
 
 earlier = torch.ones(1 << 18)
 reuse_memory()
@@ -33,6 +33,10 @@ def churn(seed):
         live[slot] = number, tensor
 
 list(ThreadPoolExecutor(3).map(churn, range(3)))
+torch.ones(30 << 20)
+before = psutil.Process().memory_info().rss
+release_memory()
+assert psutil.Process().memory_info().rss < before - (120 << 20)
 assert torch.ones(9 << 20).to_mkldnn().to_dense().sum() == 9 << 20
 try:
     torch.empty(1 << 50)

@@ -16,6 +16,7 @@ from nemo_rl.generation import registry
 from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.models import files
 from nemo_rl.models.loading import load_config
+from nemo_rl.models.tensor_files import save_in_fp32
 from nemo_rl.models.writing import write_model
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.training.trainer import build_trainer
@@ -239,3 +240,14 @@ def test_a_tensor_that_is_stored_fused_is_read_and_written_in_parts(tiny_model, 
     buckets = ({name: tensor.detach()} for name, tensor in files.stored_tensors(model).items())
     write_model(tmp_path, model, model.config, buckets, lambda: Path(folder))
     torch.testing.assert_close(tensors_in(tmp_path), tensors_in(folder), atol=0, rtol=0)
+
+
+def test_safetensors_reads_a_file_that_was_widened_in_pieces(tmp_path):
+    large = torch.randn(1030, 1030, generator=torch.Generator().manual_seed(0)).bfloat16()
+    others = {"flags": torch.tensor([True, False, True]), "ids": torch.arange(3), "empty": torch.ones(0, 2)}
+    floats = {"large": large, "turned": large.T, "column": large[:, 0], "scalar": torch.tensor(0.5).half()}
+    size = save_in_fp32(others | floats, tmp_path / "file")
+    torch.testing.assert_close(
+        read := load_file(tmp_path / "file"), others | {k: v.float() for k, v in floats.items()}, atol=0, rtol=0
+    )
+    assert size == sum(tensor.nbytes for tensor in read.values())

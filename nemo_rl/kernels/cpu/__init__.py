@@ -24,6 +24,7 @@ VECTORS = torch.backends.cpu.get_cpu_capability()
 CAPABILITIES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 WIDEST = 16
 """The number of floats in the widest SIMD vector. The attention and pointwise kernels need multiples of it."""
+_allocators: list[ctypes.CDLL] = []
 _PASSED: dict[type, Any] = {int: ctypes.c_long, float: ctypes.c_double, list: lambda v: (ctypes.c_long * len(v))(*v)}
 
 
@@ -84,6 +85,13 @@ def reuse_memory() -> None:
     flags = ["-std=c++20", f"-I{home}/include", f"-L{home}/lib", "-lc10"]
     if library := _load("allocator", "*.cpp", "CXX", "c++", flags, "training takes more time and memory"):
         library.install()
+        _allocators.append(library)
+
+
+def release_memory() -> None:
+    """Give the system the memory that `reuse_memory` has kept."""
+    for library in _allocators:
+        library.trim()
 
 
 def _load(name: str, files: str, variable: str, default: str, flags: list[str], cost: str) -> ctypes.CDLL | None:

@@ -65,6 +65,13 @@ struct Reusing final : c10::Allocator {
 };
 }  // namespace
 
+extern "C" void trim() {
+  std::lock_guard held(lock);
+  c10::free_cpu(std::exchange(spare, nullptr));
+  for (kept_bytes = 0; !kept.empty(); kept.pop_front()) c10::free_cpu(kept.front());
+  malloc_trim(0);
+}
+
 extern "C" void install() {
   // Or glibc hands each micro-batch's memory back to the system, and the next one faults it in again.
   mallopt(M_MMAP_THRESHOLD, LARGEST);

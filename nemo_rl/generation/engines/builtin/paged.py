@@ -15,6 +15,8 @@ from nemo_rl.generation.engines.builtin.scheduler import Limits, Scheduler
 # The tokens in a prefill, which bound its activations, and the steps in a burst. A CPU has no launches to hide, and a
 # row that has ended costs it as much as any other, so it looks at the results after every step.
 ON_CPU, ON_ACCELERATOR = (2048, 1), (8192, 32)
+# A cache of fewer tokens is the sign of a small GPU, which has no room beside it for the activations of a long prefill.
+_SMALL_CACHE, _SHORT_PREFILL = 32768, 2048
 
 
 class PagedDecoder:
@@ -23,6 +25,8 @@ class PagedDecoder:
     def __init__(self, model: Any, device: torch.device, budget: CacheBudget) -> None:
         self._cache, self._budget = KVCache(probe(model, device), device), budget
         sizes = ON_CPU if device.type == "cpu" else ON_ACCELERATOR
+        if budget.size < _SMALL_CACHE * self._cache.token_bytes:
+            sizes = min(sizes[0], _SHORT_PREFILL), sizes[1]
         self._limits = Limits(self._cache.windows, budget.max_batch_size, *sizes, budget.config.enable_prefix_caching)
         self._runner = build_runner(model, self._cache, self._limits, budget.config, f"{budget.key}.builtin_cfg")
         self._scheduler: Scheduler | None = None
