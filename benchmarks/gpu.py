@@ -4,7 +4,8 @@
     python benchmarks/gpu.py math sft --tokenizer tokenizer/ --gsm8k train.jsonl --no-tests --minutes 9
 
 The models have published shapes and random weights, so with a tokenizer on disk it needs no network. The sides run one
-after the other, each with the whole device. The exit status is 1 if a test fails or a side does not finish.
+after the other, each with the whole device. `caps` runs the recipes for 12 and 24 GB with only that much memory left
+free. The exit status is 1 if a test fails, or a side or one of those recipes does not finish.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -24,7 +26,7 @@ from typing import Any
 
 sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 
-from benchmarks import sides
+from benchmarks import gpu_caps, sides
 from benchmarks.floors import Rates, decode_floors, measure_rates
 from benchmarks.gpu_workloads import WORKLOADS, Workload, save_random_model
 from nemo_rl import env_vars
@@ -135,8 +137,8 @@ def figures(workload: Workload, outcomes: dict[str, Outcome], rates: Rates, has_
 
     our_step, their_step = ours.warm("seconds"), trl.warm("seconds")
     ratio = their_step / our_step if our_step and their_step else None
-    shown, aim = f"{ratio:.2f}×" if ratio else missing, f"at least {workload.aim}×" if workload.aim else ""
-    met = ratio >= workload.aim if ratio and workload.aim else None
+    shown, aim = f"{ratio:.2f}×" if ratio else missing, f"at least {workload.aim}×"
+    met = ratio >= workload.aim if ratio else None
     if workload.liger and not has_liger:
         yield "Speed against TRL", shown, "", None
         shown, met = f"{missing}: Liger is not installed", None
@@ -170,6 +172,22 @@ def figures(workload: Workload, outcomes: dict[str, Outcome], rates: Rates, has_
     yield "Launch to the first step's end, warm cache", shown, f"at most {FIRST_STEP_AIM_S} s", met
 
 
+def under_caps(args: argparse.Namespace) -> Iterator[Row]:
+    """Run each recipe for a small GPU, and yield whether it finished within that card's memory."""
+    workload = WORKLOADS["lora"].shrunk() if args.shrunk else WORKLOADS["lora"]
+    for name, card in gpu_caps.RECIPES.items():
+        shown, met = "not measured: ran out of time", None
+        if not args.deadline or time.perf_counter() < args.deadline:
+            try:
+                model = str(model_folder(workload, args))
+                peak, cap = in_own_process(gpu_caps.run, name, model, args.gsm8k, not args.shrunk)
+                shown, met = f"peak {peak / 2**30:.1f} of {cap / 2**30:.1f} GiB", peak <= cap
+            except Exception as error:  # running out of memory is the result that this looks for
+                traceback.print_exception(error)
+                shown, met = "failed; its error is above", False
+        yield f"`{name}`", shown, f"runs in the memory of the {card}", met
+
+
 def print_table(rows: list[tuple[str, Row]], rates: Rates, shrunk: bool) -> None:
     if shrunk:
         print("\nTHIS IS NO MEASUREMENT. Toy models ran on a CPU, to show that the script works.")
@@ -184,7 +202,7 @@ def print_table(rows: list[tuple[str, Row]], rates: Rates, shrunk: bool) -> None
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("workloads", nargs="*", choices=WORKLOADS, help="by default, all")
+    add("workloads", nargs="*", choices=[*WORKLOADS, "caps"], help="by default, all")
     add("--tokenizer", required=True, help="a folder or a Hub name; it needs a chat template")
     add("--gsm8k", type=Path, required=True, help="GSM8K's training set, as JSONL")
     add("--models", type=Path, default=env_vars.cache_dir() / "benchmarks", help="where the random models are kept")
@@ -209,7 +227,11 @@ def main() -> int:
         failed = bool(failure := run_tests(args.deadline))
         shown = failure or ("skipped, with no GPU" if args.shrunk else "passed")
         rows.append(("", (f"`pytest -m '{TESTS}'`", shown, "passes", not failed)))
-    for name in args.workloads or WORKLOADS:
+    for name in args.workloads or [*WORKLOADS, "caps"]:
+        if name == "caps":
+            rows += (capped := [("`caps`", row) for row in under_caps(args)])
+            failed |= not all(row[-1] for _, row in capped)
+            continue
         workload = WORKLOADS[name].shrunk() if args.shrunk else WORKLOADS[name]
         outcomes = measure(name, workload, args)
         failed |= any(outcome.failure for outcome in outcomes.values())

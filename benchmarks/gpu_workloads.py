@@ -33,7 +33,7 @@ class Workload:
     """Worked GSM8K examples in each row. They come before GRPO's question, and are SFT's answer."""
     steps: int
     trl_micro_batch: int
-    aim: float | None
+    aim: float
     """The least ratio of TRL's time to ours."""
     samples: int = 0
     new_tokens: int = 0
@@ -81,7 +81,7 @@ WORKLOADS = {
         "Qwen3-1.7B", 16, examples=0, steps=2, trl_micro_batch=4, aim=4, samples=8, new_tokens=2048, stops=300
     ),
     "sft": Workload("Qwen3-1.7B", 32, examples=10, steps=5, trl_micro_batch=4, aim=1.3, liger=True, mfu_aim=0.45),
-    "lora": Workload("Qwen3-8B", 16, examples=10, steps=4, trl_micro_batch=2, aim=None, lora_rank=32),
+    "lora": Workload("Qwen3-8B", 16, examples=10, steps=4, trl_micro_batch=2, aim=1.2, lora_rank=32, liger=True),
 }
 
 

@@ -57,6 +57,10 @@ def test_each_figure_is_judged_by_its_aim():
     assert verdicts("tail", ours(4e-3), outcome(10)) == met
     assert verdicts("context", ours(5e-3), outcome(10), first_step_s=31) == missed
     assert verdicts("sft", outcome(4), outcome(6))[:2] == [("1.50×", True), ("50%", True)]
+    assert [verdicts("lora", outcome(5), outcome(theirs))[0] for theirs in (6, 5.5)] == [
+        ("1.20×", True),
+        ("1.10×", False),
+    ]
     assert verdicts("sft", outcome(5), outcome(6))[:2] == [("1.20×", False), ("40%", False)]
 
 
