@@ -105,12 +105,13 @@ class UserScorer(Scorer, Interactive):
         ]
 
     def _stepped(self, episodes: list[Episode], result: list[StepResult] | ScoringFailure) -> list[StepResult]:
-        if self._failed_steps.add(isinstance(result, ScoringFailure)) >= MAX_FAILED_STEPS:
+        failures = self._failed_steps.add(isinstance(result, ScoringFailure))
+        if not isinstance(result, ScoringFailure):
+            return result
+        if failures >= MAX_FAILED_STEPS:
             raise self._give_up_error(f"{MAX_FAILED_STEPS} steps", result)
-        if isinstance(result, ScoringFailure):
-            self._warn(len(episodes), result)
-            return [StepResult(None)] * len(episodes)
-        return result
+        self._warn(len(episodes), result)
+        return [StepResult(None)] * len(episodes)
 
     def tally(self, rewards: list[float | None], failure: ScoringFailure | None = None) -> None:
         if self._failed_batches.add(all(reward is None for reward in rewards)) >= MAX_FAILED_BATCHES:

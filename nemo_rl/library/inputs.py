@@ -56,14 +56,17 @@ class PassedObjects:
 
         gc.collect()  # an earlier run of this process may still hold its device memory
         recipe: AnyRecipe = loaded.recipe
-        named = (recipe if isinstance(recipe, EvalRecipe) else recipe.policy).tokenizer.name
-        snapshot = PassedModel(model, tokenizer, needs_tokenizer=named in (None, _UNWRITTEN))
+        policy = recipe.as_policy() if isinstance(recipe, EvalRecipe) else recipe.policy
+        alone = policy.tokenizer.name in (None, _UNWRITTEN)
+        snapshot = PassedModel(model, tokenizer, needs_tokenizer=alone, trusted=policy.trust_remote_code)
         if isinstance(recipe, EvalRecipe):
             written = snapshot.temporary(Path.cwd() if ray_address() else None)  # other nodes must see it
-        elif recipe.checkpointing.enabled:
-            written = snapshot.beside_checkpoints(Path(recipe.checkpointing.checkpoint_dir).expanduser().absolute())
         else:
-            written = snapshot.temporary(Path(recipe.logger.log_dir).expanduser().absolute())
+            saving, is_base = recipe.checkpointing.enabled, recipe.checkpointing.export_adapter_only
+            root = (
+                Path(recipe.checkpointing.checkpoint_dir if saving else recipe.logger.log_dir).expanduser().absolute()
+            )
+            written = snapshot.lasting(root, always=is_base) if saving or is_base else snapshot.temporary(root)
         with written as folder:
             tree = map_text(lambda text: str(folder) if text == _UNWRITTEN else text, loaded.resolved)
             yield validated(tree, recipe_class, loaded.secrets, {})
@@ -76,6 +79,8 @@ class PassedObjects:
         if self.tokenizer is not None:
             section = _section(tree if evaluating else _section(tree, own), "tokenizer")
             section["name"] = self.tokenizer if _is_name(self.tokenizer) else _UNWRITTEN
+        if any(type(part).__module__.startswith("transformers_modules.") for part in (self.model, self.tokenizer)):
+            _section(tree, own).setdefault("trust_remote_code", True)  # the user has already run that code
         rows = self._put_one_dataset(tree) if evaluating else self._put_datasets(tree)
         if self._shows_images(rows):
             _section(tree, own).setdefault("is_vlm", True)

@@ -150,7 +150,7 @@ class Loop:
             folder = Path(folder).expanduser().absolute()
             if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
                 raise UserError(f"{folder} is already there and not empty; name a new folder")
-            self._run.checkpointer.export(self._policy, folder)
+            self._run.checkpointer.export(self._policy, self._run.steps.model_config, folder)
         elif self._recipe.checkpointing.enabled:
             self._current("`save` without a folder").must_save = True
         else:

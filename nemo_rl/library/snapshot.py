@@ -33,16 +33,20 @@ _NOT_IDENTITY = {"_name_or_path", "architectures", "dtype", "transformers_versio
 
 
 class PassedModel:
-    """The files of a model, a tokenizer or both. With `needs_tokenizer`, a model that comes alone gets its own."""
+    """The files of a model, a tokenizer or both. With `needs_tokenizer`, a model that comes alone gets its own.
 
-    def __init__(self, model: Any, tokenizer: Any, *, needs_tokenizer: bool) -> None:
+    `trusted` allows that tokenizer to be a class of the model's own repository.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, *, needs_tokenizer: bool, trusted: bool) -> None:
         if model is not None:
             _check(model)
         if tokenizer is None and needs_tokenizer:
-            tokenizer = _tokenizer_of(model)
+            tokenizer = _tokenizer_of(model, trusted)
         if not isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin | None):
             raise UserError(f"tokenizer is a {type(tokenizer).__name__}; pass a tokenizer or processor of transformers")
-        self._model, self._tokenizer = model, tokenizer
+        self._model: Any = model
+        self._tokenizer: Any = tokenizer
 
     @contextmanager
     def temporary(self, parent: Path | None) -> Iterator[Path]:
@@ -56,8 +60,11 @@ class PassedModel:
             yield Path(folder)
 
     @contextmanager
-    def beside_checkpoints(self, root: Path) -> Iterator[Path]:
-        """Yield the files in a folder of `root` that is named by their content. It stays if a checkpoint needs it."""
+    def lasting(self, root: Path, *, always: bool = False) -> Iterator[Path]:
+        """Yield the files in a folder of `root` that is named by their content.
+
+        It stays after the block if a checkpoint in `root` needs it, or `always`.
+        """
         folder = root / f"{'tokenizer_' if self._model is None else PASSED_MODEL}{self._digest()}"
         if self._model is not None:
             _require_same_start(folder)
@@ -68,7 +75,8 @@ class PassedModel:
         try:
             yield folder
         finally:
-            if is_new and not any(_base_of(step) == folder.name or self._model is None for step in root.glob("step_*")):
+            needed = any(_base_of(step) == folder.name or self._model is None for step in root.glob("step_*"))
+            if is_new and not (always or needed):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _write(self, folder: Path) -> None:
@@ -127,11 +135,12 @@ def _check(model: Any) -> None:
         logger.warning("The run has its own copy of the model; `model.cpu()` would free %s for it.", model.device)
 
 
-def _tokenizer_of(model: Any) -> PreTrainedTokenizerBase:
+def _tokenizer_of(model: Any, trusted: bool) -> PreTrainedTokenizerBase:
     if not (name := model.name_or_path):
         raise UserError("model was not loaded from a folder or the Hub, so its tokenizer is not known; pass tokenizer=")
     try:
-        return read_tokenizer(name, offline=Path(name).is_dir() or bool(why_unreachable(name, "model", "model")))
+        offline = Path(name).is_dir() or bool(why_unreachable(name, "model", "model"))
+        return read_tokenizer(name, offline=offline, trusted=trusted)
     except Exception as error:
         raise UserError(f"the tokenizer of {name} cannot be loaded ({first_line(error)}); pass tokenizer=") from error
 

@@ -14,6 +14,10 @@ import torch
 from PIL import Image
 
 import nemo_rl
+from nemo_rl.config.schema.recipe import GRPORecipe
+from nemo_rl.environments.interface import EnvironmentReturn
+from nemo_rl.environments.registry import Environments
+from nemo_rl.library.inputs import PassedObjects
 from tests import tiny, tiny_vision
 from tests.library.runs import CONFIG, EVAL, ROWS, SAVING, config, letters, records, untimed, write_rows
 
@@ -134,6 +138,7 @@ def test_a_reward_gets_trls_arguments_and_a_list_is_summed(tiny_model, process):
     )
 
 
+@pytest.mark.nightly
 def test_images_in_memory_train_as_their_files_do(tiny_vlm):
     files = [tiny_vision.picture(seed) for seed in range(4)]
     for index, file in enumerate(files):
@@ -167,7 +172,6 @@ def test_a_row_that_is_wrong_is_named_by_its_index(tiny_model):
         nemo_rl.train(SFT, model=tiny_model(), train_dataset=[*ROWS, "text"])
 
 
-@pytest.mark.nightly
 def test_trls_own_rewards_give_what_they_give_when_called_directly(tiny_model):
     trl = pytest.importorskip("trl.rewards")
     rows = [{"prompt": [{"role": "user", "content": row["prompt"]}], "solution": row["answer"]} for row in ROWS]
@@ -185,6 +189,56 @@ def test_trls_own_rewards_give_what_they_give_when_called_directly(tiny_model):
     expected = torch.tensor([reward(**arguments) for reward in rewards], dtype=torch.float64).sum(0)
     assert [own["rewards"] for own in samples] == pytest.approx(expected.tolist()) and expected.std() > 0
     assert samples[0]["extra"]["solution"] == "0" and "train/reward/cosine_scaled_reward" in run.metrics
+
+
+@pytest.mark.nightly
+def test_the_base_of_a_final_adapter_stays_without_checkpoints(tiny_model):
+    import peft
+
+    lora = "policy.dtensor_cfg.lora_cfg.enabled=true", "checkpointing.export_adapter_only=true"
+    run = nemo_rl.train(SFT, *lora, model=changed(tiny_model()), train_dataset=ROWS)
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(run.model).get_base_model()
+    assert loaded.model.norm.weight.equal(changed(tiny_model()).model.norm.weight)
+
+
+@pytest.mark.nightly
+def test_an_agent_tools_a_class_and_an_optimizer_may_be_objects(tiny_model):
+    prize = 3
+
+    def agent(row, base_url, api_key, model):
+        import openai
+
+        client = openai.OpenAI(base_url=base_url, api_key=api_key)
+        client.chat.completions.create(model=model, messages=[{"role": "user", "content": row["prompt"]}])
+        return prize
+
+    def double(number: int) -> int:
+        """Doubles a number."""
+        return 2 * number
+
+    class Constant:
+        def step(self, logs, metadata):
+            return EnvironmentReturn([], metadata, [], [prize] * len(logs), [True] * len(logs))
+
+    class Plain(torch.optim.SGD):
+        pass
+
+    objects = {"model": tiny_model(), "train_dataset": ROWS}
+    given = config(grpo={"max_num_steps": 1}, policy={"optimizer": {"name": Plain}})
+    with nemo_rl.start(given | {"env": {"mine": {"agent": agent}}}, reward=letters, **objects) as loop:
+        for _ in loop:
+            rewards = loop.score(samples := loop.sample())
+            assert rewards.tolist() == [prize + own for own in letters(samples.completions)]
+            assert loop.train(samples, advantages=rewards - rewards.mean())["grad_norm"] > 0
+    run = nemo_rl.train(given | {"env": {"mine": {"class_path": Constant}}}, "data.default.env_name=mine", **objects)
+    assert run.metrics["train/reward"] == {1: prize}
+    with (
+        PassedObjects(reward=letters, **objects).in_recipe(
+            {"env": {"mine": {"tools": [double]}}}, [], GRPORecipe
+        ) as own,
+        Environments(own.recipe.env, {own.recipe.data.train.env_name}) as environments,
+    ):
+        assert environments.chats["mine"].tools[0]["function"]["description"] == "Doubles a number."
 
 
 LAYOUTS = {

@@ -145,3 +145,13 @@ def test_workers_sample_and_train_with_the_models_own_code(own, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(one.folder)
         assert main([*one.arguments([TRUST]), "--rehearse"]) == 0
+
+
+def test_a_model_in_memory_brings_its_own_code(own, tmp_path):
+    folder, rows = own(), [{"prompt": "a", "completion": "b"}]
+    config = {"sft": {}, "policy": {"train_global_batch_size": 1}, "logger": {"log_dir": tmp_path / "logs"}}
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    expected = nemo_rl.train(config, TRUST, model=folder, train_dataset=rows)
+    assert (
+        nemo_rl.train(config, model=model, train_dataset=rows).metrics["train/loss"] == expected.metrics["train/loss"]
+    )
