@@ -6,12 +6,15 @@ uv.lock records the index's address in every entry, so it stays out of git. Its 
   back ends need at different versions gets their range, and the group `pins` has the version of a plain `uv run`.
 - `nemo_rl/cluster/venvs/<extra>.txt` lists all that a worker environment installs, with a marker on each package that
   only some platforms need. The marker on the extra's first requirement says where the back end runs at all.
+- `nemo_rl/cluster/venvs/external/<name>.txt` does the same for a package of other people's environments. These hold
+  none of our dependencies, so each is resolved alone, and uv.lock does not have them.
 """
 
 import argparse
 import re
 import subprocess
 import sys
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from itertools import combinations
@@ -27,6 +30,12 @@ from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parent.parent
 LISTS = Path("nemo_rl/cluster/venvs")
+EXTERNAL = {
+    "nemo_gym": ["nemo-gym==0.4.0", "ray"],
+    "openenv": ["openenv==0.10.0"],
+    "verifiers": ["verifiers==0.4.0"],
+}
+"""What each list in `external/` is resolved from. A bare name is at the version that the project's dependencies give."""
 BUILT_FROM_SOURCE = {"antlr4-python3-runtime", "transformer-engine-torch"}
 """The packages with no wheel that are known to build. The nightly tests build them again."""
 INSTALLERS = {"tensorrt", "tensorrt-cu13", "tensorrt-cu13-libs", "tensorrt-llm"}
@@ -185,6 +194,28 @@ def shortened(pins: list[Requirement], targets: list[str]) -> Iterator[str]:
             yield f"{pin.name}{pin.specifier}{f'; {marker}' * bool(marker)}"
 
 
+def external_list(root: Path, name: str, options: list[str]) -> str:
+    """Resolve one list of `external/` for all targets, with wheels only. uv keeps the versions that the list has."""
+    ours = {Requirement(line).name: line for line in project(root)["project"]["dependencies"]}
+    wanted = [ours.get(line, line) for line in (*EXTERNAL[name], "packaging", "psutil")]  # the host process's own
+    file = root / LISTS / "external" / f"{name}.txt"
+    with tempfile.TemporaryDirectory() as folder:
+        (output := Path(folder, "pins.txt")).write_text(file.read_text() if file.is_file() else "")
+        command = ["uv", "pip", "compile", "-", "--no-config", "--universal", "--python-version=3.12", "--quiet"]
+        command += ["--only-binary=:all:", *(f"--no-binary={own}" for own in BUILT_FROM_SOURCE), *options]
+        command += ["--no-header", "--no-annotate", f"--output-file={output}"]
+        subprocess.run(command, input="\n".join(wanted), check=True, text=True, stdout=subprocess.DEVNULL, timeout=600)
+        pins = list(map(Requirement, output.read_text().splitlines()))
+    return "".join(f"{line}\n" for line in shortened(pins, list(TARGETS)))
+
+
+def external_drift(root: Path) -> Iterator[str]:
+    for name in EXTERNAL:
+        file = LISTS / "external" / f"{name}.txt"
+        if not (root / file).is_file() or (root / file).read_text() != external_list(root, name, []):
+            yield f"{file} is not what {EXTERNAL[name][0]} resolves to"
+
+
 def refresh(root: Path, upgrade: list[str] | None) -> None:
     """Resolves again with the pins of `upgrade` lifted: all of them if it is empty, none if it is None."""
     before, settings = (root / "pyproject.toml").read_text(), project(root)
@@ -204,6 +235,8 @@ def refresh(root: Path, upgrade: list[str] | None) -> None:
         lines = [f"# It runs where {marker}"] if (marker := home(own)) else []
         lines += shortened(exported(root, "--extra", extra, "--no-default-groups"), where(marker))
         (root / LISTS / f"{extra}.txt").write_text("".join(f"{line}\n" for line in lines))
+    for name in EXTERNAL:
+        (root / LISTS / "external" / f"{name}.txt").write_text(external_list(root, name, options))
     write(root, "constraint-dependencies", locked(root))
     write(root, "pins", plain)
     subprocess.run(["uv", "lock"], cwd=root, check=True, timeout=1800)  # the lock lists its constraints too
@@ -217,7 +250,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.check:
         refresh(ROOT, arguments.upgrade)
-    elif differences := [*drift(ROOT), *disagreements(ROOT), *dict.fromkeys(uninstallable(ROOT))]:
+    elif differences := [
+        *drift(ROOT),
+        *disagreements(ROOT),
+        *dict.fromkeys(uninstallable(ROOT)),
+        *external_drift(ROOT),
+    ]:
         sys.exit("\n".join([*differences, "Run `uv run --no-sync tools/pins.py` and commit what it changes."]))
 
 

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 BUILD_TIMEOUT_S = 4 * 3600
 _REPORT_EVERY_S = 15
 _COMPLETE = "complete"
+_OLD_NAME_OF_OPENENV = "openenv-core"  # Many environments ask for it, and it would overwrite the files of `openenv`.
 # Transformer Engine is compiled against the headers of the environment's own CUDA libraries, which it will run with.
 # Without the second variable it would first look for a ready-made wheel outside the package index.
 _BUILD_VARIABLES = {"NVTE_BUILD_USE_NVIDIA_WHEELS": "1", "NVTE_PYTORCH_FORCE_BUILD": "TRUE"}
@@ -41,7 +42,9 @@ class Interpreter:
 def ensure(venv: Venv) -> Interpreter:
     """Return the environment's interpreter, after building the environment if this node has no complete copy."""
     root, venv = env_vars.venv_dir(), venv.on_this_node()
-    folder = root / f"{venv.name}-{_digest(venv.wheels, venv.compiled, venv.checkout, sys.version_info[:3])}"
+    folder = (
+        root / f"{venv.name}-{_digest(venv.wheels, venv.compiled, venv.checkout, sys.version_info[:3], *venv.further)}"
+    )
     try:
         if not _ready(folder, venv):
             root.mkdir(parents=True, exist_ok=True)
@@ -75,6 +78,10 @@ def _build(folder: Path, venv: Venv, lock: int) -> None:
     steps += [[*install, *venv.wheels]] if venv.wheels else []
     steps += [[*install, "--no-build-isolation", *venv.compiled]] if venv.compiled else []
     steps += [[*install, "--editable", str(venv.checkout)]] if venv.checkout else []
+    if venv.further:
+        (folder / "further.txt").write_text("\n".join(venv.further))
+        (folder / "excluded.txt").write_text(_OLD_NAME_OF_OPENENV)
+        steps += [[*(own for own in install if own != "--no-deps"), "-r", "further.txt", "--excludes", "excluded.txt"]]
     for arguments in steps:
         _uv(arguments, folder, venv.name, lock)
     os.sync()  # or a power cut could leave the marker file without the packages

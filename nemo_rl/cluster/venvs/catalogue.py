@@ -1,6 +1,8 @@
 """Lists the packages that each worker environment installs."""
 
+import hashlib
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,9 +13,13 @@ from nemo_rl.errors import UserError
 
 _HERE = Path(__file__).resolve().parent
 NAMES = sorted(file.stem for file in _HERE.glob("*.txt"))
+EXTERNAL = sorted(file.stem for file in _HERE.glob("external/*.txt"))
+"""The packages of other people's environments. Their worker environments hold none of our dependencies."""
 DRIVER = "automodel"
 SUBMODULES = {"automodel": ("Automodel", "nemo-automodel"), "mcore": ("Megatron-Bridge", "megatron-bridge")}
 """For an environment, its back end's folder under 3rdparty/ and the package that the folder replaces."""
+
+PROJECT_FILES = ("pyproject.toml", "setup.py")
 
 _COMPILED = ("transformer-engine-torch",)
 _LEFT_OUT_ON_A_CPU = {
@@ -41,6 +47,8 @@ class Venv:
     checkout: Path | None = None
     rebuild: str | None = None
     """If set, a token that forces a rebuild. All workers of a run carry the same token, so a node rebuilds once."""
+    further: tuple[str, ...] = ()
+    """The lines of a requirements file, which are installed last and with their dependencies. They may move pins."""
 
     def on_this_node(self) -> "Venv":
         """Keep the requirements whose markers hold for this process's platform and Python, without the markers."""
@@ -78,6 +86,29 @@ def venv(name: str, device_type: str) -> Venv:
         checkout=source,
         rebuild=_THIS_RUN if env_vars.force_rebuild_venvs() else None,
     )
+
+
+def external_venv(name: str, packages: Sequence[str] = ()) -> Venv:
+    """Specify the environment of one of `EXTERNAL`, with further requirements and folders of projects.
+
+    A folder is installed in place, so an edit to its code needs no new build, though one to its dependencies does.
+    """
+    pins, further = _lines(f"external/{name}"), []
+    for package in packages:
+        if is_path(package) and (folder := Path(package).expanduser().resolve()).is_dir():
+            declared = (file.read_bytes() for file in map(folder.joinpath, PROJECT_FILES) if file.is_file())
+            further.append(f"--editable {folder.as_uri()}  # {hashlib.sha256(b''.join(declared)).hexdigest()}")
+        else:
+            further.append(Path(package).expanduser().resolve().as_uri() if is_path(package) else package)
+    # The adaptors are written for this version of the package, and our use of Ray for this version of Ray.
+    fixed = [pin for pin in pins if further and pin.split("==")[0] in (name.replace("_", "-"), "ray")]
+    rebuild = _THIS_RUN if env_vars.force_rebuild_venvs() else None
+    return Venv(name, tuple(pins), rebuild=rebuild, further=(*further, *fixed))
+
+
+def is_path(package: str) -> bool:
+    """Whether an item of `packages` names a folder or a file, and is no requirement."""
+    return package.startswith((".", "~")) or ("/" in package and "://" not in package)
 
 
 def checkouts() -> dict[str, Path]:
