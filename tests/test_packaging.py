@@ -38,6 +38,7 @@ def test_every_library_that_the_source_imports_is_declared():
     providers = importlib.metadata.packages_distributions()
     modules = {module for path in (pins.ROOT / "nemo_rl").rglob("*.py") for module in imported_modules(path)}
     libraries = modules - sys.stdlib_module_names - {"nemo_rl", "reasoning_gym"}  # optional, as docs/rewards.md says
+    libraries -= {*pins.EXTERNAL, "httpx", "uvicorn"}  # The adaptors run in those packages' own worker environments.
     assert "pydantic" in libraries
     providers = {**providers, "megatron": ["megatron-bridge"], "transformer_engine": ["megatron-bridge"]}
     assert {name for name in libraries if not declared & set(map(canonical, providers.get(name, [name])))} == set()

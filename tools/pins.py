@@ -35,7 +35,7 @@ EXTERNAL = {
     "openenv": ["openenv==0.10.0"],
     "verifiers": ["verifiers==0.4.0"],
 }
-"""What each list in `external/` is resolved from. A bare name is at the version that the project's dependencies give."""
+"""What each list in `external/` is resolved from. A bare name has its version among our own dependencies."""
 BUILT_FROM_SOURCE = {"antlr4-python3-runtime", "transformer-engine-torch"}
 """The packages with no wheel that are known to build. The nightly tests build them again."""
 INSTALLERS = {"tensorrt", "tensorrt-cu13", "tensorrt-cu13-libs", "tensorrt-llm"}

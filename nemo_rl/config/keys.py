@@ -46,7 +46,7 @@ type Rule = Hint | Only | Under | Same
 
 HINT = Hint()
 NOT_BUILT = Only()
-_PROCESSORS = ("math_hf_data_processor", "vlm_hf_data_processor")
+_PROCESSORS = ("math_hf_data_processor", "vlm_hf_data_processor", "nemo_gym_data_processor")
 
 
 def _enabled(section: str, names: str) -> dict[str, Rule]:
@@ -62,10 +62,8 @@ type _Table = dict[str, dict[str, Rule]]
 
 _EVERYWHERE: _Table = {
     "cluster": {"master_port_range_low master_port_range_high segment_size": HINT},
-    "env": {
-        "should_use_nemo_gym": Only(False),
-        "nemo_gym should_log_nemo_gym_responses should_mask_flagged_samples": Under("env.should_use_nemo_gym"),
-    },
+    # The datasets' `env_name` decides whether NeMo Gym plays. The validator refuses values that disagree with that.
+    "env": {"should_use_nemo_gym should_log_nemo_gym_responses should_mask_flagged_samples": HINT},
     "env.<name>": {
         # A reward model's.
         "resources max_grad_norm offload_optimizer_for_logprob": HINT,
@@ -81,7 +79,8 @@ _VLLM: dict[str, Rule] = {
     "logprobs_mode": HINT,  # the sampler and the trainer always report the same distribution, the filtered one
     "kv_cache_dtype": Only("auto"),
     "num_first_layers_in_bf16 num_last_layers_in_bf16": Only(0),
-    "expose_http_server is_mx enforce_monotonicity": Only(False),
+    "expose_http_server": HINT,  # the endpoint runs whenever an agent needs it
+    "is_mx enforce_monotonicity": Only(False),
     "http_server_serving_chat_kwargs http_refit_api_key_env_var http_refit_server_port": NOT_BUILT,
     "zmq_refit_server_port reasoning_parser_plugin enable_thinking quantization_ignored_layer_kws video": NOT_BUILT,
 }

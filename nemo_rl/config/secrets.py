@@ -32,6 +32,7 @@ _ASSIGNMENT = re.compile(
 )
 _PASSED_ON = {"kwargs", "cfg", "env_vars", "task_config", "url", "tracking_uri"}
 _PASSED_ON |= {"vllm_kwargs", "sglang_kwargs", "trtllm_kwargs", "agent_command", "mcp_servers"}
+_PASSED_ON |= {"verifiers", "openenv", "nemo_gym", "packages", "extra_body"}
 """The keys whose values go to a user's code, a library or a server, so that nothing is known of their meaning."""
 
 

@@ -3,10 +3,13 @@
 import copy
 from typing import Any
 
+from nemo_rl.config.files import merge
+from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.tree import lookup
 
 # Master weights and optimizer state are always fp32, which is at least as exact as any of these asks for.
 _ADAM_HINTS = ("master_weights", "master_weight_dtype", "store_param_remainders", "exp_avg_dtype", "exp_avg_sq_dtype")
+_GYM_SERVERS = {"resources_servers", "responses_api_agents", "responses_api_models"}
 
 
 def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
@@ -16,6 +19,7 @@ def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
         _fused_adam(lookup(tree, f"{model}.optimizer"), f"{model}.optimizer", hints)
     _async_rl(tree, hints)
     _leave_one_out(tree, hints)
+    _nemo_gym(lookup(tree, "env.nemo_gym"))
     return tree
 
 
@@ -28,6 +32,14 @@ def _fused_adam(optimizer: Any, key: str, hints: list[str]) -> None:
         kwargs = {name: value for name, value in kwargs.items() if name not in dropped}
         optimizer["name"] = "torch.optim.AdamW" if kwargs.pop("adam_w_mode", True) else "torch.optim.Adam"
         optimizer["kwargs"] = {"weight_decay": 0.0, **kwargs, "fused": True}  # AdamW's own default would decay
+
+
+def _nemo_gym(section: Any) -> None:
+    """Move NeMo Gym's own keys, which NeMo-RL keeps in `env.nemo_gym` itself, down to `env.nemo_gym.nemo_gym`."""
+    if isinstance(section, dict):
+        servers = [name for name, value in section.items() if isinstance(value, dict) and value.keys() & _GYM_SERVERS]
+        if names := [name for name in section if name in servers or name not in EnvConfig.model_fields]:
+            section["nemo_gym"] = merge(section.get("nemo_gym"), {name: section.pop(name) for name in names})
 
 
 def _leave_one_out(tree: dict[str, Any], hints: list[str]) -> None:

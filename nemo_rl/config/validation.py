@@ -87,6 +87,7 @@ class RecipeValidator:
     def _environments(self, node: dict[str, Any], annotation: Any) -> dict[str, Any]:
         """Validate `env`, skipping the environments that no dataset uses, which NeMo-RL's base recipes carry."""
         valid = {}
+        self._gym_switches(node)
         for name, value in node.items():
             key = ("env", str(name))
             if dotted(key) in self._rules or not isinstance(value, dict | None):
@@ -97,6 +98,19 @@ class RecipeValidator:
                     advice = f"set {'data' if self._evaluating else 'data.default'}.env_name={name} to use it"
                     logging.getLogger(__name__).warning("No dataset is scored by env.%s; %s", name, advice)
         return {name: value for name, value in valid.items() if value is not _DROP}
+
+    def _gym_switches(self, node: dict[str, Any]) -> None:
+        """Refuse NeMo-RL's switches for NeMo Gym where they ask for something other than what will happen."""
+        used = any(lookup(node.get(name), "nemo_gym") for name in self._used_environments if isinstance(name, str))
+        if (switch := node.get("should_use_nemo_gym")) is not None and (switch not in _OFF) != used:
+            data = "data" if self._evaluating else "data.default"
+            how = f"no dataset uses it; set env.nemo_gym.config_paths and {data}.env_name=nemo_gym"
+            how = "a dataset's env_name uses it; override with env.should_use_nemo_gym=true" if used else how
+            self._refuse(("env", "should_use_nemo_gym"), f"env.should_use_nemo_gym={show(switch)}, but {how}")
+        if used and node.get(name := "should_mask_flagged_samples") is False:
+            self._refuse(
+                ("env", name), f"env.{name}=false asks for something that is not built; override with ~env.{name}"
+            )
 
     def _validate(self, valid: dict[str, Any], section: type[BaseModel], key: Key) -> Any:
         """Record and remove the keys that pydantic refuses. Nested sections have already been validated."""

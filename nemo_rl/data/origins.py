@@ -17,7 +17,7 @@ from nemo_rl.data.readers.rows import MemoryRows, Rows, fold
 from nemo_rl.data.readers.text_files import SUFFIXES
 from nemo_rl.errors import UserError
 
-LAYOUT_NAMES = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset")
+LAYOUT_NAMES = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset", "NemoGymDataset")
 """NeMo-RL's names for a local file. The columns decide the format under each."""
 
 

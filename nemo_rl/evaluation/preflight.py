@@ -16,6 +16,7 @@ from nemo_rl.data.loading import load_data
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.sources import Source
 from nemo_rl.environments import references, registry
+from nemo_rl.environments.agents.external.launch import with_own_rows
 from nemo_rl.evaluation.model import StoredModel, open_model
 from nemo_rl.evaluation.results import save_path_problems
 from nemo_rl.generation import registry as engines
@@ -54,7 +55,7 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     found.check_model(recipe)
     device = expected_device(recipe.cluster)
     with found.attempt():
-        data = recipe.data.as_training_data()
+        data = with_own_rows(recipe.data.as_training_data(), recipe.env)
         for key, config in (data.datasets("train") | data.datasets("validation")).items():
             Origin(config, key, validating=not data.train)  # needs no tokenizer
         if found.model and found.tokenizer is not None:
@@ -69,7 +70,7 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
 
 
 def _load_prompts(recipe: EvalRecipe, policy: PolicyConfig, tokenizer: PreTrainedTokenizerBase) -> Dataset:
-    data, own = recipe.data.as_training_data(), registry.own_rewards(recipe.env)
+    data, own = with_own_rows(recipe.data.as_training_data(), recipe.env), registry.own_rewards(recipe.env)
     if data.train:
         splits = load_data(data, policy, tokenizer, "prompt", seed=LoopConfig().seed, own_rewards=own)
         return splits.validation["default"]

@@ -25,6 +25,7 @@ from nemo_rl.data.distillation import with_teachers
 from nemo_rl.data.loading import load_data
 from nemo_rl.data.sampler import BatchSampler
 from nemo_rl.environments import references, registry
+from nemo_rl.environments.agents.external.launch import with_own_rows
 from nemo_rl.generation import registry as engines
 from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.generation.stopping import StopRule
@@ -90,14 +91,15 @@ def preflight(recipe: Recipe) -> Preflight:
 
     teachers = [check_teacher(found, recipe, key, own, device) for key, own in recipe.teacher_models.items()]
 
-    found.problems += (missing := missing_files(recipe.data))
+    data = with_own_rows(recipe.data, recipe.env) if isinstance(recipe, RolloutRecipe) else recipe.data
+    found.problems += (missing := missing_files(data))
     if found.tokenizer is not None and not missing:
         with found.attempt():
             last_turn = isinstance(recipe, SFTRecipe) and recipe.sft.only_unmask_final
             load = partial(load_data, seed=loop.seed, only_last_turn=last_turn, own_rewards=_need_no_answer(recipe))
             load = partial(load, split_documents=isinstance(recipe, SFTRecipe))  # a teacher would split elsewhere
             by_prompt = not resumed or "split_by_prompt" in resumed.data  # version 0.1.0 held rows out one by one
-            found.data = load(recipe.data, policy, found.tokenizer, recipe.example_kind, split_by_prompt=by_prompt)
+            found.data = load(data, policy, found.tokenizer, recipe.example_kind, split_by_prompt=by_prompt)
             found.problems += token_problems(found.data, found.tokenizer, found.config) if found.config else ()
             if isinstance(recipe, CrossTokenizerRecipe) and None not in teachers:
                 found.data = with_teachers(found.data, recipe, found.tokenizer, teachers)

@@ -214,11 +214,44 @@ class McpServerConfig(Section):
         return self
 
 
+class OpenEnvConfig(Section):
+    """An environment that was written for OpenEnv."""
+
+    path: str | None = None
+    """The folder with its `openenv.yaml`, from which its server is started."""
+    url: str | None = Field(default=None, pattern=rf"^{_ADDRESS}$")
+    """The address of a server that is already running."""
+    headers: dict[str, str] | None = None
+    """Headers for that server, such as `Authorization`."""
+    reset: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the environment's `reset`, to which each row's columns are added."""
+    system_prompt: str | None = None
+    """Tells the model what the task is. The form of an action is described after it."""
+    reward: Literal["sum", "last"] = "sum"
+    """Whether an episode's reward is the sum of its steps' rewards, or the last of them."""
+    invalid_action_reward: float = 0
+    """The reward of a step whose action does not fit the environment's schema."""
+
+    @model_validator(mode="after")
+    def _one_server(self) -> Self:
+        if bool(self.path) == bool(self.url):
+            raise ValueError("needs either `path`, the environment's folder, or `url`, the address of its server")
+        return self
+
+
 class EnvConfig(ScorerConfig):
     agent: str | None = None
     """`fn(row, base_url, api_key, model) -> reward`, plain or async, by dotted path or `file.py:name`."""
     agent_command: str | list[str] | None = None
     """A program that plays one episode, and prints its reward last: a shell's command line, or a list of words."""
+    verifiers: dict[str, Any] | None = None
+    """An environment of the verifiers package, as in the `[env]` block of its own configs: `{taskset: {id: …}}`."""
+    openenv: OpenEnvConfig | None = None
+    """An environment of the OpenEnv package."""
+    nemo_gym: dict[str, Any] | None = None
+    """NeMo Gym's config: `config_paths`, and any overrides. As in NeMo-RL, `env.nemo_gym` may hold these itself."""
+    packages: list[str] = Field(default_factory=list)
+    """Requirements, or paths of projects' folders, to install in the worker environment of one of those three."""
     tools: list[str] = Field(default_factory=list)
     """Python functions that the model may call, each by dotted path or `file.py:name`."""
     mcp_servers: list[McpServerConfig] = Field(default_factory=list)
@@ -226,7 +259,7 @@ class EnvConfig(ScorerConfig):
     max_agent_calls: PositiveInt = 100
     """The most calls of the model in one episode with an agent or tools."""
     max_concurrency: int | None = Field(default=None, gt=0, le=4096)
-    """The most episodes under way at once. By default 1024 for `agent` and tools, and 32 for `agent_command`. For a
+    """The most episodes under way at once. By default 1024, but 32 for `agent_command` and 128 for `verifiers`. For a
     `class_path` it is the most steps at once, each on a thread; by default a process takes one at a time."""
     reward_functions: list[RewardPart] | None = None
     """Several rewards, to combine by weight."""

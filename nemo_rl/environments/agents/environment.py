@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments.agents.external import launch as external
 from nemo_rl.environments.agents.pool import HostPool, Program
 from nemo_rl.environments.interface import Episode, Reward, Scorer
 from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures
@@ -14,10 +15,10 @@ from nemo_rl.plugins import cannot_load
 
 logger = logging.getLogger(__name__)
 
-AGENTS = ("agent", "agent_command")
+AGENTS = ("agent", "agent_command", *external.PACKAGES)
 """The keys that give an environment an agent, which calls the endpoint and returns the reward."""
 TOOLS = ("tools", "mcp_servers")
-KEYS = (*AGENTS, *TOOLS, "max_agent_calls", "max_concurrency")
+KEYS = (*AGENTS, *TOOLS, "max_agent_calls", "max_concurrency", "packages")
 
 
 def has_agent(config: EnvConfig) -> bool:
@@ -34,6 +35,8 @@ def _program(key: str, config: EnvConfig) -> Program:
         return Program(f"{__package__}.function:start", {"key": f"{key}.agent", "agent": config.agent})
     if command := config.agent_command:
         return Program(f"{__package__}.command:start", {"key": f"{key}.agent_command", "command": command})
+    if external.package_of(config):
+        return external.program(key, config)
     servers = [server.model_dump() for server in config.mcp_servers]
     return Program(f"{__package__}.tools:start", {"key": key, "tools": config.tools, "mcp_servers": servers})
 
@@ -47,11 +50,18 @@ class ChatEnvironment(Scorer):
     def __init__(self, key: str, config: EnvConfig, scorer: Scorer | None) -> None:
         self.key, self.config, self.scorer = key, config, scorer
         self.timeout = config.timeout_seconds or 600
-        self.max_concurrency = config.max_concurrency or (32 if config.agent_command else 1024)
+        self.max_concurrency = config.max_concurrency or (
+            32 if config.agent_command else 128 if config.verifiers else 1024
+        )
         self._failed_batches = ConsecutiveFailures()
         self.pool = HostPool(key, _program(key, config), config.num_workers or 1, config.startup_timeout_seconds)
         self.tools: list[dict[str, Any]] | None = None if has_agent(config) else self.pool.description
         """The schemas of the recipe's tools, or None if there is an agent."""
+        sessions = (self.pool.description or 0) * (config.num_workers or 1) if config.openenv else 0
+        if 0 < sessions < self.max_concurrency:  # An episode that waited for a session would use up its time.
+            self.max_concurrency = sessions
+            advice = f"raise `max_concurrent_envs` in its app, or {key}.num_workers"
+            logger.warning("%s: its server limits the episodes at once to %d; for more, %s", key, sessions, advice)
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         return [reward.total for reward in self.score_parts(episodes)]
@@ -91,6 +101,7 @@ def problems(key: str, config: EnvConfig) -> Iterator[str]:
         yield f"{key}.max_agent_calls is for an agent or for tools, and there are none; remove it"
     if not given and config.max_concurrency and not config.class_path:
         yield f"{key}.max_concurrency is for an agent, tools or a class_path, and there are none; remove it"
+    yield from external.problems(key, config)
     targets = {"agent": config.agent} | {f"tools.{index}": tool for index, tool in enumerate(config.tools)}
     for field, target in targets.items():
         if target and (problem := cannot_load(target)):

@@ -1,0 +1,2 @@
+name: calculator
+app: server.app:app
