@@ -1,4 +1,4 @@
-# A 135M model learns to call the right tool and to report its result, in a few minutes on a CPU.
+# A 135M model learns to call the right tool and to report its result. It runs on a CPU.
 defaults: quickstart.yaml
 
 grpo:

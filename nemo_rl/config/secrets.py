@@ -22,7 +22,7 @@ _UNCLEAR_NAME = re.compile(r"(key|token|_pass|_pwd?|_pat|_sig|_signature|_jwt)_(
 _HARMLESS_NAME = re.compile(
     r"_(file|path|dir|env|var|name|url|type|mode|accept|user_agent)_$"
     r"|_(bos|eos|pad|unk|sep|cls|mask|start|stop|end)_token_$"
-    r"|_(input|output|prompt|chosen|rejected|chat|system|tool|image|problem|solution|answer)_key_$"
+    r"|_(input|output|prompt|chosen|rejected|chat|system|tool|image|problem|solution|answer|text|label)_key_$"
 )
 _WORDS = re.compile(r"[A-Z]?[a-z]{1,14}([_.][a-z]{1,14})*(_?\d)?|[-+.\de]+")
 _COLUMN = re.compile(r"[A-Z]?[a-z]{1,14}([_.][A-Z]?[a-z]{1,14}|[A-Z][a-z]{2,14})*")

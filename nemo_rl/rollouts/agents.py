@@ -178,7 +178,7 @@ class ChatRunner(ExitStack):
             return CallResult(error=outcome.error.replace(key, "<api_key>"))
         if not (chat.asked or chat.refusal):
             self._say_once(environment, "idle agent", f"on {source}, it never called `base_url`, so nothing is trained")
-        return CallResult({"reward": outcome.value} if isinstance(outcome.value, int | float) else outcome.value)
+        return outcome
 
     async def _use_tools(self, chat: _Chat) -> CallResult:
         """Alternate replies and the tools that they call, until a reply calls none or a limit is reached."""
@@ -234,7 +234,7 @@ def _as_text(message: Message) -> Message:
     """Give a message the form of a data row's: text with a tag for each image, and each call's arguments decoded."""
     content = message.get("content") or ""
     content = content if isinstance(content, str) else "".join(part.get("text", TAG) for part in content)
-    plain = {name: value for name, value in message.items() if value} | {"content": content}
+    plain: Message = {name: value for name, value in message.items() if value} | {"content": content}
     if "tool_calls" in plain:
         plain["tool_calls"] = [call | {"function": _decoded(call["function"])} for call in plain["tool_calls"]]
     return plain

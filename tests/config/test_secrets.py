@@ -133,7 +133,7 @@ def test_no_key_of_the_schema_is_taken_for_a_secrets():
     hidden = Secrets().hidden
     assert len(keys) > 300
     taken = [key for key in keys if hidden("Column-17", tuple(key.split("."))) != "Column-17"]
-    assert taken == ["env.password.mcp_servers.headers"]  # which is there to hold one
+    assert sorted(taken) == ["env.password.mcp_servers.headers", "env.password.openenv.headers"]  # made to hold one
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from nemo_rl.errors import UserError
 
 ARGUMENTS = ("row", "base_url", "api_key", "model")
 
-type AgentReward = float | dict[str, float] | None
-"""A reward, or named parts with their total under `reward`. None means that the episode could not be scored."""
+type AgentReward = dict[str, float] | None
+"""The total under `reward`, and any named parts. None means that the episode could not be scored."""
 type Agent = Callable[..., Awaitable[AgentReward]]
 """It is called by keyword with `ARGUMENTS`."""
 
@@ -45,10 +45,9 @@ def as_reward(value: Any) -> AgentReward:
     with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if value is None:
             return None
-        if isinstance(value, Mapping) and math.isfinite(value.get("reward", math.nan)):
-            return {str(name): float(part) for name, part in value.items() if part is not None and math.isfinite(part)}
-        if math.isfinite(value):  # Unlike `float`, this refuses text.
-            return float(value)
+        parts = value if isinstance(value, Mapping) else {"reward": value}
+        if math.isfinite(parts.get("reward", math.nan)):  # Unlike `float`, this refuses text.
+            return {str(name): float(part) for name, part in parts.items() if part is not None and math.isfinite(part)}
     raise CallFailed(
         f"returned {reprlib.repr(value)}, which is no reward; "
         "return a finite number, or a dict of numbers with their total under `reward`"
