@@ -11,7 +11,7 @@ hypothesis.settings.load_profile("seeded")
 # These files start whole runs, several workers or compilers. Without them, the tests take under 5 minutes on two cores.
 SLOW = {
     "algorithms": "agents async distillation grpo relatives",
-    "checkpoints": "failures interruptions layouts resume secrets store",
+    "checkpoints": "failures interruptions layouts resume secrets starting_points store",
     "checks": "fit suite",
     "cli": "recipes",
     "cluster": "failures groups network nodes ray_sub signals",

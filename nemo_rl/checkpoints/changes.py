@@ -1,11 +1,9 @@
 """Compares a resumed run's recipe and base model with those that its checkpoint was saved with."""
 
-import hashlib
 import json
 import logging
 import os
 import re
-import zipfile
 from collections.abc import Iterator
 from functools import partial, reduce
 from pathlib import Path
@@ -15,7 +13,6 @@ from nemo_rl.checkpoints.format import EARLIER_VALUES, TrainingInfo
 from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.config.tree import lookup
-from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.redaction import HIDDEN, STAND_IN
 
 logger = logging.getLogger(__name__)
@@ -30,26 +27,6 @@ _FREE_FORM |= {"rank_pattern", "alpha_pattern"}
 _INCIDENTAL = re.compile(
     r"^(logger|checkpointing|cluster)\.|^\w+\.(max_num_(steps|epochs)|model_name)$|_(parallel|replicate)_size$"
 )
-_PROBES, _PROBE_BYTES = 64, 1 << 16
-
-
-def model_digest(folder: Path) -> str:
-    """Hash about 4 MiB spread over each weights file in `folder`, to identify a model wherever it is stored."""
-    digest = hashlib.sha256()
-    read = weight_files(folder)
-    # Stored digests cover every safetensors file but these, which are not read and which another program may add.
-    extras = ("consolidated", "adapter")
-    beside = [path for path in sorted(folder.glob("*.safetensors")) if not path.name.startswith(extras)]
-    for path in filter(Path.is_file, beside if {*read} <= {*beside} else read):
-        if path.suffix != ".safetensors" and zipfile.is_zipfile(path):  # it lists a checksum of every tensor
-            with zipfile.ZipFile(path) as archive:
-                digest.update(repr([entry.CRC for entry in archive.infolist()]).encode())
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
-                file.seek(offset)
-                digest.update(file.read(_PROBE_BYTES))
-    return digest.hexdigest()
 
 
 def settings(loaded: Loaded[Any]) -> dict[str, Any]:

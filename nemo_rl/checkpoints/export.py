@@ -17,8 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl import durable
-from nemo_rl.checkpoints.changes import model_digest
-from nemo_rl.checkpoints.format import MANIFEST, PASSED_MODEL, open_checkpoint
+from nemo_rl.checkpoints.format import MANIFEST, open_checkpoint
 from nemo_rl.checkpoints.generation_config import add_end_tokens
 from nemo_rl.config.schema.checkpointing import ExportPrecision
 from nemo_rl.config.schema.policy import LoRAConfig
@@ -26,12 +25,13 @@ from nemo_rl.config.schema.recipe import RECIPES, Recipe
 from nemo_rl.data.chat.tokenizer import processor_of, read_tokenizer
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import files, lora, peft, quantization
-from nemo_rl.models.loading import model_folder, skeleton
-from nemo_rl.models.remote_code import read_config
+from nemo_rl.models.loading import skeleton
+from nemo_rl.models.source import Checkpoint, ModelSource, locate, require_unchanged
 from nemo_rl.models.tensor_files import save_tensors
 from nemo_rl.models.writing import copy_processor_files, in_dtype, write_model
 from nemo_rl.training.interface import Trainer
 from nemo_rl.training.state import shards
+from nemo_rl.training.state.source_weights import SourceWeights
 
 logger = logging.getLogger(__name__)
 
@@ -68,19 +68,19 @@ def _atomic_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _folder_tensors(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Yield every tensor of `model`, one at a time, read from a Hugging Face folder unless it is in `replaced`."""
+def _source_tensors(source: ModelSource, model: Any, replaced: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield every tensor of `model`, one at a time, read from `source` unless it is in `replaced`."""
     missing, aliases = files.stored_tensors(model), files.first_names(model)
 
     def absent(name: str) -> UserError:
         return UserError(
-            f"{folder} has no {name} of the shape {list(missing[name].shape)}, which its config.json calls "
+            f"{source.folder} has no {name} of the shape {list(missing[name].shape)}, which its config.json calls "
             "for; download or save the model again"
         )
 
     yield from ((name, value) for name, value in replaced.items() if missing.pop(name, None) is not None)
     wanted = {alias for alias, name in aliases.items() if name in missing}  # a file holds a tied tensor under either
-    for alias, value in files.read_weights(files.open_weights(folder), model, wanted):
+    for alias, value in SourceWeights(source, model).read(wanted):
         if (name := aliases[alias]) in missing:
             if value.shape != missing[name].shape:
                 raise absent(name)
@@ -107,12 +107,9 @@ def _in_buckets(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Ten
     return iter(fill, {})
 
 
-def folder_buckets(folder: Path, model: Any, replaced: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Yield every tensor of `model`, in buckets, read from a Hugging Face folder unless it is in `replaced`.
-
-    `model` is on the meta device, and gives only the names and the shapes.
-    """
-    return _in_buckets(_folder_tensors(folder, model, replaced))
+def source_buckets(source: ModelSource, model: Any) -> Iterator[dict[str, Tensor]]:
+    """Yield every tensor of `model` in buckets, with any adapter merged in. `model` gives only names and shapes."""
+    return _in_buckets(_source_tensors(source, model, {}))
 
 
 class TrainedModel(ABC):
@@ -120,7 +117,7 @@ class TrainedModel(ABC):
 
     Attributes:
         model: the architecture of `config`, on the meta device.
-        base: the name of the model that training started from, whose weights then had the hash `digest`.
+        base: the name of the model that it stands on, whose weights then had the hash `digest`.
         overrides: the recipe's `hf_config_overrides`.
     """
 
@@ -137,43 +134,35 @@ class TrainedModel(ABC):
         """Read all the trained tensors at once. This is meant for LoRA, where they are small."""
 
     def base_folder(self) -> Path:
-        """Return the folder of the model that training started from, after checking that it is still that model."""
-        if model_digest(base := self._find_base()) != self.digest:
-            raise UserError(f"{self.base} no longer has the weights that training started from; restore them")
-        return base
+        """Return the folder of the Hugging Face model under this one, after checking that it is still that model."""
+        return require_unchanged(self.find_base(), self.digest).original().weights_folder
 
-    def _find_base(self) -> Path:
-        return model_folder(self.base)
+    def find_base(self) -> ModelSource:
+        return locate(self.base)
 
     def merged(self) -> Iterator[dict[str, Tensor]]:
         """Yield the base's own weights in buckets, with the adapter added in fp32, however the trainer stored them."""
-        base, trained = self.base_folder(), self.trained()
-        adapted = {*(f"{layer}.weight" for layer in lora.adapted(trained)), *lora.adapted_parameters(trained)}
-        return _in_buckets(
-            (name, lora.merged(name, value, trained.get, self.lora) if name in adapted else value)
-            for name, value in _folder_tensors(base, self.model, trained)
-        )
+        base, trained = require_unchanged(self.find_base(), self.digest), self.trained()
+        tensors = _source_tensors(base, self.model, trained)
+        return _in_buckets((name, lora.merged(name, value, trained.get, self.lora)) for name, value in tensors)
 
 
 class LiveModel(TrainedModel):
-    """The model that a trainer holds. `base` is the folder that it was loaded from."""
+    """The model that a trainer holds. `base` is what its frozen weights were loaded from."""
 
-    def __init__(self, trainer: Trainer, recipe: Recipe, config: PreTrainedConfig, base: Path, digest: str) -> None:
-        policy = recipe.policy
-        self.trainer, self.config, self._folder, self.digest = trainer, config, base, digest
-        self.lora, self.base, self.overrides = (
-            policy.parallelism.lora_cfg,
-            policy.model_name,
-            policy.hf_config_overrides,
-        )
+    def __init__(
+        self, trainer: Trainer, recipe: Recipe, config: PreTrainedConfig, base: ModelSource, digest: str
+    ) -> None:
+        self.trainer, self.config, self._base, self.base, self.digest = trainer, config, base, base.name, digest
+        self.lora, self.overrides = recipe.policy.parallelism.lora_cfg, recipe.policy.hf_config_overrides
         self.scalar_head = recipe.scalar_head
         self.model = skeleton(config, scalar_head=self.scalar_head)
 
     def trained(self) -> dict[str, Tensor]:
         return self.trainer.trained()
 
-    def _find_base(self) -> Path:
-        return self._folder
+    def find_base(self) -> ModelSource:
+        return self._base
 
 
 def export_trainer(
@@ -181,12 +170,16 @@ def export_trainer(
     recipe: Recipe,
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
-    base: Path,
+    start: ModelSource,
     digest: str,
     folder: Path,
 ) -> None:
-    """Write a trainer's current model, with its tokenizer, in the form that the recipe's `checkpointing` asks for."""
-    live, dtype = LiveModel(trainer, recipe, config, base, digest), _dtype(recipe.checkpointing.export_precision)
+    """Write a trainer's current model, with its tokenizer, in the form that the recipe's `checkpointing` asks for.
+
+    The run began from `start`, and the base under its adapter, if it has one, then had the hash `digest`.
+    """
+    live = LiveModel(trainer, recipe, config, start.whole(), digest)
+    dtype = _dtype(recipe.checkpointing.export_precision)
     with _atomic_folder(folder) as partial:
         if recipe.checkpointing.export_adapter_only:
             _write_adapter(partial, live, dtype)
@@ -194,7 +187,7 @@ def export_trainer(
             write_model(partial, live.model, config, buckets, live.base_folder, dtype)
         else:
             trainer.export(partial, dtype)
-        write_companions(partial, tokenizer, base, recipe.policy.tokenizer.chat_template_kwargs)
+        write_companions(partial, tokenizer, start.companions, recipe.policy.tokenizer.chat_template_kwargs)
 
 
 def _merged_if_possible(live: LiveModel) -> Iterator[dict[str, Tensor]] | None:
@@ -226,23 +219,14 @@ class SavedModel(TrainedModel):
             raise UserError(f"{checkpoint} is not a checkpoint, as it has no {MANIFEST}; {advice}")
         info = open_checkpoint(checkpoint)
         self.companions, self._weights = checkpoint / "policy" / "tokenizer", checkpoint / "policy" / "weights"
-        self.base: str = info.recipe["policy"]["model_name"]
-        if (beside := checkpoint.absolute().parent / Path(self.base).name).match(
-            f"{PASSED_MODEL}*"
-        ) and beside.is_dir():
-            self.base = str(beside)  # it moves with the checkpoints
+        source = Checkpoint(str(checkpoint), "checkpoint", checkpoint)
+        self.base, self.digest = source.recorded_base
         self.overrides: dict[str, Any] = info.recipe["policy"]["hf_config_overrides"]
         self.template_kwargs: dict[str, Any] | None = info.recipe["policy"]["tokenizer"]["chat_template_kwargs"]
-        self.digest = info.model_digest
         self.lora = LoRAConfig.model_validate(info.recipe["policy"]["dtensor_cfg"]["lora_cfg"])
         self.scalar_head = RECIPES[info.algorithm].scalar_head
         self.trusted: bool = info.recipe["policy"]["trust_remote_code"] and trust_remote_code
-        if not self.trusted and any(self._weights.glob("*.py")):
-            raise UserError(
-                f"{checkpoint} has a model that needs the code beside its weights; if you trust that, set "
-                "trust_remote_code=true in the section that names it"
-            )
-        self.config = read_config(self._weights, trusted=self.trusted)
+        self.config = source.read_config(trusted=self.trusted)
         quantization.forget(self.config)  # the saved tensors are plain, whatever an earlier version copied here
         self.model = model or skeleton(self.config, scalar_head=self.scalar_head)
         self._stored = shards.stored(self._weights)
@@ -282,6 +266,10 @@ def export_checkpoint(
 def _write_adapter(folder: Path, saved: TrainedModel, dtype: torch.dtype | None) -> None:
     if saved.overrides:
         logger.warning("An adapter cannot hold policy.hf_config_overrides; load its base with %s", saved.overrides)
+    if (Path(saved.base).expanduser() / MANIFEST).exists():
+        logger.warning(
+            "The adapter's base is the checkpoint %s, which PEFT can load only once it is exported.", saved.base
+        )
     trained = in_dtype(saved.trained(), dtype)
     if refused := sorted(filter(None, {lora.why_unfit(saved.model, layer) for layer in lora.adapted(trained)})):
         logger.warning("This checkpoint adapts layers that are unfit for LoRA: %s.", "; ".join(refused))

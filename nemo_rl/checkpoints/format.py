@@ -13,11 +13,10 @@ from nemo_rl.config.secrets import Secrets
 from nemo_rl.config.tree import lookup
 from nemo_rl.durable import Fingerprint, fingerprint
 from nemo_rl.errors import UserError
+from nemo_rl.models.source import Checkpoint, ModelSource
 
 FORMAT_VERSION = 2
 MANIFEST, INFO = "manifest.json", "training_info.json"
-PASSED_MODEL = "base_model_"
-"""Starts the name of the folder, beside the checkpoints, of a model that was passed as an object."""
 EARLIER_VALUES: dict[str, Any] = {
     "policy.dtensor_cfg.lora_cfg.base_precision": "float32",
     "value.dtensor_cfg.lora_cfg.base_precision": "float32",
@@ -36,6 +35,7 @@ class TrainingInfo:
     Attributes:
         recipe: every key with its value, defaults included, and with stand-ins for its secrets.
         model_digest: tells the model that training started from, which is the KL reference and an adapter's base.
+        base: if that model was an adapter or a checkpoint, the name and the digest of the base that this one needs.
         data: the sampler's position.
         metrics: those of this step, by which checkpoints are ranked.
         run_id: marks the run's log folder.
@@ -52,6 +52,7 @@ class TrainingInfo:
     run_id: str
     untrained_steps: int = 0
     unlogged: bool = False
+    base: list[str] | None = None
 
     def write(self, folder: Path) -> None:
         given = {own.name: value for own in fields(self) if (value := getattr(self, own.name)) != own.default}
@@ -80,8 +81,15 @@ def write_manifest(folder: Path, known: dict[str, Fingerprint]) -> None:
     (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=1))
 
 
-def open_checkpoint(folder: Path) -> TrainingInfo:
-    """Verify every file against the manifest, and then read the training state."""
+def verify_source(source: ModelSource) -> None:
+    """Verify each checkpoint from which a model's weights will be read."""
+    for own in {source, source.whole()}:
+        if isinstance(own, Checkpoint):
+            open_checkpoint(own.folder, optimizer=False)
+
+
+def open_checkpoint(folder: Path, *, optimizer: bool = True) -> TrainingInfo:
+    """Verify every file against the manifest, or all but the optimizers', and then read the training state."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if (version := int(manifest["format_version"])) > FORMAT_VERSION:
@@ -106,7 +114,7 @@ def open_checkpoint(folder: Path) -> TrainingInfo:
             raise DamagedCheckpointError(f"{path} has been altered: its checksum is not the one that was written")
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(check, files))
+        list(pool.map(check, (name for name in files if optimizer or "/optimizer/" not in name)))
     for part in ("weights", "optimizer"):  # the reader takes every file that it finds there
         for path in (folder / "policy" / part).glob("*"):
             if path.suffix in (".safetensors", ".json") and str(path.relative_to(folder)) not in files:

@@ -24,6 +24,7 @@ from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import values
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import load_config
+from nemo_rl.models.source import source_of
 from nemo_rl.objectives.interface import Loss, TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.preference import DPOLoss
@@ -33,6 +34,7 @@ from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.run.launch import Run
 from nemo_rl.run.terminal import console
 from nemo_rl.training.registry import backend_of
+from nemo_rl.training.state.continued import with_its_adapter
 from nemo_rl.training.trainer import MeshTrainer, build_trainer
 
 # Rounding in fp32 reaches about 1e-5 in a deep model, and a wrong layout gives 1e-2 or more.
@@ -63,6 +65,8 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
     recipe.policy.dtensor_cfg.lora_cfg.dropout = 0  # its masks depend on the layout
     if layers is not None:
         _cut(recipe.policy, layers)
+    source, config = source_of(recipe.policy), load_config(recipe.policy)
+    recipe.policy = with_its_adapter(recipe.policy, source, config, recipe.scalar_head)
     trained = recipe.policy.parallelism
     one_worker = DTensorConfig(lora_cfg=trained.lora_cfg, automodel_kwargs=trained.automodel_kwargs)
     one_worker.use_flex_attention = False

@@ -4,18 +4,16 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from nemo_rl.checkpoints.export import SavedModel, folder_buckets
-from nemo_rl.checkpoints.format import INFO, MANIFEST, TrainingInfo
+from nemo_rl.checkpoints.export import source_buckets
 from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.chat.delimiters import token_list
 from nemo_rl.errors import UserError
-from nemo_rl.models.loading import load_config, model_folder, skeleton
+from nemo_rl.models.loading import load_config, skeleton
+from nemo_rl.models.source import Checkpoint, source_of, with_tokenizer
 from nemo_rl.training.spec import ModelSpec
 from nemo_rl.training.state.initial import fetch_weights
 
@@ -24,56 +22,40 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A Hugging Face model or a checkpoint on disk. It implements `Weights`, so an engine can load from it."""
+    """A Hugging Face model, an adapter or a checkpoint. It implements `Weights`, so an engine can load from it."""
 
     policy: PolicyConfig
     config: PreTrainedConfig
-    checkpoint: SavedModel | None
     model: None = None
 
     def buckets(self, workers: WorkerGroup) -> Iterator[dict[str, Tensor]]:
-        if self.checkpoint:
-            return self.checkpoint.buckets()
         fetch_weights(ModelSpec(self.policy, self.config))
-        folder = model_folder(self.policy.model_name, self.policy.key("model_name"))
-        return folder_buckets(folder, skeleton(self.config), {})
+        return source_buckets(source_of(self.policy), skeleton(self.config))
 
     def offload(self, *, keep_weights: bool) -> None:
         """Do nothing, because files take no device memory."""
 
 
 def open_model(policy: PolicyConfig) -> StoredModel:
-    """Read a model's config, and verify a checkpoint against its manifest, without loading any weights."""
-    name, folder, saved = policy.model_name, Path(policy.model_name).expanduser(), None
-    if folder.is_dir() and not (folder / "config.json").exists():
-        if (folder / "adapter_config.json").exists():
-            raise UserError(f"{name} is a PEFT adapter; name its step_N checkpoint, or an export made with --merge")
-        if (folder / MANIFEST).exists() or (folder / INFO).exists() or any(folder.glob("step_*")):
-            saved = SavedModel(folder, trust_remote_code=policy.trust_remote_code)
-            policy = _policy_of(folder, saved, policy)
+    """Read a model's config and find its tokenizer, without loading any weights."""
+    if isinstance(source := source_of(policy), Checkpoint):
+        policy = _policy_of(source, policy)
+    if PreTrainedConfig.get_config_dict(source.config_folder)[0].get("is_vlm"):
+        policy = policy.model_copy(update={"is_vlm": True})  # as it was trained
     config = load_config(policy)
-    if PreTrainedConfig.get_config_dict(model_folder(policy.model_name, weights=False))[0].get("is_vlm"):
-        config = load_config(policy := policy.model_copy(update={"is_vlm": True}))  # as it was trained
-    if (saved and saved.scalar_head) or any("SequenceClassification" in kind for kind in config.architectures or ()):
-        raise UserError(f"generation.model_name={name} is a reward model, which writes no replies; name another")
-    return StoredModel(policy, config, saved)
+    if any("SequenceClassification" in kind for kind in config.architectures or ()):
+        raise UserError(f"{source.subject} is a reward model, which writes no replies; name another")
+    return StoredModel(with_tokenizer(policy), config)
 
 
-def _policy_of(folder: Path, saved: SavedModel, asked: PolicyConfig) -> PolicyConfig:
-    """Point the config at a checkpoint's own files, so that only a LoRA checkpoint needs its base model."""
-    policy = asked.model_copy(deep=True, update={"model_name": str(folder / "policy" / "weights")})
-    policy.trust_remote_code = saved.trusted
+def _policy_of(checkpoint: Checkpoint, asked: PolicyConfig) -> PolicyConfig:
+    """Take a checkpoint's template arguments, and keep the engines from its base, which only LoRA needs."""
+    policy = asked.model_copy(deep=True)
     tokenizer, generation = policy.tokenizer, policy.generation
-    generation.vllm_cfg.load_format = generation.sglang_cfg.load_format = "dummy"  # no engine can read these files
+    generation.vllm_cfg.load_format = generation.sglang_cfg.load_format = "dummy"
     generation.trtllm_kwargs["load_format"] = "dummy"
-    if tokenizer.name in (None, asked.model_name):
-        tokenizer.name = str(saved.companions)
-        trained_with = TrainingInfo.read(folder).recipe["policy"]["tokenizer"]["chat_template_kwargs"]
-        if trained_with and tokenizer.chat_template_kwargs is None:
-            logger.info("Using the checkpoint's tokenizer.chat_template_kwargs, %s", json.dumps(trained_with))
-            tokenizer.chat_template_kwargs = trained_with
-    # An engine looks for the generation config beside the model's, and a checkpoint keeps it with the tokenizer.
-    if not generation.ignore_eos and (file := saved.companions / "generation_config.json").exists():
-        ends = token_list(json.loads(file.read_bytes()).get("eos_token_id"))
-        generation.stop_token_ids = [*(generation.stop_token_ids or ()), *ends]
+    trained_with = checkpoint.recipe["policy"]["tokenizer"]["chat_template_kwargs"]
+    if trained_with and tokenizer.name in (None, asked.model_name) and tokenizer.chat_template_kwargs is None:
+        logger.info("Using the checkpoint's tokenizer.chat_template_kwargs, %s", json.dumps(trained_with))
+        tokenizer.chat_template_kwargs = trained_with
     return policy

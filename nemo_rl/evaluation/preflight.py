@@ -40,8 +40,7 @@ class EvalPreflight(Preflight):
         self.workers, device = placement.plan(recipe.cluster), expected_device(recipe.cluster)
         with self.attempt():
             self.model = model = open_model(recipe.as_policy())
-            if not model.checkpoint:
-                self.check_weights(model.policy, model.config)
+            self.check_weights(model.policy, model.config)
             self.problems += position_problems(model.policy, model.config, skeleton(model.config))
             self.tokenizer = load_tokenizer(model.policy)
             self.problems += engines.problems(

@@ -29,6 +29,7 @@ from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import quantization
 from nemo_rl.models.loading import folder_of, load_config
 from nemo_rl.models.quirks import is_attention_only
+from nemo_rl.models.source import with_tokenizer
 from nemo_rl.plugins import load
 from nemo_rl.training.interface import Weights
 
@@ -121,6 +122,7 @@ def build_generator(
     `beside` are the weights of a colocated trainer, which are offloaded for a hosted engine. An `interruptible` or
     asynchronous engine takes requests while it works on others.
     """
+    policy = with_tokenizer(policy) if policy.is_vlm else policy  # vLLM reads the image processor itself
     cluster, config = cluster or ClusterConfig(), load_config(policy)
     per_node = min(workers.size, cluster.gpus_per_node) if cluster.num_nodes > 1 else workers.size
     setting = EngineContext(policy, config, workers.device_type, ResourcePool(workers.size // per_node, per_node))

@@ -13,7 +13,7 @@ from nemo_rl.data.chat.delimiters import end_token_ids, token_list
 from nemo_rl.data.chat.tokenizer import text_only
 from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Completion
-from nemo_rl.models.loading import model_folder
+from nemo_rl.models.source import source_of
 
 _MOST_BANNED_TOKENS = 1024  # vLLM's limit
 
@@ -85,7 +85,7 @@ def cut_at(tokenizer: PreTrainedTokenizerBase, completion: Completion, strings: 
 
 def _listed_end_tokens(policy: PolicyConfig, config: PreTrainedConfig) -> Iterable[int]:
     sources = [getattr(config.get_text_config(), "eos_token_id", None)]
-    file = model_folder(policy.model_name, weights=False) / "generation_config.json"
+    file = source_of(policy).companions / "generation_config.json"
     if file.is_file():
         # Not through GenerationConfig, which also judges sampling settings that we do not use.
         try:

@@ -18,11 +18,12 @@ from huggingface_hub import hf_hub_download
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from nemo_rl import durable
-from nemo_rl.checkpoints.format import PASSED_MODEL, TrainingInfo
+from nemo_rl.checkpoints.format import TrainingInfo
 from nemo_rl.data.chat.tokenizer import read_tokenizer
 from nemo_rl.data.hub import first_line, why_unreachable
 from nemo_rl.errors import UserError
 from nemo_rl.models.download import PROCESSOR_FILES
+from nemo_rl.models.source import PASSED_MODEL
 
 logger = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,11 @@ _TIMEOUT_S = 10
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # An export copies some of these from the model's folder, and a hosted engine reads the others there.
 COMPANIONS = ("tokenizer.json", "tokenizer_config.json", *PROCESSOR_FILES)
+ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZER_PARTS = (
+    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt"),
+)
 
 
 def download(name: str, key: str, *, weights: bool) -> Path:
@@ -26,21 +32,7 @@ def download(name: str, key: str, *, weights: bool) -> Path:
     Returns their folder in the Hub's cache. If the Hub does not answer, only the cached files are used.
     """
     unreachable = _why_unreachable(name, key)
-
-    def fetch(file: str, commit: str | None, *, required: bool = False) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file, revision=commit, local_files_only=bool(unreachable)))
-        except Exception as error:  # the Hub client raises several unrelated families, its HTTP library's among them
-            # The client reports most failures as a file that is not in the cache, with the true one as the cause.
-            cause = unreachable or error.__cause__ or error
-            if not required and (unreachable or _is_not_found(error) or _is_not_found(cause)):
-                return None
-            raise UnavailableError(
-                f"{key}={name} is not a folder, and its {file} could not be fetched from the Hugging Face "
-                f"Hub ({type(cause).__name__}: {one_line(' '.join(str(cause).split()), 160)}); check the name and the "
-                "network, run `hf auth login` if the model is gated, or name a local folder"
-            ) from error
-
+    fetch = partial(_fetch, name, key, unreachable)
     config = fetch("config.json", None, required=True)
     assert config
     folder, commit = config.parent, config.parent.name  # The other files come from the same commit.
@@ -51,7 +43,8 @@ def download(name: str, key: str, *, weights: bool) -> Path:
         if path := fetch(file, commit):
             code += {f"{module.replace('.', '/')}.py" for module in get_relative_imports(path)} - {*code}
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda file: fetch(file, commit), ("generation_config.json", *SIDE_FILES, *COMPANIONS * weights)))
+        small = ("generation_config.json", ADAPTER_CONFIG, *SIDE_FILES, *COMPANIONS * weights)
+        list(pool.map(lambda file: fetch(file, commit), small))
         entry = next(filter(None, (fetch(file, commit) for file in ENTRY_FILES * weights)), None)
         if entry and entry.suffix == ".json":
             shards = shards_of(entry, "delete it, so that it is downloaded again")
@@ -59,6 +52,39 @@ def download(name: str, key: str, *, weights: bool) -> Path:
         elif weights and unreachable and not entry:
             fetch(SINGLE_FILE, commit, required=True)
     return folder
+
+
+def download_adapter(name: str, key: str) -> Path | None:
+    """Download a PEFT adapter with any tokenizer beside it, and return its folder, or None if `name` has none."""
+    try:
+        unreachable = _why_unreachable(name, key, ADAPTER_CONFIG)
+    except UserError:
+        return None
+    fetch = partial(_fetch, name, key, unreachable)
+    if (config := fetch(ADAPTER_CONFIG, None)) is None:
+        return None
+    commit = config.parent.name
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda file: fetch(file, commit), ("generation_config.json", *COMPANIONS, *_TOKENIZER_PARTS)))
+    any(fetch(file, commit) for file in ADAPTER_FILES)
+    return config.parent
+
+
+def _fetch(
+    name: str, key: str, unreachable: Exception | None, file: str, commit: str | None, *, required: bool = False
+) -> Path | None:
+    try:
+        return Path(hf_hub_download(name, file, revision=commit, local_files_only=bool(unreachable)))
+    except Exception as error:  # the Hub client raises several unrelated families, its HTTP library's among them
+        # The client reports most failures as a file that is not in the cache, with the true one as the cause.
+        cause = unreachable or error.__cause__ or error
+        if not required and (unreachable or _is_not_found(error) or _is_not_found(cause)):
+            return None
+        raise UnavailableError(
+            f"{key}={name} is not a folder, and its {file} could not be fetched from the Hugging Face "
+            f"Hub ({type(cause).__name__}: {one_line(' '.join(str(cause).split()), 160)}); check the name and the "
+            "network, run `hf auth login` if the model is gated, or name a local folder"
+        ) from error
 
 
 def code_files(auto_map: Mapping[str, Any]) -> set[str]:
@@ -79,14 +105,14 @@ def lacks_weights(name: str, key: str) -> bool:
     return not _why_unreachable(name, key)  # a mirror that lacks the whole model says nothing about the cached copy
 
 
-def _why_unreachable(name: str, key: str) -> Exception | None:
+def _why_unreachable(name: str, key: str, file: str = "config.json") -> Exception | None:
     """Probe the Hub once with a timeout and return any error, since a download would retry for a long time."""
     try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_TIMEOUT_S)
+        get_hf_file_metadata(hf_hub_url(name, file), timeout=_TIMEOUT_S)
     except errors.HFValidationError:
         raise UserError(f"{key}={name} is neither a folder nor a Hub name such as `org/model`") from None
     except errors.RemoteEntryNotFoundError:
-        raise UserError(f"{key}={name} has no config.json; name a model saved by transformers") from None
+        raise UserError(f"{key}={name} has no {file}; name a model saved by transformers") from None
     except Exception as error:
         return error
     return None

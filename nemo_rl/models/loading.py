@@ -22,49 +22,36 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.hub import needs_remote_code
 from nemo_rl.errors import UserError, one_line
 from nemo_rl.models import quantization
-from nemo_rl.models.download import download, lacks_weights
+from nemo_rl.models.download import lacks_weights
 from nemo_rl.models.fused_layers import use_fused_layers
 from nemo_rl.models.hook import ATTENTION
 from nemo_rl.models.quirks import VISION_FAMILIES, supports_packing, takes_images, wraps_language_model
-from nemo_rl.models.remote_code import has_own_code, read_config
-from nemo_rl.models.tensor_files import weight_files
+from nemo_rl.models.remote_code import has_own_code
+from nemo_rl.models.source import locate, no_weights
 from nemo_rl.models.vision import hook_images
 
 
 def model_folder(name: str, key: str = "policy.model_name", *, weights: bool = True) -> Path:
-    """Return the local folder of a model, after downloading it if `name` is a Hub name. Errors name `key`."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = download(name, key, weights=weights)
-    if not (folder / "config.json").is_file():
-        raise UserError(f"{key}={name} has no config.json; name a model saved by transformers")
-    if weights and not weight_files(folder):
-        raise _no_weights(name, key)
-    return folder
+    """Return the local folder of the Hugging Face model that `name` is, or stands on. Errors name `key`."""
+    source = locate(name, key).original()
+    return source.weights_folder if weights else source.folder
 
 
 def require_weights_on_hub(name: str, key: str) -> None:
     """Raise what `model_folder` would for a Hub model with no weights, but without downloading any."""
     if lacks_weights(name, key):
-        raise _no_weights(name, key)
-
-
-def _no_weights(name: str, key: str) -> UserError:
-    return UserError(
-        f"{key}={name} has neither model.safetensors nor pytorch_model.bin, nor an index of their shards; "
-        "load it in transformers and use `save_pretrained`"
-    )
+        raise no_weights(f"{key}={name}")
 
 
 def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     """Load the config of the model as it runs: dequantised, and with the recipe's overrides. No weights are fetched."""
     name, key = policy.model_name, policy.key("model_name")
-    folder = model_folder(name, key, weights=False)
+    folder = (source := locate(name, key)).whole().config_folder
     quantization.require_readable(folder, f"{key}={name}")
     if policy.hf_config_overrides.get("quantization_config"):
         raise UserError(f"{policy.key('hf_config_overrides')}.quantization_config cannot be changed; remove it")
     try:
-        config = read_config(folder, trusted=policy.trust_remote_code, name=name)
+        config = source.read_config(trusted=policy.trust_remote_code)
         if policy.hf_config_overrides:
             values = _overridden(config.to_dict(), policy.hf_config_overrides, policy.key("hf_config_overrides"))
             config = type(config).from_dict(values)
@@ -91,7 +78,7 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
 
 
 def folder_of(config: PreTrainedConfig) -> Path:
-    """Return the folder that `load_config` read. It stays the same if the Hub has a newer revision by now."""
+    """Return the folder that `load_config` found, an adapter aside. It stays if the Hub has a newer revision by now."""
     return Path(str(config.name_or_path))
 
 

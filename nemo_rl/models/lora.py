@@ -196,13 +196,27 @@ def initial_value(
     return value if first else value * 0.1
 
 
+def misfit(model: nn.Module, tensors: Mapping[str, Tensor], config: LoRAConfig) -> str | None:
+    """Return the name of an adapter's matrix that is missing from `tensors` or has the wrong shape, if there is one."""
+    for prefix in sorted({name[:-6] for name in tensors if is_adapter(name)}):
+        *stack, rows, columns = model.get_parameter(f"{prefix}weight" if prefix[-1] == "." else prefix[:-1]).shape
+        rank = config.rank(prefix[:-1])
+        for name, shape in {
+            f"{prefix}lora_A": (*stack, rank, columns),
+            f"{prefix}lora_B": (*stack, rows, rank),
+        }.items():
+            if name not in tensors or tensors[name].shape != shape:
+                return name
+    return None
+
+
 def merged(name: str, value: Tensor, fetch: Callable[[str], Tensor | None], config: LoRAConfig) -> Tensor:
-    """Return the weight `name` in fp32, plus its scaled B × A if `fetch` finds an adapter's matrices by name."""
+    """Return the weight `name`, with its scaled B × A added in fp32 if `fetch` finds an adapter's matrices by name."""
     for target, prefix in (((layer := name.removesuffix(".weight")), f"{layer}."), (name, f"{name}_")):
         a, b = (fetch(f"{prefix}lora_{side}") for side in "AB")
         if a is not None and b is not None:
             return _plus(value, a.float(), b.float(), config.scale(target))
-    return value.float() if value.is_floating_point() else value
+    return value
 
 
 def switched_off(model: nn.Module) -> AbstractContextManager[None]:

@@ -1,14 +1,16 @@
 """Translates adapters between our names and shapes and those of PEFT's files."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.models import files, lora
 
 _PREFIX = "base_model.model."
+_MATRIX = re.compile(r"(?P<wrapper>.+)\.lora_(embedding_)?A(\.weight)?")
 
 
 def as_stored(
@@ -51,6 +53,69 @@ def as_stored(
     options |= {"target_parameters": weights, "ensure_weight_tying": tied}
     stored = {_PREFIX + name: value.contiguous().clone() for name, value in tensors.items()}
     return stored, settings | {name: value for name, value in options.items() if value}
+
+
+def as_loaded(
+    model: Any, stored: Mapping[str, Tensor], target_parameters: Collection[str]
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Return a PEFT file's tensors in our form, and the keys of those that have no place in `model`."""
+    stored = {key.removeprefix(_PREFIX): value for key, value in stored.items()}
+    pairs = {
+        found["wrapper"]: (key, "B".join(key.rsplit("A", 1))) for key in stored if (found := _MATRIX.fullmatch(key))
+    }
+    pairs = {wrapper: keys for wrapper, keys in pairs.items() if keys[1] in stored}
+    paired = {key for keys in pairs.values() for key in keys}
+    tensors, others = renamed(model, {k.replace(".base_layer.", "."): v for k, v in stored.items() if k not in paired})
+
+    endings = tuple(f".{name}" for name in target_parameters)
+    targeted = [name for name, _ in model.named_parameters() if f".{name}".endswith(endings)]
+    places = {wrapper: name for name, wrapper in _wrappers(model, targeted).items()}
+    weights = own_names(model, (f"{wrapper}.weight" for wrapper in pairs))
+    for wrapper, keys in pairs.items():
+        a, b = (stored[key] for key in keys)
+        name = next(filter(None, map(places.get, _spellings(wrapper))), None) or weights.get(f"{wrapper}.weight")
+        if name is None or a.dim() != 2 or b.dim() != 2:
+            others += keys
+            continue
+        module, shape = model.get_submodule(name.rpartition(".")[0]), model.get_parameter(name).shape
+        if len(shape) == 3 and not len(a) % shape[0] and b.shape[1] == len(a):
+            a, b = _input_side_first(
+                model, name, a.unflatten(0, (shape[0], -1)), b.unflatten(1, (-1, shape[0])).movedim(2, 0)
+            )
+        elif isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D":  # their weights are [in, out]
+            a, b = b.T, a.T
+        prefix = name.removesuffix("weight") if isinstance(module, nn.Linear | nn.Embedding) else f"{name}_"
+        tensors |= {f"{prefix}lora_A": a, f"{prefix}lora_B": b}
+    return tensors, others
+
+
+def renamed(model: Any, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
+    """Give tensors in our form the names that they have in `model`, and list those that have no place there."""
+    weights = {key: re.sub(r"_lora_[AB]$", "", re.sub(r"\.lora_[AB]$", ".weight", key)) for key in tensors}
+    names, first, found = own_names(model, weights.values()), files.first_names(model), {}
+    for key, weight in weights.items():
+        if weight in names and key == weight:
+            found[first[names[weight]]] = tensors[key]
+        elif weight in names:
+            found[f"{names[weight].rpartition('.')[0]}.{key.rpartition('.')[2]}"] = tensors[key]
+    return found, [key for key, weight in weights.items() if weight not in names]
+
+
+def own_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """Map the keys that can be placed to the model's names for them.
+
+    They may be from the class with a vision tower or from that without, or from an earlier version of transformers.
+    """
+    known = model.state_dict().keys()
+    names = {key: next(filter(known.__contains__, _spellings(key)), None) for key in keys}
+    earlier = files.sources(model, [key for key, name in names.items() if not name])
+    found = {key: group.names[0] for group in earlier if not group.converter for key in group.keys}
+    return found | {key: name for key, name in names.items() if name}
+
+
+def _spellings(name: str) -> list[str]:
+    bare = name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+    return [name, bare, bare.replace("model.", "model.language_model.", 1), f"language_model.{bare}"]
 
 
 def _wrappers(model: Any, weights: Collection[str]) -> dict[str, str]:

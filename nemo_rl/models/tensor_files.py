@@ -1,10 +1,11 @@
-"""Lists and reads the safetensors or `.bin` files of a Hugging Face folder, and writes safetensors."""
+"""Lists, reads and hashes the safetensors or `.bin` files of a Hugging Face folder, and writes safetensors."""
 
+import hashlib
 import json
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from nemo_rl.errors import UserError, one_line
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 ENTRY_FILES = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 """The files that hold or list a model's weights. As in transformers, the first that exists is used."""
+_PROBES, _PROBE_BYTES = 64, 1 << 16
 _DTYPE_NAMES = {
     getattr(torch, ours): theirs
     for ours, theirs in {
@@ -73,21 +75,46 @@ def shards_of(index: Path, advice: str) -> list[str]:
         raise UserError(f"{index} cannot be read ({error}); {advice}") from error
 
 
+def model_digest(folder: Path) -> str:
+    """Hash the weights files in `folder`, to identify a model wherever it is stored."""
+    read = weight_files(folder)
+    # Stored digests cover every safetensors file but these, which are not read and which another program may add.
+    extras = ("consolidated", "adapter")
+    beside = [path for path in sorted(folder.glob("*.safetensors")) if not path.name.startswith(extras)]
+    return files_digest(filter(Path.is_file, beside if {*read} <= {*beside} else read))
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    """Hash about 4 MiB spread over each file."""
+    digest = hashlib.sha256()
+    for path in paths:
+        if path.suffix != ".safetensors" and zipfile.is_zipfile(path):  # it lists a checksum of every tensor
+            with zipfile.ZipFile(path) as archive:
+                digest.update(repr([entry.CRC for entry in archive.infolist()]).encode())
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
+                file.seek(offset)
+                digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()
+
+
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Read the headers of a folder's files."""
-    tensors = {}
-    for file in weight_files(folder) or [folder / SINGLE_FILE]:
-        try:
-            tensors |= _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
-        except pickle.UnpicklingError:  # torch's message advises running what is in the file
-            raise UserError(
-                f"{file} is damaged, or holds more than tensors and so could run code if it were read; "
-                "download it again, or save the model as safetensors"
-            ) from None
-        except (OSError, SafetensorError, RuntimeError, EOFError, LookupError, ValueError) as error:
-            cause = one_line(str(error), 160) or type(error).__name__
-            raise UserError(f"{file} cannot be read ({cause}); download or save the model again") from error
-    return tensors
+    return {key: own for file in weight_files(folder) or [folder / SINGLE_FILE] for key, own in list_file(file).items()}
+
+
+def list_file(file: Path) -> dict[str, StoredTensor]:
+    try:
+        return _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+    except pickle.UnpicklingError:  # torch's message advises running what is in the file
+        raise UserError(
+            f"{file} is damaged, or holds more than tensors and so could run code if it were read; "
+            "download it again, or save the model as safetensors"
+        ) from None
+    except (OSError, SafetensorError, RuntimeError, EOFError, LookupError, ValueError) as error:
+        cause = one_line(str(error), 160) or type(error).__name__
+        raise UserError(f"{file} cannot be read ({cause}); download or save the model again") from error
 
 
 def _list_safetensors(file: Path) -> dict[str, StoredTensor]:

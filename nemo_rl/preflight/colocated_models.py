@@ -9,6 +9,7 @@ from nemo_rl.config.schema.recipe import CrossTokenizerRecipe, DistillationRecip
 from nemo_rl.data.chat.tokenizer import load_tokenizer, processor_of
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import skeleton
+from nemo_rl.models.source import with_tokenizer
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.problems import Preflight, position_problems, trainable_skeleton
 from nemo_rl.training import layout, optimizer
@@ -32,7 +33,7 @@ def check_teacher(
                 found.problems.append(f"the teacher sees the student's pixels; remove {key}.tokenizer.processor_kwargs")
             bare = TokenizerConfig(name=teacher.tokenizer.name, chat_template=None, processor_kwargs=sizes)
             teacher = teacher.model_copy(update={"tokenizer": bare})
-        tokenizer = load_tokenizer(teacher) if len(found.unreachable) == unreachable else None
+        tokenizer = load_tokenizer(with_tokenizer(teacher)) if len(found.unreachable) == unreachable else None
     if isinstance(recipe, DistillationRecipe):
         found.problems += _on_policy_problems(key, teacher, policy)
         if tokenizer is not None and found.tokenizer is not None:
@@ -87,7 +88,7 @@ def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator
     value, policy = recipe.value_model, recipe.policy
     config = found.config_of(value)
     found.check_weights(value, config, scalar_head=True)
-    trainable_skeleton(value, config, scalar_head=True)
+    trainable_skeleton(found.with_its_adapter(value, config, scalar_head=True), config, scalar_head=True)
     if value.tokenizer.name not in (None, value.model_name, policy.tokenizer.name or policy.model_name):
         yield "the value model reads the policy's tokens; override with ~value.tokenizer"
     if "generation" in recipe.value.model_fields_set and value.generation != policy.generation:
@@ -99,7 +100,9 @@ def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator
         yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"
     yield from optimizer.problems(value, saved=recipe.checkpointing.enabled)
     if value.model_name != policy.model_name and found.tokenizer is not None and not found.unreachable:
-        own = load_tokenizer(value.model_copy(update={"tokenizer": TokenizerConfig(chat_template=None)}))
+        own = load_tokenizer(
+            with_tokenizer(value.model_copy(update={"tokenizer": TokenizerConfig(chat_template=None)}))
+        )
         if not found.tokenizer.get_vocab().items() <= own.get_vocab().items():
             yield f"value.model_name={value.model_name} has another vocabulary; use one with the policy's"
 

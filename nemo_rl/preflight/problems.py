@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from nemo_rl.checkpoints.format import verify_source
 from nemo_rl.cluster import placement
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -18,8 +19,10 @@ from nemo_rl.environments import registry
 from nemo_rl.errors import UnavailableError, UserError
 from nemo_rl.models import frozen, lora, quirks, shapes
 from nemo_rl.models.loading import load_config, skeleton
+from nemo_rl.models.source import source_of
 from nemo_rl.rollouts.reward_model import RewardModel
 from nemo_rl.training.spec import ModelSpec
+from nemo_rl.training.state.continued import with_its_adapter
 from nemo_rl.training.state.initial import check_weights
 
 logger = logging.getLogger(__name__)
@@ -71,7 +74,14 @@ class Preflight:
         within_reach = not self.unreachable or Path(policy.model_name).expanduser().is_dir()
         if within_reach and not quirks.untrainable(config):
             with self.attempt():
+                verify_source(source_of(policy))
                 check_weights(ModelSpec(policy, config, scalar_head=scalar_head))
+
+    def with_its_adapter(self, policy: PolicyConfig, config: PreTrainedConfig, *, scalar_head: bool) -> PolicyConfig:
+        """Return the config of a model that is trained, with the settings of any adapter that it continues."""
+        if self.unreachable or not policy.parallelism.lora_cfg.enabled:
+            return policy
+        return with_its_adapter(policy, source_of(policy), config, scalar_head)
 
     def check_environments(
         self, configs: dict[str, EnvConfig], names: set[str], unanswered: Unanswered, device: str, *, on_megatron: bool

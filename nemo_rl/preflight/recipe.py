@@ -29,6 +29,7 @@ from nemo_rl.environments.agents.external.launch import with_own_rows
 from nemo_rl.generation import registry as engines
 from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.generation.stopping import StopRule
+from nemo_rl.models.source import with_tokenizer
 from nemo_rl.preflight.colocated_models import check_teacher, cross_tokenizer_problems, value_problems
 from nemo_rl.preflight.problems import Preflight, position_problems, trainable_skeleton
 from nemo_rl.preflight.rollouts import rollout_problems
@@ -68,6 +69,7 @@ def preflight(recipe: Recipe) -> Preflight:
     with found.attempt():
         found.config = found.config_of(policy)
         found.check_weights(policy, found.config, scalar_head=recipe.scalar_head)
+        recipe.policy = policy = found.with_its_adapter(policy, found.config, scalar_head=recipe.scalar_head)
         model = trainable_skeleton(policy, found.config, scalar_head=recipe.scalar_head)
         found.problems += position_problems(policy, found.config, model)
     if found.workers:
@@ -87,7 +89,7 @@ def preflight(recipe: Recipe) -> Preflight:
         )
     if (found.config and not found.unreachable) or policy.tokenizer.name not in (None, policy.model_name):
         with found.attempt():
-            found.tokenizer = load_tokenizer(policy)
+            found.tokenizer = load_tokenizer(with_tokenizer(policy))
 
     teachers = [check_teacher(found, recipe, key, own, device) for key, own in recipe.teacher_models.items()]
 

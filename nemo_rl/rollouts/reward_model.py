@@ -4,13 +4,12 @@ import logging
 import math
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig
 
 from nemo_rl.batch import Batch
-from nemo_rl.checkpoints.format import MANIFEST
+from nemo_rl.checkpoints.format import verify_source
 from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.env import EnvConfig, RewardModelKeys
@@ -22,13 +21,15 @@ from nemo_rl.data.formats.messages import as_tools
 from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.models import files, quirks
-from nemo_rl.models.loading import load_config, model_folder, skeleton
+from nemo_rl.models import quirks
+from nemo_rl.models.loading import load_config, skeleton
+from nemo_rl.models.source import source_of, with_tokenizer
 from nemo_rl.objectives.interface import Values
 from nemo_rl.training import layout
 from nemo_rl.training.interface import Trainer
 from nemo_rl.training.spec import ModelSpec
 from nemo_rl.training.state.initial import check_weights
+from nemo_rl.training.state.source_weights import SourceWeights
 from nemo_rl.training.trainer import build_trainer
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class RewardModel:
         self.key, self.settings = key, settings
         self.policy = _as_policy(key, settings)
         self._config = config = _trained_config(self.policy)
-        tokenizer = load_tokenizer(self.policy)
+        tokenizer = load_tokenizer(with_tokenizer(self.policy))
         positions = quirks.fixed_rope_limit(config) or quirks.setting(config, "max_position_embeddings")
         self._limit: int = min(settings.max_model_len, positions or settings.max_model_len)
         self.policy.max_total_sequence_length = self._limit
@@ -183,19 +184,15 @@ def _as_policy(key: str, settings: RewardModelKeys) -> PolicyConfig:
 
 
 def _trained_config(policy: PolicyConfig) -> PreTrainedConfig:
-    """Load the model's config, and raise unless it is a whole model with one trained scalar output."""
-    name, folder = f"{policy.key('model_name')}={policy.model_name}", Path(policy.model_name).expanduser()
-    if (folder / MANIFEST).exists() or (folder / "adapter_config.json").exists():
-        raise UserError(
-            f"{name} is a checkpoint or an adapter; name the `model` folder among its run's logs, "
-            "or one made by `nemo-rl export --merge`"
-        )
+    """Load the model's config, and raise unless it has one trained scalar output."""
+    name, source = f"{policy.key('model_name')}={policy.model_name}", source_of(policy)
+    verify_source(source)
     config = load_config(policy)
     if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         raise _no_head_error(policy)
     if config.num_labels != 1:
         raise UserError(f"{name} has {config.num_labels} labels; name a model that gives one score")
-    if folder.is_dir():  # the files of a model on the Hub are not fetched before a run starts
+    if source.whole().is_local:  # the files of a model on the Hub are not fetched before a run starts
         _require_head(policy, config)
     check_weights(ModelSpec(policy, config, scalar_head=True))
     return config
@@ -203,8 +200,8 @@ def _trained_config(policy: PolicyConfig) -> PreTrainedConfig:
 
 def _require_head(policy: PolicyConfig, config: PreTrainedConfig) -> None:
     """Raise if the model's files have no scalar head, which a trainer would otherwise initialise at random."""
-    stored = files.open_weights(model_folder(policy.model_name, policy.key("model_name")))
-    if not list(files.read_weights(stored, skeleton(config, scalar_head=True), ["score.weight"])):
+    weights = SourceWeights(source_of(policy), skeleton(config, scalar_head=True), empty=True)
+    if not list(weights.read(["score.weight"])):
         raise _no_head_error(policy)
 
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpoints.changes import model_digest
 from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
 from nemo_rl.data.loading import Splits
 from nemo_rl.environments import registry
 from nemo_rl.environments.agents.environment import plays_chats
-from nemo_rl.models.loading import model_folder
+from nemo_rl.models.source import source_of
 from nemo_rl.training.interface import Trainer
 
 logger = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ def start_teachers(recipe: Recipe, policy: Trainer, keep: Callable[[str, Any], o
     for key, config in recipe.teacher_models.items():
         logger.info("Loading %s, %s", key, config.model_name)
         teachers.append(policy.colocate(config, frozen=True))
-        digests[key] = model_digest(model_folder(config.model_name))
+        digests[key] = source_of(config).digest()
     keep("teachers", _Digests(digests))
     return teachers
 

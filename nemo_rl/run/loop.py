@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from nemo_rl.checkpoints.changes import model_digest, report_changes, settings
+from nemo_rl.checkpoints.changes import report_changes, settings
 from nemo_rl.checkpoints.export import export_checkpoint, export_trainer, write_companions
 from nemo_rl.checkpoints.format import TrainingInfo
 from nemo_rl.checkpoints.store import CheckpointStore, ranking_metric
@@ -22,7 +22,8 @@ from nemo_rl.data.loading import Splits
 from nemo_rl.data.sampler import BatchSampler
 from nemo_rl.errors import RunError
 from nemo_rl.metrics import Count, Metrics, OnStep, Step, values
-from nemo_rl.models.loading import model_folder, skeleton
+from nemo_rl.models.loading import skeleton
+from nemo_rl.models.source import ModelSource, source_of
 from nemo_rl.preflight.recipe import total_steps
 from nemo_rl.run.logs import RunLog
 from nemo_rl.run.stopping import EarlyStop
@@ -71,22 +72,24 @@ class Checkpointer:
     def report_changes(self, finished: bool) -> None:
         """Compare the recipe with that of the checkpoint to resume from. `finished` says that no step is left."""
         assert self.resumed
-        report_changes(*self.resumed, self._loaded, self._base_digest, finished)
+        report_changes(*self.resumed, self._loaded, self._digests[0], finished)
         if finished:
             logger.warning("The run in %s has finished, so no step is left to take.", self.resumed[0].parent)
 
     @cached_property
-    def _base(self) -> Path:
-        """The folder of the model that training started from. It is looked up once, so no save waits for the Hub."""
-        return model_folder(self._recipe.policy.model_name)
+    def _start(self) -> ModelSource:
+        """The model that training started from. It is looked up once, so no save waits for the Hub."""
+        return source_of(self._recipe.policy)
 
     @cached_property
-    def _base_digest(self) -> str:
-        return model_digest(self._base)
+    def _digests(self) -> tuple[str, tuple[str, str]]:
+        """That model's digest, and the name and the digest of the base that this run's weights stand on."""
+        adapted = self._recipe.policy.parallelism.lora_cfg.enabled
+        return self._start.digest(), self._start.lasting_base(for_adapter=adapted)
 
-    def base(self) -> tuple[Path, str]:
-        """Return the folder of the model that training started from, and its digest as of the first call."""
-        return self._base, self._base_digest
+    def base(self) -> tuple[ModelSource, str]:
+        """Return the model that training started from, and the digest of this run's base as of the first call."""
+        return self._start, self._digests[1][1]
 
     def keep[K: Stateful](self, name: str, state: K) -> K:
         """Save `state` in the folder `name` of every checkpoint, load it now if the run is resuming, and return it."""
@@ -137,14 +140,16 @@ class Checkpointer:
             write_companions(
                 folder / "policy" / "tokenizer",
                 self._tokenizer,
-                self._base,
+                self._start.companions,
                 recipe.policy.tokenizer.chat_template_kwargs,
             )
             for kind, state in self._states.items():
                 state.save(folder / kind, hurry)
 
         finite = {key: value for key, value in logged.items() if math.isfinite(value) or info.unlogged}
-        info = replace(info, recipe=settings(self._loaded), model_digest=self._base_digest, metrics=finite)
+        digest, base = self._digests
+        other = [*base] if base != (recipe.policy.model_name, digest) else None
+        info = replace(info, recipe=settings(self._loaded), model_digest=digest, base=other, metrics=finite)
         assert self.store
         self.store.save(info, policy, write_extras)
 

@@ -16,7 +16,8 @@ class ModelSpec:
 
     `seed` initialises the weights that no file holds. A model with a `scalar_head` is a reward or value model. A
     `frozen` model has no optimizer and no fp32 master weights. With `random_adapters`, LoRA's B matrix starts at random
-    values, because zeros would hide any fault in the adapter from a parity check.
+    values, because zeros would hide any fault in the adapter from a parity check. A model that `continues_adapter`
+    started from an adapter, and trains that.
     """
 
     policy: PolicyConfig
@@ -25,6 +26,7 @@ class ModelSpec:
     scalar_head: bool = False
     frozen: bool = False
     random_adapters: bool = False
+    continues_adapter: bool = False
 
 
 # Which tensors a worker is asked for. `refit` is the weights in the compute precision and `export` the weights in fp32,

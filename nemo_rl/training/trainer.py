@@ -27,7 +27,9 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.models import quirks
 from nemo_rl.models.frozen import BaseStorage
-from nemo_rl.models.loading import folder_of, load_config, skeleton
+from nemo_rl.models.loading import folder_of, load_config, model_folder, skeleton
+from nemo_rl.models.source import source_of
+from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.models.writing import write_model
 from nemo_rl.objectives.interface import DistributionHead, Head, Loss, denominators
 from nemo_rl.parallel.dims import ParallelDims
@@ -39,6 +41,7 @@ from nemo_rl.training.registry import backend_of
 from nemo_rl.training.sizing import Sizing
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.state import shards
+from nemo_rl.training.state.continued import with_its_adapter
 from nemo_rl.training.state.initial import fetch_weights
 
 logger = logging.getLogger(__name__)
@@ -58,7 +61,10 @@ def build_trainer(policy: PolicyConfig, workers: WorkerGroup, **settings: Any) -
 
 
 def _checked_spec(policy: PolicyConfig, workers: WorkerGroup, settings: dict[str, Any]) -> ModelSpec:
-    config = load_config(policy)
+    config, source = load_config(policy), source_of(policy)
+    if source.lora and policy.parallelism.lora_cfg.enabled and not settings.get("frozen"):
+        policy = with_its_adapter(policy, source, config, settings.get("scalar_head", False))
+        settings = settings | {"continues_adapter": True}
     problems = layout.problems(policy, workers.size, config, workers.device_type)
     if problems := problems + ([] if settings.get("frozen") else optimizer.problems(policy)):
         raise UserError("\n".join(problems))
@@ -298,7 +304,11 @@ class MeshTrainer:
     def export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         config = self._spec.config
         model = skeleton(config, scalar_head=self._spec.scalar_head)
-        write_model(folder, model, config, self.tensors("export"), lambda: folder_of(config), dtype)
+
+        def find_base() -> Path:  # a checkpoint has only what its run built, and the model under it has the rest
+            return own if weight_files(own := folder_of(config)) else model_folder(self._policy.model_name)
+
+        write_model(folder, model, config, self.tensors("export"), find_base, dtype)
 
     def save(self, folder: Path) -> Callable[[], dict[str, Fingerprint]]:
         self._spec.config.save_pretrained(folder / "weights")

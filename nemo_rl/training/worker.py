@@ -166,7 +166,8 @@ class TrainingWorker(ABC):
     @cached_property
     def _initial_values(self) -> InitialValues | None:
         """The starting values of what is trained, unless switching the adapters off already gives that model."""
-        return InitialValues(self.spec, self.trained_parameters()) if self.lora.modules_to_save else None
+        needed = self.spec.continues_adapter or self.lora.modules_to_save
+        return InitialValues(self.spec, self.trained_parameters()) if needed else None
 
     def infer_sharded(
         self, micro_batches: list[MicroBatch], head: DistributionHead

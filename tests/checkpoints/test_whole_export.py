@@ -12,8 +12,9 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import nemo_rl
-from nemo_rl.checkpoints.export import folder_buckets
+from nemo_rl.checkpoints.export import source_buckets
 from nemo_rl.cluster.local import LocalGroup
+from nemo_rl.models.source import locate
 from nemo_rl.models.writing import write_model
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny, tiny_vision
@@ -113,5 +114,5 @@ def test_experts_are_written_as_their_base_stores_them(tmp_path, width, transpos
     (model := AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path / "saved")
     experts = {name: tensor.mT.contiguous() for name, tensor in model.state_dict().items() if ".experts." in name}
     base = Path(rewrite(tmp_path / "saved", tmp_path / "base", experts if transposed else {}))
-    write_model(tmp_path / "out", model, config, folder_buckets(base, model, {}), lambda: base)
+    write_model(tmp_path / "out", model, config, source_buckets(locate(str(base)), model), lambda: base)
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(base), atol=0, rtol=0)

@@ -234,7 +234,7 @@ def test_a_lora_checkpoint_gives_the_replies_of_peft(run, tiny_model):
     found = run("generation={model_name:saved/step_1,temperature:0}")
     assert_greedy_replies_of(PeftModel.from_pretrained(tiny.plain(tiny_model()), "adapter"), found.samples)
     assert ids_of(found) != ids_of(run("generation.temperature=0"))
-    assert "is a PEFT adapter" in run("generation.model_name=adapter").err
+    assert ids_of(found) == ids_of(run("generation={model_name:adapter,temperature:0}"))
 
 
 def test_a_reward_model_is_refused(run, tiny_model):

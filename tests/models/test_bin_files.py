@@ -7,10 +7,9 @@ import shutil
 import pytest
 import torch
 
-from nemo_rl.checkpoints.changes import model_digest
 from nemo_rl.cli.main import main
 from nemo_rl.errors import UserError
-from nemo_rl.models.tensor_files import list_tensors
+from nemo_rl.models.tensor_files import list_tensors, model_digest
 from tests import tiny
 from tests.checkpoints.runs import TinyRun
 

@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from nemo_rl.errors import UnavailableError, UserError
 from nemo_rl.models.loading import model_folder, require_weights_on_hub
+from nemo_rl.models.source import locate
 
 COMMIT = "a" * 40
 CONFIGS = {"config.json": b"{}", "generation_config.json": b'{"eos_token_id": 2}'}
@@ -134,3 +135,16 @@ def test_a_mirror_that_lacks_the_model_is_not_taken_for_a_model_without_weights(
     served.clear()
     require_weights_on_hub("owner/model", "key")
     assert contents(model_folder("owner/model")) == CONFIGS | WHOLE
+
+
+@pytest.mark.parametrize("beside", [{}, CONFIGS])
+def test_an_adapter_is_fetched_with_its_tokenizer_and_then_found_in_the_cache(served, tiny_model, monkeypatch, beside):
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "base_model_name_or_path": tiny_model()}
+    files = {"adapter_config.json": json.dumps(settings).encode(), "adapter_model.bin": b"weights"}
+    files |= beside | {"tokenizer_config.json": b"{}", "chat_template.jinja": b"text"}
+    served.clear(), served.update(files)
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        source = locate("owner/adapter")
+        assert contents(source.folder) == files and source.tokenizer == str(source.folder)
+        assert source.lora.dim == 2 and str(model_folder("owner/adapter")) == tiny_model()

@@ -1,7 +1,7 @@
 """`policy`: the model, its optimizer and its layout."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 
@@ -83,6 +83,8 @@ class PackingConfig(TokenBudgetConfig):
 
 
 class LoRAConfig(Section):
+    ARITHMETIC: ClassVar[tuple[str, ...]] = ("dim", "alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+
     enabled: bool = False
     """Train low-rank adapters, and freeze the rest. The reference policy then needs no second model."""
     dim: PositiveInt = 8
@@ -95,7 +97,7 @@ class LoRAConfig(Section):
     """Another `dim` for some layers, by a regular expression for the end of their names, as in PEFT."""
     alpha_pattern: dict[str, PositiveFloat] = Field(default_factory=dict)
     """Another `alpha` for some layers, in the same way."""
-    dropout: float = Field(0, ge=0, lt=1)
+    dropout: float = Field(default=0, ge=0, lt=1)
     """The adapters' dropout rate, in the training pass alone."""
     dropout_position: Literal["pre", "post"] = "post"
     """`pre` drops an adapter's inputs, as PEFT does, and `post` its outputs."""
@@ -124,6 +126,10 @@ class LoRAConfig(Section):
             except re.error as error:
                 raise ValueError(f"`{pattern}` is not a regular expression ({error}); write `.*` for any") from None
         return self
+
+    def arithmetic(self) -> dict[str, Any]:
+        """Return the settings that decide what an adapter's matrices add to its base."""
+        return self.model_validate(self.model_dump()).model_dump(include=set(self.ARITHMETIC))
 
     def rank(self, target: str) -> int:
         """Return the rank of the adapter on the layer or parameter of this name."""

@@ -34,7 +34,8 @@ from nemo_rl.generation.stopping import StopRule
 from nemo_rl.generation.worker import GenerationWorker, PartialCompletion, Results
 from nemo_rl.models import quantization
 from nemo_rl.models.download import COMPANIONS
-from nemo_rl.models.loading import compute_dtype, load_config, model_folder
+from nemo_rl.models.loading import compute_dtype, load_config
+from nemo_rl.models.source import source_of
 
 
 @dataclass(frozen=True)
@@ -87,12 +88,15 @@ class HostedEngineWorker(GenerationWorker):
         same_node = [member for member, peer in enumerate(peers) if peer[::2] == peers[self._replica_rank][::2]]
         if plan.processes == "node" and self._replica_rank != same_node[0]:
             return None
-        folder = model_folder(hosting.policy.model_name, weights=plan.options.get("load_format") == "auto")
+        # No engine reads a checkpoint or an adapter. It starts from the model under them, until the first refit.
+        source = source_of(hosting.policy)
+        folder = source.original().weights_folder if plan.options.get("load_format") == "auto" else source.config_folder
+        stored = load_config(hosting.policy.model_copy(update={"model_name": str(folder), "hf_config_overrides": {}}))
         if quantization.formats(folder):
-            folder = self._dequantized_folder(folder)
+            folder = self._dequantized_folder(folder, stored)
         launch = Launch(
             folder=str(folder.absolute()),
-            overrides=_overrides(hosting),
+            overrides=_overrides(hosting.config, stored),
             dtype=str(compute_dtype(plan.precision or hosting.policy.precision, rank.device)).removeprefix("torch."),
             device=rank.device.type,
             max_length=hosting.max_length,
@@ -114,11 +118,11 @@ class HostedEngineWorker(GenerationWorker):
         }
         return start_engine(hosting, launch, variables | plan.variables)
 
-    def _dequantized_folder(self, base: Path) -> Path:
+    def _dequantized_folder(self, base: Path, config: PreTrainedConfig) -> Path:
         """Return a folder with no weights that describes a plain model, so that the engine builds what is refitted."""
         self._scratch = tempfile.TemporaryDirectory(prefix="nrl-")
         folder = Path(self._scratch.name)
-        load_config(self._hosting.policy.model_copy(update={"hf_config_overrides": {}})).save_pretrained(folder)
+        config.save_pretrained(folder)
         for file in base.iterdir():
             if file.name in (*COMPANIONS, "generation_config.json"):
                 shutil.copyfile(file, folder / file.name)
@@ -204,9 +208,7 @@ def start_engine(hosting: HostingConfig, launch: Launch, variables: dict[str, st
     return process
 
 
-def _overrides(hosting: HostingConfig) -> dict[str, Any]:
-    """The fields of the model's config that `policy.hf_config_overrides` has changed, with their new values."""
-    if not hosting.policy.hf_config_overrides:
-        return {}
-    stored = load_config(hosting.policy.model_copy(update={"hf_config_overrides": {}})).to_dict()
-    return {name: value for name, value in hosting.config.to_dict().items() if value != stored.get(name)}
+def _overrides(config: PreTrainedConfig, stored: PreTrainedConfig) -> dict[str, Any]:
+    """The fields in which the model's config differs from the `stored` one, as by `policy.hf_config_overrides`."""
+    own, theirs = config.to_dict(), stored.to_dict()
+    return {name: value for name, value in own.items() if value != theirs.get(name) and name != "_name_or_path"}

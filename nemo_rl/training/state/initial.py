@@ -1,12 +1,9 @@
-"""The weights that training starts from: those in the Hugging Face files, and new ones for what they do not hold."""
+"""The weights that training starts from: those in the model's files, and new ones for what they do not hold."""
 
 import logging
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,9 +12,10 @@ from nemo_rl.cluster import progress
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quantization
 from nemo_rl.models.frozen import BaseStorage
-from nemo_rl.models.loading import model_folder, require_weights_on_hub, skeleton
-from nemo_rl.models.tensor_files import StoredTensor
+from nemo_rl.models.loading import require_weights_on_hub, skeleton
+from nemo_rl.models.source import PeftAdapter, source_of
 from nemo_rl.training.spec import ModelSpec
+from nemo_rl.training.state.source_weights import SourceWeights
 
 logger = logging.getLogger(__name__)
 
@@ -27,27 +25,33 @@ _TOWERS = r"^(model\.)?(vision|visual|audio|multi_modal|vqmodel)"
 
 
 def check_weights(spec: ModelSpec) -> None:
-    """Raise if the model's files cannot be loaded, as far as that shows without downloading or reading a tensor."""
-    policy = spec.policy
-    if Path(policy.model_name).expanduser().is_dir():
-        InitialWeights(spec).check()
-    else:
-        require_weights_on_hub(policy.model_name, policy.key("model_name"))
+    """Raise if the model's files cannot be loaded, as far as that shows without downloading a model or reading one."""
+    source = source_of(spec.policy)
+    if (whole := source.whole()).is_local:
+        return InitialWeights(spec).check()
+    require_weights_on_hub(whole.name, whole.key)
+    if source.lora:
+        _ = SourceWeights(source, skeleton(spec.config, scalar_head=spec.scalar_head), empty=True).adapter
 
 
 def fetch_weights(spec: ModelSpec) -> None:
     """Download a model from the Hub, and make the checks for which `check_weights` did not have its files."""
-    if not Path(spec.policy.model_name).expanduser().is_dir():
+    if not source_of(spec.policy).whole().is_local:
         InitialWeights(spec).check()
 
 
 class InitialWeights:
-    """Reads a model's starting weights one tensor at a time, so that no process holds them all."""
+    """Reads a model's starting weights one tensor at a time, so that no process holds them all.
+
+    An adapter that the model starts from is merged into its base, unless it is to be trained further.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._spec, self._folder = spec, model_folder(spec.policy.model_name, spec.policy.key("model_name"))
-        self._stored = files.open_weights(self._folder)
+        self._spec, self._source = spec, source_of(spec.policy)
+        self._folder = self._source.whole().weights_folder
         self._model = skeleton(spec.config, scalar_head=spec.scalar_head)
+        self._weights = SourceWeights(self._source, self._model)
+        self._merge = spec.frozen or not spec.policy.parallelism.lora_cfg.enabled
         self._buffers = dict(self._model.named_buffers())
         by_tensor: dict[int, list[str]] = {}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
@@ -59,11 +63,11 @@ class InitialWeights:
 
         A buffer that no file holds is left out.
         """
-        return self._read(self._stored, wanted)
+        return self._read(self._weights, wanted)
 
     def check(self) -> None:
         """Load the model on the meta device, to raise as `read` would. Warn of what is not used as it is stored."""
-        empty = {k: replace(t, read=partial(torch.empty, t.shape, device="meta")) for k, t in self._stored.items()}
+        empty = SourceWeights(self._source, self._model, empty=True)
         list(self._read(empty, files.stored_tensors(self._model)))
         subject = f"{self._spec.policy.key('model_name')}={self._spec.policy.model_name}"
         policy = self._spec.policy
@@ -76,23 +80,25 @@ class InitialWeights:
                 )
         towers = [_TOWERS] * (type(self._model.config) is not type(self._spec.config))
         expected = "|".join([_COMPUTED, *towers, *(self._model._keys_to_ignore_on_load_unexpected or ())])
-        if unused := [key for key in files.unused_keys(self._model, self._stored) if not re.search(expected, key)]:
+        if unused := [key for key in empty.unused_keys() if not re.search(expected, key)]:
             logger.warning(
                 "%s has %d tensor(s) that a `%s` of its config does not use, such as %s. They have no effect here; if "
                 "they should, mend its config.json.",
                 *(subject, len(unused), type(self._model).__name__, ", ".join(sorted(unused)[:3])),
             )
-        if (self._folder / "adapter_config.json").exists():
-            logger.warning("%s also has a PEFT adapter, which is not applied; merge it first to use it.", subject)
+        if (self._folder / "adapter_config.json").exists() and not self._source.lora:
+            logger.warning("%s also has a PEFT adapter, which is not applied; move it to a folder of its own.", subject)
+        if isinstance(self._source, PeftAdapter) and (revision := self._source.settings.get("revision")):
+            logger.warning("%s was trained on the revision %s of its base, and gets the newest.", subject, revision)
 
-    def _read(self, tensors: Mapping[str, StoredTensor], wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _read(self, weights: SourceWeights, wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         aliases = {alias for name in wanted for alias in self._tied.get(name, [name])}  # a file holds any of them
         missing, first_of_tied = dict(wanted), {}
-        for stored, whole in files.read_weights(tensors, self._model, aliases):
+        for stored, whole in weights.read(aliases, merge=self._merge):
             names = self._tied.get(stored, [stored])
             first = first_of_tied.setdefault(names[0], stored)  # read again if need be, so that it does not stay mapped
             compared = first != stored and not whole.is_meta
-            if compared and not torch.equal(next(files.read_weights(tensors, self._model, [first]))[1], whole):
+            if compared and not torch.equal(next(weights.read([first], merge=self._merge))[1], whole):
                 raise UserError(
                     f"{self._folder}: the config ties {' and '.join(names)}, but the files hold different values for "
                     f"them; set {self._spec.policy.key('hf_config_overrides')}.tie_word_embeddings=false"
@@ -100,7 +106,7 @@ class InitialWeights:
             for name in filter(missing.__contains__, names):
                 if whole.shape != (shape := missing.pop(name).shape):
                     raise UserError(
-                        f"{self._folder}: {stored} has the shape {list(whole.shape)}, but the config gives "
+                        f"{self._source.folder}: {stored} has the shape {list(whole.shape)}, but the config gives "
                         f"{list(shape)}; check {self._spec.policy.key('hf_config_overrides')}"
                     )
                 yield name, whole
