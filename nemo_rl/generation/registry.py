@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from nemo_rl.cluster.interface import WorkerGroup
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.placement import ResourcePool
-from nemo_rl.cluster.venvs.catalogue import require_supported, venv
+from nemo_rl.cluster.venvs.catalogue import unsupported, venv
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.grpo import AsyncConfig
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -73,8 +73,8 @@ def problems(setting: EngineContext, asynchrony: AsyncConfig = _SYNCHRONOUS) -> 
                 "set grpo.async_grpo.recompute_kv_cache_after_weight_updates=false"
             )
         return
-    if hosted.extra:
-        require_supported(hosted.extra, setting.device)
+    if hosted.extra and (reason := unsupported(hosted.extra, setting.device)):
+        yield reason
     yield from hosted.problems
     reads_files = hosted.options.get("load_format", "dummy") != "dummy"
     if reads_files and setting.config and quantization.formats(folder_of(setting.config)):

@@ -60,12 +60,13 @@ class Venv:
         return replace(self, wheels=needed(self.wheels), compiled=needed(self.compiled))
 
 
-def require_supported(name: str, device_type: str) -> None:
-    """Raise if the back end has no build for this platform or Python. A machine with an accelerator has Linux."""
+def unsupported(name: str, device_type: str) -> str | None:
+    """Say so if the back end has no build for this platform or Python. A machine with an accelerator has Linux."""
     first = _lines(name)[0]
     marker = first.removeprefix(_RUNS_WHERE)
     if marker != first and not Marker(marker).evaluate(None if device_type == "cpu" else {"sys_platform": "linux"}):
-        raise UserError(f"the `{name}` back end runs only where {marker}; run it there, or choose another back end")
+        return f"the `{name}` back end runs only where {marker}; run it there, or choose another back end"
+    return None
 
 
 def _lines(name: str) -> list[str]:
@@ -74,7 +75,8 @@ def _lines(name: str) -> list[str]:
 
 def venv(name: str, device_type: str) -> Venv:
     """Specify the environment of the extra `name`. For a CPU, packages that need CUDA are left out."""
-    require_supported(name, device_type)
+    if reason := unsupported(name, device_type):
+        raise UserError(reason)
     source = checkouts().get(name)
     left_out = {*(_LEFT_OUT_ON_A_CPU.get(name, ()) if device_type == "cpu" else ())}
     left_out |= {SUBMODULES[name][1]} if source else set()
