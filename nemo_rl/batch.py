@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+REWARD_PART = "reward/"
+"""The prefix of the per-sample fields, and of the metrics, that hold the parts of a combined reward."""
+
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Like `tensor.to(device)`, but a copy to an accelerator is asynchronous, so the host does not wait for it."""
@@ -144,6 +147,11 @@ class Batch:
         if self.has_trees:
             return self.tokens["positions"]
         return torch.arange(len(self.mask), device=self.mask.device) - self.per_token(self.starts)
+
+    @property
+    def reward_parts(self) -> dict[str, Tensor]:
+        """The [samples] parts of a combined reward, by name."""
+        return {key.removeprefix(REWARD_PART): own for key, own in self.samples.items() if key.startswith(REWARD_PART)}
 
     def tree_fields(self) -> dict[str, Tensor]:
         """Return the per-token fields that describe the samples as trees, whether or not they branch."""

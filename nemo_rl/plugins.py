@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import pickle
 import sys
 import traceback
@@ -134,6 +135,26 @@ def cannot_load(target: str) -> str | None:
     if attribute.encode() not in code and b"import *" not in code:
         return f"{source} defines no `{attribute}`"
     return None
+
+
+def parameters(function: Any) -> dict[str, inspect.Parameter]:
+    """Return a callable's parameters by name, with `*args` under `*` and `**kwargs` under `**`."""
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))  # a torch module's own takes anything
+    except (TypeError, ValueError):
+        return {}
+    return {stars.get(own.kind, name): own for name, own in signature.parameters.items()}  # pyright: ignore[reportCallIssue, reportArgumentType]
+
+
+def asked_for(name: str | None) -> set[str]:
+    """Return the names of a function's `parameters`. There are none if it cannot be loaded, which `load` reports."""
+    if not name or (not isinstance(name, ObjectName) and cannot_load(name)):
+        return set()
+    try:
+        return set(parameters(load(name, "")))
+    except UserError:
+        return set()
 
 
 def describe(error: BaseException) -> str:

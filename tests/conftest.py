@@ -10,7 +10,7 @@ hypothesis.settings.load_profile("seeded")
 
 # These files start whole runs, several workers or compilers. Without them, the tests take under 5 minutes on two cores.
 SLOW = {
-    "algorithms": "agents async distillation grpo relatives",
+    "algorithms": "agents async distillation grpo relatives objectives",
     "checkpoints": "failures interruptions layouts resume secrets starting_points store",
     "checks": "fit suite",
     "cli": "recipes",
@@ -20,10 +20,11 @@ SLOW = {
     "families": "sweep",
     "generation": "hosted",
     "engines": "builtin decode_step",
+    "objectives": "trl",
     "kernels": "triton",
     "rollouts": "agents",
     "library": "inputs loop notebook script",
-    "training": "compiled contract distillation fused_head host_waits layouts lora_options objectives vision",
+    "training": "compiled contract distillation fused_head host_waits layouts lora_options objectives own_loss vision",
 }
 
 

@@ -1,4 +1,7 @@
-"""DPO (Rafailov et al., 2023, "Direct Preference Optimization"), on a fixed dataset of preference pairs."""
+"""DPO (Rafailov et al., 2023, "Direct Preference Optimization"), on a fixed dataset of preference pairs.
+
+IPO, SimPO, ORPO and the like are this loop with another `dpo.loss_type`.
+"""
 
 from collections.abc import Sequence
 
@@ -11,12 +14,13 @@ from nemo_rl.run.loop import Steps
 from nemo_rl.training.interface import Trainer
 
 
-def train(recipe: DPORecipe, steps: Steps, policy: Trainer, reference: Trainer) -> None:
+def train(recipe: DPORecipe, steps: Steps, policy: Trainer, reference: Trainer | None) -> None:
     loss = DPOLoss(recipe.dpo)
 
     def prepare(pairs: Sequence[Pair]) -> Batch:
-        batch = batch_of(pairs)
-        batch.tokens["reference_logprobs"] = reference.infer(batch, loss.head)["logprobs"]
+        batch = loss.prepare(batch_of(pairs))
+        if reference:
+            batch.tokens["reference_logprobs"] = reference.infer(batch, loss.head)["logprobs"]
         return batch
 
     fit(steps, policy, loss, prepare)

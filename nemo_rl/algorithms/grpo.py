@@ -3,7 +3,14 @@
 DAPO, GSPO, Dr. GRPO, RLOO and CISPO are this loop with other recipe keys.
 """
 
-from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
+from nemo_rl.algorithms.online import (
+    add_own_advantages,
+    add_prev_logprobs,
+    clip_advantages,
+    policy_head,
+    reference_logprobs,
+    train_policy,
+)
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.objectives.advantages import group_advantages
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
@@ -16,21 +23,23 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
     cfg, loss = recipe.grpo, PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
     for step in steps:  # `steps` resumes, validates, logs and saves checkpoints
         # Sample a group of completions for each prompt, and score them.
-        batch = rollouts.collect(step).batch
-
-        # Compare each reward with the others of its group.
-        rewards, groups = batch.samples["rewards"], batch.samples["group"]
-        advantages = group_advantages(
-            rewards, groups, leave_one_out=cfg.use_leave_one_out_baseline, normalize=cfg.normalize_rewards
-        )
-        batch.samples["advantages"] = clip_advantages(advantages, recipe)
+        batch = (rollout := rollouts.collect(step)).batch
 
         # The KL penalty needs the reference's log-probs, and the clipped ratio needs the policy's before its update.
         if reference:
             batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
         add_prev_logprobs(step, batch, policy, recipe)
 
+        # Compare each reward with the others of its group.
+        if cfg.adv_estimator.function:
+            add_own_advantages(rollout, cfg.adv_estimator.function, recipe)
+        else:
+            rewards, groups = batch.samples["rewards"], batch.samples["group"]
+            advantages = group_advantages(
+                rewards, groups, leave_one_out=cfg.use_leave_one_out_baseline, normalize=cfg.normalize_rewards
+            )
+            batch.samples["advantages"] = clip_advantages(advantages, recipe)
+
         # Train, then refit the engine so that the next samples come from the new weights.
-        with step.timed("policy_training"):
-            step.log(policy.train(batch, loss))
+        train_policy(step, batch, policy, loss, recipe)
         rollouts.refit(policy.weights())

@@ -1,11 +1,15 @@
 """The pieces of a step that the algorithms which learn from rewards share. Each algorithm's own loop calls them."""
 
+import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.recipe import RewardRecipe
 from nemo_rl.metrics import Count, Step
-from nemo_rl.objectives.interface import TokenLogprobs
+from nemo_rl.objectives.function import function_advantages
+from nemo_rl.objectives.interface import Loss, TokenLogprobs
+from nemo_rl.rollouts.rollout import Rollout
+from nemo_rl.rollouts.shaping import truncated
 from nemo_rl.training.interface import Trainer
 
 
@@ -25,8 +29,8 @@ def add_prev_logprobs(step: Step, batch: Batch, policy: Trainer, recipe: RewardR
     """Add the policy's log-probs from before this step's updates to the batch: the denominator of PPO's ratio.
 
     With one optimizer step for each rollout and no dropout they equal those of the training pass, so this forward pass
-    is skipped unless the KL penalty in the reward or `seq_logprob_error_threshold` needs them. That threshold is
-    applied here: it masks the samples on which the trainer and the engine disagree.
+    is skipped unless the advantages or `seq_logprob_error_threshold` need them. That threshold is applied here: it
+    masks the samples on which the trainer and the engine disagree.
     """
     threshold = recipe.loop.seq_logprob_error_threshold
     with step.timed("policy_and_reference_logprobs"):
@@ -45,3 +49,19 @@ def clip_advantages(advantages: Tensor, recipe: RewardRecipe) -> Tensor:
     """Clamp advantages to the recipe's `advantage_clip_low` and `advantage_clip_high`, if it sets either."""
     bounds = recipe.loop.advantage_clip_low, recipe.loop.advantage_clip_high
     return advantages if bounds == (None, None) else advantages.clamp(*bounds)
+
+
+def add_own_advantages(rollout: Rollout, function: str, recipe: RewardRecipe) -> None:
+    """Add what `grpo.adv_estimator.function` returns to the batch, for each sample or for each token."""
+    batch, lengths = rollout.batch, torch.tensor([len(episode.completion_ids) for episode in rollout.episodes])
+    advantages, per_token = function_advantages(function, batch, lengths=lengths, truncated=truncated(rollout))
+    (batch.tokens if per_token else batch.samples)["advantages"] = clip_advantages(advantages, recipe)
+
+
+def train_policy(step: Step, batch: Batch, policy: Trainer, loss: Loss, recipe: RewardRecipe) -> None:
+    """Train on the batch `ppo_epochs` times, step the learning-rate scheduler once, and log the metrics."""
+    if recipe.loss_fn.loss_function and recipe.needs_rewards:  # an advantage of 0 would not keep a failed score out
+        batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))
+    with step.timed("policy_training"):
+        for left in reversed(range(recipe.loop.ppo_epochs)):
+            step.log(policy.train(batch, loss, step_scheduler=not left))

@@ -3,7 +3,7 @@
 It is DPO on pairs of the policy's own samples, in which the sample with the higher reward is the chosen one.
 """
 
-from nemo_rl.algorithms.online import add_prev_logprobs, policy_head, reference_logprobs
+from nemo_rl.algorithms.online import add_prev_logprobs, policy_head, reference_logprobs, train_policy
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.metrics import Count
 from nemo_rl.objectives.advantages import ranked_pairs
@@ -22,6 +22,5 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer,
         pairs.tokens["reference_logprobs"] = reference_logprobs(step, pairs, reference, recipe)
         add_prev_logprobs(step, pairs, policy, recipe)
 
-        with step.timed("policy_training"):
-            step.log(policy.train(pairs, loss))
+        train_policy(step, pairs, policy, loss, recipe)
         rollouts.refit(policy.weights())

@@ -1,6 +1,6 @@
 """REINFORCE++ (Hu et al., 2025): a token's advantage is its return, with the KL penalty, whitened over the rollout."""
 
-from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
+from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs, train_policy
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.objectives.advantages import whitened_returns
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
@@ -23,6 +23,5 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
         advantages = whitened_returns(batch, loss.reward_penalty(batch), minus_baseline=cfg.minus_baseline)
         batch.tokens["advantages"] = clip_advantages(advantages, recipe)
 
-        with step.timed("policy_training"):
-            step.log(policy.train(batch, loss))
+        train_policy(step, batch, policy, loss, recipe)
         rollouts.refit(policy.weights())

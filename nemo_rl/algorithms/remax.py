@@ -1,6 +1,6 @@
 """ReMax (Li et al., 2024): REINFORCE, with the reward of the prompt's greedy reply as the baseline."""
 
-from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
+from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs, train_policy
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.objectives.advantages import baseline_advantages
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
@@ -24,6 +24,5 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
             batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
         add_prev_logprobs(step, batch, policy, recipe)
 
-        with step.timed("policy_training"):
-            step.log(policy.train(batch, loss))
+        train_policy(step, batch, policy, loss, recipe)
         rollouts.refit(policy.weights())

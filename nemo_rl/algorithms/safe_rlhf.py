@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
+from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs, train_policy
 from nemo_rl.config.schema.grpo import SafeRLHFConfig
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.metrics import Count, Mean
@@ -48,8 +48,7 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
             batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
         add_prev_logprobs(step, batch, policy, recipe)
 
-        with step.timed("policy_training"):
-            step.log(policy.train(batch, loss))
+        train_policy(step, batch, policy, loss, recipe)
         rollouts.refit(policy.weights())
 
 

@@ -16,13 +16,17 @@ type Prepare = Callable[[Sequence[Any]], Batch]
 """Builds a loss's batch from a step's examples."""
 
 
-def batch_of(examples: Sequence[Conversation] | Sequence[Pair]) -> Batch:
+def samples_of(example: Conversation | Pair) -> tuple[Conversation, ...]:
+    return (example.chosen, example.rejected) if isinstance(example, Pair) else (example,)
+
+
+def batch_of(examples: Sequence[Conversation | Pair]) -> Batch:
     """Build a batch of conversations or preference pairs.
 
     A pair becomes two adjacent samples, the chosen one first. They are one unit, so that no micro-batch parts them, and
     one group, so that their prompt is computed once.
     """
-    units = [(e.chosen, e.rejected) if isinstance(e, Pair) else (e,) for e in examples]
+    units = list(map(samples_of, examples))
     samples = [sample for unit in units for sample in unit]
     owners = [index for index, unit in enumerate(units) for _ in unit]
     ids, masks, images = [s.token_ids for s in samples], [s.loss_mask for s in samples], [s.images for s in samples]

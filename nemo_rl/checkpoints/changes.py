@@ -22,7 +22,7 @@ _LORA = "policy.dtensor_cfg.lora_cfg"
 _OPTIMIZERS = ("policy.optimizer.name", "policy.megatron_cfg.optimizer.optimizer")
 _FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", *_OPTIMIZERS, _LORA)
 _FREE_FORM = {"kwargs", "hf_config_overrides", "chat_template_kwargs", "response_template", "cfg"}
-_FREE_FORM |= {"rank_pattern", "alpha_pattern"}
+_FREE_FORM |= {"rank_pattern", "alpha_pattern", "teacher_model_by_agent_name"}
 # These say where and for how long a run goes, so a change of them does not ask for another model.
 _INCIDENTAL = re.compile(
     r"^(logger|checkpointing|cluster)\.|^\w+\.(max_num_(steps|epochs)|model_name)$|_(parallel|replicate)_size$"

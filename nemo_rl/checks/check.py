@@ -16,7 +16,7 @@ from nemo_rl.cluster.placement import Placement, ray_address
 from nemo_rl.config.loading import SCHEMAS, AnyRecipe, Config, ConfigError, command_of, load_recipe
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.evaluation import EvalRecipe
-from nemo_rl.config.schema.recipe import Recipe, RolloutRecipe
+from nemo_rl.config.schema.recipe import Recipe, RewardRecipe, RolloutRecipe
 from nemo_rl.data.check import describe
 from nemo_rl.errors import printable
 from nemo_rl.evaluation.preflight import engine_memory, eval_preflight, plan
@@ -155,13 +155,19 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
         )
         if updates > 1 or getattr(recipe, "needs_prev_logprobs", False):
             yield "Compute the policy's log-probs"
-        work = f"{updates} optimizer step(s) of {samples // updates} samples"
+        epochs = getattr(cfg, "ppo_epochs", 1)
+        work = f"{updates} optimizer step(s) of {samples * epochs // updates or samples} samples"
+        work += f", in {epochs} passes over the rollout" * (epochs > 1)
     else:
         work = f"1 optimizer step of {recipe.examples_per_step} {recipe.example_kind}s"
     for teacher in recipe.teacher_models.values():
-        yield f"Compute the top-k of {teacher.model_name}, on {ParallelDims.of(teacher, workers.training_workers)}"
+        what = "log-probs" if recipe.method == "opd" else "top-k"
+        yield f"Compute the {what} of {teacher.model_name}, on {ParallelDims.of(teacher, workers.training_workers)}"
     if recipe.uses_reference:
         yield "Compute the reference model's log-probs"
+    for key, name in recipe.functions.items():
+        weight = recipe.loss_fn.reference_policy_kl_penalty if isinstance(recipe, RewardRecipe) else 0
+        yield f"Call {key}={name}" + f", and add a KL penalty of {weight:g}" * bool(weight and "loss_fn" in key)
     budget = MicroBatchBudget.of(policy, gradient=True)
     micro = f"{budget.tokens} tokens" if math.isfinite(budget.tokens) else f"{budget.units} sample(s) or pair(s)"
     layout = ParallelDims.of(policy, workers.training_workers)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms import rm
+from nemo_rl.algorithms import kto, rm
 from nemo_rl.algorithms.supervised import batch_of
 from nemo_rl.batch import Batch
 from nemo_rl.cluster import devices
@@ -17,7 +17,7 @@ from nemo_rl.config.loading import algorithm_of, load_recipe
 from nemo_rl.config.schema.grpo import PolicyLossConfig
 from nemo_rl.config.schema.megatron import FP8Config, MegatronConfig
 from nemo_rl.config.schema.policy import DTensorConfig, PolicyConfig
-from nemo_rl.config.schema.recipe import RECIPES, DPORecipe, RewardRecipe, RMRecipe, RolloutRecipe
+from nemo_rl.config.schema.recipe import RECIPES, DPORecipe, RewardRecipe, RMRecipe, RolloutRecipe, SFTRecipe
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.generation.registry import build_generator
@@ -27,8 +27,8 @@ from nemo_rl.models.loading import load_config
 from nemo_rl.models.source import source_of
 from nemo_rl.objectives.interface import Loss, TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
-from nemo_rl.objectives.preference import DPOLoss
-from nemo_rl.objectives.supervised import NLLLoss
+from nemo_rl.objectives.preference import DPOLoss, KTOLoss
+from nemo_rl.objectives.supervised import NLLLoss, sft_loss
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.run.launch import Run
@@ -116,15 +116,19 @@ def _cut(policy: PolicyConfig, layers: int) -> None:
 
 def _step(run: Run[Any], ours: MeshTrainer, single: MeshTrainer) -> tuple[Batch, Loss]:
     """Build a small batch of the recipe's own data, and the loss to compare on it."""
-    recipe, examples = run.recipe, run.data.train.usable(EXAMPLES)
+    recipe = run.recipe
+    examples: list[Any] = run.data.train.usable(EXAMPLES)
     if isinstance(recipe, RMRecipe):
         loss, prepare = rm.objective(recipe)
         return prepare(examples), loss
     if isinstance(recipe, RolloutRecipe):
         batch, loss = _rollout(run, ours, examples)
+    elif isinstance(recipe, DPORecipe) and recipe.dpo.unpaired:
+        batch, loss = kto.prepare(recipe, ours, single, examples), KTOLoss(recipe.dpo)
+    elif isinstance(recipe, DPORecipe):
+        batch = (loss := DPOLoss(recipe.dpo)).prepare(batch_of(examples))
     else:
-        batch = batch_of(examples)  # pyright: ignore[reportArgumentType]
-        loss = DPOLoss(recipe.dpo) if isinstance(recipe, DPORecipe) else NLLLoss()
+        batch, loss = batch_of(examples), sft_loss(recipe.sft) if isinstance(recipe, SFTRecipe) else NLLLoss()
     # A reference equal to the policy would leave the KL term with no gradient to check.
     noise = 0.1 * torch.randn(len(batch.mask), generator=torch.Generator().manual_seed(0))
     batch.tokens["reference_logprobs"] = single.infer(batch, loss.head)["unfiltered_logprobs"] + noise
@@ -158,6 +162,9 @@ def _rollout(run: Run[RolloutRecipe], ours: MeshTrainer, prompts: list[Any]) -> 
         batch = batch_of_groups(requests, engine.generate(requests, Sampling(cfg.temperature)))
         engine.sleep()
     batch.samples["advantages"] = torch.randn(len(batch), generator=torch.Generator().manual_seed(0))
+    # A user's loss may read these too.
+    batch.samples |= {"rewards": batch.samples["advantages"].sigmoid(), "age": torch.zeros_like(batch.lengths)}
+    batch.tokens["teacher_logprobs"] = 0.9 * batch.tokens["generation_logprobs"]
     settings = run.recipe.loss_fn if isinstance(run.recipe, RewardRecipe) else PolicyLossConfig()
     return batch, PolicyGradientLoss(settings, TokenLogprobs(cfg.temperature))
 

@@ -124,7 +124,13 @@ _TRAINING: _Table = {
     "grpo.async_grpo": {"max_generation_failures": Only(0)},
     "grpo.adv_estimator": {
         "normalize_rewards": Same("grpo.normalize_rewards"),
-        "reward_weights": NOT_BUILT,
+    },
+    # Teachers run on the policy's workers, once each, in its layout and its precision, which is never below bf16.
+    "on_policy_distillation": {"deduplicate_shared_teacher_checkpoints": HINT},
+    "on_policy_distillation.non_colocated_teachers": {"enabled teacher_overrides": HINT},
+    "on_policy_distillation.non_colocated_teachers.default_teacher_cfg": {
+        "precision": Only("bf16", "bfloat16"),
+        "*": HINT,
     },
     "distillation": {"val_batch_size": HINT},
     "sft dpo rm": {"val_micro_batch_size": HINT},
@@ -305,6 +311,7 @@ TRL_NAMES = {
         "epsilon_high": "loss_fn.ratio_clip_max",
         "scale_rewards": "grpo.normalize_rewards",
         "num_generations": "grpo.num_generations_per_prompt eval.num_tests_per_prompt",
+        "num_iterations": "{algorithm}.ppo_epochs",
         "max_steps": "{algorithm}.max_num_steps",
         "num_train_epochs": "{algorithm}.max_num_epochs",
         "eval_steps": "{algorithm}.val_period",

@@ -65,7 +65,8 @@ class Encoder:
         if self._kind == "labelled solution":
             return self._solution(sample, where)
         sides = [self._conversation(sample, reply, where) for reply in sample.replies]
-        if self._kind == "conversation":
+        if len(sides) == 1:
+            sides[0].labels = sample.labels
             return sides[0]
         pair = Pair(sides[0], sides[1], where, sample.labels)
         if pair.chosen.token_ids == pair.rejected.token_ids:

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from nemo_rl.batch import Image
 
-type Kind = Literal["prompt", "conversation", "pair", "safety pair", "labelled solution"]
-"""The kind of example that an algorithm trains on. A labelled solution is a `Conversation` with step labels."""
+type Kind = Literal["prompt", "conversation", "pair", "safety pair", "labelled solution", "labelled completion"]
+"""The kind of example that an algorithm trains on. A labelled solution is a `Conversation` with step labels.
+
+A labelled completion is a `Conversation` with one label, or a `Pair`, whose chosen side is the good one.
+"""
 
 
 @dataclass
@@ -37,7 +40,8 @@ class Conversation:
     source: str
     cut: bool = False
     labels: tuple[bool, ...] = ()
-    """In a labelled solution, whether the step that ends at each trained token is right."""
+    """In a labelled solution, whether the step that ends at each trained token is right. In a labelled
+    completion, whether the reply is good."""
     images: tuple["Image", ...] = ()
 
 

@@ -18,6 +18,7 @@ _UNREAD: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "conversation": ("SFT", ("chosen_key", "rejected_key", "env_name")),
     "pair": ("preference pairs", ("output_key", "env_name")),
     "safety pair": ("safety pairs", ("output_key", "env_name")),
+    "labelled completion": ("KTO", ("env_name",)),
     "labelled solution": ("labelled steps", ("chosen_key", "rejected_key", "env_name")),
 }
 

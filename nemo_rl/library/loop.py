@@ -127,8 +127,8 @@ class Loop:
             if not callable(loss):
                 raise UserError(f"loss is a {type(loss).__name__}; pass a function, and give fields by keyword")
             name = ObjectName.of(loss, OBJECT_PREFIX + name_of(loss))
-            objective = FunctionLoss(name, "loss", policy_head(self._recipe), ["generation_logprobs", *fields])
-        elif fields.keys() == {"advantages"}:
+            objective = FunctionLoss(name, "loss", policy_head(self._recipe))
+        elif fields.keys() == {"advantages"} or self._recipe.loss_fn.loss_function:
             objective = self._policy_gradient(step, samples, batch)
         elif fields:
             raise UserError(f"without a function `loss`, the only field is `advantages`, not {', '.join(fields)}")
@@ -198,7 +198,8 @@ class Loop:
         """Add what the recipe's loss needs to the batch, as GRPO does, and return that loss."""
         recipe = self._recipe
         fields = batch.samples if "advantages" in batch.samples else batch.tokens
-        fields["advantages"] = clip_advantages(fields["advantages"], recipe)
+        if "advantages" in fields:
+            fields["advantages"] = clip_advantages(fields["advantages"], recipe)
         if recipe.uses_reference:
             assert self._reference
             batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, self._reference, recipe)
@@ -259,6 +260,7 @@ def _problems(recipe: GRPORecipe) -> Iterator[str]:
         "grpo.async_grpo.enabled": recipe.steps_ahead,
         "grpo.use_dynamic_sampling": cfg.use_dynamic_sampling,
         "grpo.adv_estimator": cfg.adv_estimator.model_dump(exclude_defaults=True),
+        "grpo.ppo_epochs": cfg.ppo_epochs > 1,
         "checkpointing.max_restarts": recipe.checkpointing.max_restarts,
     }
     for key in filter(asked.get, asked):

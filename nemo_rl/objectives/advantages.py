@@ -55,6 +55,30 @@ def group_advantages(rewards: Tensor, group: Tensor, *, leave_one_out: bool, nor
     return advantages
 
 
+def decoupled_advantages(
+    batch: Batch, weights: dict[str, Tensor | float], *, leave_one_out: bool, normalize: bool
+) -> Tensor:
+    """Compute GDPO's [samples] advantages: the weighted sum of each reward part's own, whitened over the samples.
+
+    A sample whose score failed enters no statistic and gets 0. A part that skipped a sample adds nothing to it.
+    """
+    scored, group = ~batch.samples["rewards"].isnan(), batch.samples["group"]
+    advantages = torch.zeros(len(batch))
+    if scored.sum() < 2 or not batch.reward_parts:
+        return advantages
+    terms = torch.stack(
+        [
+            weights[name]
+            * group_advantages(part.where(scored, torch.nan), group, leave_one_out=leave_one_out, normalize=normalize)
+            for name, part in batch.reward_parts.items()
+        ]
+    )[:, scored].double()
+    total = terms.sum(0)
+    if total.std() > 1e-4 * terms.abs().max():  # otherwise the parts cancel, and only rounding is left
+        advantages[scored] = ((total - total.mean()) / total.std()).float()
+    return advantages
+
+
 def whiten(values: Tensor, batch: Batch) -> Tensor:
     """Normalise [tokens] values to mean 0 and standard deviation 1 over the trained tokens. The others become 0."""
     trained = values[batch.mask].double()
@@ -63,7 +87,7 @@ def whiten(values: Tensor, batch: Batch) -> Tensor:
     return torch.zeros_like(values).masked_scatter(batch.mask, (centred / (deviation + EPSILON)).to(values.dtype))
 
 
-def _time_steps(batch: Batch) -> Tensor:
+def time_steps(batch: Batch) -> Tensor:
     """Return the indices of the trained tokens, sample by sample, in the order in which they were drawn."""
     steps = batch.mask.nonzero()[:, 0]
     if batch.has_trees:  # an agent may go back to an earlier branch, so depth-first order is not that of time
@@ -75,7 +99,7 @@ def _time_steps(batch: Batch) -> Tensor:
 def token_rewards(batch: Batch, rewards: Tensor) -> Tensor:
     """Spread [samples] rewards to [tokens], with each on its sample's last-drawn trained token and 0 elsewhere."""
     counts = batch.trained
-    last = _time_steps(batch)[counts.cumsum(0)[counts > 0] - 1]
+    last = time_steps(batch)[counts.cumsum(0)[counts > 0] - 1]
     return torch.zeros(len(batch.mask)).index_copy(0, last, rewards[counts > 0].float())
 
 
@@ -86,7 +110,7 @@ def gae(batch: Batch, rewards: Tensor, values: Tensor, gamma: float, lam: float 
     observation between two turns, are not time steps, and a tree's calls follow each other as they were made. With
     values of zero and `lam=1`, the result is the discounted return.
     """
-    counts, steps = batch.trained, _time_steps(batch)
+    counts, steps = batch.trained, time_steps(batch)
     live = torch.arange(int(counts.max()) + 1) < counts[:, None]  # the spare column is the value after the end
     reward, value = (torch.zeros(live.shape).masked_scatter(live, x[steps].float()) for x in (rewards, values))
     advantage = torch.zeros(live.shape)

@@ -81,7 +81,8 @@ class DistributionHead(ABC):
 
 type Head = TokenLogprobs | Values | DistributionHead
 
-type Denominator = Literal["tokens", "samples", "units"]
+type Denominator = Literal["tokens", "samples", "units", "chosen_tokens", "desirable", "undesirable"]
+"""Every loss has the first three. The others are in the `counts` of the losses that use them."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,10 @@ class Loss(ABC):
 
     def check(self, batch: Batch) -> None:  # noqa: B027
         """Raise if the loss cannot take this batch. It runs on the driver, where reading values costs no wait."""
+
+    def counts(self, batch: Batch) -> dict[Denominator, int]:
+        """Count what the sums are divided by, over a whole batch."""
+        return denominators(batch)
 
     def needs_gradient(self, batch: Batch) -> Tensor:
         """Return a [samples] mask that is false where the gradient is known to be zero, to skip the backward pass."""

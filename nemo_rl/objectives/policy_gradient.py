@@ -8,7 +8,9 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.schema.grpo import PolicyLossConfig
+from nemo_rl.objectives.function import token_losses
 from nemo_rl.objectives.interface import Loss, LossOutput, Sum, TokenLogprobs
+from nemo_rl.plugins import asked_for
 
 # Estimates of KL(p || q) from a token drawn from p, as functions of log(q / p).
 KL_ESTIMATORS = {
@@ -24,12 +26,13 @@ class PolicyGradientLoss(Loss):
     The batch needs `advantages`, for each token or for each sample, and `generation_logprobs` for each token. A KL term
     also needs `reference_logprobs`, computed without top-k or top-p. `prev_logprobs` are the policy's log-probs before
     the first optimizer step on this rollout. With one step for each rollout they equal the current ones, and may be
-    left out.
+    left out. `config.loss_function` replaces the clipped term, and all else stays.
     """
 
     def __init__(self, config: PolicyLossConfig, head: TokenLogprobs) -> None:
         self.config = config
-        self.head: TokenLogprobs = replace(head, entropy=config.entropy_bonus > 0)  # pyright: ignore[reportIncompatibleVariableOverride]
+        entropy = config.entropy_bonus > 0 or "entropy" in asked_for(config.loss_function)
+        self.head: TokenLogprobs = replace(head, entropy=entropy)  # pyright: ignore[reportIncompatibleVariableOverride]
         self._kl_in_loss = config.reference_policy_kl_penalty > 0 and not config.use_kl_in_reward
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
@@ -49,13 +52,16 @@ class PolicyGradientLoss(Loss):
         logprobs = trained(outputs["logprobs"])
         sampler = trained(batch.tokens["generation_logprobs"])
         previous = trained(batch.tokens.get("prev_logprobs", logprobs)).detach()
-        advantages = trained(_advantages(batch))
+        advantages = torch.zeros_like(logprobs) if config.loss_function else trained(_advantages(batch))
 
         log_ratio = logprobs - previous
         if config.sequence_level_importance_ratios:  # Zheng et al., 2025, "Group Sequence Policy Optimization"
             log_ratio = _sample_mean(log_ratio, batch)
         ratio = bounded = log_ratio.exp()
-        if config.disable_ppo_ratio:
+        if config.loss_function:
+            fields = outputs | {"prev_logprobs": previous}
+            surrogate = token_losses(config.loss_function, "loss_fn.loss_function", fields, batch)
+        elif config.disable_ppo_ratio:
             surrogate = -advantages * logprobs
         elif config.use_cispo:  # MiniMax, 2025, "MiniMax-M1"
             bounded = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
@@ -85,9 +91,10 @@ class PolicyGradientLoss(Loss):
                 **sampler_errors(logprobs, batch),
                 "gen_kl_error": token_mean(KL_ESTIMATORS[config.reference_policy_kl_type](previous - sampler)),
                 "probs_ratio": token_mean(ratio),
-                "clipped_share": token_mean((bounded != ratio) & (advantages != 0)),
             }
-            metrics |= {"entropy": token_mean(outputs["entropy"])} if config.entropy_bonus else {}
+            if not config.loss_function:
+                metrics["clipped_share"] = token_mean((bounded != ratio) & (advantages != 0))
+            metrics |= {"entropy": token_mean(outputs["entropy"])} if self.head.entropy else {}
         return LossOutput(terms, metrics)
 
     def reward_penalty(self, batch: Batch) -> Tensor:
@@ -98,6 +105,8 @@ class PolicyGradientLoss(Loss):
         return weight * self._kl(batch.tokens["prev_unfiltered_logprobs"], batch.tokens["reference_logprobs"])
 
     def needs_gradient(self, batch: Batch) -> Tensor:
+        if self.config.loss_function:  # it may learn from a sample whose advantage is 0
+            return super().needs_gradient(batch)
         if "advantages" in batch.tokens:
             moved = batch.per_sample((batch.tokens["advantages"] != 0).long()) > 0
         else:

@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.config.schema.supervised import SFTConfig
+from nemo_rl.objectives.function import FunctionLoss
 from nemo_rl.objectives.interface import Loss, LossOutput, Sum, TokenLogprobs
 
 
@@ -13,3 +15,16 @@ class NLLLoss(Loss):
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
         return LossOutput([Sum.over_tokens(-outputs["logprobs"], batch)])
+
+
+class _OwnLoss(FunctionLoss):
+    """`sft.loss_function`, with the negative log-likelihood as a metric so that runs can still be compared."""
+
+    def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        logprobs = outputs["logprobs"].detach()  # a batch has one update, so these are the old ones
+        terms = super().__call__(outputs | {"prev_logprobs": logprobs}, batch).terms
+        return LossOutput(terms, {"nll_loss": Sum.over_tokens(-logprobs, batch)})
+
+
+def sft_loss(config: SFTConfig) -> Loss:
+    return _OwnLoss(config.loss_function, "sft.loss_function", NLLLoss.head) if config.loss_function else NLLLoss()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.config.schema.policy import PolicyConfig, TokenizerConfig
-from nemo_rl.config.schema.recipe import CrossTokenizerRecipe, DistillationRecipe, PPORecipe, Recipe
+from nemo_rl.config.schema.recipe import CrossTokenizerRecipe, PPORecipe, Recipe, RolloutRecipe
 from nemo_rl.data.chat.tokenizer import load_tokenizer, processor_of
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import skeleton
@@ -27,17 +27,18 @@ def check_teacher(
         if found.workers:
             found.problems += _colocation_problems(key, teacher, config, policy, found.workers.training_workers, device)
         found.problems += position_problems(teacher, config, skeleton(config))
-        if isinstance(recipe, DistillationRecipe):  # it reads the student's tokens, so it needs no template
+        if isinstance(recipe, RolloutRecipe):  # it reads the student's tokens, so it needs no template
             sizes = policy.tokenizer.processor_kwargs if teacher.is_vlm else {}
             if teacher.tokenizer.processor_kwargs not in ({}, sizes):
                 found.problems.append(f"the teacher sees the student's pixels; remove {key}.tokenizer.processor_kwargs")
             bare = TokenizerConfig(name=teacher.tokenizer.name, chat_template=None, processor_kwargs=sizes)
             teacher = teacher.model_copy(update={"tokenizer": bare})
         tokenizer = load_tokenizer(with_tokenizer(teacher)) if len(found.unreachable) == unreachable else None
-    if isinstance(recipe, DistillationRecipe):
+    if isinstance(recipe, RolloutRecipe):
         found.problems += _on_policy_problems(key, teacher, policy)
         if tokenizer is not None and found.tokenizer is not None:
-            found.problems += _tokenizer_problems(f"{key}.model_name={teacher.model_name}", tokenizer, found.tokenizer)
+            name = f"{teacher.key('model_name')}={teacher.model_name}"
+            found.problems += _tokenizer_problems(name, tokenizer, found.tokenizer)
     return tokenizer
 
 

@@ -43,7 +43,7 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
     dtype, units = expected_dtype(policy, on_gpus), recipe.examples_per_step
     if isinstance(recipe, RolloutRecipe):
         units = policy.train_global_batch_size or recipe.samples_per_step
-    unit = policy.max_total_sequence_length * (2 if "pair" in recipe.example_kind else 1)
+    unit = policy.max_total_sequence_length * (2 if "pair" in recipe.example_kind or recipe.method == "kto" else 1)
     budget = MicroBatchBudget.of(policy, gradient=True)
     units = min(budget.units, -(-units // ParallelDims.of(policy, count).dp))
     tokens = int(max(unit, min(budget.tokens, units * unit)))
@@ -63,7 +63,7 @@ def worker_memory(recipe: Recipe, config: PreTrainedConfig, workers: Placement, 
             shape, offloaded = Preflight().config_of(teacher), on_gpus and teacher.parallelism.cpu_offload
             sizes = estimate(teacher, shape, count, expected_dtype(teacher, on_gpus), tokens, reference=True)
             parts |= {} if offloaded else {f"the weights of `{key}`": sizes["reference model"]}
-    if recipe.teacher_models:
+    if recipe.teacher_models and recipe.method != "opd":
         layout = ParallelDims.of(policy, count)
         columns = quirks.setting(config, "vocab_size") // layout.tp
         chunk = min(tokens // layout.cp, policy.logprob_chunk_size or chunk_tokens(columns, on_gpus))

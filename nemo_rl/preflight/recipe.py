@@ -12,7 +12,6 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.config.schema.recipe import (
     CrossTokenizerRecipe,
-    DistillationRecipe,
     PPORecipe,
     Recipe,
     RMRecipe,
@@ -31,6 +30,7 @@ from nemo_rl.generation.hosted.plan import EngineContext
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models.source import with_tokenizer
 from nemo_rl.preflight.colocated_models import check_teacher, cross_tokenizer_problems, value_problems
+from nemo_rl.preflight.objectives import check_objective
 from nemo_rl.preflight.problems import Preflight, position_problems, trainable_skeleton
 from nemo_rl.preflight.rollouts import rollout_problems
 from nemo_rl.preflight.tokens import token_problems
@@ -111,6 +111,7 @@ def preflight(recipe: Recipe) -> Preflight:
             )
     steps = total_steps(recipe, found.sampler.total_batches) if found.sampler else 1
     found.problems += optimizer.problems(policy, steps, saved=recipe.checkpointing.enabled)
+    check_objective(found, recipe)
     if isinstance(recipe, PPORecipe):
         with found.attempt():
             found.problems += value_problems(found, recipe, device)
@@ -135,7 +136,7 @@ def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> Non
             found.problems += engines.problems(setting, recipe.asynchrony)
     named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
     names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
-    single_turn = isinstance(recipe, DistillationRecipe) and recipe.loop.max_rollout_turns == 1
+    single_turn = not recipe.needs_rewards and recipe.loop.max_rollout_turns == 1
     # Distillation can do without rewards, but further turns would need the environments.
     if single_turn and found.data and first_unanswered_row(recipe, found.data):
         names, unanswered = set(), []
@@ -161,4 +162,4 @@ def _need_no_answer(recipe: Recipe) -> dict[str, list[str]]:
     Distillation learns from prompts alone, so there the default environment is among them.
     """
     own = registry.own_rewards(recipe.env) if isinstance(recipe, RolloutRecipe) else {}
-    return {"math": [], **own} if isinstance(recipe, DistillationRecipe) else own
+    return {"math": [], **own} if isinstance(recipe, RolloutRecipe) and not recipe.needs_rewards else own

@@ -37,10 +37,13 @@ def _method_problems(recipe: RewardRecipe) -> Iterator[str]:
     """Yield the keys of the algorithm's section that its method cannot honour."""
     cfg, name, method = recipe.loop, recipe.algorithm, recipe.method
     plain = method == "reinforce_plus_plus" and isinstance(cfg, GRPOConfig) and not cfg.adv_estimator.minus_baseline
-    needs_group = not plain and method not in ("ppo", "remax")  # whether the baseline comes from a prompt's samples
-    if recipe.steps_ahead and method not in ("grpo", "reinforce_plus_plus"):
+    own_loss = recipe.loss_fn.loss_function and "advantages" not in recipe.asked_for("loss_fn.loss_function")
+    own = own_loss or "grpo.adv_estimator.function" in recipe.functions
+    # Whether the baseline comes from a prompt's samples. A user's function may need none.
+    needs_group = not (plain or own) and method not in ("ppo", "remax", "opd")
+    if recipe.steps_ahead and method not in ("grpo", "reinforce_plus_plus", "gdpo", "opd"):
         yield f"`{method}` does not run asynchronously; override with grpo.async_grpo.enabled=false"
-    if cfg.use_dynamic_sampling and (recipe.steps_ahead or method in ("remax", "safe_rlhf")):
+    if cfg.use_dynamic_sampling and (recipe.steps_ahead or method in ("remax", "safe_rlhf", "opd")):
         other = "asynchronous rollouts" if recipe.steps_ahead else f"`{method}`"
         yield f"dynamic sampling does not go with {other}; override with {name}.use_dynamic_sampling=false"
     if cfg.batch_multiplier != 1 and not cfg.use_dynamic_sampling:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import REWARD_PART, Batch
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode, Reward
 from nemo_rl.generation.interface import Completion, Request
@@ -15,8 +15,6 @@ from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.redaction import redact
 from nemo_rl.rollouts.tree import Call, batch_of_calls
 
-_REWARD_PART = "reward/"
-"""The prefix of the per-sample fields, and of the metrics, that hold the parts of a combined reward."""
 AGENT_COUNTS = ("agent_errors", "agent_timeouts", "agent_bad_requests", "tool_errors")
 """The per-sample fields of a run with agents or tools, whose sums are logged under the same names."""
 _MEAN_METRICS = {"age": "avg_trajectory_age", "turns": "mean_turns"}
@@ -57,7 +55,7 @@ class Rollout:
         optional: Metrics = {
             _MEAN_METRICS.get(name, name): Mean(float(column.nansum()), int((~column.isnan()).sum()))
             for name, column in self.batch.samples.items()
-            if name in _MEAN_METRICS or name.startswith(_REWARD_PART)
+            if name in _MEAN_METRICS or name.startswith(REWARD_PART)
         }
         optional |= {n: Count(int(self.batch.samples[n].sum())) for n in AGENT_COUNTS if n in self.batch.samples}
         return optional | {
@@ -108,7 +106,7 @@ def reward_columns(scores: Sequence[Reward]) -> dict[str, torch.Tensor]:
     """Return the [samples] float64 fields `rewards` and `reward/<part>`, with NaN for a missing score."""
     columns = {"rewards": [score.total for score in scores]}
     for name in dict.fromkeys(name for score in scores for name in score.parts):
-        columns[_REWARD_PART + name] = [score.parts.get(name) for score in scores]
+        columns[REWARD_PART + name] = [score.parts.get(name) for score in scores]
     return {
         name: torch.tensor([math.nan if x is None else x for x in column], dtype=torch.float64)
         for name, column in columns.items()

@@ -208,9 +208,10 @@ class Rollouts:
         cfg, section = self._recipe.loop, self._recipe.section
         if not isinstance(cfg, RolloutConfig):  # distillation needs no score, and has no filter
             return None
-        if "reward" not in values(step.metrics):
+        needs_rewards = self._recipe.needs_rewards
+        if needs_rewards and "reward" not in values(step.metrics):
             return "no sample could be scored. Mend the reward: it must give a number, such as 0, for a wrong reply"
-        scored = ~rollout.batch.samples["rewards"].isnan()
+        scored = ~rollout.batch.samples["rewards"].isnan() | (not needs_rewards)
         if all_tied or rollout.batch.trained[scored].any():
             return None
         if cfg.overlong_filtering and shaping.truncated(rollout)[scored].all():

@@ -34,7 +34,7 @@ def start_teachers(recipe: Recipe, policy: Trainer, keep: Callable[[str, Any], o
         logger.info("Loading %s, %s", key, config.model_name)
         teachers.append(policy.colocate(config, frozen=True))
         digests[key] = source_of(config).digest()
-    keep("teachers", _Digests(digests))
+    keep("teachers", _Digests(digests, {key: own.key("model_name") for key, own in recipe.teacher_models.items()}))
     return teachers
 
 
@@ -43,6 +43,8 @@ class _Digests:
     """A digest of each teacher's weights, by its recipe key. Teachers never change, so a checkpoint needs no more."""
 
     by_key: dict[str, str]
+    names: dict[str, str]
+    """The key that names each one's model."""
 
     def save(self, folder: Path, hurry: bool) -> None:
         folder.mkdir()
@@ -52,4 +54,4 @@ class _Digests:
         saved = json.loads((folder / "digests.json").read_text())
         for key, digest in self.by_key.items():
             if saved.get(key) != digest:
-                logger.warning("Changed since the checkpoint: %s.model_name has other weights", key)
+                logger.warning("Changed since the checkpoint: %s has other weights", self.names[key])

@@ -13,7 +13,7 @@ from nemo_rl.checkpoints.store import CheckpointStore
 from nemo_rl.cluster.interface import Cluster, WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
-from nemo_rl.config.schema.recipe import DistillationRecipe, PPORecipe, Recipe, RewardRecipe, RolloutRecipe
+from nemo_rl.config.schema.recipe import PPORecipe, Recipe, RewardRecipe, RolloutRecipe
 from nemo_rl.environments.interface import TrainerState
 from nemo_rl.environments.registry import Environments
 from nemo_rl.generation.interface import Generator
@@ -180,7 +180,7 @@ class Run[R: Recipe](ExitStack):
         return TrainerState(steps, total, epoch, max(recipe.loop.max_num_epochs, 0))
 
     def _start_environments(self, recipe: RolloutRecipe) -> Environments:
-        if isinstance(recipe, DistillationRecipe) and (row := first_unanswered_row(recipe, self.data)):
+        if not recipe.needs_rewards and (row := first_unanswered_row(recipe, self.data)):
             logger.info("%s has no answer, so no sample is scored. The loss needs none.", row)
             return NoEnvironments({}, set())
         names = self.data.env_names | recipe.other_environments

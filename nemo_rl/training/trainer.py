@@ -31,7 +31,7 @@ from nemo_rl.models.loading import folder_of, load_config, model_folder, skeleto
 from nemo_rl.models.source import source_of
 from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.models.writing import write_model
-from nemo_rl.objectives.interface import DistributionHead, Head, Loss, denominators
+from nemo_rl.objectives.interface import DistributionHead, Head, Loss
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training import layout, optimizer
 from nemo_rl.training.flops import FlopCounter, WorkDone
@@ -229,7 +229,7 @@ class MeshTrainer:
 
     def _sums(self, batch: Batch, loss: Loss, without: list[list[int]], with_gradient: list[list[int]]) -> Metrics:
         loss.check(batch)
-        counts = denominators(batch)
+        counts = loss.counts(batch)
         plans = self._plan(batch, without, gradient=False), self._plan(batch, with_gradient, gradient=True)
         totals: Counter[tuple[str, Any]] = Counter()
         for sums in self.remote.scatter("forward_backward", [(*own, loss, counts) for own in zip(*plans, strict=True)]):

@@ -66,8 +66,4 @@ def test_every_key_has_a_class_and_what_five_configs_use_is_built(public_data):
             if text != "<long>" and "${" not in text:
                 refused += [own for own in problems_with(key, json.loads(text)) if re.search("not (built|supp)", own)]
     assert len(rows) > 1000 and not unknown
-    # The table's nine other estimators are REINFORCE++, which is built, three `opd` and one `gdpo`.
-    assert {own.split()[0] for own in refused if not NOT_BUILT.search(own.split()[0])} == {
-        "grpo.adv_estimator.name=opd",
-        "grpo.adv_estimator.name=gdpo",
-    }
+    assert not {own.split()[0] for own in refused if not NOT_BUILT.search(own.split()[0])}

@@ -9,7 +9,7 @@ from typing import Any
 from nemo_rl.checks.rehearsal import task, tiny
 from nemo_rl.cluster import devices, placement
 from nemo_rl.config.schema.policy import MEGATRON_NAMES, PolicyConfig
-from nemo_rl.config.schema.recipe import Recipe, RewardRecipe, RolloutRecipe
+from nemo_rl.config.schema.recipe import GRPORecipe, Recipe, RewardRecipe, RolloutRecipe
 from nemo_rl.config.tree import lookup
 from nemo_rl.environments.agents.environment import plays_chats
 from nemo_rl.models import shapes
@@ -63,6 +63,8 @@ def shrink(recipe: Recipe, folder: Path) -> Tree:
     rate = LEARNING_RATE / 2 if isinstance(recipe, RolloutRecipe) and recipe.asynchrony.enabled else LEARNING_RATE
     for seed, (key, section) in enumerate(models.items()):
         _model(section, folder / key, seed, rate, trained=key in ("policy", "value"))
+    if isinstance(recipe, GRPORecipe) and recipe.teacher_models:
+        _teachers(recipe, tree["on_policy_distillation"], folder)
     workers = _workers(recipe, tree, list(models.values()))
     on_gpus = devices.count(recipe.cluster.device) >= workers  # never with `auto`
     tree["cluster"] = tree.get("cluster", {}) | {"num_nodes": 1, "gpus_per_node": workers}
@@ -98,9 +100,25 @@ def _rollouts(recipe: RolloutRecipe, tree: Tree) -> None:
     rewards[name] = {"class_path": f"{task.__name__}.Again"} if cfg.max_rollout_turns > 1 else own
     if name in recipe.env and plays_chats(recipe.env[name]):
         rewards[name] = {"agent": f"{task.__name__}.agent"}
+    if isinstance(recipe, GRPORecipe) and recipe.method == "gdpo":
+        count = len(recipe.grpo.adv_estimator.reward_weights or ()) or 2
+        parts = [own | {"name": f"letters_{number}"} for number in range(count)]
+        rewards[name] = (rewards[name] if "agent" in rewards[name] else {}) | {"reward_functions": parts}
     given = tree.get("env", {})
     tree["env"] = {key: given[key] if lookup(given.get(key), "model_name") else new for key, new in rewards.items()}
     tree["data"]["train"]["env_name"] = name
+
+
+def _teachers(recipe: GRPORecipe, cfg: Tree, folder: Path) -> None:
+    """Replace the teachers of `opd` by tiny ones. The generated rows name no agent, so they go to the default one."""
+    names, small = cfg["teacher_model_by_agent_name"], {}
+    for seed, teacher in enumerate(recipe.teacher_models.values(), 1):
+        section = teacher.model_dump(include=set(_MODEL_KEYS))
+        _model(section, folder / f"teacher_{seed}", seed, 0, trained=False)
+        small[teacher.model_name] = section["model_name"]
+    cfg["teacher_model_by_agent_name"] = {alias: small[name] for alias, name in names.items()}
+    cfg["default_teacher_alias"] = cfg.get("default_teacher_alias") or next(iter(names))
+    cfg["strict_agent_name_match"] = False
 
 
 def _models(node: Any, key: str = "") -> Iterator[tuple[str, Tree]]:

@@ -30,6 +30,7 @@ def rows(kind: str, count: int, images: bool) -> list[dict[str, Any]]:
             "conversation": {"completion": good},
             "pair": pair,
             "safety pair": pair | {"is_chosen_safe": True, "is_rejected_safe": False},
+            "labelled completion": {"completion": good if len(bad) % 2 else bad, "label": bool(len(bad) % 2)},
             "labelled solution": {"completions": [good, bad], "labels": [True, False]},
         }
         return {"prompt": f"Spell {text()}."} | replies[kind] | ({"images": [noise()]} if images else {})

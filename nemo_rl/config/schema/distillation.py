@@ -1,12 +1,14 @@
 """The sections of on-policy and cross-tokenizer distillation: `distillation`, `loss_fn` and the teachers."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.grpo import LoopConfig, SamplingConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import UserError
 
 
 class DistillationConfig(SamplingConfig):
@@ -51,6 +53,34 @@ class CrossTokenizerLossConfig(Section):
     """In training, replace those weights: scale the distillation term to the likelihood term's size in each step."""
     normalize_teacher_by_vocab: bool = False
     """Multiply a teacher's weight by the log of its vocabulary's size, over that of the smallest teacher's."""
+
+
+class OPDConfig(Section):
+    """The teachers of GRPO's `opd` estimator. They run on the policy's workers, in its layout."""
+
+    enabled: bool = False
+    """Load the teachers. It goes with `grpo.adv_estimator.name: opd`."""
+    teacher_model_by_agent_name: dict[str, str] = Field(default_factory=dict)
+    """Each teacher's Hub name or folder, by a row's `agent_ref.name` or, if it has none, by its environment's name."""
+    default_teacher_alias: str | None = None
+    """The key of the teacher for any other row. With a single teacher, it is that one by default."""
+    strict_agent_name_match: bool = False
+    """Refuse a row that has no teacher of its own."""
+
+    def teacher_of(self, env_name: str, row: Mapping[str, Any]) -> str:
+        """Return the `model_name` of a row's teacher."""
+        models, agent = self.teacher_model_by_agent_name, row.get("agent_ref")
+        name = str((agent.get("name") if isinstance(agent, Mapping) else agent) or env_name)
+        default = self.default_teacher_alias or (next(iter(models)) if len(models) == 1 else None)
+        if name in models:
+            return models[name]
+        if default in models and not self.strict_agent_name_match:
+            return models[default]
+        fix = "strict_agent_name_match=false" if self.strict_agent_name_match else "default_teacher_alias"
+        raise UserError(
+            f"on_policy_distillation.teacher_model_by_agent_name has no teacher for `{name}`; "
+            f"add one, or set on_policy_distillation.{fix}"
+        )
 
 
 class TeacherConfig(PolicyConfig):

@@ -100,13 +100,20 @@ class RolloutConfig(SamplingConfig):
     """The lowest advantage."""
     advantage_clip_high: NonNegativeFloat | None = None
     """The highest advantage."""
+    ppo_epochs: PositiveInt = 1
+    """Passes of training over each rollout. The ratio's old log-probs are those from before the first."""
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
 
 
 class EstimatorConfig(Section):
-    name: Literal["grpo", "reinforce_plus_plus", "remax", "online_dpo", "safe_rlhf"] = "grpo"
+    name: Literal["grpo", "reinforce_plus_plus", "remax", "online_dpo", "safe_rlhf", "gdpo", "opd"] = "grpo"
     """How rewards become an update."""
+    function: str | None = None
+    """`fn(rewards, group, ...) -> advantages` in place of GRPO's estimator, by dotted path or `file.py:name`."""
+    reward_weights: list[float] | None = None
+    """In GDPO, a weight for each part of the reward, in the alphabetical order of their names. By default, the
+    parts' own."""
     minus_baseline: bool = True
     """In REINFORCE++, first subtract the group's mean reward."""
 
@@ -126,17 +133,20 @@ class SafeRLHFConfig(Section):
 
 class GRPOConfig(RolloutConfig):
     use_leave_one_out_baseline: bool = True
-    """Leave a sample out of its own baseline and standard deviation. For the `grpo` estimator and Safe RLHF."""
+    """Leave a sample out of its own baseline and standard deviation. For `grpo`, `gdpo` and `safe_rlhf`."""
     normalize_rewards: bool = True
-    """Divide advantages by the group's standard deviation. For the `grpo` estimator and Safe RLHF."""
+    """Divide advantages by the group's standard deviation. For `grpo`, `gdpo` and `safe_rlhf`."""
     adv_estimator: EstimatorConfig = EstimatorConfig()
     safe_rlhf: SafeRLHFConfig = SafeRLHFConfig()
     async_grpo: AsyncConfig = AsyncConfig()
 
 
 class PolicyLossConfig(Section):
+    loss_function: str | None = None
+    """`fn(logprobs, advantages, ...) -> each token's loss` in place of the clipped one, by dotted path or
+    `file.py:name`."""
     reference_policy_kl_penalty: NonNegativeFloat = 0.01
-    """The weight of the KL term. At 0 no reference model is built."""
+    """The weight of the KL term. At 0 no reference model is built. With a `loss_function` it is 0 by default."""
     reference_policy_kl_type: Literal["k1", "k2", "k3"] = "k3"
     """The KL estimator."""
     kl_input_clamp_value: PositiveFloat | None = 20.0
@@ -175,3 +185,7 @@ class PolicyLossConfig(Section):
     """Weight the KL estimate by the policy's probability over the sampler's."""
     use_kl_in_reward: bool = False
     """In PPO and REINFORCE++, take the KL term out of the loss and off each token's reward."""
+
+    def model_post_init(self, _: object) -> None:
+        if self.loss_function and "reference_policy_kl_penalty" not in self.model_fields_set:
+            self.reference_policy_kl_penalty = 0.0

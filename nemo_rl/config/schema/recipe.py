@@ -1,5 +1,6 @@
 """The top-level schema of each training command, with the quantities that a run derives from it."""
 
+from functools import cached_property, reduce
 from typing import ClassVar, Literal
 
 from pydantic import Field
@@ -13,6 +14,7 @@ from nemo_rl.config.schema.distillation import (
     DistillationConfig,
     DistillationLossConfig,
     OffPolicyConfig,
+    OPDConfig,
     TeacherConfig,
     WeightedTeacherConfig,
 )
@@ -29,6 +31,7 @@ from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.ppo import PPOConfig, ValueLossConfig
 from nemo_rl.config.schema.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.plugins import asked_for
 
 SUPERVISED_BATCH_SIZE = 32
 
@@ -74,8 +77,23 @@ class Recipe(Section):
         return self.policy.train_global_batch_size or SUPERVISED_BATCH_SIZE
 
     @property
+    def functions(self) -> dict[str, str]:
+        """The user's own loss and advantage functions, by their keys."""
+        keys = ("sft.loss_function", "dpo.loss_function", "loss_fn.loss_function", "grpo.adv_estimator.function")
+        found = {key: reduce(lambda node, name: getattr(node, name, None), key.split("."), self) for key in keys}
+        return {key: name for key, name in found.items() if isinstance(name, str) and name}
+
+    @cached_property
+    def _parameters(self) -> dict[str, set[str]]:
+        return {key: asked_for(name) for key, name in self.functions.items()}
+
+    def asked_for(self, key: str) -> set[str]:
+        """Return the names of the parameters of the function that `key` holds, if any. It imports that function."""
+        return self._parameters.get(key, set())
+
+    @property
     def uses_reference(self) -> bool:
-        return False
+        return any("reference_logprobs" in self.asked_for(key) for key in self.functions)
 
     @property
     def steps_ahead(self) -> int:
@@ -97,6 +115,11 @@ class RolloutRecipe(Recipe):
     @property
     def asynchrony(self) -> AsyncConfig:
         return AsyncConfig()
+
+    @property
+    def needs_rewards(self) -> bool:
+        """Whether the update depends on the samples' scores. If not, prompts need no answers."""
+        return False
 
     @property
     def other_environments(self) -> set[str]:
@@ -137,20 +160,30 @@ class RewardRecipe(RolloutRecipe):
 
     @property
     def uses_reference(self) -> bool:
-        return self.loss_fn.reference_policy_kl_penalty > 0
+        return self.loss_fn.reference_policy_kl_penalty > 0 or super().uses_reference
+
+    @property
+    def needs_rewards(self) -> bool:
+        return self.method != "opd"
+
+    @property
+    def updates_per_step(self) -> int:
+        return super().updates_per_step * self.loop.ppo_epochs
 
     @property
     def needs_prev_logprobs(self) -> bool:
         """Whether the policy's log-probs from before a step's updates take a pass of their own."""
         noisy = self.policy.dropout > 0 and not self.loss_fn.force_on_policy_ratio
         others = self.loss_fn.use_kl_in_reward or self.loop.seq_logprob_error_threshold
-        return bool(self.updates_per_step > 1 or noisy or others)
+        asked = self.asked_for("grpo.adv_estimator.function") & {"logprobs", "prev_logprobs"}
+        return bool(self.updates_per_step > 1 or noisy or others or asked or self.method == "opd")
 
 
 class GRPORecipe(RewardRecipe):
     algorithm = "grpo"
 
     grpo: GRPOConfig = GRPOConfig()
+    on_policy_distillation: OPDConfig = OPDConfig()
 
     @property
     def method(self) -> str:
@@ -163,6 +196,21 @@ class GRPORecipe(RewardRecipe):
     @property
     def other_environments(self) -> set[str]:
         return {self.grpo.safe_rlhf.cost_env_name} if self.method == "safe_rlhf" else set()
+
+    @property
+    def reward_part_weights(self) -> dict[tuple[str, str], float]:
+        """The weight of each of `reward_functions`, by its environment's name and its own."""
+        return {(name, part.name): part.weight for name, env in self.env.items() for part in env.reward_functions or ()}
+
+    @property
+    def teacher_models(self) -> dict[str, PolicyConfig]:
+        cfg, keys = self.on_policy_distillation, {}
+        for alias, model in cfg.teacher_model_by_agent_name.items() if cfg.enabled else ():
+            keys.setdefault(model, f"on_policy_distillation.teacher_model_by_agent_name.{alias}")  # loaded once
+        return {
+            key: TeacherConfig.model_validate({"model_name": model}).beside(self.policy).under("policy", model_name=key)
+            for model, key in keys.items()
+        }
 
 
 class ValueHeadConfig(Section):
@@ -192,10 +240,6 @@ class PPORecipe(RewardRecipe):
             self.policy.train_global_batch_size = self.policy.train_global_batch_size or self.samples_per_step
 
     @property
-    def updates_per_step(self) -> int:
-        return super().updates_per_step * self.ppo.ppo_epochs
-
-    @property
     def value_model(self) -> PolicyConfig:
         """The value model's full config, with the keys that `value` leaves out filled in from `policy`."""
         own = {name: getattr(self.value, name) for name in self.value.model_fields_set - {"reward_model_cfg"}}
@@ -215,13 +259,22 @@ class SFTRecipe(Recipe):
 
 class DPORecipe(Recipe):
     algorithm = "dpo"
-    example_kind = "pair"
 
     dpo: DPOConfig = DPOConfig()
 
     @property
+    def method(self) -> str:
+        return "kto" if self.dpo.unpaired else "dpo"
+
+    @property
+    def example_kind(self) -> Literal["pair", "labelled completion"]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return "labelled completion" if self.dpo.unpaired else "pair"
+
+    @property
     def uses_reference(self) -> bool:
-        return True
+        if self.dpo.loss_function:
+            return any(name.startswith(("reference_", "**")) for name in self.asked_for("dpo.loss_function"))
+        return not self.dpo.reference_free
 
 
 class RMRecipe(Recipe):

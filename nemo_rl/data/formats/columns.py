@@ -31,7 +31,7 @@ class ParsedRow:
     steps: tuple[str, ...] = ()
     """The steps of a labelled solution, which has these in place of `replies`."""
     labels: tuple[bool, ...] = ()
-    """Whether each step is right, or each reply of a safety pair is harmless."""
+    """Whether each step is right, each reply of a safety pair is harmless, or a labelled completion is good."""
     text: str | None = None
     """A document of plain text, which has no messages."""
 
@@ -90,7 +90,8 @@ class ColumnMap:
         """Parse a row. Raise `BadRow` if it is malformed, and `Unusable` if it is to be dropped."""
         if self.text:
             return ParsedRow([], [], None, text=as_text(_required(row, self.text), self.text))
-        if self.label and str(_optional(row, self.label)).strip().lower() in ("false", "0"):
+        labelled = self.label if self.kind == "labelled completion" else None
+        if self.label and not labelled and str(_optional(row, self.label)).strip().lower() in ("false", "0"):
             raise Unusable(f"`{self.label}` marks the reply as bad")
         context, tools = self._context(row), self._tools(row)
         if self.kind == "pair":
@@ -105,7 +106,10 @@ class ColumnMap:
             start = len(context) if whole[: len(context)] == context and len(whole) > len(context) else 0
             sample = ParsedRow(whole[:start], [whole[start:]], tools)
         else:
-            sample = ParsedRow([], [context], tools)
+            start = len(context) - 1 if labelled else 0  # a label judges the last reply
+            sample = ParsedRow(context[:start], [context[start:]], tools)
+        if labelled:
+            sample.labels = (as_label(_required(row, labelled), labelled),)
         if self.system and (system := _optional(row, self.system)) and not sample.has_system:
             sample.context.insert(0, {"role": "system", "content": as_text(system, self.system)})
         return sample

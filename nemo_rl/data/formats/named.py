@@ -104,7 +104,7 @@ def _squad(row: Row, kind: Kind) -> Row:
 @_adapter(needs="context response1 response2 overall_preference", adds="prompt chosen rejected")
 def _helpsteer3(row: Row, kind: Kind) -> Row:
     preference = float(row["overall_preference"])  # From -3, response 1 is much better, to 3.
-    if preference == 0 and kind == "pair":
+    if preference == 0 and kind in ("pair", "labelled completion"):
         raise Unusable("neither reply is preferred")
     chosen, rejected = ("response2", "response1") if preference > 0 else ("response1", "response2")
     return {"prompt": row["context"], "chosen": row[chosen], "rejected": row[rejected]}

@@ -69,6 +69,8 @@ def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False
     """
     if kind == "safety pair":
         return _with_safety(recognise(columns, "pair", first, adapted=adapted), columns, adapted)
+    if kind == "labelled completion":
+        return _labelled(columns, first, adapted)
     if kind == "conversation" and (text := columns.given("text_key")):
         return ColumnMap("plain text", kind, text=text)
     parts: dict[str, Any] = _prompt_columns(columns, kind)
@@ -127,6 +129,22 @@ def recognise(columns: Columns, kind: Kind, first: Row, *, adapted: bool = False
         marks = ("true", "false", "0", "1") if fold(answer) == "completion" else ("true", "false") if chat else ()
         parts["label"] = label if str(first.get(label)).strip().lower() in marks else None
     return ColumnMap(name, kind, answer=answer, **parts)
+
+
+def _labelled(columns: Columns, first: Row, adapted: bool) -> ColumnMap:
+    """Recognise KTO's rows: pairs, or else conversations with a label."""
+    label = columns.free("label", "kto_tag")
+    paired = columns.find(*CHOSEN) and columns.find(*REJECTED) and not (label and columns.find("completion"))
+    if columns.given("chosen_key", "rejected_key") or (
+        not columns.given("output_key") and (paired or (not label and columns.find("completions")))
+    ):
+        return recognise(columns, "pair", first, adapted=adapted)
+    if not label or (found := recognise(columns, "conversation", first, adapted=adapted)).text:
+        raise BadRow(
+            "KTO needs `prompt`, `completion` and a `label` that says whether the completion is good, or pairs of "
+            f"`chosen` and `rejected`, but the columns are {columns}"
+        )
+    return replace(found, kind="labelled completion", label=label)
 
 
 def _with_safety(pair: ColumnMap, columns: Columns, adapted: bool) -> ColumnMap:
