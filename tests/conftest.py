@@ -24,7 +24,7 @@ SLOW = {
     "kernels": "triton",
     "rollouts": "agents",
     "library": "inputs loop notebook script",
-    "training": "compiled contract distillation fused_head host_waits layouts lora_options objectives own_loss vision",
+    "training": "compiled contract distillation fused_head host_waits layouts lora_options objectives vision",
 }
 
 

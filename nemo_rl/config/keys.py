@@ -89,7 +89,6 @@ _TRAINING: _Table = {
     "": {
         "data_plane": HINT,
         "async_rl": NOT_BUILT,
-        **_enabled("", "on_policy_distillation"),
     },
     "reward_penalties": {
         "penalize_duplicated_reasoning penalize_empty_final_answer": Only(False),
@@ -311,7 +310,7 @@ TRL_NAMES = {
         "epsilon_high": "loss_fn.ratio_clip_max",
         "scale_rewards": "grpo.normalize_rewards",
         "num_generations": "grpo.num_generations_per_prompt eval.num_tests_per_prompt",
-        "num_iterations": "{algorithm}.ppo_epochs",
+        "num_iterations": "grpo.ppo_epochs ppo.ppo_epochs",
         "max_steps": "{algorithm}.max_num_steps",
         "num_train_epochs": "{algorithm}.max_num_epochs",
         "eval_steps": "{algorithm}.val_period",

@@ -20,8 +20,8 @@ def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
     _async_rl(tree, hints)
     _leave_one_out(tree, hints)
     _nemo_gym(lookup(tree, "env.nemo_gym"))
-    if (teachers := tree.get("on_policy_distillation")) is False or lookup(teachers, "enabled") is False:
-        del tree["on_policy_distillation"]  # whatever it holds
+    if not tree.get("on_policy_distillation") or lookup(tree, "on_policy_distillation.enabled") is False:
+        tree.pop("on_policy_distillation", None)  # any command may inherit it, with any keys
     return tree
 
 

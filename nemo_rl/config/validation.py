@@ -17,7 +17,7 @@ from nemo_rl.errors import UserError
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _OFF = (None, False, "false", "False")
-_UNREAD = ("loss_fn", "env", "policy", "logger", "checkpointing")
+_UNREAD = ("loss_fn", "env", "policy", "logger", "checkpointing", "on_policy_distillation")
 """Sections that only some commands have."""
 _DROP: Any = object()
 """Replaces a value that is to be left out of the recipe, so that its key takes the default."""

@@ -88,7 +88,8 @@ def test_a_tree_is_one_sample_with_its_tokens_in_the_order_of_drawing():
     batch = batch_of_calls(episodes, groups)
     batch.tokens["given"] = torch.zeros(len(batch.mask))
     run(own_sft(lambda logprobs, token_ids: seen.append(token_ids.tolist()) or logprobs), batch)
-    assert batch.has_trees and seen == [[id for call in own for id in call.completion.token_ids] for own in episodes]
+    drawn = [[id for call in own for id in call.completion.token_ids] for own in episodes]
+    assert batch.has_trees and seen == [ids for ids in drawn if ids]
 
 
 def test_a_pair_s_function_gets_sums_and_tokens_and_keeps_its_own_beta():

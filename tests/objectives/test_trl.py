@@ -31,10 +31,11 @@ CHOSEN, REJECTED = SAMPLES[::2], SAMPLES[1::2]
 class WithLogprobs:
     """Plain transformers, with the outputs that TRL's trainers expect of their own head."""
 
-    training, is_gradient_checkpointing = True, False
-
     def __init__(self, model):
         self.model = model
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
 
     def __call__(self, input_ids, attention_mask, labels, **_):
         logits = self.model(input_ids=input_ids, attention_mask=attention_mask).logits[:, :-1]
@@ -152,7 +153,7 @@ def test_kto_and_its_kl_estimate_on_both_sides_of_the_clamp(models, loss_type):
         theirs.calculate_KL = loss_type == "kto"
         expected = theirs._compute_loss(theirs.model, inputs, False)
         batch = kto.prepare(recipe, ours, reference, samples)
-        metrics, logged = assert_equal(ours, model, batch, KTOLoss(recipe.dpo), expected), theirs._metrics["train"]
+        metrics, logged = assert_equal(ours, model, batch, KTOLoss(recipe.dpo), expected), theirs._metrics["eval"]
         assert metrics["kl"] == pytest.approx(logged["kl"][0], abs=TOLERANCE)
         assert BETA * metrics["rewards_rejected_mean"] == pytest.approx(logged["rewards/rejected"][0], abs=TOLERANCE)
         estimates.append(metrics["kl"])
