@@ -77,7 +77,7 @@ class DPOLoss(_PairLoss):
         return batch
 
     def counts(self, batch: Batch) -> dict[Denominator, int]:
-        return super().counts(batch) | {"chosen_tokens": int(batch.trained[::2].sum())}
+        return {**super().counts(batch), "chosen_tokens": int(batch.trained[::2].sum())}
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
         config = self.config
@@ -158,7 +158,7 @@ class KTOLoss(Loss):
 
     def counts(self, batch: Batch) -> dict[Denominator, int]:
         good = int(batch.samples["desirable"].sum())
-        return super().counts(batch) | {"desirable": good, "undesirable": len(batch) - good}
+        return {**super().counts(batch), "desirable": good, "undesirable": len(batch) - good}
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
         config, good, kl = self.config, batch.samples["desirable"], batch.samples["kl"]

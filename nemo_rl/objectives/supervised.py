@@ -27,4 +27,4 @@ class _OwnLoss(FunctionLoss):
 
 
 def sft_loss(config: SFTConfig) -> Loss:
-    return _OwnLoss(config.loss_function, "sft.loss_function", NLLLoss.head) if config.loss_function else NLLLoss()
+    return _OwnLoss(config.loss_function, "sft.loss_function", TokenLogprobs()) if config.loss_function else NLLLoss()

@@ -96,7 +96,7 @@ def _rollouts(recipe: RolloutRecipe, tree: Tree) -> None:
     # A random model earns nothing from a real task's reward, and so would have no gradient. Reward models stay.
     name = next(iter(recipe.data.datasets("train").values())).env_name or "rehearsal"
     own = {"reward_function": f"{task.__name__}.letters", "reward_input": "messages"}
-    rewards = {other: own | {"reward_function": f"{task.__name__}.digits"} for other in recipe.other_environments}
+    rewards: Tree = {other: own | {"reward_function": f"{task.__name__}.digits"} for other in recipe.other_environments}
     rewards[name] = {"class_path": f"{task.__name__}.Again"} if cfg.max_rollout_turns > 1 else own
     if name in recipe.env and plays_chats(recipe.env[name]):
         rewards[name] = {"agent": f"{task.__name__}.agent"}
