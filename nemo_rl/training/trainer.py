@@ -91,7 +91,7 @@ class _Weights:
             return None
         own = self.trainer.remote.local.own if self.model else {}
         base = {name: tensor for name, tensor in own.items() if not tensor.requires_grad}
-        shared = base if base and not any(isinstance(tensor, DTensor) for tensor in base.values()) else None
+        shared = base if base and not any(isinstance(t, DTensor) or t.is_meta for t in base.values()) else None
         return UnmergedWeights(self.trainer.lora, storage, self.trainer.identity, shared, self.buckets)
 
     def offload(self, *, keep_weights: bool) -> None:

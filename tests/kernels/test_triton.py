@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 
 from nemo_rl.generation.engines.builtin import fast_paths
 from nemo_rl.generation.engines.builtin.forward import FusedForward, ModuleForward
+from nemo_rl.generation.engines.builtin.replica import Replica
 from nemo_rl.kernels import paged_attention, sampling
 from nemo_rl.kernels.cuda import layers
 from nemo_rl.kernels.cuda import paged_attention as cuda_attention
@@ -22,6 +23,8 @@ from nemo_rl.kernels.paged_attention import PAGE_SIZE
 from tests import tiny
 from tests.generation.engines.runners import generate, parts
 from tests.kernels.paged import SHAPES, Case, empty_cache
+from tests.models import test_frozen
+from tests.training import oracle
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -136,3 +139,15 @@ def test_the_engine_on_these_kernels_samples_with_the_logprobs_of_transformers(t
             torch.testing.assert_close(fast, plain, rtol=0, atol=1e-5)
     assert fused == (family != "gemma2")
     assert generate(model, cache, limits, forward, kernels, tiny.plain(folder)) < 2e-5
+
+
+@on_device
+def test_the_fused_layers_apply_an_adapter_to_a_shared_base_in_nf4(tiny_model):
+    _, cache, limits = parts(folder := tiny_model("qwen2"), DEVICE)
+    trainer, merged = test_frozen.trainer_of(folder, "nf4"), tiny.plain(folder)
+    merged.load_state_dict(oracle.gathered(trainer, "refit"), strict=False)  # the head is tied
+    weights = trainer.weights().unmerged()
+    replica = Replica(merged.config, torch.float32, cache.device, (weights.config, weights.storage), weights.shared)
+    replica.load(oracle.gathered(trainer, "adapter"))
+    forward, kernels = FusedForward(replica.model), fast_paths.triton_kernels()
+    assert generate(replica.model, cache, limits, forward, kernels, merged) < 2e-5

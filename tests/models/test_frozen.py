@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+import nemo_rl
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import UserError
 from nemo_rl.generation.interface import Request, Sampling
@@ -21,10 +22,10 @@ from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.rollouts.rollout import batch_of_groups
-from nemo_rl.training import layout
+from nemo_rl.training import layout, memory_estimate
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
-from tests.checkpoints.runs import tensors_in
+from tests.checkpoints.runs import TinyRun, differences, tensors_in
 from tests.models.test_stored_weights import rewrite
 from tests.training import oracle
 
@@ -187,6 +188,28 @@ def test_an_engine_with_weights_of_its_own_shares_the_base(tiny_model, monkeypat
     assert copied == {name for name in own if "lora_" in name}
 
 
+def test_a_replica_gets_all_that_is_trained_beside_the_adapters(tiny_model, monkeypatch):
+    monkeypatch.setattr("nemo_rl.generation.registry.needs_own_weights", lambda _: True)
+    policy = policy_of(tiny_model("qwen3_moe"), "nf4")
+    policy.dtensor_cfg.lora_cfg.target_parameters = ["experts.gate_up_proj"]
+    policy.dtensor_cfg.lora_cfg.modules_to_save = ["lm_head", "norm"]
+    trainer = build_trainer(policy, workers := LocalGroup("cpu"))
+    assert_sampler_follows(trainer, build_generator(policy, workers, tiny.tokenizer()))
+
+
+@pytest.mark.slow
+def test_grpo_on_nf4_resumes_exactly_and_is_merged_into_the_original_base(tiny_model, tmp_path):
+    whole, resumed = (TinyRun(tmp_path / name, "grpo", tiny_model(), steps=4) for name in ("whole", "resumed"))
+    keys = [f"policy.dtensor_cfg.lora_cfg.{own}" for own in ("enabled=true", "base_precision=nf4")]
+    assert whole(*keys) == 0 and resumed(*keys, steps=2) == 0 and resumed(*keys) == 0
+    assert differences(resumed.outcome(), whole.outcome()) == []
+    errors = [step["train/token_mult_prob_error"] for step in whole.metrics() if "train/loss" in step]
+    assert errors == pytest.approx([1] * 4, abs=1e-5)
+    adapter = nemo_rl.export(whole.checkpoints / "step_4", tmp_path / "adapter")
+    merged = PeftModel.from_pretrained(tiny.plain(tiny_model()), adapter).merge_and_unload()
+    torch.testing.assert_close(tensors_in(whole.log / "model"), merged.state_dict(), atol=1e-7, rtol=0)
+
+
 def test_other_engines_get_the_quantised_values_with_the_adapter_merged(tiny_model):
     trainer, model = trainer_of(folder := tiny_model("qwen3_moe"), "nf4"), tiny.plain(folder)
     model.load_state_dict(oracle.gathered(trainer, "refit"))
@@ -204,6 +227,16 @@ def test_other_engines_get_the_quantised_values_with_the_adapter_merged(tiny_mod
 def test_what_cannot_hold_nf4_is_refused(tiny_model, changes, cause):
     policy = policy_of(tiny_model(), "nf4", **changes)
     assert any(cause in problem for problem in layout.problems(policy, 2, load_config(policy)))
+
+
+@pytest.mark.parametrize(("base", "dtype"), [("float32", "float32"), ("bfloat16", "float32"), ("nf4", "bfloat16")])
+def test_the_estimate_counts_the_bytes_that_the_base_takes(tiny_model, base, dtype):
+    policy = policy_of(tiny_model("qwen3_moe"), base, precision=dtype)
+    own = build_trainer(policy, LocalGroup("cpu")).remote.local.own.values()
+    parts = memory_estimate.estimate(policy, load_config(policy), 1, getattr(torch, dtype), 8, reference=True)
+    assert parts["frozen weights"] == sum(tensor.nbytes for tensor in own if not tensor.requires_grad)
+    assert parts["master weights"] == sum(tensor.nbytes for tensor in own if tensor.requires_grad)
+    assert "reference model" not in parts
 
 
 @pytest.fixture(scope="module")

@@ -214,6 +214,16 @@ def test_a_compiled_layer_on_a_narrow_base_saves_no_converted_weight(tiny_model,
     assert saved and not [x for x in saved if x.dtype == torch.float32 and sorted(x.shape) == [32, 48]]
 
 
+@nightly
+def test_layers_under_fsdp_share_their_graphs_though_it_leaves_their_frozen_weights_alone(tiny_model, caplog):
+    with fast.OnCpu() as on_cpu:
+        trainer = test_frozen.trainer_of(tiny_model("qwen3", head_dim=16), "nf4", precision="bfloat16")
+        trainer.train(batch := oracle.sample_batch(), oracle.NLLLoss())
+        for model in (trainer, trainer.reference()):
+            model.infer(batch, TokenLogprobs())
+        assert len(on_cpu.graphs()) == 3 and "In a trial" not in caplog.text
+
+
 def test_compiled_code_is_cached_in_our_folder_unless_the_user_has_chosen_one(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for given, expected in [(default_cache_dir(), tmp_path / "nemo_rl/inductor"), (tmp_path / "own",) * 2]:

@@ -74,10 +74,7 @@ class InitialWeights:
         if (formats := quantization.formats(self._folder)) and not policy.dequantize_base_checkpoint:
             adapted = policy.parallelism.lora_cfg.enabled
             if not (adapted and BaseStorage.of(policy, self._spec.config, torch.float32).prequantized):
-                logger.warning(
-                    "%s is quantised (%s). It is dequantised as it is read; %s=true asks for that, with no warning.",
-                    *(subject, min(formats), policy.key("dequantize_base_checkpoint")),
-                )
+                logger.warning("%s is quantised (%s). It is dequantised as it is read.", subject, min(formats))
         towers = [_TOWERS] * (type(self._model.config) is not type(self._spec.config))
         expected = "|".join([_COMPUTED, *towers, *(self._model._keys_to_ignore_on_load_unexpected or ())])
         if unused := [key for key in empty.unused_keys() if not re.search(expected, key)]:
