@@ -59,10 +59,8 @@ def estimate(
             inside, moved = id(parameter) in in_layers, gathered * min(size, parameter.itemsize)
             if inside or layout.pp == 1 or moved > frozen_root:
                 frozen += share * parameter.itemsize * (stage_layers / len(layers) if inside else 1)
-                frozen_layer, frozen_root = (
-                    frozen_layer + moved / len(layers) * inside,
-                    frozen_root + moved * (not inside),
-                )
+                frozen_layer += moved / len(layers) * inside
+                frozen_root += moved * (not inside)
             if parameter.dtype != dtype and (inside or on_gpus):
                 values = gathered * packed.get(name, parameter.shape).numel() / parameter.numel()
                 converted = max(converted, size * values * (1.5 if ".experts." in name else 1))  # with their down_proj
