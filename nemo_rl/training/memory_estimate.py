@@ -62,7 +62,7 @@ def estimate(
                 frozen_layer += moved / len(layers) * inside
                 frozen_root += moved * (not inside)
             if parameter.dtype != dtype and (inside or on_gpus):
-                values = gathered * packed.get(name, parameter.shape).numel() / parameter.numel()
+                values = gathered * (packed[name].numel() / parameter.numel() if name in packed else 1)
                 converted = max(converted, size * values * (1.5 if ".experts." in name else 1))  # with their down_proj
             continue
         if id(parameter) in in_layers:

@@ -89,7 +89,7 @@ class _Weights:
         """Return the base and the adapter apart, or None without LoRA."""
         if (storage := self.trainer.base_storage) is None:
             return None
-        own = self.trainer.remote.local.own if self.model else {}
+        own = worker.own if (worker := self.trainer.remote.local) and self.model else {}
         base = {name: tensor for name, tensor in own.items() if not tensor.requires_grad}
         shared = base if base and not any(isinstance(t, DTensor) or t.is_meta for t in base.values()) else None
         return UnmergedWeights(self.trainer.lora, storage, self.trainer.identity, shared, self.buckets)
