@@ -99,6 +99,10 @@ def test_calls_past_the_limit_are_refused(play):
     assert (rewards(rollout), counts(rollout), rollout.episodes[0].finish_reason) == ([5], [0, 0, 2, 0], "length")
 
 
+def test_an_agent_that_changes_its_row_does_not_change_that_of_its_group(play):
+    assert rewards(play({"then": "append", "messages": []}, samples=16)) == [1] * 16
+
+
 def test_a_key_dies_with_its_episode(play):
     assert [rewards(play({"then": "old key"})) for _ in range(2)] == [[200], [401]]
 

@@ -101,6 +101,9 @@ def scripted(row, base_url, api_key):
             return post(base_url, KEYS[0], HELLO)[0]
         case "pid":
             return os.getpid()
+        case "append":
+            row["messages"].append("mine")
+            return len(row["messages"])
         case "columns":
             return len(row)
     return row.get("reward", 1)

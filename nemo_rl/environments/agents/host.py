@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import pickle
 import pkgutil
 import queue
 import time
@@ -92,8 +93,11 @@ class Host:
         self._function = ready.result()
         return getattr(self._function, "description", None)
 
-    def exchange(self, new: dict[int, dict[str, Any]], cancelled: list[int]) -> tuple[dict[int, CallResult], bool]:
-        """Start and cancel calls. Return those that have ended, and whether a cancelled one is still running."""
+    def exchange(self, new: dict[int, bytes], cancelled: list[int]) -> tuple[dict[int, CallResult], bool]:
+        """Start calls from their pickled arguments, and cancel others.
+
+        Return those that have ended, and whether a cancelled one is still running.
+        """
         self._open |= new.keys()
         self._cancelled_at |= dict.fromkeys(self._open.intersection(cancelled), time.monotonic())
         if new or cancelled:
@@ -111,15 +115,15 @@ class Host:
         self._loop.call_soon_threadsafe(self._stopping.set)
         self._held.result()
 
-    def _update(self, new: dict[int, dict[str, Any]], cancelled: list[int]) -> None:
+    def _update(self, new: dict[int, bytes], cancelled: list[int]) -> None:
         for number, arguments in new.items():
             self._tasks[number] = self._loop.create_task(self._run(number, arguments))
         for number in self._tasks.keys() & cancelled:
             self._loop.call_soon(self._tasks[number].cancel)  # after its first step, so that it reports
 
-    async def _run(self, number: int, arguments: dict[str, Any]) -> None:
+    async def _run(self, number: int, arguments: bytes) -> None:
         try:
-            outcome = CallResult(await called(self._function, **arguments))
+            outcome = CallResult(await called(self._function, **pickle.loads(arguments)))
         except (UserError, CallFailed) as error:
             outcome = CallResult(error=str(error), fatal=isinstance(error, UserError))
         except BaseException as error:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -175,7 +176,8 @@ class _HostProcess:
             for call in new:
                 call.outcome.set_running_or_notify_cancel()
                 self._open[call.number] = call
-        arguments = {call.number: call.arguments for call in new}
+        # A group's episodes share their row, and in one pickle they would still do so when one of them changes it.
+        arguments = {call.number: pickle.dumps(call.arguments) for call in new}
         outcomes, stuck = self._child.call("exchange", arguments, cancelled, timeout=_ANSWER_S)
         with self._news:
             self._retired |= stuck
