@@ -61,7 +61,7 @@ class _Chat:
             limit = f"{self.environment.key}.max_agent_calls={self.max_calls}"
             raise ChatError(f"This episode has made as many calls as {limit} allows", "max_agent_calls")
         self.asked.append(task := asyncio.create_task(self.session.chat(request)))
-        return await asyncio.shield(task)  # an engine cannot drop a request, so `settle` must be able to wait for it
+        return await task
 
     def refused(self, error: ChatError) -> None:
         self.counts["agent_bad_requests"] += 1
@@ -88,9 +88,10 @@ class _Chat:
         return result
 
     async def settle(self) -> None:
-        """Wait for the calls that are still under way, and raise if the engine has failed on any."""
-        for result in await asyncio.gather(*self.asked, return_exceptions=True):
-            if isinstance(result, BaseException) and not isinstance(result, ChatError):
+        """Wait until the engine has finished even the cancelled calls, and raise if it has failed on any."""
+        drawn = map(asyncio.wrap_future, self.session.submitted)
+        for result in await asyncio.gather(*self.asked, *drawn, return_exceptions=True):
+            if isinstance(result, Exception) and not isinstance(result, ChatError):
                 raise result
 
     def played(self, outcome: CallResult) -> PlayedChat:
@@ -157,9 +158,8 @@ class ChatRunner(ExitStack):
         async with self._slots.setdefault(environment, asyncio.Semaphore(environment.max_concurrency)):
             chat = _Chat(prompt, environment, Session(self._model, seed, sampling), limit)
             outcome = await (self._use_tools(chat) if environment.tools else self._run_agent(chat))
-        played = chat.played(outcome)  # before `settle`, since a reply that came too late had no part in the reward
         await chat.settle()
-        return played
+        return chat.played(outcome)
 
     async def _run_agent(self, chat: _Chat) -> CallResult:
         environment, source = chat.environment, chat.prompt.source

@@ -10,6 +10,7 @@ import math
 import re
 from array import array
 from collections import Counter
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -79,12 +80,16 @@ class Session:
     """One episode's calls of the model. Several may be under way at once, on one event loop.
 
     With `sampling` None, each request chooses its own settings and seed.
+
+    Attributes:
+        submitted: the generator's futures. An engine cannot drop a request, so they outlast a call that is cancelled.
     """
 
     def __init__(self, model: ChatModel, seed: int, sampling: Sampling | None) -> None:
         self._model, self._seed, self._sampling = model, seed, sampling
         self._finished: list[_Finished] = []
         self._repeats: Counter[bytes] = Counter()
+        self.submitted: list[Future[list[Completion]]] = []
 
     @property
     def calls(self) -> list[Call]:
@@ -115,6 +120,7 @@ class Session:
         name = _digest(digest, *((self._seed, place[2]) if own is None else (own,)))
 
         future = model.generator.submit(Request(context.ids, [int.from_bytes(name)], limit, context.images), sampling)
+        self.submitted.append(future)
         completion = cut_at(model.tokenizer, (await asyncio.wrap_future(future))[0], stops)
         reply, turn = self._reply(context, completion, stops, name)
         finished = _Finished(place, Call(context.ids, completion, context.images), (request, reply), turn)

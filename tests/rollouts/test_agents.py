@@ -34,12 +34,14 @@ class Answers(Says):
 
     def __init__(self, text=lambda prompt: "ok", seconds=0):
         super().__init__()
-        self.text, self.seconds, self.prompts = text, seconds, []
+        self.text, self.seconds, self.prompts, self.futures = text, seconds, [], []
 
     def submit(self, request, sampling):
         self.prompts.append(TOKENIZER.decode(request.prompt))
         ids, future = [*TOKENIZER.encode(self.text(self.prompts[-1])), EOS], Future()
         result = [Completion(ids, [-1.0] * len(ids), "stop")]
+        future.set_running_or_notify_cancel()
+        self.futures.append(future)
         threading.Timer(self.seconds, future.set_result, [result]).start()
         return future
 
@@ -144,6 +146,15 @@ def test_an_async_agent_that_hangs_is_cancelled():
 def test_waiting_for_the_model_does_not_count_towards_the_timeout():
     with player(Answers(seconds=3), agent=f"{FILE}:scripted", timeout_seconds=2) as play:
         assert rewards(play({})) == [1]
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_reply_that_the_agent_did_not_wait_for_is_finished_but_not_trained_on(calls, tmp_path):
+    model = Answers(lambda prompt: (tmp_path / "arrived").touch() or f"reply {len(model.prompts)}", seconds=1)
+    with player(model, agent=f"{FILE}:gives_up") as play:
+        rollout = play({"arrived": str(tmp_path / "arrived"), "calls": calls})
+        assert len(model.futures) == 1 + calls and all(future.done() for future in model.futures)
+    assert rollout.batch.samples["turns"].item() == calls and rollout.episodes[0].reply == "reply 2" * calls
 
 
 def test_a_failure_of_the_engine_ends_the_run_and_is_not_blamed_on_the_agent():

@@ -109,6 +109,19 @@ def scripted(row, base_url, api_key):
     return row.get("reward", 1)
 
 
+def gives_up(row, base_url, api_key):
+    """Hangs up on its first call once the test has seen it arrive, and then makes `calls` more."""
+    import http.client
+    import json
+
+    connection = http.client.HTTPConnection(base_url.split("/")[2])
+    connection.request("POST", "/v1/chat/completions", json.dumps(HELLO), {"x-api-key": api_key})
+    while not os.path.exists(row["arrived"]):
+        time.sleep(0.01)
+    connection.close()
+    return scripted(row, base_url, api_key)
+
+
 async def never_ends(row):
     await asyncio.sleep(row["seconds"])
     return 1
