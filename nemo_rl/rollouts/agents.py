@@ -60,6 +60,7 @@ class _Chat:
         if len(self.asked) >= self.max_calls:
             limit = f"{self.environment.key}.max_agent_calls={self.max_calls}"
             raise ChatError(f"This episode has made as many calls as {limit} allows", "max_agent_calls")
+        self.cut_short = False  # an agent may shorten a history that was refused, and go on
         self.asked.append(task := asyncio.create_task(self.session.chat(request)))
         return await task
 

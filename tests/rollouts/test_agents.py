@@ -105,6 +105,11 @@ def test_an_agent_that_changes_its_row_does_not_change_that_of_its_group(play):
     assert rewards(play({"then": "append", "messages": []}, samples=16)) == [1] * 16
 
 
+def test_an_agent_that_goes_on_after_a_history_was_too_long_is_not_truncated(play):
+    rollout = play({"then": "too long", "after": 0}, {"then": "too long", "after": 1})
+    assert [episode.finish_reason for episode in rollout.episodes] == ["length", "stop"] and counts(rollout)[2] == 2
+
+
 def test_a_key_dies_with_its_episode(play):
     assert [rewards(play({"then": "old key"})) for _ in range(2)] == [[200], [401]]
 

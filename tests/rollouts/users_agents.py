@@ -94,6 +94,9 @@ def scripted(row, base_url, api_key):
             threading.Event().wait()
         case "bad request":
             return post(base_url, api_key, {"messages": 7})[0]
+        case "too long":
+            post(base_url, api_key, {"messages": [{"role": "user", "content": "Q" * 3000}]})
+            return scripted({"calls": row["after"]}, base_url, api_key)
         case "count":
             return statuses.count(200)
         case "old key":
