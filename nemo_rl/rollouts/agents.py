@@ -22,6 +22,7 @@ from nemo_rl.environments.agents.pool import TICK_S
 from nemo_rl.environments.interface import Episode
 from nemo_rl.errors import UserError, one_line
 from nemo_rl.generation.interface import Completion, Sampling
+from nemo_rl.redaction import redact
 from nemo_rl.rollouts.chat import ChatError, ChatReply, ChatRequest
 from nemo_rl.rollouts.endpoint.server import Endpoint
 from nemo_rl.rollouts.rollout import AGENT_COUNTS
@@ -86,7 +87,8 @@ class _Chat:
             raise
         if (result := outcome.result()).fatal:
             raise UserError(result.error)
-        return result
+        # An exception may quote a key, and its text goes to the model, the samples and the checkpoints.
+        return result._replace(error=result.error and redact(result.error))
 
     async def settle(self) -> None:
         """Wait until the engine has finished even the cancelled calls, and raise if it has failed on any."""
@@ -176,7 +178,7 @@ class ChatRunner(ExitStack):
             outcome = CallResult(error="returned None, so it has no reward")
         if outcome.error:
             chat.counts["agent_errors"] = 1
-            return CallResult(error=outcome.error.replace(key, "<api_key>"))
+            return outcome
         if not (chat.asked or chat.refusal):
             self._say_once(environment, "idle agent", f"on {source}, it never called `base_url`, so nothing is trained")
         return outcome

@@ -12,7 +12,6 @@ from nemo_rl.data.examples import Prompt
 from nemo_rl.environments.interface import Episode, Reward
 from nemo_rl.generation.interface import Completion, Request
 from nemo_rl.metrics import Count, Mean, Metrics, merge
-from nemo_rl.redaction import redact
 from nemo_rl.rollouts.tree import Call, batch_of_calls
 
 AGENT_COUNTS = ("agent_errors", "agent_timeouts", "agent_bad_requests", "tool_errors")
@@ -86,7 +85,7 @@ class Rollout:
                 "content": [message.get("content") for message in episode.messages],
                 **{name: batch.samples[name][index].item() for name in names},
                 **({"messages": episode.messages} if "turns" in names else {}),
-                **({"error": redact(episode.error)} if episode.error else {}),
+                **({"error": episode.error} if episode.error else {}),
                 "finish_reason": episode.finish_reason,
                 **({"extra": episode.extra} if episode.extra else {}),
                 "token_ids": ids.tolist(),

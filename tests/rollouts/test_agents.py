@@ -92,7 +92,9 @@ def test_each_failure_is_counted_and_leaves_the_other_episodes_alone(play, caplo
     rollout = play(*rows, {"reward": float("inf")})
     assert rewards(rollout) == [None, None, None, None, 400, 1, None] and counts(rollout) == [5, 0, 1, 5]
     errors = [record.get("error", "") for record in rollout.records()]
-    assert "ValueError: no luck with <api_key> at" in errors[0] and "returned '1', which is no reward" in errors[2]
+    assert (
+        "ValueError: no luck with <hidden-secret> at" in errors[0] and "returned '1', which is no reward" in errors[2]
+    )
     assert "5 of 7 episodes failed; on rows.jsonl:1, the agent raised" in caplog.text and "bad request" in caplog.text
 
 
@@ -223,6 +225,15 @@ def test_the_model_gets_each_tools_result_or_its_error():
     assert (rewards(rollout), values(rollout.metrics())["tool_errors"]) == ([8], 4)
     assert not rollout.batch.has_trees and shown(rollout).endswith("a:[Done<eos>]")
     assert rollout.records()[0]["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"a": 2, "b": 3}
+
+
+def test_a_secret_in_a_tools_error_reaches_neither_the_model_nor_the_samples(monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", secret := "Zq81hTr5mW02xLp7")
+    Secrets()
+    model = calling(("search", {}))
+    with player(model, tools=[f"{FILE}:search"], **SCORED) as play:
+        records = play(prompt()).records()
+    assert "403 for /search?key=" in model.prompts[1] and secret not in json.dumps([records, model.prompts])
 
 
 @pytest.mark.parametrize(("limits", "turns"), [({"turns": 3}, 3), ({"max_agent_calls": 2}, 2), ({"length": 620}, None)])

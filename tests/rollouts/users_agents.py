@@ -143,6 +143,10 @@ async def fail(why: str):
     raise KeyError(why)
 
 
+def search():
+    raise OSError(f"403 for /search?key={os.environ['SEARCH_API_KEY']}")
+
+
 def stall():
     time.sleep(3600)
 
