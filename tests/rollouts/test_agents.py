@@ -188,6 +188,12 @@ def test_a_program_gets_the_episode_in_its_environment_and_prints_its_reward(com
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_program_gets_strict_json_and_may_itself_run_a_command_that_does_not_exist(tmp_path):
+    with player(agent_command=f"cat > {tmp_path}/row; sh -c no-such-program") as play:
+        assert "exited with status 127" in play({"score": float("nan"), "image": b"\xff"}).episodes[0].error
+    assert json.loads((tmp_path / "row").read_text()) == {"score": None, "image": "/w=="}
+
+
 def test_a_program_that_hangs_is_killed_with_its_children(tmp_path):
     with player(agent_command=f"sleep 3600 & echo $! > {tmp_path}/pid; wait", timeout_seconds=1) as play:
         assert counts(play({})) == [0, 1, 0, 1]

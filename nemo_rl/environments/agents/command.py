@@ -1,6 +1,7 @@
 """Runs the program that `env.<name>.agent_command` names, once for each episode, from a host process."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -18,17 +19,21 @@ LONGEST_VARIABLE = 100_000
 """Linux refuses a variable of over 128 KiB, so a longer row is only on the standard input."""
 _TAIL_BYTES = 8192
 _NOT_RUNNABLE = (126, 127)  # the statuses with which a shell says so
+_SHELL_NAME = "agent_command"
+"""The shell begins its own messages with this, which tells them from those of a shell that the program has run."""
 
 
 @contextlib.asynccontextmanager
 async def start(settings: dict[str, Any]) -> AsyncIterator[Agent]:
     """A list is run as it is, and a string by the shell. No value of an episode is ever written into either."""
     key, command = settings["key"], settings["command"]
-    words = ["/bin/sh", "-c", command if isinstance(command, str) else 'exec "$@"']
-    words += [] if isinstance(command, str) else ["sh", *command]
+    script, arguments = (command, []) if isinstance(command, str) else ('exec "$@"', command)
+    words = ["/bin/sh", "-c", script, _SHELL_NAME, *arguments]
 
     async def agent(*, row: dict[str, Any], base_url: str, api_key: str, model: str) -> AgentReward:
-        text = json.dumps(row, default=str)
+        text = json.dumps(
+            json.loads(json.dumps(row, default=_as_text), parse_constant=lambda _: None)
+        )  # JSON has no NaN
         values = {"BASE_URL": base_url, "API_KEY": api_key, "MODEL": model}
         variables = {prefix + name: value for prefix in ("", "OPENAI_", "ANTHROPIC_") for name, value in values.items()}
         variables["ANTHROPIC_BASE_URL"] = base_url.removesuffix("/v1")
@@ -47,8 +52,8 @@ async def start(settings: dict[str, Any]) -> AsyncIterator[Agent]:
                 _kill(process.pid)
                 raise
             said, complaint = _tail(stdout), shortened(_tail(stderr)[-2000:], 1000)
-        if status in _NOT_RUNNABLE and "sh: " in complaint and not said:
-            raise UserError(f"{key} cannot be run: {complaint}")
+        if status in _NOT_RUNNABLE and complaint.startswith(f"{_SHELL_NAME}: ") and not said:
+            raise UserError(f"{key} cannot be run: {complaint.removeprefix(f'{_SHELL_NAME}: ')}")
         if status:
             raise CallFailed(f"exited with status {status}: {complaint}")
         last = said.rpartition("\n")[2]
@@ -58,6 +63,10 @@ async def start(settings: dict[str, Any]) -> AsyncIterator[Agent]:
             raise CallFailed(f"printed {last[:200]!r} last; print the reward on the last line, as JSON") from None
 
     yield agent
+
+
+def _as_text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _tail(file: IO[bytes]) -> str:
