@@ -205,11 +205,13 @@ class Rollouts:
 
         `all_tied` says that dynamic sampling kept no group. The algorithm's own filters show in the batch's mask.
         """
-        cfg, section = self._recipe.loop, self._recipe.section
+        cfg, section, logged = self._recipe.loop, self._recipe.section, values(step.metrics)
+        if logged.get("mean_turns") == 0 and "reward" in logged:
+            return "no episode got a reply from the model. The agent must call it at the `base_url` that it is given"
         if not isinstance(cfg, RolloutConfig):  # distillation needs no score, and has no filter
             return None
         needs_rewards = self._recipe.needs_rewards
-        if needs_rewards and "reward" not in values(step.metrics):
+        if needs_rewards and "reward" not in logged:
             return "no sample could be scored. Mend the reward: it must give a number, such as 0, for a wrong reply"
         scored = ~rollout.batch.samples["rewards"].isnan() | (not needs_rewards)
         if all_tied or rollout.batch.trained[scored].any():

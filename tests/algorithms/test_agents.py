@@ -69,6 +69,13 @@ def test_a_run_goes_on_past_agents_that_fail_and_its_report_says_so(command, tin
     assert not any(re.search(rb"sk-[0-9a-f]{48}", file.read_bytes()) for file in result.folder.glob("*.json*"))
 
 
+def test_a_run_whose_agent_never_calls_the_model_does_not_succeed(command, tiny_model, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"calls": 0}\n' * 4)
+    config = recipe(tiny_model(), "scripted") | {"data": {"train": {"data_path": "rows.jsonl", "env_name": "mine"}}}
+    result = command("grpo", config)
+    assert result.status == 1 and "no episode got a reply from the model" in result.err
+
+
 @pytest.mark.parametrize("kind", ["agent", "class"])
 def test_eval_plays_whole_episodes(command, tiny_model, tmp_path, kind):
     from tests.rollouts import scripted
