@@ -19,6 +19,9 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _OFF = (None, False, "false", "False")
 _UNREAD = ("loss_fn", "env", "policy", "logger", "checkpointing", "on_policy_distillation")
 """Sections that only some commands have."""
+_OWN_CODE = ("reward_function", "class_path", "judge", "agent", "agent_command", "tools", "mcp_servers")
+_OWN_CODE += ("verifiers", "openenv")
+"""The keys that show an environment to be the user's own, so that it is a mistake if no dataset uses it."""
 _DROP: Any = object()
 """Replaces a value that is to be left out of the recipe, so that its key takes the default."""
 
@@ -92,7 +95,7 @@ class RecipeValidator:
             key = ("env", str(name))
             if dotted(key) in self._rules or not isinstance(value, dict | None):
                 self._outside_schema(value, key)
-            elif name in self._used_environments or lookup(value, "reward_function") or lookup(value, "class_path"):
+            elif name in self._used_environments or any(lookup(value, own) for own in _OWN_CODE):
                 valid[name] = self._value(value or {}, annotation, key)
                 if name not in self._used_environments:
                     advice = f"set {'data' if self._evaluating else 'data.default'}.env_name={name} to use it"

@@ -76,6 +76,13 @@ def test_a_run_whose_agent_never_calls_the_model_does_not_succeed(command, tiny_
     assert result.status == 1 and "no episode got a reply from the model" in result.err
 
 
+@pytest.mark.parametrize("keys", [{"agent": f"{FILE}:scripted"}, {"agent_command": "true"}, {"tools": [f"{FILE}:add"]}])
+def test_an_agent_or_tools_that_no_dataset_uses_get_a_warning(command, tiny_model, keys):
+    unused = {"data": {"train": {"dataset_name": "arithmetic"}}, "env": {"mine": keys}}
+    result = command("check", recipe(tiny_model(), "") | unused)
+    assert "No dataset is scored by env.mine; set data.default.env_name=mine" in result.out + result.err
+
+
 @pytest.mark.parametrize("kind", ["agent", "class"])
 def test_eval_plays_whole_episodes(command, tiny_model, tmp_path, kind):
     from tests.rollouts import scripted
