@@ -85,7 +85,7 @@ class ContextBuilder:
     """Makes the `Context` of a request under one model's chat template. It holds nothing of any episode."""
 
     def __init__(self, policy: PolicyConfig, tokenizer: Tokenizer, add_bos: bool | None) -> None:
-        self.parser = ReplyParser(tokenizer, policy.tokenizer)
+        self.parser = ReplyParser(tokenizer, policy)
         self._policy, self._processor = policy, processor_of(tokenizer)
         self._template, self._splicer = Template(tokenizer, policy.tokenizer.chat_template_kwargs), Splicer(tokenizer)
         self._delimiters, self._bos = Delimiters(self._template), bos_to_add(tokenizer, add_bos)

@@ -101,7 +101,7 @@ class EpisodeRunner:
         added = self.tokenizer.added_tokens_decoder
         special = {*self.tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
         self._markers = {index for index in special & added.keys() if is_in_a_marker(added[index].content)}
-        self._unshown, self._parser = special - self._markers, ReplyParser(self.tokenizer, self.policy.tokenizer)
+        self._unshown, self._parser = special - self._markers, ReplyParser(self.tokenizer, self.policy)
         if self.max_turns > 1:  # a single turn must work with a chat template that cannot write a second
             self._separator = TurnSeparator(self.tokenizer, self.policy.tokenizer.chat_template_kwargs)
         self._chats = None
@@ -197,7 +197,7 @@ class EpisodeRunner:
         except Unusable as error:
             raise UserError(
                 f"{episode.source}: an observation of env.{episode.env_name} cannot be written: "
-                f"{': '.join(error.args)}; change the observation, or policy.tokenizer.chat_template"
+                f"{': '.join(error.args)}; change the observation, or {self.policy.key('tokenizer')}.chat_template"
             ) from error
         if separator is None:
             trajectory.out_of_room = True

@@ -102,3 +102,13 @@ def test_eval_plays_whole_episodes(command, tiny_model, tmp_path, kind):
     results = json.loads((tmp_path / "out/results.json").read_text())
     assert (results["mean_turns"], results["failed_scores"], results["samples"]) == (turns, 0, 8)
     assert kind == "agent" or results["mean_reward"] == 7
+
+
+def test_eval_names_its_own_key_for_the_form_of_tool_calls(command, tiny_model):
+    config = {
+        "generation": {"model_name": tiny_model(), "max_new_tokens": 2, "max_total_sequence_length": 1024},
+        "data": {"dataset_name": "arithmetic", "max_samples": 2},
+        "env": {"arithmetic": {"tools": [f"{FILE}:add"]}},
+    }
+    result = command("eval", config)
+    assert result.status == 0 and "; tokenizer.response_template can name" in result.out + result.err

@@ -162,7 +162,7 @@ def test_a_tool_loop_reads_what_the_real_template_writes(name, caplog):
     assert talk.read == rendered([user("Q")])
     assert functions(reply.message) == [("weather", ARGUMENTS)] * len(said["tool_calls"])
     assert (reply.message["content"], reply.message.get("reasoning_content")) == (None, "Hmm." if thinks else None)
-    shown = ReplyParser(tokenizer, TokenizerConfig()).text(talk.encode(sampled))
+    shown = ReplyParser(tokenizer, talk.model.policy).text(talk.encode(sampled))
     assert shown == re.sub(f"({ends})$", "", sampled)
 
     for own, made in zip(said["tool_calls"], reply.message["tool_calls"], strict=True):

@@ -12,7 +12,7 @@ import numpy as np
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate
 
-from nemo_rl.config.schema.policy import TokenizerConfig
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat.delimiters import end_token_ids
 from nemo_rl.data.chat.marks import REASONING_FIELDS
 from nemo_rl.data.chat.response_templates import CALLS, THINK, Spec, response_template
@@ -34,7 +34,8 @@ class ReplyParser:
         ends: the ids that end a turn.
     """
 
-    def __init__(self, tokenizer: Tokenizer, settings: TokenizerConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, policy: PolicyConfig) -> None:
+        settings, self._key = policy.tokenizer, policy.key("tokenizer")
         self._tokenizer, self._template = tokenizer, Template(tokenizer, settings.chat_template_kwargs)
         self.ends = set(end_token_ids(tokenizer, settings.chat_template_kwargs))
         added = self._template.added_tokens
@@ -110,8 +111,8 @@ class ReplyParser:
         if self._guessed:
             logger.warning(
                 "The chat template writes tool calls in no form that is known, so replies are read in the Hermes form, "
-                '<tool_call>{"name": ..., "arguments": ...}</tool_call>; policy.tokenizer.response_template can name '
-                "another"
+                '<tool_call>{"name": ..., "arguments": ...}</tool_call>; %s.response_template can name another',
+                self._key,
             )
         return self._compiled(self._spec["fields"])
 

@@ -32,8 +32,8 @@ class TurnSeparator:
             self._after_reply(QUESTION, 1)
         except Unusable as error:
             raise UserError(
-                f"grpo.max_rollout_turns is above 1, and a second turn cannot be written: {': '.join(error.args)}; "
-                "set policy.tokenizer.chat_template to a template that takes several turns"
+                f"max_rollout_turns is above 1, and a second turn cannot be written: {': '.join(error.args)}; "
+                "set the tokenizer's chat_template to a template that takes several turns"
             ) from error
 
     def between(self, so_far: list[int], observation: Message, replies: int, limit: int) -> list[int] | None:
