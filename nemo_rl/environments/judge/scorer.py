@@ -4,9 +4,12 @@ import asyncio
 import concurrent.futures
 import logging
 import os
-import threading
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
+
+from anyio import CancelScope
+from anyio.from_thread import start_blocking_portal
 
 from nemo_rl import redaction
 from nemo_rl.config.schema.env import JudgeConfig
@@ -49,19 +52,14 @@ class JudgeScorer(Scorer):
         )
         self._slots = asyncio.Semaphore(config.max_concurrency)
         self._unanswered, self._failed_batches = ConsecutiveFailures(), ConsecutiveFailures()
-        self._has_judged, self._closed, self._lock = False, False, threading.Lock()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name=key, daemon=True)
-        self._thread.start()
+        self._has_judged, self._opened = False, ExitStack()
+        self._portal = self._opened.enter_context(start_blocking_portal(name=key))
+        self._opened.callback(self._portal.call, self._stop)
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         prompts = [judge_prompt(self._key, self._config, episode) for episode in episodes]
         try:
-            with self._lock:
-                if self._closed:
-                    raise concurrent.futures.CancelledError
-                future = asyncio.run_coroutine_threadsafe(self._judge_all(prompts), self._loop)
-            results = future.result()
+            results = self._portal.call(self._judge_all, prompts)
         except concurrent.futures.CancelledError:
             raise RunError(f"{self._key} was closed while it was scoring") from None
         if reasons := Counter(result.reason for result in results if isinstance(result, ScoringFailure)):
@@ -75,20 +73,12 @@ class JudgeScorer(Scorer):
         return [None if isinstance(result, ScoringFailure) else result for result in results]
 
     def close(self) -> None:
-        with self._lock:
-            was_closed, self._closed = self._closed, True
-        if not was_closed:
-            asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        self._opened.close()
 
-    async def _cancel_all(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await self._client.close()
+    async def _stop(self) -> None:
+        await self._portal.stop(cancel_remaining=True)
+        with CancelScope(shield=True):
+            await self._client.close()
 
     async def _judge_all(self, prompts: list[JudgePrompt]) -> list[float | ScoringFailure]:
         try:
