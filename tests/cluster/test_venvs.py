@@ -2,9 +2,12 @@
 
 import os
 import subprocess
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -177,3 +180,15 @@ def test_a_checkout_that_is_not_there_is_refused(monkeypatch, value, message):
     monkeypatch.setenv("NRL_SOURCE_CHECKOUTS", value)
     with pytest.raises(UserError, match=message):
         venv("mcore", "cpu")
+
+
+def test_the_password_in_a_requirements_address_is_not_kept(root, tmp_path):
+    wheel(tmp_path, 1)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://me:Zq81hTr5mW02@127.0.0.1:{server.server_port}/small-1-py3-none-any.whl"
+        folder = Path(ensure(Venv("small", (), further=(f"small @ {address}",))).python).parents[1]
+        server.shutdown()
+    files = [file for file in folder.rglob("*") if file.is_file() and not file.is_symlink()]
+    assert "small.py" in {file.name for file in files}
+    assert [file for file in files if b"Zq81hTr5mW02" in file.read_bytes()] == []

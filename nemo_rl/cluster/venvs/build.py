@@ -82,8 +82,11 @@ def _build(folder: Path, venv: Venv, lock: int) -> None:
         (folder / "further.txt").write_text("\n".join(venv.further))
         (folder / "excluded.txt").write_text(_OLD_NAME_OF_OPENENV)
         steps += [[*(own for own in install if own != "--no-deps"), "-r", "further.txt", "--excludes", "excluded.txt"]]
-    for arguments in steps:
-        _uv(arguments, folder, venv.name, lock)
+    try:
+        for arguments in steps:
+            _uv(arguments, folder, venv.name, lock)
+    finally:
+        (folder / "further.txt").unlink(missing_ok=True)  # a requirement's address may hold a token
     os.sync()  # or a power cut could leave the marker file without the packages
     (folder / _COMPLETE).write_text(venv.rebuild or "")
     logger.info("Built the `%s` environment in %.0f s", venv.name, time.monotonic() - started)
