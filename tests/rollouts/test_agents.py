@@ -16,6 +16,7 @@ from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.secrets import Secrets
 from nemo_rl.data.examples import Prompt
 from nemo_rl.environments import registry
+from nemo_rl.environments.agents import pool
 from nemo_rl.environments.registry import Environments
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Completion, Sampling
@@ -143,6 +144,19 @@ def test_an_agent_that_hangs_is_timed_out_and_its_process_is_ended():
         while psutil.pid_exists(int(pid)):  # pytest's timeout bounds this
             time.sleep(0.1)
         assert rewards(play({})) == [1]
+
+
+def test_what_an_agent_raises_after_its_timeout_is_not_printed(capfd):
+    with player(agent=f"{FILE}:late", timeout_seconds=0.25) as play:
+        for _ in range(2):  # the first one raises while the second is played
+            assert counts(play({})) == [0, 1, 0, 1]
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_closing_does_not_wait_for_an_agent_that_blocks_its_loop(monkeypatch):
+    monkeypatch.setattr(pool, "_STOP_S", 3600)  # pytest's timeout bounds this
+    with player(agent=f"{FILE}:blocks", timeout_seconds=0.25) as play:
+        assert counts(play({})) == [0, 1, 0, 1]
 
 
 def test_an_async_agent_that_hangs_is_cancelled():

@@ -125,6 +125,19 @@ def gives_up(row, base_url, api_key):
     return scripted(row, base_url, api_key)
 
 
+def late(row, base_url, api_key):
+    """Raises once its key has died."""
+    from urllib import request
+
+    while True:
+        request.urlopen(request.Request(f"{base_url}/models", headers={"x-api-key": api_key})).close()
+        time.sleep(0.05)
+
+
+async def blocks(row):
+    time.sleep(3600)
+
+
 async def never_ends(row):
     await asyncio.sleep(row["seconds"])
     return 1

@@ -10,6 +10,7 @@ import inspect
 import pickle
 import pkgutil
 import queue
+import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -44,7 +45,7 @@ async def called(function: Callable[..., Any], /, **arguments: Any) -> Any:
     try:
         result = await asyncio.shield(thread)
     except asyncio.CancelledError:
-        await asyncio.wait([thread])
+        await asyncio.gather(thread, return_exceptions=True)  # or asyncio would print what it raises
         raise
     return await result if inspect.isawaitable(result) else result
 
@@ -111,9 +112,11 @@ class Host:
         return finished, any(time.monotonic() - since > STUCK_AFTER_S for since in self._cancelled_at.values())
 
     def stop(self) -> None:
-        """Leave the context manager, so that it ends its servers."""
-        self._loop.call_soon_threadsafe(self._stopping.set)
-        self._held.result()
+        """Leave the context manager, so that it ends its servers, unless a call is blocking the loop."""
+        heard = threading.Event()
+        self._loop.call_soon_threadsafe(lambda: (heard.set(), self._stopping.set()))
+        if heard.wait(STUCK_AFTER_S):
+            self._held.result()
 
     def _update(self, new: dict[int, bytes], cancelled: list[int]) -> None:
         for number, arguments in new.items():
