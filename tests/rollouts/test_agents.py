@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
@@ -153,10 +153,11 @@ def test_what_an_agent_raises_after_its_timeout_is_not_printed(capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
-def test_closing_does_not_wait_for_an_agent_that_blocks_its_loop(monkeypatch):
+@pytest.mark.parametrize(("agent", "timeout", "reward"), [("blocks", 0.25, None), ("forks", 600, 1)])
+def test_closing_waits_neither_for_a_blocked_loop_nor_for_a_fork(monkeypatch, agent, timeout, reward):
     monkeypatch.setattr(pool, "_STOP_S", 3600)  # pytest's timeout bounds this
-    with player(agent=f"{FILE}:blocks", timeout_seconds=0.25) as play:
-        assert counts(play({})) == [0, 1, 0, 1]
+    with player(agent=f"{FILE}:{agent}", timeout_seconds=timeout) as play:
+        assert rewards(play({})) == [reward]
 
 
 def test_an_async_agent_that_hangs_is_cancelled():
@@ -213,6 +214,15 @@ def test_a_program_that_hangs_is_killed_with_its_children(tmp_path):
         assert counts(play({})) == [0, 1, 0, 1]
         pid = int((tmp_path / "pid").read_text())
         while psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie":
+            time.sleep(0.1)
+
+
+def test_a_daemon_that_a_program_leaves_behind_ends_with_the_run(tmp_path):
+    daemon = f"setsid sh -c 'echo $$ > {tmp_path}/pid; exec sleep 3600' &"
+    with player(agent_command=f"{daemon} until [ -s {tmp_path}/pid ]; do sleep 0.01; done; echo 1") as play:
+        assert rewards(play({})) == [1]
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(int((tmp_path / "pid").read_text())).status() != "zombie":  # pytest's timeout bounds this
             time.sleep(0.1)
 
 

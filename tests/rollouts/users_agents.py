@@ -134,6 +134,11 @@ def late(row, base_url, api_key):
         time.sleep(0.05)
 
 
+def forks(row):
+    os.fork() or time.sleep(3600)
+    return 1
+
+
 async def blocks(row):
     time.sleep(3600)
 

@@ -1,6 +1,6 @@
 """The inside of a process that runs many calls of one function at once: an agent's episodes, or calls of tools.
 
-It needs only the standard library, since it also runs in the environments of other people's packages.
+It needs only the standard library and psutil, since it also runs in the environments of other people's packages.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from nemo_rl import plugins
+from nemo_rl.environments.agents.reaper import reaping
 from nemo_rl.errors import UserError, shortened
 
 MAX_THREADS = 8192
@@ -79,9 +80,10 @@ class Host:
 
         async def hold() -> None:  # anyio's context managers must be left in the task that entered them
             try:
-                async with pkgutil.resolve_name(start)(settings) as function:
-                    ready.set_result(function)
-                    await self._stopping.wait()
+                with reaping():
+                    async with pkgutil.resolve_name(start)(settings) as function:
+                        ready.set_result(function)
+                        await self._stopping.wait()
             except BaseException as error:
                 if not ready.done():
                     ready.set_exception(error)

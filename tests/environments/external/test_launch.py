@@ -81,7 +81,7 @@ def test_each_package_has_exact_pins_without_torch_and_a_folder_is_built_again_w
 
 ORPHANING = """
 import subprocess, time
-from nemo_rl.environments.agents.external.reaper import reaping
+from nemo_rl.environments.agents.reaper import reaping
 with reaping():
     subprocess.run("sleep 600 >/dev/null & echo $!", shell=True, start_new_session=True)
     time.sleep(600)

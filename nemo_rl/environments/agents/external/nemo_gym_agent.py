@@ -24,7 +24,6 @@ from nemo_gym.server_utils import HeadServer, ServerClient
 from omegaconf import OmegaConf
 
 from nemo_rl.environments.agents.external.asgi import serving
-from nemo_rl.environments.agents.external.reaper import reaping
 from nemo_rl.environments.agents.external.relay import HEADER, Relay, relaying
 from nemo_rl.environments.agents.function import Agent, AgentReward, as_reward
 from nemo_rl.environments.agents.host import CallFailed
@@ -114,7 +113,6 @@ async def start(settings: dict[str, Any]) -> AsyncIterator[Agent]:
         return as_reward((result.get("reward_components") or {}) | {"reward": result.get("reward")})
 
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(reaping())
         relay = await stack.enter_async_context(relaying())
         listener = stack.enter_context(socket.create_server((_LOOPBACK, 0)))
         config, servers = _configure(settings, relay, listener.getsockname()[1])

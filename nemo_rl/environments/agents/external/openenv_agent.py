@@ -22,7 +22,6 @@ from openenv.core.env_server.http_server import HTTPEnvServer
 from openenv.core.generic_client import GenericEnvClient
 
 from nemo_rl.environments.agents.external.asgi import serving
-from nemo_rl.environments.agents.external.reaper import reaping
 from nemo_rl.environments.agents.function import AgentReward, as_reward
 from nemo_rl.environments.agents.host import CallFailed
 from nemo_rl.errors import UserError
@@ -37,7 +36,6 @@ _INVALID = "That is not a valid action. Answer with {form}"
 async def start(settings: dict[str, Any]) -> AsyncIterator["Player"]:
     config = settings["config"]
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(reaping())
         url, capacity = (config["url"], None) if config["url"] else await stack.enter_async_context(_serving(config))
         limits = httpx.Limits(max_connections=None)
         http = await stack.enter_async_context(httpx.AsyncClient(timeout=None, limits=limits))

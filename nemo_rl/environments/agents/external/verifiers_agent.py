@@ -13,7 +13,6 @@ from typing import Any
 import pydantic
 import verifiers.v1 as vf
 
-from nemo_rl.environments.agents.external.reaper import reaping
 from nemo_rl.environments.agents.external.relay import relaying
 from nemo_rl.environments.agents.function import Agent, AgentReward, as_reward
 from nemo_rl.environments.agents.host import CallFailed
@@ -58,11 +57,10 @@ async def start(settings: dict[str, Any]) -> AsyncIterator[Agent]:
                 del relay.episodes[trace.id]
         return _reward(key, episode, on_policy)
 
-    with reaping():
-        async with relaying() as relay, environment.serving():
-            os.environ[_KEY_VARIABLE] = relay.api_key
-            client = vf.EvalClientConfig(base_url=relay.base_url, api_key_var=_KEY_VARIABLE)
-            yield agent
+    async with relaying() as relay, environment.serving():
+        os.environ[_KEY_VARIABLE] = relay.api_key
+        client = vf.EvalClientConfig(base_url=relay.base_url, api_key_var=_KEY_VARIABLE)
+        yield agent
 
 
 def _environment(settings: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Ends the processes that a package has started, even those that left their process group, however the run ends."""
+"""Ends the processes that agents have started, even those that left their process group, however the run ends."""
 
 import contextlib
 import os
@@ -16,10 +16,13 @@ _MARK = "_NEMO_RL_STARTED_BY"
 def reaping() -> Iterator[None]:
     """Mark the processes that start from now on, and have them killed when the block or this process ends."""
     mark = secrets.token_hex(16)
-    command = [sys.executable, "-P", "-m", __name__, mark]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+    command = [sys.executable, "-P", __file__, mark]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as reaper:
         os.environ[_MARK] = mark
-        yield
+        try:
+            yield
+        finally:
+            reaper.communicate(b"\n")  # Closing the pipe would not do, since a fork of this process may hold it open.
 
 
 def _kill_marked(mark: str) -> None:
@@ -32,6 +35,6 @@ def _kill_marked(mark: str) -> None:
             process.kill()
 
 
-if __name__ == "__main__":
-    sys.stdin.read()  # It returns when the parent closes the pipe or is gone.
+if __name__ == "__main__" and not os.fork():  # As an orphan, it is not killed with the host's descendants.
+    sys.stdin.readline()  # It also returns when the host is gone.
     _kill_marked(sys.argv[1])
