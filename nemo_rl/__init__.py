@@ -4,9 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_rl.api import RunError, RunFolder, UserError, check, evaluate, export, recipes, report, start, train
+    from nemo_rl.api import (
+        RunError,
+        RunFolder,
+        UserError,
+        check,
+        evaluate,
+        export,
+        recipes,
+        report,
+        start,
+        sweep,
+        train,
+    )
 
-__all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "start", "train"]
+__all__ = [
+    "RunError",
+    "RunFolder",
+    "UserError",
+    "check",
+    "evaluate",
+    "export",
+    "recipes",
+    "report",
+    "start",
+    "sweep",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ called, so that importing the package stays quick.
 import importlib
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,19 @@ from nemo_rl.run.terminal import console, notices
 if TYPE_CHECKING:
     from nemo_rl.library.loop import Loop
 
-__all__ = ["RunError", "RunFolder", "UserError", "check", "evaluate", "export", "recipes", "report", "start", "train"]
+__all__ = [
+    "RunError",
+    "RunFolder",
+    "UserError",
+    "check",
+    "evaluate",
+    "export",
+    "recipes",
+    "report",
+    "start",
+    "sweep",
+    "train",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +117,24 @@ def evaluate(
         from nemo_rl.evaluation import loop
 
         return loop.evaluate(loaded, on_step)
+
+
+@notices()
+def sweep(
+    config: Config,
+    *overrides: str,
+    seeds: Iterable[int] | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
+    out: str | Path | None = None,
+) -> dict[str, Any]:
+    """Train each point of a grid such as `"a.b=1,2"` with each seed, and return the ranking, as in `sweep.json`.
+
+    A run that fails raises nothing; the result counts it under `failed`.
+    """
+    from nemo_rl.sweeps import loop
+
+    return loop.sweep(config, overrides, seeds, metric, mode, out)
 
 
 @notices()

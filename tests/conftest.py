@@ -23,6 +23,7 @@ SLOW = {
     "objectives": "trl",
     "kernels": "triton",
     "rollouts": "agents",
+    "sweeps": "processes sweep training",
     "library": "inputs loop notebook script",
     "training": "compiled contract distillation fused_head host_waits layouts lora_options objectives vision",
 }

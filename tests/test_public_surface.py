@@ -45,6 +45,13 @@ def test_the_flags_of_serve():
     )
 
 
+def test_the_flags_of_sweep():
+    flags = ["--seeds", "1", "2", "--metric", "train/loss", "--mode", "min", "--out", "o"]
+    sweep = parser().parse_args(["sweep", "a.b=1,2", "--config", "r.yaml", *flags])
+    assert (sweep.config, sweep.overrides, sweep.seeds) == ("r.yaml", ["a.b=1,2"], ["1", "2"])
+    assert (sweep.metric, sweep.mode, sweep.out) == ("train/loss", "min", "o")
+
+
 def test_the_flags_of_rehearsals_and_reports():
     assert all(parser().parse_args([name, "--config", "r.yaml", "--rehearse"]).rehearse for name in TRAINING)
     report = parser().parse_args(["report", "a", "b", "--output", "c.html"])
@@ -65,6 +72,7 @@ def test_the_python_api_is_as_the_docs_list_it():
         "train": f"(config, *overrides, algorithm=None, {objects}, on_step=None)",
         "start": f"(config, *overrides, {objects}, on_step=None)",
         "evaluate": f"(config, *overrides, {objects}, on_step=None)",
+        "sweep": "(config, *overrides, seeds=None, metric=None, mode=None, out=None)",
         "check": "(config, *overrides, gpu=None)",
         "export": "(checkpoint, folder, *, merge=False, precision=None)",
         "report": "(*runs, output='report.html')",

@@ -1,7 +1,6 @@
 """A run's checkpoint folder: locking it, finding where to resume, committing in the background and pruning."""
 
 import contextlib
-import fcntl
 import itertools
 import logging
 import math
@@ -37,16 +36,9 @@ class CheckpointStore:
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             require_writable(config)
-            self._lock = (self.root / ".lock").open("w")
+            self._lock = durable.lock(self.root, key, "run")
         except OSError as error:
             raise _unwritable(config, error) from error
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.close()
-            raise UserError(f"{key} is in use by another run; wait for it, or choose another folder") from None
-        except OSError as error:
-            logger.warning("%s cannot be locked (%s), so a second run there would not be noticed", key, error.strerror)
         for leftover in [*self.root.glob("tmp_step_*"), *self.root.glob("tmp_old_step_*")]:
             shutil.rmtree(leftover)
         self._committer = ThreadPoolExecutor(1, "nemo_rl commit")

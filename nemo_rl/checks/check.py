@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -19,7 +20,7 @@ from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import Recipe, RewardRecipe, RolloutRecipe
 from nemo_rl.data.check import describe
 from nemo_rl.errors import printable
-from nemo_rl.evaluation.preflight import engine_memory, eval_preflight, plan
+from nemo_rl.evaluation.preflight import engine_memory, eval_preflight, plan, shared_rows
 from nemo_rl.models import quirks
 from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.parallel.dims import ParallelDims
@@ -51,18 +52,30 @@ def check(config: Config, overrides: Sequence[str], gpu_name: str | None = None)
         if error.partial is None:
             raise
         recipe, hints, problems = error.partial, [], error.problems
-    recipe = fit.on_gpu(recipe, gpu) if gpu else recipe
+
+    def models(whole: AnyRecipe) -> Sequence[AnyRecipe]:
+        whole = fit.on_gpu(whole, gpu) if gpu else whole
+        return whole.each_model() if isinstance(whole, EvalRecipe) else [whole]
+
+    def load(index: int, more: list[str]) -> AnyRecipe:
+        return models(load_recipe(config, [*overrides, *more], schema).recipe)[index]
+
     unchecked: list[str] = []
-    found = _evaluation(recipe, unchecked, gpu) if isinstance(recipe, EvalRecipe) else _training(recipe, unchecked, gpu)
-    if gpu and not problems:
-
-        def load(more: list[str]) -> AnyRecipe:
-            return fit.on_gpu(load_recipe(config, [*overrides, *more], schema).recipe, gpu)
-
-        _judge_fit(recipe, load, found, gpu, unchecked)
+    checked: list[Any] = []
+    names = recipe.model_names if isinstance(recipe, EvalRecipe) else []
+    for index, own in enumerate(models(recipe)):
+        if len(names) > 1:
+            console.print(printable(f"Model {index + 1} of {len(names)}: {names[index]}\n"), style="bold cyan")
+        found = _evaluation(own, unchecked, gpu) if isinstance(own, EvalRecipe) else _training(own, unchecked, gpu)
+        if gpu and not problems:
+            _judge_fit(own, partial(load, index), found, gpu, unchecked)
+        checked.append(found)
+    if len(names) > 1 and all(found.prompts for found in checked):
+        with checked[0].attempt():
+            _section("The comparison", [f"{len(shared_rows(checked, names)):,} rows can be used with every model"])
     _section("Accepted, with no effect here", hints)
-    _section("Not checked", found.unreachable + unchecked)
-    if problems := problems + found.problems:
+    _section("Not checked", list(dict.fromkeys([text for found in checked for text in found.unreachable] + unchecked)))
+    if problems := problems + list(dict.fromkeys(problem for found in checked for problem in found.problems)):
         raise ConfigError(problems)
     console.print("No problems found.", style="bold green")
 

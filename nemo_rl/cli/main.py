@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nemo_rl import api
-from nemo_rl.cli import serve, suite
+from nemo_rl.cli import serve, suite, sweep
 from nemo_rl.cluster.quiet import debugging, silence_libraries
 from nemo_rl.config.secrets import remember_arguments
 from nemo_rl.errors import RunError, Terminated, UserError, printable
@@ -54,6 +54,7 @@ def parser() -> argparse.ArgumentParser:
             command.add_argument("--gpu", help="say whether the recipe fits this GPU, such as H100 or 24GB")
         if name == "verify":
             command.add_argument("--layers", type=int, metavar="N", help="cut the model to its first N layers")
+    sweep.add_arguments(commands.add_parser("sweep", help="train a grid of overrides and seeds, and rank its points"))
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="a step_N folder")
     export.add_argument("folder", type=Path, help="a new folder")
@@ -99,6 +100,8 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     match arguments.command:
         case "suite":
             return suite.run(arguments)
+        case "sweep":
+            return sweep.run(arguments)
         case "serve":
             serve.run(arguments)
         case "recipes":

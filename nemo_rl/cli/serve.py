@@ -35,6 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     unread |= {"generation.num_prompts_per_step"} if recipe.generation.num_prompts_per_step else set()
     if unread:
         raise UserError(f"`nemo-rl serve` does not read {', '.join(sorted(unread))}; leave that out")
+    if isinstance(recipe.generation.model_name, list):
+        raise UserError("`nemo-rl serve` serves one model, and generation.model_name is a list; leave that key out")
     if key is None and not _is_loopback(host := recipe.generation.endpoint.host):
         raise UserError(
             f"other machines can reach {host}, so clients need a key; put one in an environment variable, and name "

@@ -37,6 +37,11 @@ def apply(tree: dict[str, Any], override: str, defaults: dict[str, Any]) -> None
         holder[slot] = merge(old, value)
 
 
+def quoted(value: object) -> str:
+    """Spell a path, or other text, as an override's value that stands for just that text."""
+    return "'" + str(value).replace("'", "\\'").replace("${", "\\${") + "'"
+
+
 def _locate(tree: dict[str, Any], key: str, create: bool) -> tuple[Any, Any]:
     """Return the mapping or list that holds `key`, and the key's name or index in it."""
     names = re.findall(r"[\w-]+", key)

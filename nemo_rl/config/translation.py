@@ -22,7 +22,14 @@ def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
     _nemo_gym(lookup(tree, "env.nemo_gym"))
     if not tree.get("on_policy_distillation") or lookup(tree, "on_policy_distillation.enabled") is False:
         tree.pop("on_policy_distillation", None)  # any command may inherit it, with any keys
+    _own_tokenizers(tree)
     return tree
+
+
+def _own_tokenizers(tree: dict[str, Any]) -> None:
+    """An eval recipe's `tokenizer.name: ${generation.model_name}` gives each of several models its own tokenizer."""
+    if isinstance(names := lookup(tree, "tokenizer.name"), list) and names == lookup(tree, "generation.model_name"):
+        del tree["tokenizer"]["name"]
 
 
 def _fused_adam(optimizer: Any, key: str, hints: list[str]) -> None:

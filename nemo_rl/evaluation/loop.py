@@ -1,9 +1,10 @@
-"""The evaluation loop: samples and scores every prompt, in batches, and reports the results."""
+"""The evaluation loop: samples and scores every prompt with each model, in batches, and reports the results."""
 
+import gc
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, cast
 
@@ -16,8 +17,8 @@ from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.data.examples import Prompt
 from nemo_rl.errors import RunError, printable
 from nemo_rl.evaluation.model import StoredModel
-from nemo_rl.evaluation.preflight import eval_preflight, plan
-from nemo_rl.evaluation.results import ResultsFolder, Scores
+from nemo_rl.evaluation.preflight import EvalPreflight, eval_preflight, plan, shared_rows
+from nemo_rl.evaluation.results import ResultsFolder, Scores, as_json
 from nemo_rl.evaluation.statistics import CONFIDENCE
 from nemo_rl.generation.interface import Sampling
 from nemo_rl.generation.registry import build_generator
@@ -33,18 +34,51 @@ logger = logging.getLogger(__name__)
 def evaluate(loaded: Loaded[EvalRecipe], on_step: OnStep | None = None) -> dict[str, Any]:
     """Run an evaluation, print the results, save them if the recipe asks, and return them.
 
-    `on_step` is called after each batch of prompts, with the metrics of all samples so far.
+    `on_step` is called after each batch of prompts, with the metrics of all of that model's samples so far.
     """
-    found = eval_preflight(recipe := loaded.recipe)
-    if problems := found.problems + found.unreachable:
-        raise ConfigError(problems)
-    assert found.model and found.prompts and found.workers and found.tokenizer is not None
+    recipe, names, steps = loaded.recipe, loaded.recipe.model_names, itertools.count(1)
+    comparing, models = isinstance(recipe.generation.model_name, list), recipe.each_model()
+    checked = [eval_preflight(own) for own in models]
+    if problems := [problem for found in checked for problem in found.problems + found.unreachable]:
+        raise ConfigError(list(dict.fromkeys(problems)))
+    rows = shared_rows(checked, names) if comparing else None
     folder = ResultsFolder(recipe.eval.save_path) if recipe.eval.save_path else None
-    prompts, workers = cast(list[Prompt], found.prompts.usable()), found.workers.generation_workers
-    scores = Scores(recipe.eval, recipe.samples_per_prompt, dropped=len(found.prompts) - len(prompts))
-    logger.info("Scoring %s on %s: %s", recipe.generation.model_name, found.prompts.description, plan(recipe, workers))
 
-    size = recipe.prompts_per_step(workers)
+    scored, summaries = [], []
+    for name, own, found in zip(names, models, checked, strict=True):
+        assert found.prompts
+        prompts = found.prompts.usable() if rows is None else [found.prompts[row] for row in rows]
+        scores = Scores(recipe.eval, recipe.samples_per_prompt, dropped=len(found.prompts) - len(prompts))
+        if scored:
+            gc.collect()  # the model before may still hold its device memory
+        with closing(_score(own, found, cast(list[Prompt], prompts), scores)) as batches:
+            for records in batches:
+                if folder:
+                    folder.add([{"model": name} | record for record in records] if comparing else records)
+                if on_step:
+                    on_step(next(steps), values(scores.metrics))
+        scored.append(scores)
+        summaries.append({"model": name, "data": found.prompts.description, **scores.summary()})
+        _report(scores, summaries[-1])
+
+    results = {"models": summaries, "differences": _compare(names, scored)} if comparing else summaries[0]
+    if folder:
+        folder.finish(results | {"recipe": loaded.secrets.hidden(recipe.model_dump(mode="json"))})
+        console.print(f"Saved the results and samples to {printable(str(folder.path))}", style="bold green")
+    for summary in summaries:
+        if summary["failed_scores"] == summary["samples"]:
+            whose = f" of {summary['model']}" * comparing
+            raise RunError(f"none of the {summary['samples']:,} samples{whose} could be scored, so there is no result")
+    return results
+
+
+def _score(
+    recipe: EvalRecipe, found: EvalPreflight, prompts: list[Prompt], scores: Scores
+) -> Generator[list[dict[str, Any]]]:
+    """Add one model's samples to `scores`, and yield the records of each batch of prompts."""
+    assert found.model and found.prompts and found.workers and found.tokenizer is not None
+    size = recipe.prompts_per_step(workers := found.workers.generation_workers)
+    logger.info("Scoring %s on %s: %s", recipe.generation.model_name, found.prompts.description, plan(recipe, workers))
     with (
         _episode_runner(recipe, found.model, found.tokenizer, {prompt.env_name for prompt in prompts}) as runner,
         Display(0, math.ceil(len(prompts) / size)) as display,
@@ -52,20 +86,8 @@ def evaluate(loaded: Loaded[EvalRecipe], on_step: OnStep | None = None) -> dict[
         for step, rollout in enumerate(_rollouts(recipe, runner, prompts, size), 1):
             runner.generator.sleep()  # or the prefixes of all steps would pile up in a CPU's memory
             records = scores.add(rollout)
-            if folder:
-                folder.add(records)
             display.step(step, {f"train/{name}": value for name, value in values(scores.metrics).items()})
-            if on_step:
-                on_step(step, values(scores.metrics))
-
-    results = {"model": recipe.generation.model_name, "data": found.prompts.description, **scores.summary()}
-    _report(scores, results)
-    if folder:
-        folder.finish(results | {"recipe": loaded.secrets.hidden(recipe.model_dump(mode="json"))})
-        console.print(f"Saved the results and samples to {printable(str(folder.path))}", style="bold green")
-    if results["failed_scores"] == results["samples"]:
-        raise RunError(f"none of the {results['samples']:,} samples could be scored, so there is no result")
-    return results
+            yield records
 
 
 @contextmanager
@@ -118,3 +140,23 @@ def _report(scores: Scores, results: dict[str, Any]) -> None:
             f"{failed:,} of {results['samples']:,} samples could not be scored and are left out; counted as wrong, "
             f"they would make the accuracy {results['accuracy_if_failures_are_wrong']:.4f}"
         )
+
+
+def _compare(names: list[str], scored: list[Scores]) -> list[dict[str, Any]]:
+    """Print and return each later model's paired differences from the first."""
+    compared = []
+    for model, scores in zip(names[1:], scored[1:], strict=True):
+        differences = scores.differences(scored[0])
+        compared.append({"model": model, "baseline": names[0], "metrics": as_json(differences)})
+        console.print(printable(f"{model} minus {names[0]}"), style="bold cyan")
+        for name, own in differences.items():
+            if own is None:
+                console.print(f"{name:<9} has no difference, as no prompt has enough scores from both models")
+            elif name != "pass@1":
+                interval = f"{CONFIDENCE:.0%} interval {own.low:+.4f} to {own.high:+.4f}"
+                over = f"over {own.prompts:,} of {len(scores.tallies) + scores.dropped:,} prompts"
+                verdict = "higher" if own.low > 0 else "lower" if own.high < 0 else "no clear difference"
+                console.print(
+                    Text.assemble((f"{name:<9} {own.value:+.4f}", "bold"), f"  {interval}, {over}: {verdict}")
+                )
+    return compared

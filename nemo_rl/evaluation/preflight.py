@@ -1,6 +1,7 @@
 """Checks an eval recipe and loads its prompts before any weights are loaded. `eval` and `check` both start here."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
@@ -12,11 +13,13 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat.tokenizer import load_tokenizer
 from nemo_rl.data.dataset import Dataset, DatasetPart
 from nemo_rl.data.encoding import Encoder
+from nemo_rl.data.examples import Dropped
 from nemo_rl.data.loading import load_data
 from nemo_rl.data.origins import Origin
 from nemo_rl.data.sources import Source
 from nemo_rl.environments import references, registry
 from nemo_rl.environments.agents.external.launch import with_own_rows
+from nemo_rl.errors import UserError
 from nemo_rl.evaluation.model import StoredModel, open_model
 from nemo_rl.evaluation.results import save_path_problems
 from nemo_rl.generation import registry as engines
@@ -26,6 +29,8 @@ from nemo_rl.models.loading import skeleton
 from nemo_rl.preflight.memory_estimate import RUNTIME_BYTES, expected_dtype
 from nemo_rl.preflight.problems import Preflight, position_problems
 from nemo_rl.preflight.recipe import expected_device
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -49,7 +54,7 @@ class EvalPreflight(Preflight):
 
 
 def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
-    """Run every check, continuing past each problem so that all are reported together."""
+    """Run every check of the first model, continuing past each problem so that all are reported together."""
     found = EvalPreflight(problems=[*_sampling_problems(recipe), *save_path_problems(recipe.eval.save_path)])
     found.check_model(recipe)
     device = expected_device(recipe.cluster)
@@ -66,6 +71,22 @@ def eval_preflight(recipe: EvalRecipe) -> EvalPreflight:
     with found.attempt():
         references.check(recipe.env, sources)
     return found
+
+
+def shared_rows(found: Sequence[EvalPreflight], names: Sequence[str]) -> list[int]:
+    """Return the rows that every model can take as prompts, and warn of the others. Tokenizers differ in lengths."""
+    datasets = [own.prompts for own in found if own.prompts]
+    rows = dict.fromkeys(datasets[0].interleaved())
+    for name, dataset in zip(names, datasets, strict=True):
+        if dropped := {row: own for row in range(len(dataset)) if isinstance(own := dataset.peek(row), Dropped)}:
+            logger.warning(
+                f"{len(dropped):,} of {len(dataset):,} rows cannot be used with {name}, so no model is scored on them. "
+                f"The first is {dropped[min(dropped)]}"
+            )
+        rows = {row: None for row in rows if row not in dropped}
+    if not rows:
+        raise UserError("no row can be used with all of the models; raise the limits on length, or compare fewer")
+    return list(rows)
 
 
 def _load_prompts(recipe: EvalRecipe, policy: PolicyConfig, tokenizer: PreTrainedTokenizerBase) -> Dataset:

@@ -10,7 +10,7 @@ from typing import Any
 from nemo_rl import durable
 from nemo_rl.config.schema.evaluation import EvalConfig
 from nemo_rl.errors import UserError
-from nemo_rl.evaluation.statistics import CONFIDENCE, Estimate, Tally, pass_at_k
+from nemo_rl.evaluation.statistics import CONFIDENCE, Estimate, Tally, paired_difference, pass_at_k
 from nemo_rl.metrics import Metrics, merge, values
 from nemo_rl.rollouts.rollout import AGENT_COUNTS, Rollout
 
@@ -53,12 +53,17 @@ class Scores:
         k = self.config.k_value
         return {"accuracy": pass_at_k(self.tallies, 1), f"pass@{k}": pass_at_k(self.tallies, k)}
 
+    def differences(self, baseline: "Scores") -> dict[str, Estimate | None]:
+        """Return each of `estimates` less the baseline's, which must have been scored on the same prompts."""
+        named = {"accuracy": 1, f"pass@{self.config.k_value}": self.config.k_value}
+        return {name: paired_difference(self.tallies, baseline.tallies, k) for name, k in named.items()}
+
     def summary(self) -> dict[str, Any]:
         """Return the numbers that go into `results.json`."""
         means, samples = values(self.metrics), len(self.tallies) * self.samples_per_prompt
         return {
             "confidence": CONFIDENCE,
-            "metrics": {name: estimate and asdict(estimate) for name, estimate in self.estimates().items()},
+            "metrics": as_json(self.estimates()),
             "prompts": len(self.tallies),
             "dropped_rows": self.dropped,
             "samples": samples,
@@ -69,6 +74,10 @@ class Scores:
             "truncation_rate": means["truncation_rate"],
             **{name: means[name] for name in ("mean_turns", *AGENT_COUNTS) if name in means},
         }
+
+
+def as_json(estimates: Mapping[str, Estimate | None]) -> dict[str, Any]:
+    return {name: estimate and asdict(estimate) for name, estimate in estimates.items()}
 
 
 def save_path_problems(path: str | None) -> Iterator[str]:

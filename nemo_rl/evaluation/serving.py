@@ -71,10 +71,10 @@ async def _answer_requests(recipe: EvalRecipe, model: ChatModel, key: str | None
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    endpoint = Endpoint(generation.endpoint, generation.model_name, model.count_tokens)
+    endpoint = Endpoint(generation.endpoint, recipe.model_names[0], model.count_tokens)
     with endpoint.serving(key, chat):  # it outlives the server, or the last callers would hear that it is wrong
         async with endpoint:
-            name, length = printable(generation.model_name), model.policy.max_total_sequence_length
+            name, length = printable(recipe.model_names[0]), model.policy.max_total_sequence_length
             console.print(f"Serving {name}, with up to {length} tokens in a conversation, at {endpoint.base_url}")
             await stopping.wait()
     if failures:

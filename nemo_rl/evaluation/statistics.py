@@ -32,8 +32,27 @@ def pass_at_k(tallies: Sequence[Tally], k: int) -> Estimate | None:
 
     At k = 1 it is the accuracy. A prompt with fewer than k scores is left out; if all are, there is no estimate.
     """
-    chances = [1 - math.comb(t.scored - t.correct, k) / math.comb(t.scored, k) for t in tallies if t.scored >= k]
+    chances = [_chance(tally, k) for tally in tallies if tally.scored >= k]
     return mean_with_interval(chances) if chances else None
+
+
+def paired_difference(tallies: Sequence[Tally], baseline: Sequence[Tally], k: int) -> Estimate | None:
+    """A model's pass@k less the baseline's, over the prompts for which both have k scores.
+
+    The interval is that of `mean_with_interval`, stretched to the range of a prompt's difference, -1 to 1. It is taken
+    over the differences, so how much the prompts vary in difficulty does not widen it.
+    """
+    pairs = [
+        (ours, theirs) for ours, theirs in zip(tallies, baseline, strict=True) if ours.scored >= k <= theirs.scored
+    ]
+    if not (differences := [_chance(ours, k) - _chance(theirs, k) for ours, theirs in pairs]):
+        return None
+    halved = mean_with_interval([(1 + difference) / 2 for difference in differences])
+    return Estimate(fmean(differences), 2 * halved.low - 1, 2 * halved.high - 1, len(differences))
+
+
+def _chance(tally: Tally, k: int) -> float:
+    return 1 - math.comb(tally.scored - tally.correct, k) / math.comb(tally.scored, k)
 
 
 def mean_with_interval(values: Sequence[float]) -> Estimate:

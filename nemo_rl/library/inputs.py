@@ -47,7 +47,7 @@ class PassedObjects:
     ) -> Iterator[Loaded[R]]:
         """Yield the recipe with the objects in it. The files of a model or tokenizer last for the block."""
         loaded = load_recipe(config, overrides, recipe_class, partial(self._edit, recipe_class))
-        model, tokenizer = (None if _is_name(part) else part for part in (self.model, self.tokenizer))
+        model, tokenizer = (None if _are_names(part) else part for part in (self.model, self.tokenizer))
         if model is None and tokenizer is None:
             yield loaded
             return
@@ -75,10 +75,10 @@ class PassedObjects:
         evaluating = recipe_class is EvalRecipe
         own = "generation" if evaluating else "policy"
         if self.model is not None:
-            _section(tree, own)["model_name"] = self.model if _is_name(self.model) else _UNWRITTEN
+            _section(tree, own)["model_name"] = self.model if _are_names(self.model) else _UNWRITTEN
         if self.tokenizer is not None:
             section = _section(tree if evaluating else _section(tree, own), "tokenizer")
-            section["name"] = self.tokenizer if _is_name(self.tokenizer) else _UNWRITTEN
+            section["name"] = self.tokenizer if _are_names(self.tokenizer) else _UNWRITTEN
         if any(type(part).__module__.startswith("transformers_modules.") for part in (self.model, self.tokenizer)):
             _section(tree, own).setdefault("trust_remote_code", True)  # the user has already run that code
         rows = self._put_one_dataset(tree) if evaluating else self._put_datasets(tree)
@@ -140,6 +140,11 @@ def no_reward() -> list[float]:
 
 def _is_name(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def _are_names(value: Any) -> bool:
+    """Whether a value is a name, or a list of them, as of the models that an evaluation compares."""
+    return all(map(_is_name, value if isinstance(value, list | tuple) else [value]))
 
 
 def _is_column(value: Any) -> bool:

@@ -39,12 +39,11 @@ def write_page(runs: Sequence[RunFolder], output: Path) -> None:
     differences = _differences(runs)
     views = [_view(run, name) for run, name in zip(runs, _names(runs), strict=True)]
     names = sorted({name for run in runs for name in run.metrics})
-    results = [name for name in ("train/reward", *filter(_VALIDATION.fullmatch, names), "train/loss") if name in names]
-    main = results + [name for own in _HEALTH if (name := f"train/{own}") in names]
+    results, main = main_metrics(names)
     last = max(run.last_step for run in runs)
     charts = {name: chart.chart(name, [run.metrics.get(name, {}) for run in runs], last) for name in names}
 
-    page = _template("page.html").render(
+    page = template("page.html").render(
         runs=views,
         results=results,
         main=[charts.pop(name) for name in main],
@@ -65,10 +64,16 @@ def write_page(runs: Sequence[RunFolder], output: Path) -> None:
 
 def figure(charts: Sequence[chart.Chart], names: Sequence[str]) -> str:
     """Draw charts as one standalone SVG image, two to a row. `names` labels the curves, which all charts share."""
-    return str(vars(_template("chart.svg").module)["figure"](charts, names))
+    return str(vars(template("chart.svg").module)["figure"](charts, names))
 
 
-def _template(name: str) -> jinja2.Template:
+def main_metrics(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return those of `names` that are a run's results, and then the same followed by those that show its health."""
+    results = [name for name in ("train/reward", *filter(_VALIDATION.fullmatch, names), "train/loss") if name in names]
+    return results, results + [name for own in _HEALTH if (name := f"train/{own}") in names]
+
+
+def template(name: str) -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"text": _text, "show": lambda value: "" if value is ... else printable(show(value))}

@@ -73,9 +73,7 @@ class RunLog:
             ) from error
 
     def _replace(self, name: str, text: str) -> None:
-        """Write a file atomically."""
-        (partial := self.folder / f".tmp_{name}").write_text(text, encoding="utf-8")
-        durable.publish(partial, self.folder / name)
+        durable.write_text(self.folder / name, text)
 
     def _write_recipe(self) -> None:
         if self._unwritten_recipe is not None:

@@ -6,7 +6,7 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
@@ -33,11 +33,13 @@ class EarlyStop:
 
     Attributes:
         signal: the name of the first signal that arrived, if any.
+        relay: is called on that signal during `training`, for a process whose child does the training.
     """
 
     def __init__(self, time_limit: float) -> None:
         self._deadline = psutil.Process().create_time() + time_limit
         self.signal: str | None = None
+        self.relay: Callable[[], None] = lambda: None
         self._training = False
         self._asked_at: float | None = None
         self._step_start = self._longest_step = 0.0
@@ -84,6 +86,7 @@ class EarlyStop:
             console.on_broken_pipe = lambda: _discard_output(sys.stdout.fileno())
             if not self._training:
                 raise NothingToSave
+            self.relay()
             with suppress(OSError):
                 os.write(2, b"Saving after this step, then exiting. A second Ctrl-C or SIGTERM quits at once.\n")
             time.sleep(0.2)  # a repeat that came during a long call of torch would be handled late, and so count

@@ -12,6 +12,7 @@ import yaml
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
+import nemo_rl
 from nemo_rl.cli.main import main
 from nemo_rl.environments import registry
 from nemo_rl.environments.interface import Scorer
@@ -250,3 +251,51 @@ def test_held_out_rows_are_those_that_training_validates_on(run, tiny_model):
     validated = Path("logs/exp_001/val_data_step1.jsonl").read_text().splitlines()
     found = run("~data", f"data={data}", "eval.seed=7")
     assert [sample["content"][0] for sample in found.samples] == [json.loads(line)["content"][0] for line in validated]
+
+
+def test_compared_models_give_their_own_samples_and_the_difference_of_their_scores(run, tiny_model, monkeypatch):
+    names, two = [tiny_model(), tiny_model("qwen2")], "eval.num_tests_per_prompt=2"
+    alone = [run(f"generation.model_name={name}", two) for name in names]
+    rewards = iter([[1, 0, 0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 1, 1, None, None]])
+    monkeypatch.setattr(Scripted, "score", lambda self, episodes: next(rewards))
+    found = run(f"generation.model_name=[{','.join(names)}]", "tokenizer.name=${generation.model_name}", two)
+    assert ids_of(found) == ids_of(alone[0]) + ids_of(alone[1])
+    assert [(s["model"], s["group"]) for s in found.samples] == [(name, n // 2) for name in names for n in range(8)]
+    assert set(found.results) == {"format_version", "models", "differences", "recipe"}
+    assert [set(own) | {"format_version", "recipe"} for own in found.results["models"]] == [set(alone[0].results)] * 2
+    assert [own["metrics"]["accuracy"]["value"] for own in found.results["models"]] == pytest.approx([5 / 8, 5 / 6])
+    [difference] = found.results["differences"]
+    accuracy = difference["metrics"]["accuracy"]
+    assert (difference["baseline"], difference["model"]) == tuple(names)
+    assert (accuracy["value"], accuracy["prompts"]) == (pytest.approx(1 / 3), 3)  # of 0.5, 0.5 and 0
+    assert "accuracy  +0.3333" in found.out and "over 3 of 4 prompts: no clear difference" in found.out
+
+
+def test_a_row_that_one_model_cannot_take_is_left_out_for_all(run, tiny_model):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "xxxx" + tokenizer.chat_template
+    tokenizer.save_pretrained(shutil.copytree(tiny_model(), "wordy"))
+    longest = len(tiny.tokenizer().encode(f"<bos>u:{QUESTIONS[1]}<eos>a:"))
+    keys = [f"generation.model_name=[{tiny_model()},wordy,{tiny_model()}]", f"data.max_input_seq_length={longest + 2}"]
+    found = run(*keys)
+    assert [sample["source"] for sample in found.samples] == ["rows.jsonl:1", "rows.jsonl:3"] * 3
+    assert [own["dropped_rows"] for own in found.results["models"]] == [2] * 3
+    assert ids_of(found)[:2] == ids_of(found)[4:]
+    assert "2 of 4 rows cannot be used with wordy" in found.out
+    checked = run(*keys, command="check").out
+    assert "Model 2 of 3: wordy" in checked and "2 rows can be used with every model" in checked
+
+
+@pytest.mark.parametrize("command", ["eval", "check"])
+def test_every_compared_model_is_checked_before_any_is_scored(run, tiny_model, command):
+    found = run(f"generation.model_name=[{tiny_model()},.]", command=command)
+    assert found.status == 2 and "generation.model_name=. has no config.json" in found.err
+    assert not found.folder.exists()
+    assert "generation.model_name=[]" in run("generation.model_name=[]", command=command).err
+
+
+def test_the_api_compares_a_list_of_names_and_counts_steps_on(run, tiny_model):
+    assert run(command="check").status == 0
+    steps, models = [], [Path(tiny_model()), tiny_model()]
+    results = nemo_rl.evaluate("eval.yaml", model=models, on_step=lambda step, _: steps.append(step))
+    assert steps == [1, 2] and results["differences"][0]["metrics"]["accuracy"]["value"] == 0

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from nemo_rl.evaluation.statistics import Tally, mean_with_interval, pass_at_k
+from nemo_rl.evaluation.statistics import Tally, mean_with_interval, paired_difference, pass_at_k
 
 
 @pytest.mark.parametrize(("correct", "k"), list(itertools.product(range(6), range(1, 6))))
@@ -54,3 +54,39 @@ def test_the_interval_covers_the_truth_when_prompts_differ_in_difficulty(a, b):
     trials = random.binomial(16, random.beta(a, b, (1000, 30))) / 16
     found = [mean_with_interval(values) for values in trials.tolist()]
     assert np.mean([each.low <= a / (a + b) <= each.high for each in found]) >= 0.93
+
+
+def test_the_paired_difference_equals_a_hand_worked_value():
+    # The differences are 0.5, 0.25, 0 and -0.25. With 1.9207 of -1 and of +1 there are 7.8415, with a mean of 0.06376
+    # and a mean square of 4.2165 / 7.8415 = 0.53771. Half the width is 1.95996 × √(0.53365 / 7.8415) = 0.51130.
+    ours = [Tally(4, 4), Tally(4, 1), Tally(2, 1), Tally(4, 0), Tally(0, 0), Tally(4, 4)]
+    theirs = [Tally(4, 2), Tally(4, 0), Tally(4, 2), Tally(4, 1), Tally(4, 4), Tally(0, 0)]
+    found, back = paired_difference(ours, theirs, 1), paired_difference(theirs, ours, 1)
+    assert (found.value, found.low, found.high, found.prompts) == pytest.approx((0.125, -0.4475, 0.5751, 4), abs=1e-4)
+    assert (back.value, back.low, back.high) == pytest.approx((-found.value, -found.high, -found.low))
+    assert paired_difference(ours, theirs, 3).value == pytest.approx((0 + 0.75 - 0.75) / 3)
+    assert paired_difference(ours, theirs, 5) is None
+
+
+def test_differences_that_all_agree_leave_a_width_that_more_samples_do_not_shrink():
+    for samples in (1, 64):
+        same = paired_difference(*[[Tally(samples, 0), Tally(samples, samples)] * 15] * 2, 1)
+        assert (same.low, same.high) == pytest.approx((-0.1135, 0.1135), abs=1e-4)  # z² / (30 + z²)
+    better = paired_difference([Tally(64, 64)] * 3, [Tally(64, 0)] * 3, 1)
+    assert better.low < 0 < better.value == better.high == 1  # three prompts prove nothing
+
+
+@pytest.mark.parametrize(("prompts", "samples"), [(3, 1), (5, 16), (10, 1), (30, 8), (200, 1), (200, 8)])
+@pytest.mark.parametrize(("gain", "share"), [(0, 1), (0.3, 1), (1, 0.05), (1, 0.5)])
+def test_the_interval_of_a_difference_covers_the_truth(prompts, samples, gain, share):
+    """On `share` of the prompts, the second model gets right `gain` of what the first gets wrong."""
+    random, shape = np.random.default_rng(0), (max(200, 6000 // prompts), prompts)
+    first = random.beta(0.5, 0.5, shape)
+    second = first + gain * (1 - first) * (random.random(shape) < share)
+    tallies = np.array([Tally(samples, correct) for correct in range(samples + 1)])
+    trials = zip(*(tallies[random.binomial(samples, own)].tolist() for own in (second, first)), strict=True)
+    found = [paired_difference(ours, theirs, 1) for ours, theirs in trials]
+    covered = np.mean([each.low <= gain * share / 2 <= each.high for each in found])
+    assert covered >= 0.95 - 2 * math.sqrt(0.95 * 0.05 / len(found))
+    if prompts == 200 and gain == 0.3:  # it is not merely wide
+        assert np.mean([each.low > 0 for each in found]) > 0.9

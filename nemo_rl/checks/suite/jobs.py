@@ -12,6 +12,7 @@ from pathlib import Path
 
 from nemo_rl.checks.suite.expectations import SuiteCase, read_metrics, steps_taken
 from nemo_rl.config.loading import algorithm_of, load_recipe
+from nemo_rl.config.overrides import quoted
 from nemo_rl.config.schema.recipe import RECIPES
 from nemo_rl.errors import UserError, printable
 
@@ -63,10 +64,10 @@ def _command(case: SuiteCase, folder: Path, minutes: float, slurm: Path | None) 
     command = [sys.executable, "-m", "nemo_rl.cli.main", recipe.algorithm, "--config", str(case.recipe.absolute())]
     loop = {"max_num_steps": own.steps, "max_num_epochs": -1, "val_at_start": True, "val_at_end": True}
     command += [f"{recipe.section}.{name}={value}" for name, value in loop.items()]
-    command += [*own.overrides, f"logger.log_dir={_quoted(folder)}"]
+    command += [*own.overrides, f"logger.log_dir={quoted(folder)}"]
     if own.rehearse:
         return [*command, "--rehearse"], {}
-    saving = {"enabled": True, "checkpoint_dir": _quoted(folder / "checkpoints"), "metric_name": "null"}
+    saving = {"enabled": True, "checkpoint_dir": quoted(folder / "checkpoints"), "metric_name": "null"}
     saving |= {"save_period": min(own.steps, _SAVE_PERIOD), "checkpoint_must_save_by": f"'0:0:0:{round(60 * minutes)}'"}
     command += [f"checkpointing.{name}={value}" for name, value in saving.items()]
     if not slurm:
@@ -75,10 +76,6 @@ def _command(case: SuiteCase, folder: Path, minutes: float, slurm: Path | None) 
     submit += [f"--nodes={recipe.cluster.num_nodes}", f"--output={folder / OUTPUT}", "--open-mode=append"]
     submit += [f"--gres=gpu:{recipe.cluster.gpus_per_node}"] * (recipe.cluster.device != "cpu")
     return [*submit, str(slurm)], {"COMMAND": shlex.join(command), "BASE_LOG_DIR": str(folder)}
-
-
-def _quoted(path: Path) -> str:
-    return "'" + str(path).replace("'", "\\'").replace("${", "\\${") + "'"
 
 
 def _job(command: list[str], variables: dict[str, str], output: Path, timeout: float | None) -> int:

@@ -1,6 +1,6 @@
 """The recipe of `nemo-rl eval`. As in NeMo-RL, its sections differ from those of a training recipe."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -40,8 +40,9 @@ class EvalVllmConfig(VllmConfig):
 
 
 class EvalGenerationConfig(EngineConfig):
-    model_name: str
-    """A Hub name, a model's folder or a checkpoint's `step_N` folder. The one key that has no default."""
+    model_name: str | list[str] = Field(min_length=1)
+    """A Hub name, a model's folder or a checkpoint's `step_N` folder, or a list of them to compare with the first. The
+    one key that has no default."""
     temperature: NonNegativeFloat = 1.0
     """Divides the logits; 0 is greedy."""
     max_total_sequence_length: int | None = Field(default=None, ge=2)
@@ -116,13 +117,23 @@ class EvalRecipe(Section):
         full = workers * max(1, self.generation.builtin_cfg.max_batch_size // self.samples_per_prompt)
         return self.generation.num_prompts_per_step or full
 
+    @property
+    def model_names(self) -> list[str]:
+        names = self.generation.model_name
+        return names if isinstance(names, list) else [names]
+
+    def each_model(self) -> list[Self]:
+        """Return a recipe for each of the models, which names that one alone."""
+        sections = (self.generation.model_copy(update={"model_name": name}) for name in self.model_names)
+        return [self.model_copy(update={"generation": section}) for section in sections]
+
     def as_policy(self) -> PolicyConfig:
-        """Convert the model's settings to a `PolicyConfig`, which the tokenizer, data and engines read."""
+        """Convert the first model's settings to a `PolicyConfig`, which the tokenizer, data and engines read."""
         generation = self.generation
         vllm = _shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": None}
         vllm = {name: value for name, value in vllm.items() if name in generation.vllm_cfg.model_fields_set}
         return PolicyConfig(
-            model_name=generation.model_name,
+            model_name=self.model_names[0],
             trust_remote_code=generation.trust_remote_code,
             is_vlm=generation.is_vlm,
             tokenizer=self.tokenizer.model_copy(),
