@@ -2,7 +2,8 @@
 
     uv run benchmarks/waiting.py
 
-Each episode has two replies of one token from SmolLM2-135M. If the episodes took turns, waiting would add 512 s.
+Each episode has two replies of one token from a tiny random model, so that little else takes time. If the episodes took
+turns, waiting would add 512 s.
 """
 
 import tempfile
@@ -38,6 +39,11 @@ class Environment:
 
 
 def main() -> None:
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM  # here, since the agent imports this file
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
     kinds = {"agent": {"agent": f"{__file__}:agent"}}
     kinds["class"] = {"class_path": f"{__file__}:Environment", "max_concurrency": EPISODES}
     lines = []
@@ -46,12 +52,12 @@ def main() -> None:
             recipe = {
                 "grpo": {"num_prompts_per_step": 1, "num_generations_per_prompt": EPISODES, "max_rollout_turns": 2},
                 "loss_fn": {"reference_policy_kl_penalty": 0},
-                "policy": {"model_name": "HuggingFaceTB/SmolLM2-135M-Instruct", "generation": {"max_new_tokens": 1}},
+                "policy": {"generation": {"max_new_tokens": 1}},
                 "data": {"shuffle": False, "train": {"dataset_name": f"{__file__}:rows", "env_name": "waits"}},
                 "env": {"waits": environment},
                 "logger": {"log_dir": folder},
             }
-            run = nemo_rl.train(recipe)
+            run = nemo_rl.train(recipe, model=model, tokenizer=tokenizer)
             assert run and set(run.metrics["train/mean_turns"].values()) == {2}
             _, without, waiting = run.metrics["timing/train/generation"].values()
         lines.append(f"{name}: {without:.1f} s with no wait, {waiting:.1f} s with it, ratio {waiting / without:.2f}")
