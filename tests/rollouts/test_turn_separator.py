@@ -68,5 +68,5 @@ def test_sentencepiece_gets_no_stray_space(closing):
 
 
 def test_a_template_for_one_turn_is_refused():
-    with pytest.raises(UserError, match=r"leaves out the assistant's earlier reply; set policy\.tokenizer"):
+    with pytest.raises(UserError, match=r"leaves out the assistant's earlier reply; set the tokenizer's chat_template"):
         between("{{ messages[-1].content }}")
