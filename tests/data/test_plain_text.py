@@ -73,10 +73,24 @@ def test_a_txt_file_is_one_document_or_several(load, write, tokenizer, encoding,
 
 
 def test_a_txt_file_that_holds_a_table_stays_one_and_bad_bytes_are_named(read, write):
-    for content in ("Title\ninput\toutput\nQ\tA\n", [{"input": "Q", "output": "A"}]):
+    chat = 'messages\n"[{""role"": ""user"", ""content"": ""Q""}, {""role"": ""assistant"", ""content"": ""A""}]"\n'
+    for content in ("Title\ninput\toutput\nQ\tA\n", "Title\ninput,output\nQ,A\n", [{"input": "Q", "output": "A"}]):
         assert read(write(content, "rows.txt"), "conversation") == [("u:Q", "a:A")]
+    assert read(write(chat, "rows.txt"), "conversation") == [("", "u:Q | a:A")]
     with pytest.raises(UserError, match=r"old\.txt:2: this is not UTF-8"):
         read(write("one\ntwö\n".encode("cp1252"), "old.txt"), "conversation")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# API\n\n| Input | Output |\n| --- | --- |\n| a | b |\n",
+        "Problem\nOnce upon a time.\n",
+        "A talk\n\nThe fields are id, context, question, answer, and more.\nThe end.\n",
+    ],
+)
+def test_a_document_that_mentions_the_names_of_columns_is_no_table(load, write, tokenizer, text):
+    assert texts(load({"data_path": write(text, "notes.md")}).train, tokenizer) == [f"{text}<eos>"]
 
 
 def test_a_folder_of_documents_is_divided_only_if_every_file_has_a_split(load, write, tokenizer, tmp_path):

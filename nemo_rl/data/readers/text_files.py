@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Collection
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import IO
 
 from nemo_rl.data.readers.rows import MemoryRows, fold
@@ -11,6 +11,7 @@ from nemo_rl.data.readers.text import not_utf8, peek
 
 SUFFIXES = (".txt", ".text", ".md")
 _SEPARATORS = {"document": "((?!))", "paragraph": r"(\n(?:[^\S\n]*\n)+|\n\Z)", "line": r"(\n)"}
+_DELIMITER, _MARKDOWN_RULE = re.compile(r"[\t,;|]"), re.compile(r"[ |:]*---[ |:-]*")
 
 
 class TextRows(MemoryRows):
@@ -36,9 +37,18 @@ def holds_table(file: IO[bytes], headers: Collection[str]) -> bool:
     start = peek(file, 1 << 16).decode(errors="replace").lstrip()
     if re.match(r'(\[\s*)?\{\s*"', start):
         return True
-    for number, line in enumerate(start.splitlines()[:50]):
-        cells = re.split(r"[\t,;|]", line)
+    lines = [*filter(str.strip, start.splitlines()[:50]), ""]
+    for number, (line, below) in enumerate(pairwise(lines)):
+        cells = _DELIMITER.split(line)
         known = sum(fold(cell.strip(' "')) in headers for cell in cells)
-        if known > 1 or (known and not number and ", " not in line):
+        if not known or _MARKDOWN_RULE.fullmatch(below):
+            continue
+        if len(cells) == 1:  # a title such as "Problem" is no header, since SFT could not use that one column
+            is_header = not number and (fold(line) == "text" or below.lstrip('"').startswith(("[", "{")))
+        elif number:
+            is_header = known > 1 and ("\t" in line or '"' in below or len(_DELIMITER.split(below)) >= len(cells))
+        else:
+            is_header = known > 1 or ", " not in line
+        if is_header:
             return True
     return False
