@@ -79,8 +79,14 @@ class PassedObjects:
         if self.tokenizer is not None:
             section = _section(tree if evaluating else _section(tree, own), "tokenizer")
             section["name"] = self.tokenizer if _are_names(self.tokenizer) else _UNWRITTEN
-        if any(type(part).__module__.startswith("transformers_modules.") for part in (self.model, self.tokenizer)):
-            _section(tree, own).setdefault("trust_remote_code", True)  # the user has already run that code
+        if _has_own_code(self.model) or _has_own_code(self.tokenizer):  # the user has already run that code
+            plain = hasattr(self.model, "config") and not getattr(self.model.config, "auto_map", None)
+            if not (plain or _has_own_code(self.model) or "trust_remote_code" in _section(tree, own)):
+                raise UserError(
+                    "tokenizer has code of its own, and the key that allows it would also run any code of the "
+                    f"model's repository; if you trust both, set {own}.trust_remote_code=true"
+                )
+            _section(tree, own).setdefault("trust_remote_code", True)
         rows = self._put_one_dataset(tree) if evaluating else self._put_datasets(tree)
         if self._shows_images(rows):
             _section(tree, own).setdefault("is_vlm", True)
@@ -145,6 +151,10 @@ def _is_name(value: Any) -> bool:
 def _are_names(value: Any) -> bool:
     """Whether a value is a name, or a list of them, as of the models that an evaluation compares."""
     return all(map(_is_name, value if isinstance(value, list | tuple) else [value]))
+
+
+def _has_own_code(part: Any) -> bool:
+    return type(part).__module__.startswith("transformers_modules.")
 
 
 def _is_column(value: Any) -> bool:

@@ -115,7 +115,8 @@ def _check(model: Any) -> None:
     if hasattr(model, "peft_config") and any(type(m).__module__.startswith("peft.") for m in model.modules()):
         raise UserError(
             "model has PEFT adapters. To train new ones, pass its base and set policy.dtensor_cfg.lora_cfg; "
-            "to start from what they have learnt, or to evaluate it, pass `model.merge_and_unload()`"
+            "to train them further, or to evaluate it, pass the folder that its `save_pretrained` writes; "
+            "or pass `model.merge_and_unload()`"
         )
     if not isinstance(model, PreTrainedModel):
         raise UserError(
