@@ -26,7 +26,7 @@ from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.memory_estimate import worker_memory
 from nemo_rl.preflight.problems import Preflight
-from nemo_rl.preflight.recipe import expected_device, preflight, total_steps
+from nemo_rl.preflight.recipe import expected_device, follow_checkpoint, preflight, total_steps
 from nemo_rl.run.terminal import console
 from nemo_rl.training.packing import MicroBatchBudget
 from nemo_rl.training.sizing import MOST_TOKENS, is_automatic
@@ -103,8 +103,16 @@ def _judge_fit(
         if size <= gpu.memory:
             console.print(f"The recipe fits {gpu.name}: {amounts}.\n", style="bold green")
         else:
-            remedy = fit.advice(load, found.config, gpu, _problems_of)
+            remedy = fit.advice(lambda more: _as_it_runs(load(more), found), found.config, gpu, _problems_of)
             found.problems.append(f"the recipe does not fit {gpu.name}: {amounts}. {remedy}")
+
+
+def _as_it_runs(recipe: AnyRecipe, found: Preflight) -> AnyRecipe:
+    """Add the settings that `preflight` takes from a checkpoint that is resumed, or an adapter that is continued."""
+    if not isinstance(recipe, EvalRecipe) and found.config:
+        follow_checkpoint(recipe)
+        recipe.policy = found.with_its_adapter(recipe.policy, found.config, scalar_head=recipe.scalar_head)
+    return recipe
 
 
 def _problems_of(recipe: AnyRecipe) -> list[str]:

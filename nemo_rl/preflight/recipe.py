@@ -60,8 +60,7 @@ def preflight(recipe: Recipe) -> Preflight:
     """Run every check that earlier failures leave possible, so that all problems are reported at once."""
     found, policy, loop = Preflight(), recipe.policy, recipe.loop
     device = expected_device(recipe.cluster)
-    if resumed := _resumed(recipe):
-        keep_earlier_values(recipe, resumed)
+    resumed = follow_checkpoint(recipe)
     with found.attempt():
         require_writable(recipe.checkpointing)
     with found.attempt():
@@ -147,12 +146,13 @@ def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> Non
             references.check(recipe.env, found.data.sources, recipe.other_environments)
 
 
-def _resumed(recipe: Recipe) -> TrainingInfo | None:
-    """Describe a checkpoint of the run that this recipe resumes, for the settings that hold for a whole run."""
+def follow_checkpoint(recipe: Recipe) -> TrainingInfo | None:
+    """If the recipe resumes a run, give it the earlier values that the run keeps, and describe a checkpoint of it."""
     config = recipe.checkpointing
     for folder in Path(config.checkpoint_dir).expanduser().glob("step_*") if config.enabled else ():
         with contextlib.suppress(OSError, ValueError, TypeError):  # The store reports a damaged checkpoint.
-            return TrainingInfo.read(folder).completed()
+            keep_earlier_values(recipe, info := TrainingInfo.read(folder).completed())
+            return info
     return None
 
 

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 import yaml
 
 import nemo_rl
@@ -94,6 +95,21 @@ def test_the_cheapest_overrides_pass_the_same_check(check, algorithm, gpu, given
     assert expected in overrides and not re.search(needless, " ".join(overrides))
     status, output = check(algorithm, gpu, *given, *overrides)
     assert status == 0 and "The recipe fits" in output and needed(output) <= int(gpu[:-2])
+
+
+@pytest.mark.nightly
+def test_the_overrides_count_the_rank_of_an_adapter_that_is_trained_further(check, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    settings = {"peft_type": "LORA", "r": 4096, "lora_alpha": 1, "base_model_name_or_path": str(tmp_path)}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    matrix = torch.zeros(1, dtype=torch.bfloat16).expand(4096, 4096)  # a `.bin` stores it as one number
+    keys = [f"model.layers.{layer}.self_attn.q_proj.lora_{side}.weight" for layer in range(36) for side in "AB"]
+    torch.save(dict.fromkeys(keys, matrix), adapter / "adapter_model.bin")
+    given = [f"policy.model_name={adapter}", f"{LORA}.enabled=true"]
+    output = check("sft", "32GB", *given)[1]
+    promised = float(re.search(r"With these overrides it needs ([\d.]+) GiB", output)[1])
+    output = check("sft", "32GB", *given, *advised(output))[1]
+    assert "The recipe fits" in output and needed(output) == promised
 
 
 def test_a_gpu_without_bf16_holds_the_weights_in_fp32_and_nothing_may_fit(check):
