@@ -6,9 +6,10 @@ Weights are streamed in buckets, which are dicts of tensors of limited total siz
 import json
 import logging
 import shutil
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,12 +22,12 @@ from nemo_rl.checkpoints.format import MANIFEST, open_checkpoint
 from nemo_rl.checkpoints.generation_config import add_end_tokens
 from nemo_rl.config.schema.checkpointing import ExportPrecision
 from nemo_rl.config.schema.policy import LoRAConfig
-from nemo_rl.config.schema.recipe import RECIPES, Recipe
+from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.data.chat.tokenizer import processor_of, read_tokenizer
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import files, lora, peft, quantization
 from nemo_rl.models.loading import skeleton
-from nemo_rl.models.source import Checkpoint, ModelSource, locate, require_unchanged
+from nemo_rl.models.source import Checkpoint, ModelSource, require_unchanged
 from nemo_rl.models.tensor_files import save_tensors
 from nemo_rl.models.writing import copy_processor_files, in_dtype, write_model
 from nemo_rl.training.interface import Trainer
@@ -54,18 +55,18 @@ def write_companions(
 @contextmanager
 def _atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a temporary folder that is renamed to `folder` on success, and removed on failure."""
-    partial = folder.with_name(f".tmp_{folder.name}")
-    shutil.rmtree(partial, ignore_errors=True)
+    temporary = folder.with_name(f".tmp_{folder.name}")
+    shutil.rmtree(temporary, ignore_errors=True)
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        durable.publish(partial, folder)
+        temporary.mkdir(parents=True)
+        yield temporary
+        durable.publish(temporary, folder)
     except (UserError, RunError):
         raise
     except Exception as error:  # safetensors and tokenizers each have their own exception for a full disk
         raise RunError(f"the model could not be written to {folder}: {error}") from error
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _source_tensors(source: ModelSource, model: Any, replaced: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -112,57 +113,35 @@ def source_buckets(source: ModelSource, model: Any) -> Iterator[dict[str, Tensor
     return _in_buckets(_source_tensors(source, model, {}))
 
 
-class TrainedModel(ABC):
+@dataclass(frozen=True)
+class TrainedModel:
     """What an export needs to know of a model, whether a checkpoint or a trainer has it.
 
     Attributes:
         model: the architecture of `config`, on the meta device.
-        base: the name of the model that it stands on, whose weights then had the hash `digest`.
         overrides: the recipe's `hf_config_overrides`.
+        base_name: the name of the model that it stands on.
+        base: finds that model, and raises if it no longer has the weights that training started from.
+        trained: reads all the trained tensors at once. This is meant for LoRA, where they are small.
     """
 
     config: PreTrainedConfig
     model: Any
-    lora: LoRAConfig
     scalar_head: bool
-    base: str
-    digest: str
     overrides: dict[str, Any]
-
-    @abstractmethod
-    def trained(self) -> dict[str, Tensor]:
-        """Read all the trained tensors at once. This is meant for LoRA, where they are small."""
+    base_name: str
+    base: Callable[[], ModelSource]
+    trained: Callable[[], dict[str, Tensor]]
 
     def base_folder(self) -> Path:
-        """Return the folder of the Hugging Face model under this one, after checking that it is still that model."""
-        return require_unchanged(self.find_base(), self.digest).original().weights_folder
+        """Return the folder of the Hugging Face model under this one."""
+        return self.base().original().weights_folder
 
-    def find_base(self) -> ModelSource:
-        return locate(self.base)
-
-    def merged(self) -> Iterator[dict[str, Tensor]]:
+    def merged(self, adapters: LoRAConfig) -> Iterator[dict[str, Tensor]]:
         """Yield the base's own weights in buckets, with the adapter added in fp32, however the trainer stored them."""
-        base, trained = require_unchanged(self.find_base(), self.digest), self.trained()
+        base, trained = self.base(), self.trained()
         tensors = _source_tensors(base, self.model, trained)
-        return _in_buckets((name, lora.merged(name, value, trained.get, self.lora)) for name, value in tensors)
-
-
-class LiveModel(TrainedModel):
-    """The model that a trainer holds. `base` is what its frozen weights were loaded from."""
-
-    def __init__(
-        self, trainer: Trainer, recipe: Recipe, config: PreTrainedConfig, base: ModelSource, digest: str
-    ) -> None:
-        self.trainer, self.config, self._base, self.base, self.digest = trainer, config, base, base.name, digest
-        self.lora, self.overrides = recipe.policy.parallelism.lora_cfg, recipe.policy.hf_config_overrides
-        self.scalar_head = recipe.scalar_head
-        self.model = skeleton(config, scalar_head=self.scalar_head)
-
-    def trained(self) -> dict[str, Tensor]:
-        return self.trainer.trained()
-
-    def find_base(self) -> ModelSource:
-        return self._base
+        return _in_buckets((name, lora.merged(name, value, trained.get, adapters)) for name, value in tensors)
 
 
 def export_trainer(
@@ -178,21 +157,25 @@ def export_trainer(
 
     The run began from `start`, and the base under its adapter, if it has one, then had the hash `digest`.
     """
-    live = LiveModel(trainer, recipe, config, start.whole(), digest)
-    dtype = _dtype(recipe.checkpointing.export_precision)
-    with _atomic_folder(folder) as partial:
+    policy, base, dtype = recipe.policy, start.whole(), _dtype(recipe.checkpointing.export_precision)
+    model, adapters = skeleton(config, scalar_head=recipe.scalar_head), policy.parallelism.lora_cfg
+    checked = partial(require_unchanged, base, digest)
+    live = TrainedModel(
+        config, model, recipe.scalar_head, policy.hf_config_overrides, base.name, checked, trainer.trained
+    )
+    with _atomic_folder(folder) as target:
         if recipe.checkpointing.export_adapter_only:
-            _write_adapter(partial, live, dtype)
-        elif live.lora.enabled and (buckets := _merged_if_possible(live)):
-            write_model(partial, live.model, config, buckets, live.base_folder, dtype)
+            _write_adapter(target, live, adapters, dtype)
+        elif adapters.enabled and (buckets := _merged_if_possible(live, adapters)):
+            write_model(target, model, config, buckets, live.base_folder, dtype)
         else:
-            trainer.export(partial, dtype)
-        write_companions(partial, tokenizer, start.companions, recipe.policy.tokenizer.chat_template_kwargs)
+            trainer.export(target, dtype)
+        write_companions(target, tokenizer, start.companions, policy.tokenizer.chat_template_kwargs)
 
 
-def _merged_if_possible(live: LiveModel) -> Iterator[dict[str, Tensor]] | None:
+def _merged_if_possible(live: TrainedModel, adapters: LoRAConfig) -> Iterator[dict[str, Tensor]] | None:
     try:
-        return live.merged()
+        return live.merged(adapters)
     except UserError as error:  # the run's result must not be lost over this
         logger.warning("The adapter is merged into the base as the trainer stores it, because %s", error)
         return None
@@ -204,77 +187,55 @@ def _dtype(precision: str | None) -> torch.dtype | None:
     return getattr(torch, precision) if precision else None
 
 
-class SavedModel(TrainedModel):
-    """Reads the model in a checkpoint, after checking the files against the manifest.
-
-    `model` is the same architecture on the meta device, and is built if it is not given. `companions` is the folder
-    with the tokenizer and the generation config. A model's own code in the checkpoint is `trusted` only if the caller
-    and the checkpoint's recipe both have `trust_remote_code`.
-    """
-
-    def __init__(self, checkpoint: Path, model: Any = None, *, trust_remote_code: bool = False) -> None:
-        if not (checkpoint / MANIFEST).exists():
-            inside = sorted(path.name for path in checkpoint.glob("step_*"))
-            advice = f"name one of {', '.join(inside)} in it" if inside else "name a step_N folder"
-            raise UserError(f"{checkpoint} is not a checkpoint, as it has no {MANIFEST}; {advice}")
-        info = open_checkpoint(checkpoint)
-        self.companions, self._weights = checkpoint / "policy" / "tokenizer", checkpoint / "policy" / "weights"
-        source = Checkpoint(str(checkpoint), "checkpoint", checkpoint)
-        self.base, self.digest = source.recorded_base
-        self.overrides: dict[str, Any] = info.recipe["policy"]["hf_config_overrides"]
-        self.template_kwargs: dict[str, Any] | None = info.recipe["policy"]["tokenizer"]["chat_template_kwargs"]
-        self.lora = LoRAConfig.model_validate(info.recipe["policy"]["dtensor_cfg"]["lora_cfg"])
-        self.scalar_head = RECIPES[info.algorithm].scalar_head
-        self.trusted: bool = info.recipe["policy"]["trust_remote_code"] and trust_remote_code
-        self.config = source.read_config(trusted=self.trusted)
-        quantization.forget(self.config)  # the saved tensors are plain, whatever an earlier version copied here
-        self.model = model or skeleton(self.config, scalar_head=self.scalar_head)
-        self._stored = shards.stored(self._weights)
-
-    def trained(self) -> dict[str, Tensor]:
-        return shards.read_whole(self._weights, self._stored, self._stored)
-
-    def buckets(self) -> Iterator[dict[str, Tensor]]:
-        """Yield every tensor of the model, in buckets, with any LoRA adapter merged in."""
-        if self.lora.enabled:
-            return self.merged()
-        groups = shards.bucketed({name: tensor.nbytes for name, tensor in self._stored.items()}, BUCKET_BYTES)
-        return (shards.read_whole(self._weights, self._stored, names) for names in groups)
-
-
 def export_checkpoint(
     checkpoint: Path, folder: Path, *, merge: bool = False, precision: str | None = None, model: Any = None
 ) -> None:
-    """Export a checkpoint to a new folder. A LoRA one becomes a PEFT adapter or, with `merge`, a whole model."""
+    """Export a checkpoint to a new folder. A LoRA one becomes a PEFT adapter or, with `merge`, a whole model.
+
+    `model` is its architecture on the meta device, and is built if it is not given. A model's own code is run if the
+    checkpoint's recipe has `trust_remote_code`.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is already there and not empty; name a new folder")
-    dtype, saved = _dtype(precision), SavedModel(checkpoint, model, trust_remote_code=True)
-    with _atomic_folder(folder.absolute()) as partial:
-        if saved.lora.enabled and not merge:
-            _write_adapter(partial, saved, dtype)
+    dtype = _dtype(precision)
+    if not (checkpoint / MANIFEST).exists():
+        inside = sorted(path.name for path in checkpoint.glob("step_*"))
+        advice = f"name one of {', '.join(inside)} in it" if inside else "name a step_N folder"
+        raise UserError(f"{checkpoint} is not a checkpoint, as it has no {MANIFEST}; {advice}")
+    policy, source = open_checkpoint(checkpoint).recipe["policy"], Checkpoint(str(checkpoint), "checkpoint", checkpoint)
+    config, weights, companions = source.read_config(trusted=True), source.weights_folder, Path(source.tokenizer)
+    quantization.forget(config)  # the saved tensors are plain, whatever an earlier version copied here
+    model, stored = model or skeleton(config, scalar_head=source.scalar_head), shards.stored(weights)
+    read = partial(shards.read_whole, weights, stored)
+    base = source.recorded_base[0], source.checked_base
+    saved = TrainedModel(config, model, source.scalar_head, policy["hf_config_overrides"], *base, partial(read, stored))
+    with _atomic_folder(folder.absolute()) as target:
+        if source.lora and not merge:
+            _write_adapter(target, saved, source.lora, dtype)
         else:
-            write_model(partial, saved.model, saved.config, saved.buckets(), saved.base_folder, dtype)
-        for file in saved.companions.rglob("*"):
-            if file.is_file():
-                (target := partial / file.relative_to(saved.companions)).parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, target)
+            groups = shards.bucketed({name: tensor.nbytes for name, tensor in stored.items()}, BUCKET_BYTES)
+            buckets = saved.merged(source.lora) if source.lora else map(read, groups)
+            write_model(target, model, config, buckets, saved.base_folder, dtype)
+        for file in filter(Path.is_file, companions.rglob("*")):
+            (copy := target / file.relative_to(companions)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
         # A checkpoint of an earlier version has its base's generation config as it was.
-        tokenizer = read_tokenizer(saved.companions, offline=True, trusted=saved.trusted)
-        add_end_tokens(partial, checkpoint / "policy" / "weights", tokenizer, saved.template_kwargs)
+        tokenizer = read_tokenizer(companions, offline=True, trusted=policy["trust_remote_code"])
+        add_end_tokens(target, weights, tokenizer, policy["tokenizer"]["chat_template_kwargs"])
 
 
-def _write_adapter(folder: Path, saved: TrainedModel, dtype: torch.dtype | None) -> None:
+def _write_adapter(folder: Path, saved: TrainedModel, adapters: LoRAConfig, dtype: torch.dtype | None) -> None:
     if saved.overrides:
         logger.warning("An adapter cannot hold policy.hf_config_overrides; load its base with %s", saved.overrides)
-    if (Path(saved.base).expanduser() / MANIFEST).exists():
+    if (Path(saved.base_name).expanduser() / MANIFEST).exists():
         logger.warning(
-            "The adapter's base is the checkpoint %s, which PEFT can load only once it is exported.", saved.base
+            "The adapter's base is the checkpoint %s, which PEFT can load only once it is exported.", saved.base_name
         )
     trained = in_dtype(saved.trained(), dtype)
     if refused := sorted(filter(None, {lora.why_unfit(saved.model, layer) for layer in lora.adapted(trained)})):
         logger.warning("This checkpoint adapts layers that are unfit for LoRA: %s.", "; ".join(refused))
     towered = saved.model.config.model_type != saved.config.model_type
-    tensors, config = peft.as_stored(saved.model, trained, saved.lora, may_have_tower=towered)
+    tensors, config = peft.as_stored(saved.model, trained, adapters, may_have_tower=towered)
     save_tensors(tensors, folder / "adapter_model.safetensors")
-    config |= {"task_type": "SEQ_CLS" if saved.scalar_head else "CAUSAL_LM", "base_model_name_or_path": saved.base}
+    config |= {"task_type": "SEQ_CLS" if saved.scalar_head else "CAUSAL_LM", "base_model_name_or_path": saved.base_name}
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))
