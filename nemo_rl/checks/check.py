@@ -26,7 +26,7 @@ from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.memory_estimate import worker_memory
 from nemo_rl.preflight.problems import Preflight
-from nemo_rl.preflight.recipe import expected_device, follow_checkpoint, preflight, total_steps
+from nemo_rl.preflight.recipe import expected_device, follow_adapter, follow_checkpoint, preflight, total_steps
 from nemo_rl.run.terminal import console
 from nemo_rl.training.packing import MicroBatchBudget
 from nemo_rl.training.sizing import MOST_TOKENS, is_automatic
@@ -111,7 +111,7 @@ def _as_it_runs(recipe: AnyRecipe, found: Preflight) -> AnyRecipe:
     """Add the settings that `preflight` takes from a checkpoint that is resumed, or an adapter that is continued."""
     if not isinstance(recipe, EvalRecipe) and found.config:
         follow_checkpoint(recipe)
-        recipe.policy = found.with_its_adapter(recipe.policy, found.config, scalar_head=recipe.scalar_head)
+        follow_adapter(found, recipe, found.config)
     return recipe
 
 

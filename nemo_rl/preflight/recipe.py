@@ -1,8 +1,11 @@
 """Checks a recipe, and loads its tokenizer and data, before any weights load. Runs and `nemo-rl check` start here."""
 
 import contextlib
+import logging
 from functools import partial
 from pathlib import Path
+
+from transformers import PreTrainedConfig
 
 from nemo_rl.checkpoints.changes import keep_earlier_values
 from nemo_rl.checkpoints.format import TrainingInfo
@@ -10,6 +13,7 @@ from nemo_rl.checkpoints.store import require_writable
 from nemo_rl.cluster import devices, placement
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import (
     CrossTokenizerRecipe,
     PPORecipe,
@@ -37,6 +41,8 @@ from nemo_rl.preflight.tokens import token_problems
 from nemo_rl.rollouts.reward_model import head_label
 from nemo_rl.rollouts.teachers import first_unanswered_row
 from nemo_rl.training import layout, optimizer
+
+logger = logging.getLogger(__name__)
 
 
 def colocation(recipe: Recipe) -> ColocatedConfig | None:
@@ -68,7 +74,7 @@ def preflight(recipe: Recipe) -> Preflight:
     with found.attempt():
         found.config = found.config_of(policy)
         found.check_weights(policy, found.config, scalar_head=recipe.scalar_head)
-        recipe.policy = policy = found.with_its_adapter(policy, found.config, scalar_head=recipe.scalar_head)
+        policy = follow_adapter(found, recipe, found.config)
         model = trainable_skeleton(policy, found.config, scalar_head=recipe.scalar_head)
         found.problems += position_problems(policy, found.config, model)
     if found.workers:
@@ -79,6 +85,12 @@ def preflight(recipe: Recipe) -> Preflight:
         found.problems.append(
             f"checkpointing.export_adapter_only=true needs an adapter; set {policy.key('lora_cfg')}.enabled=true, "
             "or set it to false"
+        )
+    if (stored := policy.dtensor_cfg.lora_cfg.base_precision) and not policy.parallelism.lora_cfg.enabled:
+        logger.warning(
+            "policy.dtensor_cfg.lora_cfg.base_precision=%s has no effect, and the whole model is trained; "
+            "for LoRA, set %s.enabled=true.",
+            *(stored, policy.key("lora_cfg")),
         )
     from_steps = found.config is not None and head_label(found.config) == "process"
     if from_steps and isinstance(recipe, RMRecipe) and recipe.rm.objective != "process":  # it would keep that label
@@ -154,6 +166,16 @@ def follow_checkpoint(recipe: Recipe) -> TrainingInfo | None:
             keep_earlier_values(recipe, info := TrainingInfo.read(folder).completed())
             return info
     return None
+
+
+def follow_adapter(found: Preflight, recipe: Recipe, config: PreTrainedConfig) -> PolicyConfig:
+    """Give the recipe's policy the settings of any adapter that it trains further, and return the policy."""
+    policy = found.with_its_adapter(recipe.policy, config, scalar_head=recipe.scalar_head)
+    if policy is not recipe.policy and isinstance(recipe, PPORecipe):
+        value = recipe.value_model  # it inherits what the recipe says, and not what the policy's adapter has
+        recipe.value.dtensor_cfg, recipe.value.megatron_cfg = value.dtensor_cfg, value.megatron_cfg
+    recipe.policy = policy
+    return policy
 
 
 def _need_no_answer(recipe: Recipe) -> dict[str, list[str]]:

@@ -241,6 +241,18 @@ def test_a_teacher_and_a_value_model_start_from_a_checkpoint_too(tiny_model, tmp
     } == {2}
 
 
+def test_a_value_model_inherits_the_recipes_lora_and_not_the_policys_adapter(tiny_model, tmp_path):
+    peft_adapter(tiny.plain(tiny_model("qwen3")), tmp_path / "policy", layers_to_transform=[0])
+    peft_adapter(tiny.plain(tiny_model("qwen3")), tmp_path / "value", r=2)
+    run = TinyRun(tmp_path / "ppo", "grpo", tmp_path / "policy", steps=1)
+    (run.folder / "recipe.yaml").write_text((run.folder / "recipe.yaml").read_text().replace("grpo:", "ppo:"))
+    run.algorithm, options = "ppo", [LORA, f"value.model_name={tmp_path / 'value'}"]
+    assert run(*options) == 0 and run(*options, steps=2) == 0
+    for part, ranks in {"policy": [3] * 2, "value": [2] * 4}.items():
+        tensors = tensors_in(run.checkpoints / "step_2" / part / "weights")
+        assert [len(value) for name, value in tensors.items() if name.endswith("lora_A")] == ranks
+
+
 @nightly
 @pytest.mark.parametrize("options", [[], [LORA]])
 def test_a_checkpoint_of_a_run_on_text_takes_its_vision_tower_from_its_base(tmp_path, options):

@@ -239,6 +239,11 @@ def test_the_estimate_counts_the_bytes_that_the_base_takes(tiny_model, base, dty
     assert "reference model" not in parts
 
 
+def test_a_base_precision_without_lora_gets_a_warning(tiny_model, tmp_path, caplog):
+    assert TinyRun(tmp_path, "sft", tiny_model(), steps=1)("policy.dtensor_cfg.lora_cfg.base_precision=nf4") == 0
+    assert "base_precision=nf4 has no effect, and the whole model is trained" in caplog.text
+
+
 @pytest.fixture(scope="module")
 def saved_by_bitsandbytes(tiny_model, tmp_path_factory):
     """Returns the folder of a quantised model, and the model."""
