@@ -28,6 +28,7 @@ _ADVICE = "name the model's unquantised release, or dequantise it with the tool 
 _ACTIVATION_SCALE = re.compile(r"\.(input|activation|output|q|k|v|kv|prob)_scale(_ub)?$")
 _PACKED_EXPERTS = re.compile(r"(.*\.experts\.(gate_up|down)_proj)_blocks")
 _FOUR_BIT_STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(nf4|fp4)")
+_WRAPPERS = re.compile(r"^((language_)?model\.)+")
 _STORAGE_BYTES = {"U8": 1, "I8": 1, "F16": 2, "BF16": 2, "F32": 4}
 _PART_OF_A_WEIGHT = re.compile(
     r"(_scale_inv|weight_(global_)?scale(_2)?|pre_quant_scale|_zero_point|weight_packed|_proj_(blocks|scales?)"
@@ -78,10 +79,15 @@ def require_readable(folder: Path, subject: str) -> None:
 
 
 def left_out_of_nf4(folder: Path) -> list[str] | None:
-    """Return the patterns of the modules that a folder in NF4 holds unquantised, or None if it is not in NF4."""
+    """Return the patterns of the modules that a folder in NF4 holds unquantised, or None if it is not in NF4.
+
+    A name also matches inside a path, as it did before transformers 5, and whether or not a tower is built.
+    """
     settings = formats(folder).get("bitsandbytes", {})
-    in_nf4 = settings.get("load_in_4bit") and settings.get("bnb_4bit_quant_type") == "nf4"
-    return list(settings.get("llm_int8_skip_modules") or ()) if in_nf4 else None
+    if not (settings.get("load_in_4bit") and settings.get("bnb_4bit_quant_type") == "nf4"):
+        return None
+    names = settings.get("llm_int8_skip_modules") or ()
+    return [*names, *(rf"(.*\.)?{_WRAPPERS.sub('', name)}(\.|$)" for name in names)]
 
 
 def forget(config: PreTrainedConfig) -> None:

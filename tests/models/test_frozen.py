@@ -276,6 +276,14 @@ def test_a_4_bit_checkpoint_computes_what_transformers_does(saved_by_bitsandbyte
     torch.testing.assert_close(ours, oracle.logprobs(model, batch).detach(), atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["model.language_model.layers.1.mlp", "language_model.model.layers.1.mlp", "1.mlp"])
+def test_a_skipped_module_stays_plain_under_any_of_its_names(saved_by_bitsandbytes, tmp_path, name):
+    folder, model = saved_by_bitsandbytes(**DYNAMIC)
+    settings = model.config.quantization_config.to_dict() | {"llm_int8_skip_modules": [name]}
+    packed = trainer_of(rewrite(folder, tmp_path / "model", quantization_config=settings), None).remote.local.packed
+    assert len(packed) == 11 and not any("layers.1.mlp" in own for own in packed)
+
+
 def test_an_8_bit_checkpoint_is_read_as_the_weights_that_it_stands_for(saved_by_bitsandbytes, tiny_model):
     folder, _ = saved_by_bitsandbytes(load_in_4bit=False, load_in_8bit=True)
     assert torch.int8 in {tensor.dtype for tensor in tensors_in(folder).values()}
