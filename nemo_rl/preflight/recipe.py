@@ -173,7 +173,8 @@ def follow_adapter(found: Preflight, recipe: Recipe, config: PreTrainedConfig) -
     policy = found.with_its_adapter(recipe.policy, config, scalar_head=recipe.scalar_head)
     if policy is not recipe.policy and isinstance(recipe, PPORecipe):
         value = recipe.value_model  # it inherits what the recipe says, and not what the policy's adapter has
-        recipe.value.dtensor_cfg, recipe.value.megatron_cfg = value.dtensor_cfg, value.megatron_cfg
+        for name in ("dtensor_cfg", "megatron_cfg", "hf_config_overrides"):
+            setattr(recipe.value, name, getattr(value, name))
     recipe.policy = policy
     return policy
 

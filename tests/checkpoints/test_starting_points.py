@@ -241,6 +241,15 @@ def test_a_teacher_and_a_value_model_start_from_a_checkpoint_too(tiny_model, tmp
     } == {2}
 
 
+def test_an_adapter_of_a_later_stage_warns_of_the_first_stages_overrides(tiny_model, tmp_path, caplog):
+    first = TinyRun(tmp_path / "first", "sft", tiny_model(), steps=1)
+    second = TinyRun(tmp_path / "second", "sft", first.checkpoints / "step_1", steps=1)
+    assert first(LORA, "policy.hf_config_overrides.rope_theta=50.0") == second(LORA) == second(LORA, steps=2) == 0
+    nemo_rl.export(second.checkpoints / "step_2", tmp_path / "adapter")
+    assert "load its base with {'rope_theta': 50.0}" in caplog.text
+    assert_logprobs(started(second.checkpoints / "step_2"), tiny.plain(second.log / "model"))
+
+
 def test_a_value_model_inherits_the_recipes_lora_and_not_the_policys_adapter(tiny_model, tmp_path):
     peft_adapter(tiny.plain(tiny_model("qwen3")), tmp_path / "policy", layers_to_transform=[0])
     peft_adapter(tiny.plain(tiny_model("qwen3")), tmp_path / "value", r=2)

@@ -12,7 +12,7 @@ from nemo_rl.config.tree import show
 from nemo_rl.errors import UserError
 from nemo_rl.models import lora
 from nemo_rl.models.loading import skeleton
-from nemo_rl.models.source import ModelSource
+from nemo_rl.models.source import Checkpoint, ModelSource
 from nemo_rl.training.state.source_weights import SourceWeights
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,8 @@ def with_its_adapter(
         )
 
     policy = policy.model_copy(deep=True)
+    if isinstance(source, Checkpoint):  # its config has them, but its base, on which this run stands, does not
+        policy.hf_config_overrides = source.recipe["policy"]["hf_config_overrides"] | policy.hf_config_overrides
     section = policy.megatron_cfg.peft if policy.megatron_cfg.enabled else policy.dtensor_cfg.lora_cfg
     given = {name: getattr(asked, name) for name in section.model_fields_set & own.keys()}
     conflicts = [name for name in LoRAConfig.ARITHMETIC if given.get(name, own[name]) != own[name]]
