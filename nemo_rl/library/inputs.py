@@ -80,7 +80,7 @@ class PassedObjects:
             section = _section(tree if evaluating else _section(tree, own), "tokenizer")
             section["name"] = self.tokenizer if _are_names(self.tokenizer) else _UNWRITTEN
         if _has_own_code(self.model) or _has_own_code(self.tokenizer):  # the user has already run that code
-            plain = hasattr(self.model, "config") and not getattr(self.model.config, "auto_map", None)
+            plain = (config := getattr(self.model, "config", None)) and not getattr(config, "auto_map", None)
             if not (plain or _has_own_code(self.model) or "trust_remote_code" in _section(tree, own)):
                 raise UserError(
                     "tokenizer has code of its own, and the key that allows it would also run any code of the "
