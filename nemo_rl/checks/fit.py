@@ -118,8 +118,8 @@ def _remedies(recipe: AnyRecipe, config: PreTrainedConfig, gpu: GPU) -> Iterator
         yield Remedy((f"{key('logprob_chunk_size')}={_SMALL_CHUNK}",), "fewer logits at once: the same results")
         yield Remedy((f"{key('activation_checkpointing')}=true",), "the same results, about a third slower")
         yield from offloads
-    if hosted:
-        yield Remedy((f"{generation}.backend=builtin",), "the built-in engine samples, and draws other samples")
+    builtin = [Remedy((f"{generation}.backend=builtin",), "the built-in engine samples, and draws other samples")]
+    yield from (builtin := builtin * bool(hosted))
     if gpu.has_bf16 and policy.precision == "float32":
         yield Remedy((f"{key('precision')}=bfloat16",), "coarser rounding")
     if trains:
@@ -129,9 +129,10 @@ def _remedies(recipe: AnyRecipe, config: PreTrainedConfig, gpu: GPU) -> Iterator
             yield Remedy((f"{key('optimizer')}.name=bitsandbytes.optim.AdamW8bit",), "the optimizer's state is rounded")
         yield from [Remedy(enable, adapters.removesuffix("; "))] * bool(enable)
         yield Remedy((*enable, f"{lora}.base_precision=bfloat16"), f"{adapters}the frozen weights are in bf16")
-        yield from offloads  # they may have been too much for the host before
+        # Before, the offloads may have been too much for the host, and the engine had no base to share.
+        yield from (*builtin, *offloads)
         yield Remedy((*enable, f"{lora}.base_precision=nf4"), f"{adapters}the frozen weights are rounded to 4 bits")
-        yield from offloads
+        yield from (*builtin, *offloads)
     length = policy.max_total_sequence_length
     while (length := length // 2) >= _SHORTEST:
         yield Remedy((f"{key('max_total_sequence_length')}={length}",), "longer samples are cut or dropped")

@@ -84,6 +84,7 @@ def test_an_unknown_gpu_gets_the_list(text):
         ("sft", "180GB", ["policy.train_micro_batch_size=32"], "policy.train_micro_batch_size=1", "lora|offload"),
         ("sft", "24GB", [], f"{LORA}.enabled=true", "nf4|offload|8bit|length"),
         pytest.param("grpo", "12GB", [], f"{LORA}.base_precision=nf4", "offload|length", marks=pytest.mark.nightly),
+        ("grpo", "12GB", ["policy.generation.backend=vllm"], "policy.generation.backend=builtin", "offload|length"),
         ("eval", "24GB", ["generation.builtin_cfg.kv_cache_gb=9"], "generation.builtin_cfg.kv_cache_gb=0.6", "length"),
         ("eval", "24GB", ["generation.backend=vllm"], "generation.vllm_cfg.gpu_memory_utilization=0.9", "builtin"),
     ],
