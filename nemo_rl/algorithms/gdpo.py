@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs, train_policy
+from nemo_rl.batch import REWARD_PART
 from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.errors import UserError
 from nemo_rl.objectives.advantages import decoupled_advantages
@@ -19,11 +20,10 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
     for step in steps:
         batch = (rollout := rollouts.collect(step)).batch
 
+        weights = _weights(recipe, rollout) | {"": 1.0}
+        batch.samples[REWARD_PART] = _unnamed_part(rollout)
         advantages = decoupled_advantages(
-            batch,
-            _weights(recipe, rollout),
-            leave_one_out=cfg.use_leave_one_out_baseline,
-            normalize=cfg.normalize_rewards,
+            batch, weights, leave_one_out=cfg.use_leave_one_out_baseline, normalize=cfg.normalize_rewards
         )
         batch.samples["advantages"] = clip_advantages(advantages, recipe)
 
@@ -33,6 +33,15 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
 
         train_policy(step, batch, policy, loss, recipe)
         rollouts.refit(policy.weights())
+
+
+def _unnamed_part(rollout: Rollout) -> Tensor:
+    """Return the [samples] rewards that no part holds: a whole reward with none, or an agent's one number. Else NaN."""
+    rewards, agents = rollout.batch.samples["rewards"], [episode.agent_rewards or {} for episode in rollout.episodes]
+    numbers = rewards.new_tensor([own["reward"] if own.keys() == {"reward"} else torch.nan for own in agents])
+    for part in rollout.batch.reward_parts.values():
+        rewards = rewards.where(part.isnan(), numbers)
+    return rewards
 
 
 def _weights(recipe: GRPORecipe, rollout: Rollout) -> dict[str, Tensor | float]:

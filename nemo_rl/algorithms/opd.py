@@ -27,12 +27,13 @@ def train(
     by_name = dict(zip((own.model_name for own in recipe.teacher_models.values()), teachers, strict=True))
     head = TokenLogprobs(recipe.policy.generation.temperature)  # no top-k or top-p, for either model
     for step in steps:
-        batch = (rollout := rollouts.collect(step)).batch
+        batch = rollouts.collect(step).batch
         if reference:
             batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
         add_prev_logprobs(step, batch, policy, recipe)
 
-        names = [cfg.teacher_of(episode.env_name, episode.columns) for episode in rollout.episodes]
+        prompts = [step.examples[group] for group in batch.samples["group"].tolist()]
+        names = [cfg.teacher_of(prompt.env_name, prompt.columns) for prompt in prompts]
         logprobs = torch.zeros(len(batch.mask))
         with step.timed("teacher_logprob_inference"):
             for name in dict.fromkeys(names):

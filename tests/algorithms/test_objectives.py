@@ -1,5 +1,6 @@
 """A user's functions, the preference losses, epochs on one rollout, GDPO and OPD as commands, on a tiny model."""
 
+import json
 import math
 import shutil
 
@@ -10,7 +11,7 @@ import nemo_rl
 from nemo_rl.batch import Batch
 from nemo_rl.training.trainer import MeshTrainer
 from tests import tiny
-from tests.algorithms.test_async import CHECKPOINTS, untimed
+from tests.algorithms.test_async import CHECKPOINTS, untimed, versions  # noqa: F401
 from tests.algorithms.test_relatives import METHOD, mean, recipe, reward
 from tests.algorithms.test_supervised import answers, pairs, recipe_for
 from tests.objectives import functions
@@ -133,6 +134,31 @@ def test_gdpo_weighs_the_parts_in_alphabetical_order(command, tiny_model):
     letters = torch.tensor([sum("a" <= c <= "z" for c in own["content"][-1]) / 4 for own in samples]).view(2, 16)
     part = ((letters - letters.mean(1, keepdim=True)) / letters.std(1, keepdim=True)).flatten()
     torch.testing.assert_close(torch.tensor([own["advantages"] for own in samples]), part / part.std())
+
+
+def test_gdpo_also_learns_from_an_environment_with_a_single_reward(command, tiny_model):
+    tree = with_parts(tiny_model(), steps=1)
+    tree["env"]["plain"] = {"reward_function": lambda completions: list(range(len(completions)))}
+    for part in tree["env"]["mine"]["reward_functions"]:
+        part["reward_function"] = lambda completions: [1] * len(completions)
+    sets = [
+        recipe_for("sft", tiny_model(), answers()[:1])["data"]["train"] | {"env_name": name} for name in tree["env"]
+    ]
+    tree["data"] = {"train": [own | {"split_validation_size": 0} for own in sets], "shuffle": False}
+    lines = (nemo_rl.train(tree).path / "train_data_step1.jsonl").read_text().splitlines()
+    advantages = [json.loads(line)["advantages"] for line in lines]
+    assert advantages[:16] == pytest.approx([0] * 16, abs=1e-6) and advantages[16] < -1 < 1 < advantages[-1]
+
+
+def test_asynchronous_opd_finds_the_teachers_of_stored_rollouts(command, tiny_model, versions, tmp_path):  # noqa: F811
+    tree = with_teachers(tiny_model("qwen3"), {"a": tiny_model(seed=1), "b": tiny_model()}, steps=2)
+    tree["grpo"]["async_grpo"], tree["loss_fn"] = {"enabled": True}, {"use_importance_sampling_correction": True}
+    tree["policy"]["generation"]["colocated"] = {"enabled": False, "resources": {"gpus_per_node": 1}}
+    tree["policy"]["optimizer"] = oracle.sgd(0.01)
+    overrides = *CHECKPOINTS, "cluster.gpus_per_node=2", "on_policy_distillation.default_teacher_alias=a"
+    unbroken = untimed(command("grpo", tree, *overrides))
+    shutil.rmtree(next(tmp_path.glob("**/step_2")))
+    assert untimed(command("grpo", tree, *overrides))[-1] == pytest.approx(unbroken[-1], rel=1e-4, abs=1e-6)
 
 
 def test_opd_routes_each_row_to_its_teacher_and_needs_no_reward(command, tiny_model):
