@@ -21,11 +21,12 @@ _PASS_AGAIN = "it was an object in the program that started the run; pass it aga
 class ObjectName(str):
     """The name that stands in a recipe for an object that the user passed, such as `<object>:shorter`.
 
-    As text it is only that name, which is all that gets stored. Pickled, it takes a copy of the object along, so `load`
-    works in every process that is sent the name, or a section of the recipe that holds it.
+    As text it is only that name, which is all that gets stored. Pickled, it takes a copy of the object as it then is,
+    so `load` works in every process that is sent the name, or a section of the recipe that holds it.
     """
 
     _fetch: Any
+    _arrived_as: bytes | str | None = None
 
     @classmethod
     def of(cls, target: Any, name: str) -> Self:
@@ -33,13 +34,12 @@ class ObjectName(str):
         self._fetch = lambda: target
         return self
 
-    @functools.cached_property
     def _pickled(self) -> bytes | str:
         """The object's pickle, or why it has none. That is an error only for a process that loads the object."""
         import cloudpickle
 
         try:
-            return cloudpickle.dumps(self._fetch())
+            return self._arrived_as or cloudpickle.dumps(self._fetch())
         except Exception as error:  # an object's own `__reduce__` may raise anything
             return (
                 f"it has to be copied to other processes, and cannot be pickled ({describe(error)}); "
@@ -47,7 +47,7 @@ class ObjectName(str):
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (str(self), self._pickled)
+        return _received, (str(self), self._pickled())
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -66,7 +66,7 @@ def _received(text: str, pickled: bytes | str) -> ObjectName:
             raise UserError(f"unpickling it in another process raised {describe(error)}; {fix}") from error
 
     name = ObjectName(text)
-    name._fetch, name._pickled = functools.cache(fetch), pickled
+    name._fetch, name._arrived_as = functools.cache(fetch), pickled
     return name
 
 
@@ -104,7 +104,7 @@ def load(name: str, key: str) -> Any:
 def cannot_load(target: str) -> str | None:
     """Return why `load` would fail in another process, as far as that shows without running the user's code."""
     if isinstance(target, ObjectName):
-        return target._pickled if isinstance(target._pickled, str) else None
+        return pickled if isinstance(pickled := target._pickled(), str) else None
     if target.startswith(OBJECT_PREFIX):
         return _PASS_AGAIN
     source, _, attribute = target.rpartition(":" if ":" in target else ".")

@@ -88,3 +88,11 @@ def test_what_cannot_be_pickled_fails_only_where_it_is_needed():
 def test_a_mistake_in_a_dict_is_named(sections, message):
     with pytest.raises(ConfigError, match=message):
         load(**sections)
+
+
+def test_each_copy_of_a_closure_has_its_newest_state():
+    weight = [2]
+    config = load(loss_fn={"loss_function": lambda logprobs: weight[0] * logprobs}).recipe.loss_fn
+    first = pack(config)
+    weight[0] = 3
+    assert [plugins.load(unpack(sent).loss_function, "key")(5) for sent in (first, pack(config))] == [10, 15]
