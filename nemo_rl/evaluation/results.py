@@ -10,7 +10,7 @@ from typing import Any
 from nemo_rl import durable
 from nemo_rl.config.schema.evaluation import EvalConfig
 from nemo_rl.errors import UserError
-from nemo_rl.evaluation.statistics import CONFIDENCE, Estimate, Tally, paired_difference, pass_at_k
+from nemo_rl.evaluation.statistics import CONFIDENCE, Estimate, Tally, paired_difference, pass_at_k, reward_difference
 from nemo_rl.metrics import Metrics, merge, values
 from nemo_rl.rollouts.rollout import AGENT_COUNTS, Rollout
 
@@ -26,6 +26,8 @@ class Scores:
     samples_per_prompt: int
     dropped: int
     tallies: list[Tally] = field(default_factory=list)
+    mean_rewards: list[float] = field(default_factory=list)
+    """Each prompt's, or NaN if none of its samples was scored."""
     metrics: Metrics = field(default_factory=dict)
     graded: bool = False
     """Whether any reward was neither 0 nor 1."""
@@ -46,6 +48,7 @@ class Scores:
         for start in range(0, len(records), self.samples_per_prompt):
             verdicts = [record["correct"] for record in records[start : start + self.samples_per_prompt]]
             self.tallies.append(Tally(len(verdicts) - verdicts.count(None), verdicts.count(True)))
+        self.mean_rewards += rollout.batch.samples["rewards"].view(-1, self.samples_per_prompt).nanmean(1).tolist()
         self.metrics = merge([self.metrics, rollout.metrics()])
         return records
 
@@ -54,9 +57,15 @@ class Scores:
         return {"accuracy": pass_at_k(self.tallies, 1), f"pass@{k}": pass_at_k(self.tallies, k)}
 
     def differences(self, baseline: "Scores") -> dict[str, Estimate | None]:
-        """Return each of `estimates` less the baseline's, which must have been scored on the same prompts."""
+        """Return each of `estimates` less the baseline's, which must have been scored on the same prompts.
+
+        If either has graded rewards, the difference of those is added, since a threshold may hide it.
+        """
         named = {"accuracy": 1, f"pass@{self.config.k_value}": self.config.k_value}
-        return {name: paired_difference(self.tallies, baseline.tallies, k) for name, k in named.items()}
+        found = {name: paired_difference(self.tallies, baseline.tallies, k) for name, k in named.items()}
+        if self.graded or baseline.graded:
+            found["mean_reward"] = reward_difference(self.mean_rewards, baseline.mean_rewards)
+        return found
 
     def summary(self) -> dict[str, Any]:
         """Return the numbers that go into `results.json`."""

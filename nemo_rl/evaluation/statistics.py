@@ -1,6 +1,7 @@
 """Accuracy and pass@k with confidence intervals over prompts, since one prompt's samples are not independent."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
@@ -45,17 +46,30 @@ def paired_difference(tallies: Sequence[Tally], baseline: Sequence[Tally], k: in
     pairs = [
         (ours, theirs) for ours, theirs in zip(tallies, baseline, strict=True) if ours.scored >= k <= theirs.scored
     ]
-    if not (differences := [_chance(ours, k) - _chance(theirs, k) for ours, theirs in pairs]):
+    return _mean_difference([_chance(ours, k) - _chance(theirs, k) for ours, theirs in pairs], 1, clamp=True)
+
+
+def reward_difference(rewards: Sequence[float], baseline: Sequence[float]) -> Estimate | None:
+    """The same for each prompt's mean reward, which is NaN if it has none.
+
+    A reward has no known range, so the largest difference of any prompt stands for it, and is no limit.
+    """
+    differences = [own for own in map(operator.sub, rewards, baseline) if not math.isnan(own)]
+    return _mean_difference(differences, max(map(abs, differences), default=0) or 1, clamp=False)
+
+
+def _mean_difference(differences: Sequence[float], bound: float, *, clamp: bool) -> Estimate | None:
+    if not differences:
         return None
-    halved = mean_with_interval([(1 + difference) / 2 for difference in differences])
-    return Estimate(fmean(differences), 2 * halved.low - 1, 2 * halved.high - 1, len(differences))
+    unit = mean_with_interval([(1 + difference / bound) / 2 for difference in differences], clamp=clamp)
+    return Estimate(fmean(differences), bound * (2 * unit.low - 1), bound * (2 * unit.high - 1), len(differences))
 
 
 def _chance(tally: Tally, k: int) -> float:
     return 1 - math.comb(tally.scored - tally.correct, k) / math.comb(tally.scored, k)
 
 
-def mean_with_interval(values: Sequence[float]) -> Estimate:
+def mean_with_interval(values: Sequence[float], *, clamp: bool = True) -> Estimate:
     """The normal interval of these values in [0, 1], after z²/2 zeros and z²/2 ones are added to them.
 
     For values of 0 and 1 that is Agresti and Coull's interval. Unlike the plain normal interval or a bootstrap, it
@@ -65,4 +79,5 @@ def mean_with_interval(values: Sequence[float]) -> Estimate:
     centre = (math.fsum(values) + _Z**2 / 2) / count
     variance = (math.fsum(value**2 for value in values) + _Z**2 / 2) / count - centre**2
     half_width = _Z * math.sqrt(variance / count)
-    return Estimate(fmean(values), max(centre - half_width, 0.0), min(centre + half_width, 1.0), len(values))
+    low, high = centre - half_width, centre + half_width
+    return Estimate(fmean(values), max(low, 0.0) if clamp else low, min(high, 1.0) if clamp else high, len(values))

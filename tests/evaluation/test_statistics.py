@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from nemo_rl.evaluation.statistics import Tally, mean_with_interval, paired_difference, pass_at_k
+from nemo_rl.evaluation.statistics import Tally, mean_with_interval, paired_difference, pass_at_k, reward_difference
 
 
 @pytest.mark.parametrize(("correct", "k"), list(itertools.product(range(6), range(1, 6))))
@@ -66,6 +66,16 @@ def test_the_paired_difference_equals_a_hand_worked_value():
     assert (back.value, back.low, back.high) == pytest.approx((-found.value, -found.high, -found.low))
     assert paired_difference(ours, theirs, 3).value == pytest.approx((0 + 0.75 - 0.75) / 3)
     assert paired_difference(ours, theirs, 5) is None
+
+
+def test_the_difference_of_graded_rewards_scales_with_them_and_covers_the_truth():
+    found = reward_difference([20, 5, 3, 0, math.nan], [0, 0, 3, 5, 1])
+    # Over 20, the differences are 1, 0.25, 0 and -0.25. With the added ones, the mean is 0.12753 and the mean square
+    # 4.9665 / 7.8415 = 0.63336. Half the width is 1.95996 × √(0.61710 / 7.8415) = 0.54983.
+    assert (found.value, found.low, found.high, found.prompts) == pytest.approx((5, -8.446, 13.547, 4), abs=1e-3)
+    for prompts in (30, 200):
+        trials = np.random.default_rng(0).exponential([[3], [1]], (300, 2, prompts)).tolist()
+        assert np.mean([(own := reward_difference(*pair)).low <= 2 <= own.high for pair in trials]) >= 0.93
 
 
 def test_differences_that_all_agree_leave_a_width_that_more_samples_do_not_shrink():
