@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from nemo_rl.config.bundled import recipes
 from nemo_rl.config.loading import Config, algorithm_of, label
 from nemo_rl.config.schema.evaluation import EvalRecipe
-from nemo_rl.config.schema.recipe import RECIPES, GRPORecipe
+from nemo_rl.config.schema.recipe import RECIPES, LoopRecipe
 from nemo_rl.errors import RunError, UserError, printable
 from nemo_rl.library.inputs import PassedObjects
 from nemo_rl.metrics import OnStep
@@ -88,8 +88,8 @@ def start(
 ) -> Iterator["Loop"]:
     """Start or resume a GRPO recipe's run for the length of a `with` block, and leave its steps to the caller."""
     _check_callback(on_step)
-    inputs = PassedObjects(model, tokenizer, train_dataset, eval_dataset, reward, reward_weights, own_loop=True)
-    with notices(), inputs.in_recipe(config, overrides, GRPORecipe) as loaded:
+    inputs = PassedObjects(model, tokenizer, train_dataset, eval_dataset, reward, reward_weights)
+    with notices(), inputs.in_recipe(config, overrides, LoopRecipe) as loaded:
         logger.info("Starting a loop with %s; importing PyTorch and transformers", label(config))
         from nemo_rl.library.loop import start_loop
 

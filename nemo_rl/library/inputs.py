@@ -4,7 +4,7 @@ import gc
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 from nemo_rl.config.loading import AnyRecipe, Config, Loaded, load_recipe, validated
 from nemo_rl.config.schema.evaluation import EvalRecipe
+from nemo_rl.config.schema.recipe import LoopRecipe
 from nemo_rl.config.tree import map_text
 from nemo_rl.errors import UserError
 from nemo_rl.plugins import name_of
@@ -28,10 +29,7 @@ _OTHER_REWARDS = {"class_path", "model_name", "judge"}
 
 @dataclass
 class PassedObjects:
-    """The objects of one call. docs/library.md says what each may be.
-
-    `own_loop` is for `nemo_rl.start`, which needs neither a reward nor a reference model unless it is asked for one.
-    """
+    """The objects of one call. docs/library.md says what each may be."""
 
     model: Any = None
     tokenizer: Any = None
@@ -39,7 +37,6 @@ class PassedObjects:
     eval_dataset: Any = None
     reward: Any = None
     reward_weights: Sequence[float] | None = None
-    own_loop: bool = False
 
     @contextmanager
     def in_recipe[R: AnyRecipe](
@@ -47,8 +44,11 @@ class PassedObjects:
     ) -> Iterator[Loaded[R]]:
         """Yield the recipe with the objects in it. The files of a model or tokenizer last for the block."""
         loaded = load_recipe(config, overrides, recipe_class, partial(self._edit, recipe_class))
-        model, tokenizer = (None if _are_names(part) else part for part in (self.model, self.tokenizer))
-        if model is None and tokenizer is None:
+        models = {_stand_in(at): own for at, own in enumerate(self._models) if not _is_name(own)}
+        tokenizer = None if _is_name(self.tokenizer) else self.tokenizer
+        if tokenizer is not None:
+            models.setdefault(_UNWRITTEN, None)  # it is written with the first model, or else alone
+        if not models:
             yield loaded
             return
         from nemo_rl.cluster.placement import ray_address
@@ -57,34 +57,43 @@ class PassedObjects:
         gc.collect()  # an earlier run of this process may still hold its device memory
         recipe: AnyRecipe = loaded.recipe
         policy = recipe.as_policy() if isinstance(recipe, EvalRecipe) else recipe.policy
-        alone = policy.tokenizer.name in (None, _UNWRITTEN)
-        snapshot = PassedModel(model, tokenizer, needs_tokenizer=alone, trusted=policy.trust_remote_code)
-        if isinstance(recipe, EvalRecipe):
-            written = snapshot.temporary(Path.cwd() if ray_address() else None)  # other nodes must see it
-        else:
+
+        def written(name: str) -> AbstractContextManager[Path]:
+            own, alone = tokenizer if name == _UNWRITTEN else None, policy.tokenizer.name in (None, name)
+            snapshot = PassedModel(models[name], own, needs_tokenizer=alone, trusted=policy.trust_remote_code)
+            if isinstance(recipe, EvalRecipe):
+                return snapshot.temporary(Path.cwd() if ray_address() else None)  # other nodes must see it
             saving, is_base = recipe.checkpointing.enabled, recipe.checkpointing.export_adapter_only
-            root = (
-                Path(recipe.checkpointing.checkpoint_dir if saving else recipe.logger.log_dir).expanduser().absolute()
-            )
-            written = snapshot.lasting(root, always=is_base) if saving or is_base else snapshot.temporary(root)
-        with written as folder:
-            tree = map_text(lambda text: str(folder) if text == _UNWRITTEN else text, loaded.resolved)
+            root = Path(recipe.checkpointing.checkpoint_dir if saving else recipe.logger.log_dir)
+            root = root.expanduser().absolute()
+            return snapshot.lasting(root, always=is_base) if saving or is_base else snapshot.temporary(root)
+
+        with ExitStack() as stack:
+            folders = {name: str(stack.enter_context(written(name))) for name in models}
+            tree = map_text(lambda text: folders.get(text, text), loaded.resolved)
             yield validated(tree, recipe_class, loaded.secrets, {})
 
+    @property
+    def _models(self) -> Sequence[Any]:
+        """`model` as a list. An evaluation may compare several."""
+        return self.model if isinstance(self.model, list | tuple) else [self.model] * (self.model is not None)
+
     def _edit(self, recipe_class: type[AnyRecipe], tree: Tree) -> None:
-        evaluating = recipe_class is EvalRecipe
+        evaluating, own_loop = recipe_class is EvalRecipe, recipe_class is LoopRecipe
         own = "generation" if evaluating else "policy"
         if self.model is not None:
-            _section(tree, own)["model_name"] = self.model if _are_names(self.model) else _UNWRITTEN
+            names = [model if _is_name(model) else _stand_in(at) for at, model in enumerate(self._models)]
+            _section(tree, own)["model_name"] = names if isinstance(self.model, list | tuple) else names[0]
         if self.tokenizer is not None:
             section = _section(tree if evaluating else _section(tree, own), "tokenizer")
-            section["name"] = self.tokenizer if _are_names(self.tokenizer) else _UNWRITTEN
-        if _has_own_code(self.model) or _has_own_code(self.tokenizer):  # the user has already run that code
-            plain = (config := getattr(self.model, "config", None)) and not getattr(config, "auto_map", None)
-            if not (plain or _has_own_code(self.model) or "trust_remote_code" in _section(tree, own)):
+            section["name"] = self.tokenizer if _is_name(self.tokenizer) else _UNWRITTEN
+        if any(map(_has_own_code, (*self._models, self.tokenizer))):  # the user has already run that code
+            all_known = self._models and all(_has_own_code(model) or _has_no_code(model) for model in self._models)
+            if not (all_known or "trust_remote_code" in _section(tree, own)):
                 raise UserError(
-                    "tokenizer has code of its own, and the key that allows it would also run any code of the "
-                    f"model's repository; if you trust both, set {own}.trust_remote_code=true"
+                    f"{'tokenizer' if _has_own_code(self.tokenizer) else 'a model'} has code of its own, and the key "
+                    "that allows it would also run any code of each model's repository; "
+                    f"if you trust them all, set {own}.trust_remote_code=true"
                 )
             _section(tree, own).setdefault("trust_remote_code", True)
         rows = self._put_one_dataset(tree) if evaluating else self._put_datasets(tree)
@@ -97,10 +106,10 @@ class PassedObjects:
             raise UserError(f"`{recipe_class.algorithm}` scores nothing, so it takes no reward; leave reward= out")
         if self.reward is not None:
             _put_reward(tree, self.reward, self.reward_weights)
-        elif self.own_loop and rows and not tree.get("env") and not _env_names(tree):
+        elif own_loop and rows and not tree.get("env") and not _env_names(tree):
             _put_reward(tree, no_reward, None)
             tree["env"]["reward"]["reward_input"] = "auto"
-        if self.own_loop:
+        if own_loop:  # it needs no reference model unless it asks for one
             _section(tree, "loss_fn").setdefault("reference_policy_kl_penalty", 0)
 
     def _put_datasets(self, tree: Tree) -> Any:
@@ -134,9 +143,8 @@ class PassedObjects:
         """Whether a processor was passed, or else a model with a vision tower and rows with images."""
         if hasattr(self.tokenizer, "image_processor"):
             return True
-        if not (rows and getattr(getattr(self.model, "config", None), "vision_config", None)):
-            return False
-        return not {"image", "images"}.isdisjoint(rows.columns)
+        sees = any(getattr(getattr(model, "config", None), "vision_config", None) for model in self._models)
+        return bool(rows and sees) and not {"image", "images"}.isdisjoint(rows.columns)
 
 
 def no_reward() -> list[float]:
@@ -148,13 +156,16 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _are_names(value: Any) -> bool:
-    """Whether a value is a name, or a list of them, as of the models that an evaluation compares."""
-    return all(map(_is_name, value if isinstance(value, list | tuple) else [value]))
+def _stand_in(index: int) -> str:
+    return f"{_UNWRITTEN}-{index}" if index else _UNWRITTEN
 
 
 def _has_own_code(part: Any) -> bool:
     return type(part).__module__.startswith("transformers_modules.")
+
+
+def _has_no_code(model: Any) -> bool:
+    return hasattr(model, "config") and not getattr(model.config, "auto_map", None)
 
 
 def _is_column(value: Any) -> bool:

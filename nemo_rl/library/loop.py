@@ -14,7 +14,7 @@ from torch import Tensor
 from nemo_rl.algorithms.online import add_prev_logprobs, clip_advantages, policy_head, reference_logprobs
 from nemo_rl.batch import Batch
 from nemo_rl.config.loading import ConfigError, Loaded
-from nemo_rl.config.schema.recipe import GRPORecipe
+from nemo_rl.config.schema.recipe import LoopRecipe
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.examples import Prompt, Unusable
 from nemo_rl.data.readers.in_memory import PassedRows
@@ -42,7 +42,7 @@ class Loop:
     Between two steps it refits the engine, steps the LR scheduler, logs, validates and saves, as the recipe asks.
     """
 
-    def __init__(self, run: Run[GRPORecipe]) -> None:
+    def __init__(self, run: Run[LoopRecipe]) -> None:
         self._run, self._recipe = run, run.recipe
         self._rollouts, self._policy = run.rollouts, run.policy
         self._reference: Trainer | None = run.reference
@@ -128,6 +128,7 @@ class Loop:
                 raise UserError(f"loss is a {type(loss).__name__}; pass a function, and give fields by keyword")
             name = ObjectName.of(loss, OBJECT_PREFIX + name_of(loss))
             objective = FunctionLoss(name, "loss", policy_head(self._recipe))
+            self._add_old_logprobs(step, samples, batch)
         elif fields.keys() == {"advantages"} or self._recipe.loss_fn.loss_function:
             objective = self._policy_gradient(step, samples, batch)
         elif fields:
@@ -203,12 +204,28 @@ class Loop:
         if recipe.uses_reference:
             assert self._reference
             batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, self._reference, recipe)
+        self._add_old_logprobs(step, samples, batch)
+        return PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
+
+    def _add_old_logprobs(self, step: Step, samples: Samples, batch: Batch) -> None:
+        """Add `prev_logprobs`, those of the weights that drew the samples, unless they are the training pass's own."""
+        recipe = self._recipe
+        if "prev_logprobs" in batch.tokens:  # the user's own
+            return
         if fresh := all(draw.updates == self._policy.updates for draw, _ in members_of(samples)):
             add_prev_logprobs(step, batch, self._policy, recipe)
+        elif recipe.grpo.seq_logprob_error_threshold:
+            raise UserError(
+                "grpo.seq_logprob_error_threshold needs the weights that drew the samples, and those have changed; "
+                "train on each draw once, before any other update, or override with ~grpo.seq_logprob_error_threshold"
+            )
         if not fresh or len(batch) > (recipe.policy.train_global_batch_size or len(batch)):
-            # The ratio is to the weights that drew the samples, and only the engine's log-probs are left of those.
-            batch.tokens.setdefault("prev_logprobs", batch.tokens["generation_logprobs"])
-        return PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
+            if recipe.loss_fn.force_on_policy_ratio:
+                raise UserError(
+                    "loss_fn.force_on_policy_ratio=true, but these samples would be trained with other weights than "
+                    "drew them; override with loss_fn.force_on_policy_ratio=false"
+                )
+            batch.tokens.setdefault("prev_logprobs", batch.tokens["generation_logprobs"])  # all that is left of those
 
     def _encoded(self, prompts: Sequence[Any]) -> list[Prompt]:
         """Tokenise the user's own prompts as rows of the training data, which the same environment scores."""
@@ -240,7 +257,7 @@ class Loop:
 
 
 @contextmanager
-def start_loop(loaded: Loaded[GRPORecipe], on_step: OnStep | None) -> Iterator[Loop]:
+def start_loop(loaded: Loaded[LoopRecipe], on_step: OnStep | None) -> Iterator[Loop]:
     """Start a run, and yield its `Loop`. If the block fails, the last finished step is saved, as in any run."""
     recipe = loaded.recipe
     if problems := list(_problems(recipe)):
@@ -253,7 +270,7 @@ def start_loop(loaded: Loaded[GRPORecipe], on_step: OnStep | None) -> Iterator[L
             loop._finish()
 
 
-def _problems(recipe: GRPORecipe) -> Iterator[str]:
+def _problems(recipe: LoopRecipe) -> Iterator[str]:
     """Yield the keys that ask for what only the built-in loops do."""
     cfg = recipe.grpo
     asked = {

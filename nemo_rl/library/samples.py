@@ -11,6 +11,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.environments.interface import Episode, MessageLog
 from nemo_rl.errors import UserError
+from nemo_rl.objectives.advantages import time_steps
 from nemo_rl.rollouts.rollout import Rollout
 
 _serials = itertools.count()
@@ -105,18 +106,16 @@ class TokenValues:
 
     def __init__(self, samples: Samples, batch: Batch, values: Tensor) -> None:
         self._members = members_of(samples)
-        sizes = batch.lengths.tolist()
-        self._rows = dict(
-            zip(self._members, zip(values.split(sizes), batch.mask.split(sizes), strict=True), strict=True)
-        )
+        self._rows = dict(zip(self._members, values.split(batch.lengths.tolist()), strict=True))
+        self._sampled = values[time_steps(batch)].split(batch.trained.tolist()) if len(batch) else ()
 
     def sum(self) -> Tensor:
         """Return the [samples] sums over each sample's tokens."""
         return torch.tensor([float(values.sum()) for values in self.fetch()])
 
     def fetch(self) -> list[Tensor]:
-        """Bring the values here, as a tensor for each sample with an entry for each token that was sampled."""
-        return [values[mask] for values, mask in map(self._rows.__getitem__, self._members)]
+        """Bring the values here, as a tensor for each sample with an entry for each token, in the order of drawing."""
+        return [values.clone() for values in self._sampled]
 
 
 def members_of(samples: Any) -> list[Member]:
@@ -142,7 +141,7 @@ def batch_of(samples: Samples, **fields: Any) -> Batch:
         if isinstance(values, TokenValues):
             if not values._rows.keys() >= set(members):
                 raise UserError(f"`{name}` was computed for other samples; compute it for those that are trained on")
-            batch.tokens[name] = torch.cat([values._rows[member][0] for member in members])
+            batch.tokens[name] = torch.cat([values._rows[member] for member in members])
         else:
             batch.samples[name] = _per_sample(name, values, len(batch))
     return batch

@@ -105,6 +105,7 @@ class FunctionLoss(Loss):
         self.head = replace(head, entropy="entropy" in plugins.asked_for(name))
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
+        outputs = outputs | {"prev_logprobs": outputs["logprobs"].detach()}  # unless the batch has older ones
         return LossOutput([Sum.over_tokens(token_losses(self._name, self._key, outputs, batch), batch)])
 
 

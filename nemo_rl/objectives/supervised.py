@@ -21,9 +21,8 @@ class _OwnLoss(FunctionLoss):
     """`sft.loss_function`, with the negative log-likelihood as a metric so that runs can still be compared."""
 
     def __call__(self, outputs: dict[str, Tensor], batch: Batch) -> LossOutput:
-        logprobs = outputs["logprobs"].detach()  # a batch has one update, so these are the old ones
-        terms = super().__call__(outputs | {"prev_logprobs": logprobs}, batch).terms
-        return LossOutput(terms, {"nll_loss": Sum.over_tokens(-logprobs, batch)})
+        nll = Sum.over_tokens(-outputs["logprobs"].detach(), batch)
+        return LossOutput(super().__call__(outputs, batch).terms, {"nll_loss": nll})
 
 
 def sft_loss(config: SFTConfig) -> Loss:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nemo_rl.cluster import placement
 from nemo_rl.config.schema.grpo import GRPOConfig
-from nemo_rl.config.schema.recipe import RewardRecipe, RolloutRecipe
+from nemo_rl.config.schema.recipe import LoopRecipe, RewardRecipe, RolloutRecipe
 from nemo_rl.training.layout import divisors
 
 
@@ -38,7 +38,7 @@ def _method_problems(recipe: RewardRecipe) -> Iterator[str]:
     cfg, name, method = recipe.loop, recipe.algorithm, recipe.method
     plain = method == "reinforce_plus_plus" and isinstance(cfg, GRPOConfig) and not cfg.adv_estimator.minus_baseline
     own_loss = recipe.loss_fn.loss_function and "advantages" not in recipe.asked_for("loss_fn.loss_function")
-    own = own_loss or "grpo.adv_estimator.function" in recipe.functions
+    own = own_loss or "grpo.adv_estimator.function" in recipe.functions or isinstance(recipe, LoopRecipe)
     # Whether the baseline comes from a prompt's samples. A user's function may need none.
     needs_group = not (plain or own) and method not in ("ppo", "remax", "opd")
     if recipe.steps_ahead and method not in ("grpo", "reinforce_plus_plus", "gdpo", "opd"):

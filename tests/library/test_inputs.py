@@ -75,6 +75,18 @@ def test_objects_train_as_their_files_do_and_are_left_unchanged(tiny_model):
     assert results["mean_reward"] == expected["mean_reward"] == seen[-1][1]["reward"] > 0
 
 
+@pytest.mark.parametrize("own_tokenizer", [False, True])
+def test_models_in_memory_are_compared_with_each_other_and_with_folders(tiny_model, own_tokenizer):
+    folders = [tiny_model(), tiny_model(seed=1), tiny_model("qwen3")]
+    given = {"eval_dataset": ROWS, "reward": letters, "tokenizer": tiny.tokenizer() if own_tokenizer else None}
+    ours = nemo_rl.evaluate(EVAL, model=[folders[0], *map(tiny.plain, folders[1:])], **given)
+    theirs = nemo_rl.evaluate(EVAL, model=folders, **given)
+    means = [own["mean_reward"] for own in theirs["models"]]
+    assert [own["mean_reward"] for own in ours["models"]] == means and len(set(means)) > 1
+    differences = [own["metrics"]["mean_reward"]["value"] for own in ours["differences"]]
+    assert differences == pytest.approx([mean - means[0] for mean in means[1:]])
+
+
 def test_a_lora_run_resumes_only_on_its_own_base_and_outlives_the_object(tiny_model, caplog):
     train = functools.partial(nemo_rl.train, SFT, *SAVING, "policy.dtensor_cfg.lora_cfg.enabled=true")
     model = changed(tiny_model())

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 import nemo_rl
+from nemo_rl.library.samples import Samples, TokenValues
+from nemo_rl.rollouts.tree import batch_of_calls
 from tests import tiny
 from tests.library.runs import CONFIG, EXAMPLES, ROWS, SAVING, config, letters, records, untimed
+from tests.training import trees
 
 
 @pytest.fixture
@@ -145,3 +148,35 @@ def test_the_example_of_rejection_sampling_is_short_and_learns(tiny_model, monke
     run = runpy.run_path(str(example))["loop"].run
     assert run.metrics["train/kept"][1] == sum(own["rewards"] > 0 for own in records(run, "train_data_step1")) < 64
     assert run.metrics["validation/accuracy"][10] > run.metrics["validation/accuracy"][0] + 0.1
+
+
+def test_a_function_gets_the_old_logprobs_and_one_sample_for_a_prompt_is_enough(objects):
+    def moved(logprobs, prev_logprobs):
+        return logprobs - prev_logprobs
+
+    with nemo_rl.start(config(grpo={"max_num_steps": 1, "num_generations_per_prompt": 1}), **objects) as loop:
+        for _ in loop:
+            before = loop.logprobs(samples := loop.sample())
+            assert len(samples) == 2 and loop.train(samples, moved)["loss"] == 0
+            change = (loop.logprobs(samples).sum() - before.sum()).sum() / samples.lengths.sum()
+            assert loop.train(samples, moved)["loss"] == pytest.approx(float(change), abs=1e-4) and change < -0.1
+            assert loop.train(samples, moved, prev_logprobs=loop.logprobs(samples))["loss"] == pytest.approx(
+                0, abs=1e-5
+            )
+
+
+@pytest.mark.parametrize("key", ["loss_fn.force_on_policy_ratio=true", "grpo.seq_logprob_error_threshold=2"])
+def test_a_key_that_needs_fresh_samples_refuses_older_ones(objects, key):
+    with nemo_rl.start(CONFIG, "grpo.max_num_steps=1", key, **objects) as loop:
+        for _ in loop:
+            loop.train(samples := loop.sample(), advantages=[1] * 8)
+            with pytest.raises(nemo_rl.UserError, match=key.partition("=")[0]):
+                loop.train(samples, advantages=[1] * 8)
+
+
+def test_a_handle_gives_a_trees_values_in_the_order_of_drawing():
+    episodes, groups = trees.episodes_of(trees.EXAMPLE)
+    batch = batch_of_calls(episodes, groups)
+    handle = TokenValues(Samples([(None, index) for index in range(len(batch))]), batch, batch.tokens["token_ids"])
+    drawn = [[token for call in calls for token in call.completion.token_ids] for calls in episodes]
+    assert [own.tolist() for own in handle.fetch()] == drawn

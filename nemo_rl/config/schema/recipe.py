@@ -213,6 +213,10 @@ class GRPORecipe(RewardRecipe):
         }
 
 
+class LoopRecipe(GRPORecipe):
+    """The recipe of `nemo_rl.start`, whose loop is the user's own."""
+
+
 class ValueHeadConfig(Section):
     enabled: bool | None = None
     """Has no effect: a value model always has a scalar head, which is made anew if its files lack one."""
