@@ -27,7 +27,7 @@ from nemo_rl.objectives.function import FunctionLoss
 from nemo_rl.objectives.interface import Loss, TokenLogprobs
 from nemo_rl.objectives.policy_gradient import PolicyGradientLoss
 from nemo_rl.objectives.supervised import NLLLoss
-from nemo_rl.plugins import OBJECT_PREFIX, ObjectName, name_of
+from nemo_rl.plugins import OBJECT_PREFIX, ObjectName, asked_for, name_of
 from nemo_rl.reporting.folder import RunFolder
 from nemo_rl.rollouts.rollout import Rollout, reward_columns
 from nemo_rl.rollouts.shaping import shaped_rewards
@@ -128,7 +128,8 @@ class Loop:
                 raise UserError(f"loss is a {type(loss).__name__}; pass a function, and give fields by keyword")
             name = ObjectName.of(loss, OBJECT_PREFIX + name_of(loss))
             objective = FunctionLoss(name, "loss", policy_head(self._recipe))
-            self._add_old_logprobs(step, samples, batch)
+            if asked_for(name) & {"prev_logprobs", "**"} or self._recipe.grpo.seq_logprob_error_threshold:
+                self._add_old_logprobs(step, samples, batch)  # which may cost a pass
         elif fields.keys() == {"advantages"} or self._recipe.loss_fn.loss_function:
             objective = self._policy_gradient(step, samples, batch)
         elif fields:

@@ -160,5 +160,8 @@ def test_a_model_in_memory_brings_its_own_code(own, tmp_path):
 def test_a_tokenizer_in_memory_does_not_vouch_for_a_models_code(own, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(folder := own(), trust_remote_code=True)
     config, rows = {"sft": {}, "logger": {"log_dir": tmp_path / "logs"}}, [{"prompt": "a", "completion": "b"}]
-    with pytest.raises(nemo_rl.UserError, match=r"if you trust both, set policy\.trust_remote_code=true"):
+    with pytest.raises(nemo_rl.UserError, match=r"if you trust them all, set policy\.trust_remote_code=true"):
         nemo_rl.train(config, model=folder, tokenizer=tokenizer, train_dataset=rows)
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    with pytest.raises(nemo_rl.UserError, match=r"a model has code of its own.*generation\.trust_remote_code=true"):
+        nemo_rl.evaluate({}, model=[model, folder], eval_dataset=rows)
