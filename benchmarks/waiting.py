@@ -10,10 +10,13 @@ import tempfile
 import time
 from typing import Any
 
+import openai
+
 import nemo_rl
 from nemo_rl.environments.interface import EnvironmentReturn, MessageLog
 
 EPISODES = 512
+CLIENT = openai.OpenAI(api_key="unset")  # one for each episode would load the certificates 512 times
 
 
 def rows() -> list[dict[str, Any]]:
@@ -21,13 +24,11 @@ def rows() -> list[dict[str, Any]]:
 
 
 def agent(row: dict[str, Any], base_url: str, api_key: str, model: str) -> float:
-    import openai
-
-    with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
-        messages: list[Any] = [{"role": "user", "content": row["prompt"]}]
-        messages.append(client.chat.completions.create(model=model, messages=messages).choices[0].message)
-        time.sleep(row["seconds"])
-        client.chat.completions.create(model=model, messages=[*messages, {"role": "user", "content": "Go on"}])
+    client = CLIENT.with_options(base_url=base_url, api_key=api_key)
+    messages: list[Any] = [{"role": "user", "content": row["prompt"]}]
+    messages.append(client.chat.completions.create(model=model, messages=messages).choices[0].message)
+    time.sleep(row["seconds"])
+    client.chat.completions.create(model=model, messages=[*messages, {"role": "user", "content": "Go on"}])
     return 0
 
 
