@@ -12,7 +12,7 @@ from nemo_rl.config.validation import RecipeValidator
 # What five or more of those configs switch on and is refused. docs/nemo-rl-configs.md lists the same.
 NOT_BUILT = re.compile(
     r"quant|is_mx|vllm_cfg\.precision|mtp_|freeze_sound"  # FP8, quantisation, prediction, audio models
-    r"|http_server|reasoning_parser|invalid_tool_call|malformed_thinking"  # NeMo Gym
+    r"|reasoning_parser|invalid_tool_call|malformed_thinking"  # NeMo Gym
     r"|generation\.backend=(megatron|dynamo)"
 )
 SWITCHED = ("megatron_cfg", "lora_cfg", "peft", "fp8_cfg", "checkpointing")
@@ -59,7 +59,8 @@ def test_every_key_has_a_class_and_what_five_configs_use_is_built(public_data):
         rows = list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE))[1:]
     unknown, refused = [], []
     for key, configs, usual, others, values in rows:
-        unknown += [problem for problem in problems_with(key, "text") if "not a known key" in problem]
+        value = {} if key == "env.nemo_gym" else "text"  # under `env`, only a mapping is an environment
+        unknown += [problem for problem in problems_with(key, value) if "not a known key" in problem]
         # The table counts a key's other values together, so each of several might be the common one.
         common = [usual] * (int(configs) - int(others) >= 5) + values.split(" | ") * (int(others) >= 5)
         for text in common:

@@ -200,11 +200,24 @@ def askers(s, gpt=None, claude=None):
 
 
 @in_loop
+async def test_a_response_that_the_recipe_has_cut_is_incomplete_only_outside_an_episode():
+    async def cut(request):
+        return ChatReply(DONE, "length", 7, 3)
+
+    async with serving(chat=cut) as s:
+        with s.endpoint.serving("served", cut):
+            clients = s.gpt, s.gpt.with_options(api_key="served")
+            responses = [await client.responses.create(model="m", input=[USER]) for client in clients]
+    assert [response.status for response in responses] == ["completed", "incomplete"]
+
+
+@in_loop
 async def test_why_a_reply_ended_and_how_it_was_sampled():
     cut, stopped = ChatReply(DONE, "length", 7, 3), ChatReply(DONE, "stop", 7, 3, stop="END")
     async with serving(cut, cut, cut, cut, stopped, REPLIES[-1], REPLIES[0], DONE) as s:
         (_, complete), (_, respond), (_, message) = askers(s)
         assert (await complete(stop="END", temperature=0.5, seed=3)).choices[0].finish_reason == "length"
+        respond = functools.partial(respond, max_output_tokens=3)
         assert (await respond(temperature=1e-40, top_p=0.5)).incomplete_details.reason == "max_output_tokens"
         assert [event.type async for event in await respond(stream=True)][-1] == "response.incomplete"
         assert (await message(extra_body={"top_k": -1})).stop_reason == "max_tokens"

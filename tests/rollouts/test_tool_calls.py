@@ -191,6 +191,7 @@ def test_a_tool_loop_reads_what_the_real_template_writes(name, caplog):
 
 @pytest.mark.nightly
 def test_every_real_template_holds_a_conversation_and_takes_tools(tiny_vlm):
+    pytest.importorskip("trl")
     from tests.data.test_template_sweep import NAMES, stops_of, tokenizer_of
 
     faults = []
@@ -222,6 +223,7 @@ def test_every_real_template_holds_a_conversation_and_takes_tools(tiny_vlm):
 
 
 def test_gpt_oss_may_write_text_beside_reasoning_and_a_call():
+    pytest.importorskip("trl")
     from tests.data.test_template_sweep import tokenizer_of
 
     tokenizer = tokenizer_of("gptoss", None)
