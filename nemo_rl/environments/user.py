@@ -222,7 +222,7 @@ class _RewardFunction(_UserCode):
         super().__init__(f"{key}.reward_function", config.reward_function or "", skip_none)
         if not callable(self.target) or inspect.isclass(self.target):
             raise UserError(f"{self.label} is not a function; name one, or name a class with {key}.class_path")
-        self._key, self._form, self._wait_for = key, config.input_form, wait_for
+        self._key, self._form, self.run_coroutine = key, config.input_form, wait_for or self.run_coroutine
         self._as_text = self._form == "text"
         self._parameters = inspect.signature(self.target).parameters
         self._kwargs = config.kwargs if isinstance(config, RewardPart) else {}
@@ -244,12 +244,8 @@ class _RewardFunction(_UserCode):
         }
         wanted = {name: others[name] for name in self._wanted}
         arguments = self._accepted(wanted | self._arguments(episodes) | self._kwargs)
-
-        def result() -> Any:
-            value = self.target(**arguments)
-            return self._wait_for(value) if self._wait_for and inspect.iscoroutine(value) else value
-
-        rewards = self.rewards(self.call(result, "return None for what cannot be scored"), episodes)
+        fix = "return None for what cannot be scored"
+        rewards = self.rewards(self.call(lambda: self.target(**arguments), fix), episodes)
         for name, values in columns.items():
             if len(values) != len(episodes):
                 raise UserError(
