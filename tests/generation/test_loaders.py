@@ -18,7 +18,7 @@ pytestmark = pytest.mark.engines
 IN_CI = ("deepseek_v3", "qwen3_5", "qwen3_vl_moe")
 # These must be compared. Any other family may be skipped, if the engine cannot load its tiny model without a GPU.
 REQUIRED = {*IN_CI, "gemma3", "gemma3_text", "llama", "mistral", "mixtral", "phi", "qwen2", "qwen3", "qwen3_moe"}
-REQUIRED |= {"glm4_moe", "gpt2", "qwen2_5_vl", "qwen3_5_moe", "qwen3_vl"}
+REQUIRED |= {"glm4_moe", "gpt2", "gpt_oss", "qwen2_5_vl", "qwen3_5_moe", "qwen3_vl"}
 # Tensors that the engine builds and never reads, in whole or in part: norms, and k and v in layers with shared KV.
 UNUSED = {("sglang", "falcon_h1"): r"\.[qk]_norm\."}
 UNUSED |= {("sglang", family): r"layers\.[23]\.self_attn\.qkv_proj" for family in ("gemma4", "gemma4_unified")}

@@ -3,6 +3,7 @@
 # pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -128,6 +129,15 @@ class VllmEngine(Engine):
         self._asleep = True
 
 
+def _by_expert(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Take gpt-oss's stacks of experts apart. Its loader writes a whole stack past the hooks of vLLM's reload."""
+    for name, tensor in tensors:
+        if ".experts." in name:
+            yield from ((name.replace(".experts.", f".experts.{at}."), own) for at, own in enumerate(tensor))
+        else:
+            yield name, tensor
+
+
 class VllmWorkerExtension:
     """The refit methods that vLLM mixes into its workers, as its `worker_extension_cls`.
 
@@ -153,8 +163,11 @@ class VllmWorkerExtension:
         self._refit_open, self._refit_missing = True, self._refit_expected
 
     def load_bucket(self, bucket: Staged) -> None:
+        tensors = bucket.open(self.rank).items()
+        if self.vllm_config.model_config.hf_config.model_type == "gpt_oss":
+            tensors = _by_expert(tensors)
         with set_current_vllm_config(self.vllm_config):
-            loaded = self.model_runner.get_model().load_weights(bucket.open(self.rank).items())
+            loaded = self.model_runner.get_model().load_weights(tensors)
         # A few models return None.
         self._refit_missing = set() if loaded is None else self._refit_missing - {*map(self._refit_names.get, loaded)}
 

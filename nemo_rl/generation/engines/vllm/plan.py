@@ -9,8 +9,7 @@ from nemo_rl.models import quirks
 _FIXED = ("model", "dtype", "max_model_len", "enable_sleep_mode", "worker_extension_cls", "data_parallel_size")
 # vLLM builds these as encoders, with a pooler that the trainer's model lacks.
 _NO_REFIT = "bert camembert data2vec-text ernie roberta roberta-prelayernorm roc_bert xlm-roberta xlm-roberta-xl xmod"
-_NO_REFIT += " gpt_oss"  # its loader writes the experts past the hooks of vLLM's reload, which then drops them
-_NO_REFIT += " minimax_m2"  # those hooks fail on the loader of its q and k norms
+_NO_REFIT += " minimax_m2"  # the hooks of vLLM's reload fail on the loader of its q and k norms
 # vLLM gives their head its bias only on finding one in the files. After a dummy start, a refit's bias is dropped.
 _BIAS_FROM_FILES = ("bert-generation", "ctrl", "electra", "modernbert-decoder", "phi")
 
