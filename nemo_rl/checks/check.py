@@ -129,7 +129,8 @@ def _training(recipe: Recipe, unchecked: list[str], gpu: GPU | None) -> Prefligh
     if found.workers:
         _section("A step", _step(recipe, found, found.workers))
     if found.config and not quirks.untrainable(found.config):
-        _section("Model quirks", quirks.describe(found.config, recipe.policy.parallelism.tensor_parallel_size))
+        tp, on_megatron = recipe.policy.parallelism.tensor_parallel_size, recipe.policy.megatron_cfg.enabled
+        _section("Model quirks", quirks.describe(found.config, tp, on_megatron))
     if found.data and found.tokenizer is not None:
         with found.attempt():
             _section("Training data", describe(found.data.train, found.tokenizer))

@@ -108,10 +108,9 @@ def _cut(policy: PolicyConfig, layers: int) -> None:
     text, changes = quirks.text_config(config), policy.hf_config_overrides
     if text is not config:
         changes = changes.setdefault("text_config", {})
-    changes[text.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = layers
-    for name in ("layer_types", "mlp_layer_types"):
-        if kinds := quirks.setting(config, name):
-            changes[name] = kinds[:layers]
+    for name in ("num_hidden_layers", "layer_types", "mlp_layer_types"):
+        if value := text.to_dict().get(name := text.attribute_map.get(name, name)):
+            changes[name] = value[:layers] if isinstance(value, list) else layers
 
 
 def _step(run: Run[Any], ours: MeshTrainer, single: MeshTrainer) -> tuple[Batch, Loss]:

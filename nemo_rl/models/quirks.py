@@ -57,6 +57,9 @@ def setting(config: PreTrainedConfig, *names: str) -> Any:
     """Return the first of these settings of the language model that has a truthy value, or None."""
     text = text_config(config)
     values = text.to_dict()  # not attributes: transformers refuses to read one that differs between layers
+    if text.model_type == "nemotron_h":  # its config leaves out its depth, and counts experts even if no layer has any
+        values["num_hidden_layers"] = text.num_hidden_layers
+        values["n_routed_experts"] = "moe" in text.layer_types and text.n_routed_experts
     return next(filter(None, (values.get(text.attribute_map.get(name, name)) for name in names)), None)
 
 
@@ -118,9 +121,9 @@ def is_attention_only(config: PreTrainedConfig) -> bool:
     )
 
 
-def supports_packing(config: PreTrainedConfig) -> bool:
-    """Whether the trainer can pack samples, share prefixes and shard the sequence."""
-    return is_attention_only(config) or text_config(config).model_type in _HOOKED_RECURRENT
+def supports_packing(config: PreTrainedConfig, on_megatron: bool = False) -> bool:
+    """Whether the trainer can pack samples, share prefixes and shard the sequence. All of Megatron's layers can."""
+    return on_megatron or is_attention_only(config) or text_config(config).model_type in _HOOKED_RECURRENT
 
 
 def head_size(config: PreTrainedConfig) -> int:
@@ -189,7 +192,7 @@ def _window(config: PreTrainedConfig) -> int | None:
     return setting(config, "sliding_window") if not kinds or "sliding_attention" in kinds else None
 
 
-def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterator[str]:
+def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1, on_megatron: bool = False) -> Iterator[str]:
     """Yield one line for each quirk that the model has, which says how it is handled."""
     factor, cap = logit_transform(config)
     if is_tied(config):
@@ -215,12 +218,14 @@ def describe(config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterato
         yield f"{layers} layers with shared KV: they attend to an earlier layer's keys and values"
     if count := experts(config):
         yield f"{count} experts: trained with no balancing loss, unless `megatron_cfg` asks for one"
-    if not supports_packing(config):
+    if not supports_packing(config, on_megatron):
         yield (
             "attention or state that the flat layout cannot describe: "
             "one sample or pair in each micro-batch, with no packing or shared prefix"
         )
-    elif not is_attention_only(config):
+    elif on_megatron and "linear_attention" in (setting(config, "layer_types") or ()):
+        yield "Mamba layers: their scan runs on each whole sample, so sharing a prefix saves only their projections"
+    elif not (on_megatron or is_attention_only(config)):
         yield (
             "linear-attention layers: "
             "they run on each whole sample, so neither sharing nor context parallelism saves their work"

@@ -33,9 +33,14 @@ class RingAttention:
         self._planned: dict[tuple[int, int | None, str], tuple[list[blockwise.KernelCall], list[Block]]] = {}
         self.size = len(shards)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """Attend with [1, heads, tokens, dim] inputs, and return an output of that layout."""
-        output: Any = _RingAttention.apply(query, key, value, self, spec)
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Attend with [1, heads, tokens, dim] inputs, and return an output of that layout.
+
+        `sinks` has, for each head, the score of one more key that every query sees, and whose value is zero.
+        """
+        output: Any = _RingAttention.apply(query, key, value, sinks, self, spec)
         return output
 
     def calls(self, hop: int, spec: AttentionSpec, kernel: blockwise.Kernel) -> Iterator[blockwise.KernelCall]:
@@ -88,13 +93,21 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, ring: RingAttention, spec: AttentionSpec
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        ring: RingAttention,
+        spec: AttentionSpec,
     ) -> Tensor:
         kernel = blockwise.choose(query, value, spec)
         _, heads, tokens, _ = query.shape
         # This is the layout that the output projection reads, so both save the same tensor for the backward pass.
         output = query.new_zeros(1, tokens, heads, value.shape[-1], dtype=torch.float32).transpose(1, 2)
         lse = query.new_full((1, heads, tokens), -torch.inf, dtype=torch.float32)
+        if sinks is not None:
+            lse.copy_(sinks[:, None])
         keys, values = key, value
         for hop in range(ring.size):
             arrived = ring.pass_on([keys, values], needed=hop + 1 < ring.size)
@@ -108,13 +121,13 @@ class _RingAttention(torch.autograd.Function):
                 lse[:, :, q] = torch.logaddexp(lse[:, :, q], part_lse)
             keys, values = arrived()
         output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.save_for_backward(query, key, value, output, lse, sinks)
         ctx.ring, ctx.spec, ctx.kernel = ring, spec, kernel
         return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        query, keys, values, output, lse = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        query, keys, values, output, lse, sinks = ctx.saved_tensors
         ring: RingAttention = ctx.ring
         grad_query, grad_keys, grad_values = (torch.zeros_like(x, dtype=torch.float32) for x in (query, keys, values))
         for hop in range(ring.size):
@@ -132,4 +145,14 @@ class _RingAttention(torch.autograd.Function):
                 grad_values[:, :, k] += parts[2]
             keys, values = arrived()
             grad_keys, grad_values = ring.pass_on([grad_keys, grad_values])()  # the last hop returns them
-        return grad_query.to(query.dtype), grad_keys.to(keys.dtype), grad_values.to(values.dtype), None, None
+        grad_sinks = None
+        if sinks is not None:
+            grad_sinks = -((sinks[:, None] - lse).exp() * (grads[0].float() * output).sum(-1)).sum((0, 2))
+        return (
+            grad_query.to(query.dtype),
+            grad_keys.to(keys.dtype),
+            grad_values.to(values.dtype),
+            grad_sinks,
+            None,
+            None,
+        )

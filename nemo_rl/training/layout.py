@@ -94,10 +94,10 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
     cfg, key = policy.parallelism, policy.key
     tp, cp, pp = cfg.tensor_parallel_size, cfg.context_parallel_size, cfg.pipeline_parallel_size
     heads, kv_heads = quirks.heads(config)
-    name = f"`{config.model_type}`"
+    name, on_megatron = f"`{config.model_type}`", policy.megatron_cfg.enabled
 
     sizes = [size for size in divisors(heads) if kv_heads % size == 0 or size % kv_heads == 0]
-    if not quirks.supports_packing(config) and max(tp, cp, pp) > 1:
+    if not quirks.supports_packing(config, on_megatron) and max(tp, cp, pp) > 1:
         yield f"{key('dtensor_cfg')}: {name} cannot use the flat token layout, which TP, CP and PP need; set them to 1"
     elif tp not in sizes and not cfg.custom_parallel_plan:
         yield (
@@ -110,7 +110,7 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
             "attention heads; use `ring`"
         )
     per_layer_inputs = quirks.setting(config, "hidden_size_per_layer_input")
-    if cfg.sequence_parallel and tp > 1 and (per_layer_inputs or not quirks.is_attention_only(config)):
+    if cfg.sequence_parallel and tp > 1 and (per_layer_inputs or not (on_megatron or quirks.is_attention_only(config))):
         yield f"{key('sequence_parallel')}=true does not work with the layers of {name}; use context_parallel_size"
     deep_images = policy.is_vlm and config.model_type.startswith("qwen3_vl")
     if pp > 1 and (per_layer_inputs or deep_images or quirks.setting(config, "num_kv_shared_layers")):
@@ -123,7 +123,7 @@ def _against_model(policy: PolicyConfig, config: PreTrainedConfig) -> Iterator[s
             f"{key('expert_parallel_size')}={cfg.expert_parallel_size} does not divide the model's {experts} "
             f"experts; use one of {sizes}"
         )
-    if policy.router_replay.enabled and not (experts and quirks.supports_packing(config)):
+    if policy.router_replay.enabled and not (experts and quirks.supports_packing(config, on_megatron)):
         yield f"{key('router_replay')}.enabled=true, but {name} has no router that can be replayed; set it to false"
     if (limit := quirks.fixed_rope_limit(config)) and policy.max_total_sequence_length > limit:
         yield (

@@ -134,10 +134,17 @@ class PackedAttender:
         return RingAttention(self._spans, shards, None if self._ulysses else self._group, device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        attend = partial(self._ring.attend, spec=spec)
+        return self.attend_blockwise(query, key, value, spec)
+
+    def attend_blockwise(
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Attend with the blockwise kernels, which also take each head's attention sink."""
         if self._group and self._ulysses:
+            sinks = None if sinks is None else sinks.chunk(self._group.size())[self._group.rank()]
+            attend = partial(self._ring.attend, spec=spec, sinks=sinks)
             return ulysses(attend, (query, key, value), self._group, self._gathered_indices, self._packed_order)
-        return attend(query, key, value).transpose(1, 2)
+        return self._ring.attend(query, key, value, spec, sinks).transpose(1, 2)
 
     @cached_property
     def paths(self) -> prefix_tree.Paths:
@@ -146,6 +153,13 @@ class PackedAttender:
         paths = prefix_tree.paths(host.positions[: int(host.offsets.max()) + 1])
         copies = torch.nn.functional.pad(paths.copies, (0, len(host.positions) - len(paths.copies)))
         return replace(paths, offsets=to_device(paths.offsets, device), copies=to_device(copies, device))
+
+    @cached_property
+    def padded_paths(self) -> tuple[list[Tensor], Tensor]:
+        """`prefix_tree.padded_paths` of the packed sequence, on the device."""
+        tables, copies = prefix_tree.padded_paths(self.host_packed.positions)
+        device = self.local_token_indices.device
+        return [to_device(table, device) for table in tables], to_device(copies, device)
 
     def per_sample(self, layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Run a recurrent layer on each full sample, or each path of a tree, so that no state passes between them.

@@ -5,11 +5,12 @@ position 0 starts a new tree.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,17 @@ def paths(positions: Tensor) -> Paths:
         total += lengths[-1]
         copies.append(torch.arange(total - len(run), total))
     return Paths(torch.cat(pieces), lengths, torch.cat(copies))
+
+
+def padded_paths(positions: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Stack the paths into a few [paths, longest] tables of offsets, so that a causal layer can take many at once.
+
+    Each path is padded at its end, to less than twice its length. The second result has, for each token, the index of
+    one of its copies in the tables, once those are flattened and joined.
+    """
+    found = paths(positions)
+    places = sorted(torch.arange(len(found.offsets)).split(found.lengths), key=len)
+    alike = groupby(places, key=lambda path: len(path).bit_length())
+    tables = [pad_sequence(list(group), batch_first=True, padding_value=-1) for _, group in alike]
+    joined = torch.cat([table.flatten() for table in tables])
+    return [found.offsets[table] for table in tables], joined.argsort()[-len(found.offsets) :][found.copies]

@@ -58,7 +58,7 @@ class Sizing:
         It is chosen at its first use, when the run's other models have been built and an engine has freed its cache.
         """
         if gradient not in self._budgets:
-            if not quirks.supports_packing(self._spec.config):
+            if not quirks.supports_packing(self._spec.config, self._spec.policy.megatron_cfg.enabled):
                 self._budgets[gradient] = MicroBatchBudget(units=1)
             elif self._is_automatic(gradient):
                 self._budgets[gradient] = MicroBatchBudget(tokens=self._choose(gradient))

@@ -69,7 +69,7 @@ def _checked_spec(policy: PolicyConfig, workers: WorkerGroup, settings: dict[str
     if problems := problems + ([] if settings.get("frozen") else optimizer.problems(policy)):
         raise UserError("\n".join(problems))
     fetch_weights(spec := ModelSpec(policy, config, **settings))  # here first, where progress can be seen
-    for line in quirks.describe(config, policy.parallelism.tensor_parallel_size):
+    for line in quirks.describe(config, policy.parallelism.tensor_parallel_size, policy.megatron_cfg.enabled):
         logger.info("Model quirk: %s", line)
     return spec
 
@@ -251,7 +251,7 @@ class MeshTrainer:
                 f"token id {largest} is outside the model's {vocabulary} embeddings; "
                 f"{self._policy.key('tokenizer')}.name must be a tokenizer of {self._policy.key('model_name')}"
             )
-        flat = quirks.supports_packing(self._spec.config)
+        flat = quirks.supports_packing(self._spec.config, self._policy.megatron_cfg.enabled)
         budget = self._sizing.budget(gradient) if units else MicroBatchBudget()
         replicas = plan(batch, units, self._layout.dp, budget, self._policy.share_prefixes and flat)
         return [replicas[self._layout.data_rank(rank)] for rank in range(self.workers.size)]
