@@ -2,16 +2,20 @@
 
 import itertools
 import threading
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.generation.interface import Completion, QueuedRequest, Request, Sampling
+from nemo_rl.generation.interface import Completion, PromptTooLong, QueuedRequest, Request, Sampling
+from nemo_rl.generation.routing import Router
 from nemo_rl.training.interface import UnmergedWeights, Weights
 
 
@@ -56,12 +60,13 @@ class WorkerGenerator:
     def __init__(self, workers: WorkerGroup, remote: Remote, traits: EngineTraits) -> None:
         self._group, self._remote, self._traits = workers, remote, traits
         self._turn, self._next_in_line = threading.Lock(), threading.Lock()  # for calls to the workers
-        self._news = threading.Condition()  # guards the next five
+        self._news = threading.Condition()  # guards the next six
         self._driver: threading.Thread | None = None
         self._has_thread = False
         self._interruptible = traits.interruptible
         self._unsent: list[list[QueuedRequest]] = [[] for _ in range(workers.size // traits.replica_size)]
         self._open: dict[int, _Pending] = {}
+        self._router = Router(len(self._unsent))
         self._numbers = itertools.count()
         self._loaded = False
         self._sizes: Sizes | None = None
@@ -70,6 +75,7 @@ class WorkerGenerator:
     def load_weights(self, weights: Weights) -> None:
         with self._taking_turns():
             self._loaded, base, self._base = False, self._base, None
+            self._forget_prefixes()
             if weights.model is not None and self._traits.reads_in_place and self._remote.local is not None:
                 self._remote.call("read_in_place", weights.model)
             elif self._traits.takes_adapters and (unmerged := getattr(weights, "unmerged", lambda: None)()):
@@ -148,6 +154,7 @@ class WorkerGenerator:
             if self._open:
                 raise RunError("the engine cannot sleep while requests are under way; wait for their results first")
             loaded, self._loaded = self._loaded, False
+            self._forget_prefixes()
             self._loaded = not any(self._remote.call("sleep")) and loaded
             return not self._loaded
 
@@ -166,6 +173,10 @@ class WorkerGenerator:
                 self._news.wait_for(lambda: not self._has_thread, timeout=10)
             self._remote.call("close")
 
+    def _forget_prefixes(self) -> None:
+        with self._news:
+            self._router.forget()
+
     @contextmanager
     def _taking_turns(self) -> Iterator[None]:
         """Hold the right to call the workers. With one lock alone, the driving thread would take it again at once."""
@@ -180,17 +191,15 @@ class WorkerGenerator:
         requests = [self._checked(request) for request in requests]
         futures: list[Future[list[Completion]]] = [Future() for _ in requests]
         with self._news:
-            loads, call = [0] * len(self._unsent), next(self._numbers)
-            for pending in self._open.values():
-                loads[pending.replica] += _tokens(pending.request)
-            for replica, share in enumerate(spread(requests, loads)):
-                for request, future in ((requests[index], futures[index]) for index in share):
-                    future.set_running_or_notify_cancel()  # from here on it cannot be cancelled
-                    if request.seeds:
-                        self._open[number := next(self._numbers)] = _Pending(replica, request, future)
-                        self._unsent[replica].append(QueuedRequest(number, call, request, sampling))
-                    else:
-                        future.set_result([])
+            call = next(self._numbers)
+            for request, future, replica in zip(requests, futures, self._router.route(requests), strict=True):
+                future.set_running_or_notify_cancel()  # from here on it cannot be cancelled
+                if request.seeds:
+                    self._open[number := next(self._numbers)] = _Pending(replica, request, future)
+                    self._unsent[replica].append(QueuedRequest(number, call, request, sampling))
+                else:
+                    self._router.release(replica, request)
+                    future.set_result([])
         return futures
 
     def _advance(self) -> None:
@@ -208,13 +217,15 @@ class WorkerGenerator:
         except BaseException as error:  # every caller's requests are lost with it
             with self._news:
                 lost, self._open, self._unsent = self._open, {}, [[] for _ in self._unsent]
+                self._router = Router(len(self._unsent))
             for pending in lost.values():
                 pending.future.set_exception(error)
             if not isinstance(error, Exception):
                 raise
         for number, result in results.items():
             with self._news:
-                pending = self._open.pop(number, None)
+                if pending := self._open.pop(number, None):
+                    self._router.release(pending.replica, pending.request)
             if pending:
                 future = pending.future
                 future.set_exception(result) if isinstance(result, UserError) else future.set_result(result)
@@ -230,29 +241,18 @@ class WorkerGenerator:
         if not len(request.prompt):
             raise UserError("a prompt has no tokens, so there is nothing to continue; check the data and its template")
         if (room := min(room, limit - len(request.prompt)) if limit else room) < 1:
-            raise UserError(
+            raise PromptTooLong(
                 f"a prompt of {len(request.prompt)} tokens leaves no room to generate; "
                 "raise max_total_sequence_length, and the engine's own limit if the recipe sets one"
             )
-        for token in (min(request.prompt), max(request.prompt)):
-            if not 0 <= token < vocabulary:
-                raise UserError(
-                    f"a prompt has the token id {token}, but the model's ids are 0 to {vocabulary - 1}; "
-                    "set tokenizer.name to the model's own tokenizer"
-                )
-        return replace(request, max_new_tokens=room)
-
-
-def spread(requests: Sequence[Request], loads: Sequence[int]) -> list[list[int]]:
-    """Return each replica's request indices. The largest request goes to the least loaded replica, and so on."""
-    shares: list[list[int]] = [[] for _ in loads]
-    loads = list(loads)
-    for index in sorted(range(len(requests)), key=lambda index: -_tokens(requests[index])):
-        lightest = loads.index(min(loads))
-        shares[lightest].append(index)
-        loads[lightest] += _tokens(requests[index])
-    return shares
-
-
-def _tokens(request: Request) -> int:
-    return len(request.prompt) + len(request.seeds) * request.max_new_tokens
+        try:
+            prompt = array("I", request.prompt)  # the driver's only pass over the tokens in Python; the rest are copies
+            unknown = largest if (largest := np.asarray(prompt).max()) >= vocabulary else None
+        except OverflowError:
+            prompt, unknown = (), next(token for token in request.prompt if not 0 <= token < vocabulary)
+        if unknown is not None:
+            raise UserError(
+                f"a prompt has the token id {unknown}, but the model's ids are 0 to {vocabulary - 1}; "
+                "set tokenizer.name to the model's own tokenizer"
+            )
+        return replace(request, prompt=prompt, max_new_tokens=room)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from nemo_rl.errors import UserError
+
 if TYPE_CHECKING:  # engines' environments import this module, and need not be able to import a trainer
     from nemo_rl.batch import Image
     from nemo_rl.training.interface import Weights
@@ -14,6 +16,10 @@ NOT_FINITE = (
     "the model gave non-finite logits in generation; its weights have diverged or overflow their precision, "
     "so lower the learning rate or set precision=float32"
 )
+
+
+class PromptTooLong(UserError):
+    """A prompt fills the engine's length limit, which may be below the recipe's."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from nemo_rl.data.examples import Prompt, Unusable
 from nemo_rl.data.formats.images import TAG
 from nemo_rl.data.formats.messages import Message
 from nemo_rl.data.readers.rows import BadRow
-from nemo_rl.generation.interface import Completion, Generator, Request, Sampling
+from nemo_rl.generation.interface import Completion, Generator, PromptTooLong, Request, Sampling
 from nemo_rl.generation.stopping import cut_at
 from nemo_rl.rollouts.chat import ChatError, ChatReply, ChatRequest
 from nemo_rl.rollouts.context import Context, ContextBuilder, Turn
@@ -119,7 +119,12 @@ class Session:
         own = request.sampling.get("seed") if self._sampling is None else None
         name = _digest(digest, *((self._seed, place[2]) if own is None else (own,)))
 
-        future = model.generator.submit(Request(context.ids, [int.from_bytes(name)], limit, context.images), sampling)
+        asked = Request(context.ids, [int.from_bytes(name)], limit, context.images)
+        try:
+            future = model.generator.submit(asked, sampling)
+        except PromptTooLong as error:
+            message = f"This model's maximum context length is exceeded: {error}"
+            raise ChatError(message, "context_length_exceeded") from error
         self.submitted.append(future)
         completion = cut_at(model.tokenizer, (await asyncio.wrap_future(future))[0], stops)
         reply, turn = self._reply(context, completion, stops, name)

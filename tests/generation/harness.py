@@ -1,8 +1,12 @@
 """Generators over tiny models, and the plain-transformers oracles that they are compared with."""
 
+import copy
+import pickle
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from nemo_rl.cluster.interface import Rank
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.schema.grpo import AsyncConfig
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -42,6 +46,23 @@ class BucketWeights:
 
     def offload(self, keep_weights):
         pass
+
+
+class Copies:
+    """A group of workers that, like other processes, get only copies of what they are sent."""
+
+    size, device_type, local = 3, "cpu", None
+
+    def create(self, factory, *args):
+        sent = pickle.dumps(args)
+        self.objects = [factory(Rank(i, self.size, torch.device("cpu")), *pickle.loads(sent)) for i in range(self.size)]
+        return self
+
+    def call(self, method, *args):
+        return self.scatter(method, [args] * self.size)
+
+    def scatter(self, method, args):
+        return [getattr(one, method)(*copy.deepcopy(a)) for one, a in zip(self.objects, args, strict=True)]
 
 
 def generator(

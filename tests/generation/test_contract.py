@@ -356,6 +356,7 @@ def test_no_requests_and_no_seeds_give_no_completions(generator, tiny_model):
         (Request([], [0], 4), "no tokens"),
         (Request([A], [0], 0), "no room"),
         (Request([A, tiny.VOCABULARY], [0], 4), "token id 259"),
+        (Request([A, -1], [0], 4), "token id -1"),
     ],
 )
 def test_a_request_that_cannot_be_served_is_refused(generator, tiny_model, bad, message):

@@ -11,11 +11,13 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from nemo_rl.cluster.local import LocalGroup, LocalRemote
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.chat.tokenizer import JOIN_CONTENTS, load_tokenizer
 from nemo_rl.data.loading import load_data
 from nemo_rl.errors import UserError
+from nemo_rl.generation.generator import EngineTraits, WorkerGenerator
 from nemo_rl.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.chat import ChatError, ChatRequest
 from nemo_rl.rollouts.session import first_request
@@ -358,3 +360,11 @@ def test_the_recipes_response_template_comes_before_the_tokenizers(own, recipe, 
 def test_a_bad_response_template_is_refused_when_the_tokenizer_is_loaded(tiny_model):
     with pytest.raises(UserError, match=r"policy\.tokenizer\.response_template is not a response template"):
         load_tokenizer(PolicyConfig(model_name=tiny_model(), tokenizer={"response_template": {"field": {}}}))
+
+
+def test_a_request_past_the_engines_own_limit_is_refused_like_one_past_the_recipes():
+    talk, traits = talker(max_total_sequence_length=100), EngineTraits(vocabulary=1000, max_length=20)
+    talk.model.generator = WorkerGenerator(LocalGroup("cpu"), LocalRemote(None), traits)
+    with pytest.raises(ChatError, match="the engine's own limit") as caught:
+        talk.ask([user("x" * 30)])
+    assert (caught.value.code, caught.value.status) == ("context_length_exceeded", 400)

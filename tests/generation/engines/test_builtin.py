@@ -1,9 +1,7 @@
 """What is particular to the built-in engine: its scheduling, its memory and where its weights live."""
 
-import copy
 import gc
 import logging
-import pickle
 import threading
 import weakref
 from concurrent import futures
@@ -17,7 +15,6 @@ from transformers import AutoConfig
 
 from nemo_rl.batch import Batch
 from nemo_rl.cluster import progress
-from nemo_rl.cluster.interface import Rank
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError, UserError
@@ -26,7 +23,6 @@ from nemo_rl.generation.engines.builtin.memory import GIB, cache_bytes, token_by
 from nemo_rl.generation.engines.builtin.replica import Replica
 from nemo_rl.generation.engines.builtin.runner import Runner
 from nemo_rl.generation.engines.builtin.scheduler import Decode
-from nemo_rl.generation.generator import spread
 from nemo_rl.generation.interface import Request, Sampling
 from nemo_rl.kernels.attention.spec import AttentionSpec
 from nemo_rl.kernels.paged_attention import PAGE_SIZE
@@ -36,6 +32,7 @@ from tests import tiny
 from tests.cluster.probes import eventually
 from tests.generation.harness import (
     BucketWeights,
+    Copies,
     LiveWeights,
     generator,
     logprob_error,
@@ -329,33 +326,11 @@ def test_a_bf16_replica_is_tied_draws_no_weights_and_keeps_fp32_buffers(tiny_mod
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0)
 
 
-class Copies:
-    """A group of workers that, like other processes, get only copies of what they are sent."""
-
-    size, device_type, local = 3, "cpu", None
-
-    def create(self, factory, *args):
-        sent = pickle.dumps(args)
-        self.objects = [factory(Rank(i, self.size, torch.device("cpu")), *pickle.loads(sent)) for i in range(self.size)]
-        return self
-
-    def call(self, method, *args):
-        return self.scatter(method, [args] * self.size)
-
-    def scatter(self, method, args):
-        return [getattr(one, method)(*copy.deepcopy(a)) for one, a in zip(self.objects, args, strict=True)]
-
-
 @pytest.mark.parametrize("count", [5, 1])
 def test_several_workers_give_the_results_of_one_even_when_some_are_idle(tiny_model, count):
     folder, requests = tiny_model("qwen3"), uneven_requests()[:count]
     several = generator(folder, workers=Copies(), stop_strings=["a"]).generate(requests, Sampling())
     assert tokens(several) == tokens(generator(folder, stop_strings=["a"]).generate(requests, Sampling()))
-
-
-def test_requests_are_spread_by_tokens():
-    requests = [Request([1] * length, range(n), 10) for length, n in [(10, 1), (10, 1), (20, 4), (10, 1)]]
-    assert spread(requests, [0, 0]) == [[2], [0, 1, 3]]
 
 
 def test_the_fallback_is_announced_and_reads_a_prompt_once(tiny_model, caplog):
