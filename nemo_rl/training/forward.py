@@ -1,6 +1,7 @@
 """Runs one micro-batch through this rank's part of the model, from token ids to a head's outputs."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from nemo_rl.batch import Batch, to_device
+from nemo_rl.kernels.attention.tree_mask import BLOCK
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import compute_dtype
 from nemo_rl.objectives.interface import DistributionHead, Head, TokenLogprobs, Values
@@ -17,6 +19,7 @@ from nemo_rl.parallel import collectives
 from nemo_rl.parallel.dims import uses_ulysses
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.training import fast_paths, prefix_tree
+from nemo_rl.training.compiled.flex_attention import SHORTEST, FlexAttender
 from nemo_rl.training.heads import distribution, fused, logprobs
 from nemo_rl.training.packed_sequence import PackedAttender, PackedSequence
 from nemo_rl.training.packing import MicroBatch
@@ -55,6 +58,8 @@ class Forward(ABC):
             spec.policy.logprob_chunk_size,
             on_gpus=device.type != "cpu",
         )
+        self.flex = False
+        """Whether attention runs in flex attention."""
         self.fused_head = self._said_not_fused = False
         if fast_paths.apply_on(device) and spec.policy.use_fused_linear_logprobs and not spec.scalar_head:
             passed = fused.passes_trial(self._vocabulary, self.dtype, device)
@@ -80,8 +85,17 @@ class Forward(ABC):
 
     def attender(self, micro: MicroBatch) -> PackedAttender:
         """Pack a micro-batch on the host, and return the attender for it."""
+        if self.flex:
+            return self.padded_attender(FlexAttender, micro)
         packed = PackedSequence.of(micro.batch, micro.trees, self.mesh.pad_multiple)
         return PackedAttender(packed, self.mesh.shards(len(packed.token_ids)), self.device, self.mesh.cp, self._ulysses)
+
+    def padded_attender[T: FlexAttender](self, kind: type[T], micro: MicroBatch) -> T:
+        """Pack a micro-batch with flex attention's padding. Under CP, no block straddles two chunks of a rank."""
+        cp = self.mesh.cp
+        multiple = math.lcm(self.mesh.pad_multiple, 2 * cp.size() * BLOCK if cp else BLOCK)
+        packed = PackedSequence.of(micro.batch, micro.trees, multiple, -(-SHORTEST // multiple) * multiple)
+        return kind(packed, self.mesh.shards(len(packed.token_ids)), self.device, cp, self._ulysses)
 
     def offsets(self, attender: PackedAttender) -> Tensor:
         """Return the packed offsets of the hidden states that this rank has between blocks, after CP and SP."""

@@ -16,7 +16,7 @@ from torch.nn.attention import flex_attention
 
 from nemo_rl.kernels import compiling
 from nemo_rl.training import fast_paths
-from nemo_rl.training.backends.automodel import trials
+from nemo_rl.training.compiled import trial
 from nemo_rl.training.heads import fused
 
 
@@ -72,7 +72,7 @@ class OnCpu(ExitStack):
                 "compile",
                 lambda *function, **options: compile(*function, **{"backend": backend or recording} | options),
             ),
-            (trials, "_GROUPS", 1),
+            (trial, "_GROUPS", 1),
         ]:
             self.enter_context(mock.patch.object(owner, name, value))
         compiling._compiled.cache_clear()

@@ -20,8 +20,8 @@ from nemo_rl.metrics import values
 from nemo_rl.models.loading import load_config
 from nemo_rl.objectives.interface import TokenLogprobs
 from nemo_rl.training import memory_estimate
-from nemo_rl.training.backends.automodel import trials
 from nemo_rl.training.compiled import layers as compiled_layers
+from nemo_rl.training.compiled import trial
 from nemo_rl.training.heads import fused
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
@@ -138,7 +138,7 @@ def test_the_attention_layers_of_a_hybrid_model_are_compiled(tiny_model, caplog)
 def test_images_that_attend_both_ways_or_have_positions_on_several_axes(
     tiny_vlm, tmp_path, monkeypatch, caplog, family
 ):
-    monkeypatch.setattr(trials, "SMALLEST_HEAD", 8)  # only Triton has that limit
+    monkeypatch.setattr(trial, "SMALLEST_HEAD", 8)  # only Triton has that limit
     with fast.OnCpu() as on_cpu:
         test_vision.assert_parity(family, tiny_vlm(family), LocalGroup("cpu"), tmp_path, {})
     assert on_cpu.graphs() and all("linear(" in text for text in on_cpu.graphs())
@@ -256,7 +256,7 @@ class _FailsOnOneRank(fast.OnCpu):
     def __init__(self, rank):
         super().__init__()
         patch = self.enter_context(pytest.MonkeyPatch.context())
-        for module in (trials, fused):
+        for module in (trial, fused):
             patch.setattr(module, "proves_itself", lambda *_: rank.index == 0)
 
 

@@ -1,6 +1,5 @@
 """The forward pass of a Hugging Face model under FSDP2."""
 
-import math
 from collections.abc import Mapping
 from types import MethodType
 from typing import Any
@@ -13,7 +12,6 @@ from torch.distributed.tensor import DTensor, Shard
 from nemo_rl.batch import to_device
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.attention.spec import AttentionSpec
-from nemo_rl.kernels.attention.tree_mask import BLOCK
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import decoder
 from nemo_rl.models.vision import ImageInputs
@@ -21,9 +19,9 @@ from nemo_rl.objectives.interface import Head
 from nemo_rl.parallel.dtensor import local
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.training.backends.automodel.part import ModelPart
-from nemo_rl.training.compiled.flex_attention import SHORTEST, FlexAttender
+from nemo_rl.training.compiled.flex_attention import FlexAttender
 from nemo_rl.training.forward import DeviceMicroBatch, Forward
-from nemo_rl.training.packed_sequence import PackedAttender, PackedSequence
+from nemo_rl.training.packed_sequence import PackedAttender
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec
 
@@ -37,10 +35,8 @@ class AutomodelForward(Forward):
         self._config = spec.config
         self._flat = quirks.supports_packing(spec.config)
         self._unpadded = quirks.setting(spec.config, "unpadded_vocab_size")
-        self.flex = False
-        """Whether attention runs in flex attention."""
         self.compiled: Mapping[nn.Module, AttentionSpec] = {}
-        """The layers that then run under `torch.compile`."""
+        """The layers that run under `torch.compile`, which needs `flex`."""
         # FSDP gathers a module's weights only around the methods that it knows of.
         for module in filter(None, (part.model, part.head)):
             module.gathered = MethodType(lambda _, function, *inputs: function(*inputs), module)
@@ -51,18 +47,9 @@ class AutomodelForward(Forward):
         return self._part.model.gathered(lambda received: run(work, head, received), received)
 
     def attender(self, micro: MicroBatch) -> PackedAttender:
-        if not self.flex:
-            return super().attender(micro)
-        attender = self.padded_attender(FlexAttender, micro)
-        attender.compiled = self.compiled
+        if isinstance(attender := super().attender(micro), FlexAttender):
+            attender.compiled = self.compiled
         return attender
-
-    def padded_attender[T: FlexAttender](self, kind: type[T], micro: MicroBatch) -> T:
-        """Pack a micro-batch with flex attention's padding. Under CP, no block straddles two chunks of a rank."""
-        cp = self.mesh.cp
-        multiple = math.lcm(self.mesh.pad_multiple, 2 * cp.size() * BLOCK if cp else BLOCK)
-        packed = PackedSequence.of(micro.batch, micro.trees, multiple, -(-SHORTEST // multiple) * multiple)
-        return kind(packed, self.mesh.shards(len(packed.token_ids)), self.device, cp, self._ulysses)
 
     def decode(self, work: DeviceMicroBatch, received: Tensor | None) -> Tensor:
         if work.batch.images and not quirks.takes_images(self._config):

@@ -1,8 +1,4 @@
-"""Decides at the start whether a model's layers run under `torch.compile`, and its attention in flex attention.
-
-A trial is one plain forward pass. Wherever that reaches a layer, or an attention call, the fast path and the plain one
-are both run to the side, on random values. A failure there leaves FSDP's state alone, so the run can go on.
-"""
+"""Decides at the start whether a model's layers run under `torch.compile`, and its attention in flex attention."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -13,30 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_rl.batch import Batch
-from nemo_rl.cluster import progress
 from nemo_rl.kernels.attention.spec import AttentionSpec
-from nemo_rl.kernels.proof import TOLERANCE, proves_itself
 from nemo_rl.models import lora, quirks
-from nemo_rl.objectives.interface import TokenLogprobs, Values
-from nemo_rl.parallel.dtensor import local
 from nemo_rl.training.backends.automodel.forward import AutomodelForward
 from nemo_rl.training.compiled import layers
-from nemo_rl.training.compiled.flex_attention import SMALLEST_HEAD, FlexAttender
+from nemo_rl.training.compiled.flex_attention import FlexAttender
+from nemo_rl.training.compiled.trial import AttentionTrial, Pairs, Trial, against_flex, run_trial
 from nemo_rl.training.fast_paths import all_agree
-from nemo_rl.training.forward import DeviceMicroBatch
-from nemo_rl.training.packed_sequence import PackedAttender, PrefixTree
-from nemo_rl.training.packing import MicroBatch
+from nemo_rl.training.forward import Forward
+from nemo_rl.training.packed_sequence import PackedAttender
 from nemo_rl.training.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
-
-# A prompt and its completions: short ones, where a wrong mask shows most, and one that fills whole blocks.
-_PROMPT, _COMPLETIONS = 5, (1, 2, 3, 7, 12, 30, 60, 390)
-# Inductor tunes its kernels for the first length that it sees, so the trial's sequence has about 2,000 tokens.
-_GROUPS = 4
-
-type _Pairs = Iterator[tuple[Tensor, Tensor]]
 
 
 def choose_fast_paths(forward: AutomodelForward, spec: ModelSpec) -> None:
@@ -44,29 +28,21 @@ def choose_fast_paths(forward: AutomodelForward, spec: ModelSpec) -> None:
     cfg, name = spec.policy.dtensor_cfg, spec.policy.model_name
     if not cfg.use_flex_attention:
         return
-    if reason := _against_flex(spec):
+    if reason := against_flex(spec):
         logger.info("%s runs without flex attention or torch.compile: %s.", name, reason)
         return
     if cfg.enable_compile and (reason := _against_compiling(spec)):
         logger.info("The layers of %s run without torch.compile: %s.", name, reason)
     elif cfg.enable_compile:
         logger.info("Compiling the layers of %s. Later runs will find them in the cache.", name)
-        if (trial := _run(_LayerTrial, forward, spec)) is not None:
+        if (trial := run_trial(_LayerTrial, forward, spec)) is not None:
             forward.compiled = trial.compiled
             for reason in sorted(trial.obstacles):
                 logger.info("Layers of %s run without torch.compile where %s.", name, reason)
             if all_agree(not trial.obstacles, forward.device):
                 forward.flex = True
                 return
-    forward.flex = _run(_AttentionTrial, forward, spec) is not None
-
-
-def _against_flex(spec: ModelSpec) -> str | None:
-    if not quirks.supports_packing(spec.config):
-        return "it needs its own attention"
-    if quirks.head_size(spec.config) < SMALLEST_HEAD:
-        return f"its heads are smaller than {SMALLEST_HEAD}"
-    return None
+    forward.flex = run_trial(AttentionTrial, forward, spec) is not None
 
 
 def _against_compiling(spec: ModelSpec) -> str | None:
@@ -78,81 +54,10 @@ def _against_compiling(spec: ModelSpec) -> str | None:
     return None
 
 
-def _run[T: "_Trial"](kind: type[T], forward: AutomodelForward, spec: ModelSpec) -> T | None:
-    """Run a trial on a made-up micro-batch, and return it if every rank has passed."""
-    lengths = [_PROMPT + length for length in _COMPLETIONS] * _GROUPS
-    batch = Batch.from_lists([[0] * length for length in lengths], [[False] * length for length in lengths])
-    micro = MicroBatch(batch, [PrefixTree(len(_COMPLETIONS), _PROMPT)] * _GROUPS, [])
-    trial = forward.padded_attender(kind, micro)
-    trial.begin(forward, spec)
-    work = DeviceMicroBatch(batch.to(forward.device), trial, batch)
-    with torch.no_grad():
-        received = forward.boundary(work).zero_() if forward.mesh.stage else None
-        forward(work, Values() if spec.scalar_head else TokenLogprobs(), received)
-    return trial if all_agree(trial.passed, forward.device) else None
-
-
-class _Trial(FlexAttender):
-    """The attender of a trial's forward pass. It compares `FlexAttender`'s methods with `PackedAttender`'s."""
-
-    def begin(self, forward: AutomodelForward, spec: ModelSpec) -> None:
-        self._forward, self._spec, self.passed = forward, spec, True
-        self._draw = torch.Generator(forward.device).manual_seed(0)
-        self._gradients = [False] if spec.frozen else [True, False]
-
-    def _prove(self, name: str, key: str, results: Callable[[], _Pairs]) -> None:
-        """Compare the pairs of `results`. TP and CP ranks agree on the verdict, so all stop at the same layer."""
-        forward = self._forward
-        if self.passed:
-            self.passed = proves_itself(name, f"{self._spec.policy.key(key)}=false", results, TOLERANCE[forward.dtype])
-            for group in filter(None, (forward.mesh.tp, forward.mesh.cp)):
-                self.passed = all_agree(self.passed, forward.device, group)
-            progress.tick()
-
-    def _random(self, like: Tensor, mean: float = 0.0, deviation: float = 1.0) -> Tensor:
-        tensor = torch.empty_like(like, requires_grad=False)
-        local(tensor).normal_(mean, deviation, generator=self._draw)
-        return tensor
-
-    def _compare(self, runs: list[Callable[[], Any]], inputs: list[Tensor]) -> _Pairs:
-        """Yield (fast, plain) pairs of the runs' outputs and, in grad mode, of the gradients of `inputs`."""
-        fast, plain = (output[0] if isinstance(output := run(), tuple) else output for run in runs)
-        yield fast, plain
-        if torch.is_grad_enabled():
-            slope = self._random(plain)
-            yield from zip(*(_gradients(output, inputs, slope) for output in (fast, plain)), strict=True)
-
-
-def _gradients(output: Tensor, inputs: list[Tensor], slope: Tensor) -> list[Tensor]:
-    """Return the gradients of `inputs`. Vectors are joined, since one alone (a key's bias) may be all rounding."""
-    grads = [local(grad) for grad in torch.autograd.grad(output, inputs, slope, materialize_grads=True)]
-    vectors = [grad for grad in grads if grad.dim() == 1]
-    return [grad for grad in grads if grad.dim() != 1] + ([torch.cat(vectors)] if vectors else [])
-
-
-class _AttentionTrial(_Trial):
-    """Tries flex attention alone, in layers that are not compiled."""
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        def results() -> _Pairs:
-            for gradient in self._gradients:
-                inputs = [self._random(x).requires_grad_(gradient) for x in (query, key, value)]
-                runs = [partial(kind.attend, self, *inputs, spec) for kind in (FlexAttender, PackedAttender)]
-                with torch.set_grad_enabled(gradient):
-                    pairs = list(self._compare([*runs], inputs))
-                yield from pairs
-
-        self._prove("the trainer's flex attention", "use_flex_attention", results)
-        return PackedAttender.attend(self, query, key, value, spec)
-
-    def run_layer(self, layer: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        return eager(*args, **kwargs)
-
-
-class _LayerTrial(_Trial):
+class _LayerTrial(Trial):
     """Tries each compiled layer, and collects in `obstacles` the reasons why others cannot be compiled."""
 
-    def begin(self, forward: AutomodelForward, spec: ModelSpec) -> None:
+    def begin(self, forward: Forward, spec: ModelSpec) -> None:
         super().begin(forward, spec)
         self.compiled, self.obstacles = {}, set()
         self._specs: set[AttentionSpec] = set()
@@ -170,12 +75,11 @@ class _LayerTrial(_Trial):
             self.obstacles.add("a layer does not take its states first and attend once")
         else:
             self.compiled = {**self.compiled, layer: self._specs.pop()}
-            self._prove(
-                "the trainer's compiled layers", "enable_compile", partial(self._layer, layer, eager, args, kwargs)
-            )
+            off = f"{self._spec.policy.key('enable_compile')}=false"
+            self._prove("the trainer's compiled layers", off, partial(self._layer, layer, eager, args, kwargs))
         return output
 
-    def _layer(self, layer: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> _Pairs:
+    def _layer(self, layer: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Pairs:
         """Compare the layer in each way that a run calls it: with a gradient, without, and with LoRA switched off."""
         ways: list[tuple[bool, Any]] = [(gradient, nullcontext()) for gradient in self._gradients]
         if self._spec.policy.dtensor_cfg.lora_cfg.enabled and not self._spec.frozen:
