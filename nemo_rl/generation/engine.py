@@ -61,7 +61,8 @@ class Job:
 
     An engine may go on past a stop token if it reports as it goes, since the job is then aborted. With `stream` it
     must report as it goes. Jobs of different `version` must not share cached keys and values. `banned` has the token
-    sequences of bad words, and is empty for an engine whose `EnginePlan` does not take them.
+    sequences of bad words, and is empty for an engine whose `EnginePlan` does not take them. The last `drawn`
+    tokens of `prompt` are the sample's own, from an earlier job.
     """
 
     id: int
@@ -75,6 +76,7 @@ class Job:
     version: int
     pictures: tuple[Picture, ...] = ()
     banned: Sequence[list[int]] = ()
+    drawn: int = 0
 
 
 @dataclass(frozen=True)

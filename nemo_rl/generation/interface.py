@@ -33,12 +33,17 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt to be continued once for each seed. A sample's randomness depends on its seed alone."""
+    """A prompt to be continued once for each seed. A sample's randomness depends on its seed alone.
+
+    `drawn` is the result of an earlier request with this prompt and these seeds. Its samples that a lower
+    `max_new_tokens` cut off are continued, up to this one's in all, and the others are returned as they are.
+    """
 
     prompt: Sequence[int]
     seeds: Sequence[int]
     max_new_tokens: int
     images: tuple["Image", ...] = ()
+    drawn: Sequence["Completion"] = ()
 
 
 @dataclass(frozen=True)

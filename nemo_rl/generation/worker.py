@@ -136,17 +136,33 @@ class GenerationWorker(ABC):
         return finished
 
     def _take(self, requests: Sequence[QueuedRequest]) -> Results:
-        """Queue the requests, and return the refused ones. One of those takes its own call's others with it."""
-        samples, refusals = [], {}
-        for queued in requests:
-            pictures = tuple(map(self._picture, queued.request.images))
-            samples += [PartialCompletion(queued, at, pictures) for at in range(len(queued.request.seeds))]
+        """Queue the requests, and return those that have nothing left to draw and the refused ones. A refused one
+        takes its own call's others with it."""
+        divided, refusals, results = [(queued, *self._divide(queued)) for queued in requests], {}, {}
+        for queued, samples, _ in divided:
             try:
-                self._check(self._job(samples[-1]))
+                if samples:
+                    self._check(self._job(samples[-1]))
             except UserError as error:
                 refusals.setdefault(queued.call, error)
-        self._waiting += [sample for sample in samples if sample.queued.call not in refusals]
-        return {queued.number: refusals[queued.call] for queued in requests if queued.call in refusals}
+        for queued, samples, ended in divided:
+            if queued.call in refusals:
+                results[queued.number] = refusals[queued.call]
+            else:
+                self._waiting += samples
+                results |= self._record(queued, ended)
+        return results
+
+    def _divide(self, queued: QueuedRequest) -> tuple[list[PartialCompletion], dict[int, Completion]]:
+        """Return a request's samples that have tokens left to draw, and by index those of `drawn` that have ended."""
+        request, pictures = queued.request, tuple(map(self._picture, queued.request.images))
+        samples, ended = [], {}
+        for index, own in enumerate(request.drawn or [Completion([], [], "length")] * len(request.seeds)):
+            if own.finish_reason == "stop" or len(own.token_ids) >= request.max_new_tokens:
+                ended[index] = own
+            else:
+                samples.append(PartialCompletion(queued, index, pictures, [*own.token_ids], [*own.logprobs]))
+        return samples, ended
 
     def _abort_all(self) -> None:
         aborted, self._running = [*self._take_aborted(), *self._running], {}
@@ -171,6 +187,7 @@ class GenerationWorker(ABC):
             version=self._version,
             pictures=sample.pictures,
             banned=stop.banned,
+            drawn=len(sample.token_ids),
         )
 
     def _hear(self, output: Output) -> dict[int, list[Completion]]:
@@ -193,9 +210,14 @@ class GenerationWorker(ABC):
             return {}
         del self._running[output.id]
         self._aborted += [] if output.done else [output.id]
-        number = sample.queued.number
+        completion = Completion(sample.token_ids, sample.logprobs, "stop" if stops else "length")
+        return self._record(sample.queued, {sample.index: completion})
+
+    def _record(self, queued: QueuedRequest, ended: dict[int, Completion]) -> dict[int, list[Completion]]:
+        """Keep samples that have ended, and return their request's result if they were its last."""
+        number = queued.number
         group = self._groups.setdefault(number, {})
-        group[sample.index] = Completion(sample.token_ids, sample.logprobs, "stop" if stops else "length")
-        if len(group) < len(request.seeds):
+        group |= ended
+        if len(group) < len(queued.request.seeds):
             return {}
         return {number: [completion for _, completion in sorted(self._groups.pop(number).items())]}

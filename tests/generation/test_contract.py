@@ -6,6 +6,7 @@ import math
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -190,6 +191,52 @@ def test_the_seed_alone_decides_a_sample(generator, tiny_model):
     apart = [Request(text, [seed], 8) for seed in reversed(seeds)]
     results = tokens(engine.generate(uneven_requests() + apart, Sampling()))
     assert [group[0] for group in results[: -len(seeds) - 1 : -1]] == together
+
+
+def in_pieces(engine, request, size):
+    """The request's completions, drawn `size` tokens at a time."""
+    drawn = ()
+    for limit in range(size, request.max_new_tokens + size, size):
+        piece = replace(request, max_new_tokens=min(limit, request.max_new_tokens), drawn=drawn)
+        (drawn,) = engine.generate([piece], Sampling())
+    return drawn
+
+
+def test_samples_are_continued_with_the_new_weights_and_those_that_ended_are_kept(generator, rounding, tiny_model):
+    engine, newer = generator(tiny_model(), stop_token_ids=OFTEN), tiny.plain(tiny_model(seed=1))
+    request = Request(prompt(20), range(12), 4)
+    (first,) = engine.generate([request], Sampling())
+    engine.load_weights(BucketWeights(newer))
+    (whole,) = engine.generate([replace(request, max_new_tokens=9, drawn=first)], Sampling())
+
+    assert {part.finish_reason for part in first} == {"stop", "length"}
+    for part, own in zip(first, whole, strict=True):
+        if part.finish_reason == "stop":
+            assert own == part
+            continue
+        assert (own.token_ids[:4], own.logprobs[:4]) == (part.token_ids, part.logprobs)
+        assert own.token_ids[-1] in (EOS, *OFTEN) if own.finish_reason == "stop" else len(own.token_ids) == 9
+        expected = harness.plain_logprobs(newer, request.prompt, own.token_ids)
+        assert own.logprobs[4:] == pytest.approx(expected[4:], abs=2e-5 + rounding)
+    (again,) = engine.generate([replace(request, max_new_tokens=9, drawn=whole)], Sampling())
+    assert list(again) == list(whole)
+
+
+def test_a_continued_sample_gets_new_noise(generator, tiny_model):
+    engine = generator(tiny_model(), with_logits(tiny_model(), {A: 0, B: 0}))
+    pairs = Counter(tuple(own.token_ids) for own in in_pieces(engine, Request([1], range(200), 2), 1))
+    assert len(pairs) == 4 and all(abs(count - 50) < 25 for count in pairs.values())
+
+
+@pytest.mark.parametrize("rule", [{"stop_strings": ["abb"]}, {"bad_words": ["abb"]}])
+def test_the_built_in_engine_draws_in_pieces_what_it_draws_at_once(generator, backend, tiny_model, rule):
+    if backend != "builtin":
+        pytest.skip("hosted engines continue a sample with another seed")
+    engine = generator(tiny_model(), with_logits(tiny_model(), {A: 0, B: 0}), **rule)
+    request = Request([A], range(20), 7)
+    (whole,) = engine.generate([request], Sampling())
+    assert list(in_pieces(engine, request, 2)) == list(whole)  # every "abb" lies across a seam
+    assert any(own.finish_reason == "stop" for own in whole) == ("stop_strings" in rule)
 
 
 def test_a_repeated_prompt_gives_the_new_weights_logprobs(generator, rounding, tiny_model):

@@ -191,7 +191,8 @@ class HostedEngineWorker(GenerationWorker):
             raise UserError(f"{plan.title} reports log-probs before top-k and top-p; use neither")
         if job.sampling.temperature not in (0, 1) and not plan.tempers:
             raise UserError(f"{plan.title} reports log-probs before temperature; use 0 or 1")
-        seed = job.seed % 2**64 * 0x9E3779B97F4A7C15 % (2**63 - 25)  # a prime
+        # vLLM's noise starts anew with each job, so a continued sample needs another seed to get other noise.
+        seed = (job.seed + job.drawn * 0xBF58476D1CE4E5B9) % 2**64 * 0x9E3779B97F4A7C15 % (2**63 - 25)  # a prime
         return replace(job, seed=seed, stream=job.stream or self._hosting.recompute)
 
     def _picture(self, image: Image) -> Picture:

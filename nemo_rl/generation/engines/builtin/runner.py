@@ -153,7 +153,7 @@ class _DecodeBuffers:
         samples = step.samples
         state, parts = np.zeros((4, rows), np.int64), np.zeros((rows, 2), np.int32)
         state[:, : len(samples)] = np.array([(s.tokens[-1], s.cached, s.position_lag, 1) for s in samples]).T
-        indices, prompts = state[1, : len(samples)], np.array([len(sample.job.prompt) for sample in samples])
+        indices, prompts = state[1, : len(samples)], np.array([sample.start for sample in samples])
         ends = indices + np.minimum(step.steps, [sample.remaining for sample in samples])
         self.state[:, :rows] = torch.from_numpy(state)
         self.column.zero_()

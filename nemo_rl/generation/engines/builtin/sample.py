@@ -43,6 +43,7 @@ class Sample:
 
     Attributes:
         tokens: the prompt, then the tokens drawn.
+        start: the index in `tokens` at which the completion begins, counting what earlier jobs drew of it.
         cached: how many of `tokens` have their keys and values in the cache.
         pages: its pages in order, for each group of layers. The list is empty while it holds none.
         hashes: of the weights' version, and then of that and all tokens up to the end of each full page.
@@ -50,7 +51,7 @@ class Sample:
 
     def __init__(self, job: Job) -> None:
         self.job, self.rules = job, Rules.of(job)
-        self.tokens = list(job.prompt)
+        self.tokens, self.start = list(job.prompt), len(job.prompt) - job.drawn
         self.images = tuple(picture.image for picture in job.pictures if isinstance(picture, LocalPicture))
         self.logprobs: list[float] = []
         self.done = False
@@ -62,6 +63,11 @@ class Sample:
     @property
     def drawn(self) -> int:
         return len(self.logprobs)
+
+    @property
+    def length(self) -> int:
+        """The completion's tokens so far, with those of earlier jobs."""
+        return len(self.tokens) - self.start
 
     @property
     def remaining(self) -> int:

@@ -34,11 +34,11 @@ class Sampler:
     def seat(self, samples: Sequence[Sample]) -> None:
         """Give the first rows to these samples."""
         count, width = len(samples), self._recent.shape[1]
-        state = [(as_int64(s.job.seed), s.drawn, s.job.max_new_tokens, self._rules.index(s.rules)) for s in samples]
+        state = [(as_int64(s.job.seed), s.length, s.length + s.remaining, self._rules.index(s.rules)) for s in samples]
         self._state[:, :count] = torch.tensor(state).T
         self._temperatures[:count] = torch.tensor([sample.job.sampling.temperature for sample in samples])
         if width:  # a word does not begin in the prompt
-            tails = (sample.tokens[max(len(sample.job.prompt), len(sample.tokens) - width) :] for sample in samples)
+            tails = (sample.tokens[max(sample.start, len(sample.tokens) - width) :] for sample in samples)
             self._recent[:count] = torch.tensor([[_ANY] * (width - len(tail)) + tail for tail in tails])
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
