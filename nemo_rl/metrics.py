@@ -58,7 +58,7 @@ class Step:
     Attributes:
         number: counts from 1.
         examples: the step's prompts, conversations or pairs.
-        upcoming: the examples of the next `recipe.steps_ahead` steps, or of fewer near the end of the run.
+        upcoming: the examples of the later steps whose rollouts this one starts, in an asynchronous run.
         draw: takes a further batch of examples from the data, or returns None if there are none left.
         seconds: the time spent in each phase.
         samples: the records for `train_data_step<N>.jsonl`.

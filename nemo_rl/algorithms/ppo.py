@@ -15,12 +15,15 @@ def train(
     recipe: PPORecipe, steps: Steps, policy: Trainer, critic: Trainer, reference: Trainer | None, rollouts: Rollouts
 ) -> None:
     loss, value_loss = PolicyGradientLoss(recipe.loss_fn, policy_head(recipe)), ValueLoss(recipe.value_loss_fn)
+    needs_logprobs = recipe.loss_fn.use_kl_in_reward or recipe.ppo.seq_logprob_error_threshold
     for step in steps:
+        trains_policy = step.number > recipe.ppo.policy_training_start_step  # until then, the critic warms up alone
         batch = rollouts.collect(step).batch
         batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))  # a failed score trains nothing
-        if reference:
-            batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
-        add_prev_logprobs(step, batch, policy, recipe)
+        if trains_policy or needs_logprobs:
+            if reference:
+                batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)
+            add_prev_logprobs(step, batch, policy, recipe)
 
         # Estimate each token's advantage from the critic's values and the rewards, less any KL penalty.
         with step.timed("value_inference"):
@@ -34,7 +37,8 @@ def train(
             targets = value_batch(batch, returns=returns, prev_values=values)
             targets = Batch.concatenate([targets] * recipe.ppo.ppo_epochs)
             step.log({f"critic/{name}": metric for name, metric in critic.train(targets, value_loss).items()})
-        batch = Batch.concatenate([batch] * recipe.ppo.ppo_epochs)
-        with step.timed("policy_training"):
-            step.log(policy.train(batch, loss))
-        rollouts.refit(policy.weights())
+        if trains_policy:
+            with step.timed("policy_training"):
+                step.log(policy.train(Batch.concatenate([batch] * recipe.ppo.ppo_epochs), loss))
+        if trains_policy or recipe.policy.generation.colocated.enabled:  # a refit also hands shared devices over
+            rollouts.refit(policy.weights())

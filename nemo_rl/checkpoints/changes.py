@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 # These decide which tensors there are, and what they mean. So does the model, which is known by its weights.
 _LORA = "policy.dtensor_cfg.lora_cfg"
 _OPTIMIZERS = ("policy.optimizer.name", "policy.megatron_cfg.optimizer.optimizer")
-_FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", *_OPTIMIZERS, _LORA)
+_FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", _LORA)
 _FREE_FORM = {"kwargs", "hf_config_overrides", "chat_template_kwargs", "response_template", "cfg"}
 _FREE_FORM |= {"rank_pattern", "alpha_pattern", "teacher_model_by_agent_name"}
 # These say where and for how long a run goes, so a change of them does not ask for another model.
@@ -75,11 +75,12 @@ def report_changes(folder: Path, saved: TrainingInfo, loaded: Loaded[Any], diges
         )
     found = differences(loaded.secrets.hidden(saved.recipe), settings(loaded))
     changes = [change for change in found if _is_read(recipe, change[0])]
+    has_optimizer = (folder / "policy" / "optimizer").is_dir()
     if refused := [
         f"{key.replace(_LORA, recipe.policy.key('lora_cfg'))}={new}, but {folder} was trained with {old}; "
         f"change it back, {advice}"
         for key, old, new in changes
-        if key.startswith(_FIXED) and not key.startswith(f"{_LORA}.dropout")
+        if key.startswith(_FIXED + _OPTIMIZERS * has_optimizer) and not key.startswith(f"{_LORA}.dropout")
     ]:
         raise ConfigError(refused)
     if finished and (
@@ -93,6 +94,12 @@ def report_changes(folder: Path, saved: TrainingInfo, loaded: Loaded[Any], diges
         )
     for key, old, new in changes:
         logger.warning("Changed since the checkpoint: %s, from %s to %s", key, old, new)
+    if not (has_optimizer or finished):
+        logger.warning(
+            "%s has no optimizer state, as it was saved with checkpointing.save_optimizer=false. The optimizer starts "
+            "afresh, so this run will differ from one that had not stopped. The learning-rate schedule goes on.",
+            folder,
+        )
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str, str]]:

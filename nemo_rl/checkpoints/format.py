@@ -15,7 +15,8 @@ from nemo_rl.durable import Fingerprint, fingerprint
 from nemo_rl.errors import UserError
 from nemo_rl.models.source import Checkpoint, ModelSource
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""Format 3 is format 2 without the optimizers' state. A checkpoint that has that state is still written as format 2."""
 MANIFEST, INFO = "manifest.json", "training_info.json"
 EARLIER_VALUES: dict[str, Any] = {
     "policy.dtensor_cfg.lora_cfg.base_precision": "float32",
@@ -78,7 +79,8 @@ def write_manifest(folder: Path, known: dict[str, Fingerprint]) -> None:
         raise OSError(f"a worker wrote {unseen[0]}, which the driver cannot see; all nodes must share the folder")
     names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
     files = {name: known.get(name) or fingerprint(folder / name) for name in names}
-    (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=1))
+    version = 2 if (folder / "policy" / "optimizer").is_dir() else FORMAT_VERSION
+    (folder / MANIFEST).write_text(json.dumps({"format_version": version, "files": files}, indent=1))
 
 
 def verify_source(source: ModelSource) -> None:

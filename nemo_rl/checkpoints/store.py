@@ -80,12 +80,13 @@ class CheckpointStore:
         return None
 
     def check_room(self, trained_bytes: int) -> None:
-        """Warn if the disk has no room for a checkpoint of weights of this size, with AdamW's two moments."""
-        if (free := shutil.disk_usage(self.root).free) < 3 * trained_bytes:
+        """Warn if the disk has no room for a checkpoint of weights of this size, with any moments of AdamW."""
+        copies, what = (3, "with AdamW's state") if self._config.save_optimizer else (1, "of the weights alone")
+        if (free := shutil.disk_usage(self.root).free) < copies * trained_bytes:
             logger.warning(
-                "%s has %.3g GB free, and a checkpoint with AdamW's state takes %.3g GB; make room before the next "
+                "%s has %.3g GB free, and a checkpoint %s takes %.3g GB; make room before the next "
                 "save, or choose another checkpointing.checkpoint_dir.",
-                *(self.root, free / 1e9, 3 * trained_bytes / 1e9),
+                *(self.root, free / 1e9, what, copies * trained_bytes / 1e9),
             )
 
     def consolidate_with(self, export: Callable[[Path, Path], None]) -> None:

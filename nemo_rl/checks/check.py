@@ -196,6 +196,8 @@ def _step(recipe: Recipe, found: Preflight, workers: Placement) -> Iterator[str]
     if automatic := expected_device(recipe.cluster) != "cpu" and is_automatic(policy, found.config, gradient=True):
         micro = f"{MOST_TOKENS * layout.cp} tokens"
     yield f"Take {work}, in micro-batches of at most {micro}, on {layout}"
+    if warm_up := getattr(recipe.loop, "policy_training_start_step", 0):
+        yield f"In the first {warm_up} step(s), train only the value model"
     if automatic:
         yield "Size them from the GPU's free memory; the estimate below is for the least, which is one sample or pair"
     if found.sampler and (total := total_steps(recipe, found.sampler.total_batches)) is not None:

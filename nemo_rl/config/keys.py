@@ -97,7 +97,6 @@ _TRAINING: _Table = {
     },
     "checkpointing": {
         "model_save_format": Only("safetensors"),
-        "save_optimizer": Only(True),
     },
     "logger": {
         "swanlab_enabled": Only(False),
@@ -109,7 +108,7 @@ _TRAINING: _Table = {
         "val_batch_size": HINT,
         "skip_reference_policy_logprobs_calculation": HINT,  # the pass is skipped whenever there is no KL term
     },
-    "ppo": {**_enabled("ppo", "async_ppo"), "policy_training_start_step": Only(0)},
+    "ppo.async_ppo": {"drop_incomplete_targets_on_restore": Only(False)},  # a resume skips no prompt
     "grpo": {
         "calculate_advantages_on_gpu deduplicate_multimodal_data": HINT,
         "zero_variance_prompt_filtering debug_payload_metrics": Only(False),

@@ -60,12 +60,15 @@ def _leave_one_out(tree: dict[str, Any], hints: list[str]) -> None:
 
 
 def _async_rl(tree: dict[str, Any], hints: list[str]) -> None:
-    """Turn `async_rl`, the section of NeMo-RL's single controller, into `grpo.async_grpo` if that is null."""
-    section, grpo = tree.get("async_rl"), tree.get("grpo")
-    if isinstance(section, dict) and isinstance(grpo, dict) and grpo.get("async_grpo") is None:
+    """Turn `async_rl`, the section of NeMo-RL's single controller, into `async_grpo` or `async_ppo` if that is null."""
+    algorithm = "ppo" if tree.get("ppo") else "grpo"
+    section, loop, key = tree.get("async_rl"), tree.get(algorithm), f"async_{algorithm}"
+    if isinstance(section, dict) and isinstance(loop, dict) and loop.get(key) is None:
         in_order = lookup(section, "sampler.name", "in_order") == "in_order"
         age = lookup(section, f"sampler.max_{'lookahead' if in_order else 'staleness'}_versions", 1)
         recompute = "recompute_kv_cache_after_weight_updates"
-        grpo["async_grpo"] = {"enabled": True, "max_trajectory_age_steps": age, "in_flight_weight_updates": True}
-        grpo["async_grpo"][recompute] = section.pop(recompute, False)
+        loop[key] = {"enabled": True, "max_trajectory_age_steps": age, "in_flight_weight_updates": True}
+        loop[key][recompute] = section.pop(recompute, False)
+        if algorithm == "ppo":
+            loop[key]["warmup_generation_lead_steps"] = lookup(section, "sampler.warmup_lookahead_versions")
         hints += [f"async_rl.{name}" for name in tree.pop("async_rl") if name != "sampler"]

@@ -161,6 +161,8 @@ class RecipeValidator:
 
     def _apply(self, rule: keys.Rule, value: Any, key: Key) -> None:
         name = dotted(key)
+        if isinstance(rule, keys.Same) and "ppo" in self._schema.model_fields:
+            rule = keys.Same(rule.key.replace("grpo.async_grpo", "ppo.async_ppo"))
         match rule:
             case keys.Hint():
                 self.hints.append(name)

@@ -70,7 +70,7 @@ def problems(setting: EngineContext, asynchrony: AsyncConfig = _SYNCHRONOUS) -> 
         if _recomputes(asynchrony) and setting.config and not is_attention_only(setting.config):
             yield (
                 f"for `{setting.config.model_type}`, the built-in engine keeps its cache through a refit in flight; "
-                "set grpo.async_grpo.recompute_kv_cache_after_weight_updates=false"
+                f"set {asynchrony.KEY}.recompute_kv_cache_after_weight_updates=false"
             )
         return
     if hosted.extra and (reason := unsupported(hosted.extra, setting.device)):

@@ -99,7 +99,7 @@ def value_problems(found: Preflight, recipe: PPORecipe, device: str) -> Iterator
     yield from _colocation_problems("value", value, config, policy, found.workers.training_workers, device)
     if quirks.setting(config, "vocab_size") < quirks.setting(found.config, "vocab_size"):
         yield f"value.model_name={value.model_name} has fewer tokens than the policy; use one with its tokenizer"
-    yield from optimizer.problems(value, saved=recipe.checkpointing.enabled)
+    yield from optimizer.problems(value, saved=recipe.checkpointing.enabled and recipe.checkpointing.save_optimizer)
     if value.model_name != policy.model_name and found.tokenizer is not None and not found.unreachable:
         own = load_tokenizer(
             with_tokenizer(value.model_copy(update={"tokenizer": TokenizerConfig(chat_template=None)}))

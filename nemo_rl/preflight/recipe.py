@@ -121,7 +121,15 @@ def preflight(recipe: Recipe) -> Preflight:
                 found.data.train, size, shuffle=shuffle, seed=loop.seed, max_epochs=epochs, split_by_prompt=by_prompt
             )
     steps = total_steps(recipe, found.sampler.total_batches) if found.sampler else 1
-    found.problems += optimizer.problems(policy, steps, saved=recipe.checkpointing.enabled)
+    policy_steps = steps and recipe.policy_steps(steps)
+    if found.sampler and steps and not policy_steps:
+        logger.warning(
+            "The run's %d step(s) all lie in the value model's warm-up, so the policy is not trained; "
+            "to train it, lower ppo.policy_training_start_step.",
+            steps,
+        )
+    saved = recipe.checkpointing.enabled and recipe.checkpointing.save_optimizer
+    found.problems += optimizer.problems(policy, 1 if policy_steps == 0 else policy_steps, saved=saved)
     check_objective(found, recipe)
     if isinstance(recipe, PPORecipe):
         with found.attempt():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nemo_rl.cluster import placement
 from nemo_rl.config.schema.grpo import GRPOConfig
-from nemo_rl.config.schema.recipe import LoopRecipe, RewardRecipe, RolloutRecipe
+from nemo_rl.config.schema.recipe import LoopRecipe, PPORecipe, RewardRecipe, RolloutRecipe
 from nemo_rl.training.layout import divisors
 
 
@@ -14,6 +14,21 @@ def rollout_problems(recipe: RolloutRecipe) -> Iterator[str]:
     if isinstance(recipe, RewardRecipe):
         yield from _method_problems(recipe)
         yield from _loss_problems(recipe)
+    if isinstance(recipe, PPORecipe):
+        yield from _warm_up_problems(recipe)
+
+
+def _warm_up_problems(recipe: PPORecipe) -> Iterator[str]:
+    cfg, key = recipe.ppo.async_ppo, "ppo.async_ppo.warmup_generation_lead_steps"
+    if not (cfg.enabled and (lead := cfg.warmup_generation_lead_steps)):
+        return
+    if not (recipe.ppo.policy_training_start_step and recipe.steps_ahead):
+        yield (
+            f"{key}={lead} needs ppo.policy_training_start_step and ppo.async_ppo.max_trajectory_age_steps to be "
+            f"above 0; set those, or override with {key}=null"
+        )
+    elif lead < recipe.steps_ahead:
+        yield f"{key}={lead} is less than max_trajectory_age_steps; use {recipe.steps_ahead} or more, or null"
 
 
 def _batch_problems(recipe: RolloutRecipe) -> Iterator[str]:
@@ -28,7 +43,7 @@ def _batch_problems(recipe: RolloutRecipe) -> Iterator[str]:
         share = "num_nodes" if recipe.cluster.num_nodes > 1 else "gpus_per_node"
         more = " cluster.gpus_per_node=2" * (recipe.cluster.num_nodes * recipe.cluster.gpus_per_node == 1)
         yield (
-            "grpo.async_grpo.enabled=true needs workers that only generate; override with "
+            f"{recipe.asynchrony.KEY}.enabled=true needs workers that only generate; override with "
             f"policy.generation.colocated.enabled=false {placement.RESOURCES}.{share}=1{more}"
         )
 
@@ -41,7 +56,7 @@ def _method_problems(recipe: RewardRecipe) -> Iterator[str]:
     own = own_loss or "grpo.adv_estimator.function" in recipe.functions or isinstance(recipe, LoopRecipe)
     # Whether the baseline comes from a prompt's samples. A user's function may need none.
     needs_group = not (plain or own) and method not in ("ppo", "remax", "opd")
-    if recipe.steps_ahead and method not in ("grpo", "reinforce_plus_plus", "gdpo", "opd"):
+    if recipe.steps_ahead and method not in ("grpo", "ppo", "reinforce_plus_plus", "gdpo", "opd"):
         yield f"`{method}` does not run asynchronously; override with grpo.async_grpo.enabled=false"
     if cfg.use_dynamic_sampling and (recipe.steps_ahead or method in ("remax", "safe_rlhf", "opd")):
         other = "asynchronous rollouts" if recipe.steps_ahead else f"`{method}`"
@@ -76,7 +91,7 @@ def _loss_problems(recipe: RewardRecipe) -> Iterator[str]:
     loss, per_token = recipe.loss_fn, recipe.method in ("ppo", "reinforce_plus_plus")
     if recipe.steps_ahead and not recipe.loss_fn.use_importance_sampling_correction:
         yield (
-            "grpo.async_grpo.enabled=true trains on samples of older weights, which biases the gradient; "
+            f"{recipe.asynchrony.KEY}.enabled=true trains on samples of older weights, which biases the gradient; "
             "override with loss_fn.use_importance_sampling_correction=true"
         )
     if recipe.method == "online_dpo":

@@ -141,7 +141,7 @@ class Rollouts:
     def load(self, folder: Path) -> None:
         self._generator.load(folder)
         for number, version, rollout in stored.read(folder, self._settings(), self._secrets):
-            if number - 1 - version <= self._recipe.steps_ahead:  # the recipe may have lowered the bound since
+            if self._age(number, version) <= self._recipe.steps_ahead:  # the recipe may have lowered the bound since
                 self._pending[number] = _Pending(version, _finished(None), _finished(rollout))
 
     def close(self) -> None:
@@ -162,8 +162,12 @@ class Rollouts:
         rollout = pending.scored.result()
         if pending.prompts is None:
             rollout.batch.images = _images_of(step.examples, rollout.batch)
-        rollout.batch.samples["age"] = torch.full((len(rollout.batch),), step.number - 1 - pending.version)
+        rollout.batch.samples["age"] = torch.full((len(rollout.batch),), self._age(step.number, pending.version))
         return rollout
+
+    def _age(self, step: int, version: int) -> int:
+        """Return for how many steps the policy has trained between that `version` and the start of `step`."""
+        return self._recipe.policy_steps(step - 1) - self._recipe.policy_steps(version)
 
     def _sample_dynamically(self, step: Step, rollout: Rollout, cfg: RolloutConfig) -> Rollout:
         """Keep the groups whose rewards differ, and sample more prompts until there are enough (DAPO, Yu et al.)."""
@@ -238,7 +242,7 @@ class Rollouts:
     def _settings(self) -> dict[str, Any]:
         """Return the recipe keys that determine a rollout, given its prompts and weights."""
         wanted = {"temperature", "top_k", "top_p", "max_new_tokens", "stop_token_ids", "stop_strings", "ignore_eos"}
-        loop = {"max_rollout_turns", "num_generations_per_prompt", "seed"}
+        loop = {"max_rollout_turns", "num_generations_per_prompt", "seed", "policy_training_start_step"}
         parts = {self._recipe.algorithm: loop, "policy": {"generation": wanted}, "env": True}
         return self._secrets.hidden(self._recipe.model_dump(mode="json", include=parts))
 

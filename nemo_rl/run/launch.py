@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from nemo_rl.checkpoints.store import CheckpointStore
 from nemo_rl.cluster.interface import Cluster, WorkerError
@@ -106,10 +107,10 @@ class Run[R: Recipe](ExitStack):
         logger.info("Training %s on %s (%s); logs are in %s", config.model_name, workers.device_type, layout, folder)
         if resumed := self.checkpointer.resumed:
             config = with_saved_adapters(config, resumed[0] / "policy")
-        trainer = build_trainer(config, workers, seed=self.recipe.loop.seed, scalar_head=self.recipe.scalar_head)
+        trainer = build_trainer(config, workers, scalar_head=self.recipe.scalar_head, **self._trainer_settings)
         if resumed:
             logger.info("Resuming from %s", resumed[0])
-            trainer.load(resumed[0] / "policy", resumed[1].step)
+            trainer.load(resumed[0] / "policy", self.recipe.policy_steps(resumed[1].step))
         if store := self.checkpointer.store:
             store.check_room(trainer.trained_bytes())
             self.callback(store.close)  # a second time, so that a save in progress ends before its workers do
@@ -126,7 +127,7 @@ class Run[R: Recipe](ExitStack):
         assert isinstance(self.recipe, PPORecipe)
         config, resumed = self.recipe.value_model, self.checkpointer.resumed
         config = with_saved_adapters(config, resumed[0] / "value") if resumed else config
-        critic = self.policy.colocate(config, seed=self.recipe.loop.seed, scalar_head=True)
+        critic = self.policy.colocate(config, scalar_head=True, **self._trainer_settings)
         return self.checkpointer.keep("value", _TrainerState(critic, self.checkpointer.first_step)).trainer
 
     @cached_property
@@ -172,6 +173,10 @@ class Run[R: Recipe](ExitStack):
             return steps
         sample, results = self.rollouts.sample_validation, self.rollouts.validation_results
         return steps.with_validation(lambda prompts, step: results(sample(prompts, step)), recipe.loop.max_val_samples)
+
+    @property
+    def _trainer_settings(self) -> dict[str, Any]:
+        return {"seed": self.recipe.loop.seed, "save_optimizer": self.recipe.checkpointing.save_optimizer}
 
     def _state_after(self, steps: int) -> TrainerState:
         recipe = self.recipe

@@ -233,8 +233,8 @@ class Steps:
         while examples and not stop_reason:
             step = Step(number := number + 1, examples, draw=self.sampler.next_batch)
             step.log({f"rows_{name}": Count(count) for name, count in self.sampler.take_counts().items()})
-            lookahead = self.sampler.lookahead()
-            step.upcoming = [rows for n in range(self.recipe.steps_ahead) if (rows := next_examples(lookahead, n))]
+            lookahead, ahead = self.sampler.lookahead(), self.recipe.steps_ahead_at(number)
+            step.upcoming = [rows for n in range(ahead) if (rows := next_examples(lookahead, n))]
             self.policy.work = WorkDone()
             with monitor.profiling(number), step.timed("total_step_time"):
                 yield step

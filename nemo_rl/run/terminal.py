@@ -24,6 +24,7 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _SHOWN = {
     "train/reward": "reward {:.3f}",
     "train/loss": "loss {:.4f}",
+    "train/critic/loss": "critic {:.4f}",
     "train/accuracy": "accuracy {:.3f}",
     "train/kl_penalty": "kl {:.4f}",
     "train/mean_gen_tokens_per_sample": "length {:.1f}",

@@ -104,14 +104,14 @@ def _require_savable(policy: PolicyConfig, optimizer: Optimizer, parameter: nn.P
     if subclassed or (isinstance(optimizer, ProxyOptimizer) and state.get("state1", parameter).dim() > parameter.dim()):
         raise UserError(
             f"{policy.key('optimizer')}.name={policy.optimizer.name} has state that a checkpoint cannot hold; "
-            "for 8-bit state use bitsandbytes.optim.AdamW8bit, or set checkpointing.enabled=false"
+            "for 8-bit state use bitsandbytes.optim.AdamW8bit, or set checkpointing.save_optimizer=false"
         )
 
 
 def problems(policy: PolicyConfig, steps: int | None = 1, *, saved: bool = False) -> list[str]:
     """Try the optimizer and `steps` steps of the scheduler on a dummy parameter, and return any error's message.
 
-    `saved` says that the run has checkpoints.
+    `saved` says that the run's checkpoints hold the optimizer's state.
     """
     try:
         optimizer, parameter = _dummy_optimizer(policy)

@@ -17,7 +17,7 @@ class ModelSpec:
     `seed` initialises the weights that no file holds. A model with a `scalar_head` is a reward or value model. A
     `frozen` model has no optimizer and no fp32 master weights. With `random_adapters`, LoRA's B matrix starts at random
     values, because zeros would hide any fault in the adapter from a parity check. A model that `continues_adapter`
-    started from an adapter, and trains that.
+    started from an adapter, and trains that. Its checkpoints have the optimizer's state only with `save_optimizer`.
     """
 
     policy: PolicyConfig
@@ -27,6 +27,7 @@ class ModelSpec:
     frozen: bool = False
     random_adapters: bool = False
     continues_adapter: bool = False
+    save_optimizer: bool = True
 
 
 # Which tensors a worker is asked for. `refit` is the weights in the compute precision and `export` the weights in fp32,

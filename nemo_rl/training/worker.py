@@ -80,11 +80,17 @@ class TrainingWorker(ABC):
 
     @abstractmethod
     def snapshot(self) -> Snapshot:
-        """Copy this rank's share of a checkpoint to the host. With LoRA, only the trained weights are included."""
+        """Copy this rank's share of a checkpoint to the host. With LoRA, only the trained weights are included.
+
+        Without `spec.save_optimizer`, the optimizer's state is not written, and so need not be copied.
+        """
 
     @abstractmethod
     def restore(self, folder: Path) -> None:
-        """Read the weights and optimizer state from a checkpoint, whichever parallel layout wrote it."""
+        """Read the weights and optimizer state from a checkpoint, whichever parallel layout wrote it.
+
+        If the checkpoint has no optimizer state, the optimizer is left as it was built.
+        """
 
     @abstractmethod
     def blocks(self) -> dict[str, nn.Module]:
@@ -335,7 +341,7 @@ class TrainingWorker(ABC):
         snapshot = self.snapshot()
         if self.spec.policy.dropout:
             snapshot.scalars[_STEPS_TAKEN] = self._steps_taken
-        self._saving = begin_writing(snapshot, folder, self.mesh)
+        self._saving = begin_writing(snapshot, folder, self.mesh, self.spec.save_optimizer)
 
     def saved(self) -> dict[str, Fingerprint] | OSError | None:
         """Return the files that this rank wrote, the error that stopped it, or None while it is still writing."""

@@ -8,6 +8,7 @@ from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.recipe import RECIPES, GRPORecipe
 from nemo_rl.config.tree import show
+from nemo_rl.config.validation import RecipeValidator
 
 IN_NEMO_RLS_STYLE = """
 grpo:
@@ -96,7 +97,7 @@ def test_no_rule_is_shadowed_by_the_schema():
 @pytest.mark.parametrize(
     ("section", "unbuilt"),
     [
-        ("checkpointing", "save_optimizer=false"),
+        ("checkpointing", "model_save_format=torch_save"),
         ("policy.megatron_cfg.peft", "dropout=0.1"),
         ("policy.megatron_cfg.peft", 'modules_to_save=["lm_head"]'),
     ],
@@ -278,3 +279,12 @@ def test_a_rule_can_cover_the_names_with_a_prefix(load, problems):
     on = "policy.megatron_cfg.enabled=true"
     assert load(on, "policy.megatron_cfg.env_vars.NVTE_FUSED_ATTN=1").hints
     assert "not built" in problems(on, "policy.megatron_cfg.env_vars.OTHER_ATTN=1")[0]
+
+
+def test_ppo_reads_async_rl_and_the_engines_copies_of_its_keys():
+    sampler = {"name": "in_order", "max_lookahead_versions": 2, "warmup_lookahead_versions": 4}
+    generation = {"backend": "trtllm", "trtllm_cfg": {"in_flight_weight_updates": True}}
+    tree = {"policy": {"model_name": "m", "generation": generation}, "async_rl": {"sampler": sampler}}
+    tree["ppo"] = {"async_ppo": None, "policy_training_start_step": 5}
+    recipe = RecipeValidator(tree, RECIPES["ppo"], problems := {}).recipe
+    assert not problems and [recipe.steps_ahead_at(step) for step in range(1, 9)] == [4, 4, 4, 4, 3, 2, 2, 2]

@@ -46,6 +46,8 @@ def shrink(recipe: Recipe, folder: Path) -> Tree:
     steps = STEPS if recipe.loop.max_num_steps < 0 else max(2, min(STEPS, recipe.loop.max_num_steps))
     loop |= {"max_num_steps": steps, "max_num_epochs": -1, "val_period": steps // 2}
     loop |= {"val_at_start": True, "val_at_end": True}
+    if loop.get("policy_training_start_step"):  # or the policy would never train
+        loop["policy_training_start_step"] = 1
     rows = task.rows(recipe.example_kind, 8 * EXAMPLES, recipe.policy.is_vlm)
     (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     tree["data"] = {"train": {"data_path": str(file), "split_validation_size": EXAMPLES}}

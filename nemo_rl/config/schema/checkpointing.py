@@ -22,6 +22,8 @@ class CheckpointingConfig(Section):
     """What makes a checkpoint good, such as `val:accuracy` or `train:loss`. By default, being recent."""
     higher_is_better: bool = True
     """False for a loss."""
+    save_optimizer: bool = True
+    """False saves the weights alone, which with AdamW is a third of the size. A resume then has a fresh optimizer."""
     save_consolidated: bool = False
     """Also write each checkpoint as a Hugging Face folder, in the background."""
     export_precision: ExportPrecision | None = None

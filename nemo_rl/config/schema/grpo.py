@@ -1,6 +1,6 @@
 """The `grpo` and `loss_fn` sections, and the base classes that the other algorithms' sections share with them."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
@@ -32,6 +32,8 @@ class LoopConfig(Section):
 
 
 class AsyncConfig(Section):
+    KEY: ClassVar[str] = "grpo.async_grpo"
+
     enabled: bool = False
     """Generate and score later steps' rollouts while the trainer works. Generation needs workers of its own."""
     max_trajectory_age_steps: NonNegativeInt = 1

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.base import Section
-from nemo_rl.config.schema.grpo import RolloutConfig
+from nemo_rl.config.schema.grpo import AsyncConfig, RolloutConfig
 
 
 class GAEConfig(Section):
@@ -25,12 +25,22 @@ class GAEConfig(Section):
     """Give the rollout's advantages a mean of 0 and a standard deviation of 1."""
 
 
+class AsyncPPOConfig(AsyncConfig):
+    KEY = "ppo.async_ppo"
+
+    warmup_generation_lead_steps: PositiveInt | None = None
+    """How many steps generation may run ahead while only the value model trains. By default, as many as later."""
+
+
 class PPOConfig(RolloutConfig):
     num_generations_per_prompt: PositiveInt = 1
     """Samples for each prompt."""
     ppo_epochs: PositiveInt = 1
     """Passes of both models over each rollout."""
+    policy_training_start_step: NonNegativeInt = 0
+    """The number of steps in which the value model trains alone. The policy's LR schedule starts after them."""
     adv_estimator: GAEConfig = GAEConfig()
+    async_ppo: AsyncPPOConfig = AsyncPPOConfig()
 
 
 class ValueLossConfig(Section):

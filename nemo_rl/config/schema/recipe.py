@@ -100,6 +100,14 @@ class Recipe(Section):
         """The number of steps by which generation runs ahead of training in an asynchronous run."""
         return 0
 
+    def steps_ahead_at(self, step: int) -> int:
+        """Return the number of later steps whose rollouts are started by this step."""
+        return self.steps_ahead
+
+    def policy_steps(self, steps: int) -> int:
+        """Return in how many of the run's first `steps` steps the policy is trained."""
+        return steps
+
 
 class RolloutRecipe(Recipe):
     """The sections of the algorithms that sample."""
@@ -242,6 +250,19 @@ class PPORecipe(RewardRecipe):
     def model_post_init(self, _: object) -> None:
         if self.ppo.ppo_epochs > 1:  # the epochs go to the trainers as one batch
             self.policy.train_global_batch_size = self.policy.train_global_batch_size or self.samples_per_step
+
+    @property
+    def asynchrony(self) -> AsyncConfig:
+        return self.ppo.async_ppo
+
+    def steps_ahead_at(self, step: int) -> int:
+        """In the warm-up, go as far ahead as the recipe allows, up to the last step that may use the first weights."""
+        last = self.ppo.policy_training_start_step + 1 + self.steps_ahead
+        lead = self.ppo.async_ppo.warmup_generation_lead_steps if self.steps_ahead else None
+        return max(self.steps_ahead, min(lead or 0, last - step))
+
+    def policy_steps(self, steps: int) -> int:
+        return max(0, steps - self.ppo.policy_training_start_step)
 
     @property
     def value_model(self) -> PolicyConfig:

@@ -29,16 +29,20 @@ class Snapshot:
     scalars: dict[str, float] = field(default_factory=dict)
 
 
-def begin_writing(snapshot: Snapshot, folder: Path, mesh: Mesh) -> Future[dict[str, Fingerprint]]:
-    """Write and sync the snapshot on a background thread. The future gives the fingerprints of this rank's files."""
+def begin_writing(snapshot: Snapshot, folder: Path, mesh: Mesh, optimizer: bool) -> Future[dict[str, Fingerprint]]:
+    """Write and sync the snapshot on a background thread. The future gives the fingerprints of this rank's files.
+
+    Without `optimizer`, the weights alone are written.
+    """
+    parts = {"weights": snapshot.weights} | ({"optimizer": snapshot.optimizer} if optimizer else {})
 
     def write() -> dict[str, Fingerprint]:
         files = []
-        for kind, tensors in {"weights": snapshot.weights, "optimizer": snapshot.optimizer}.items():
+        for kind, tensors in parts.items():
             (folder / kind).mkdir(exist_ok=True)
             files += shards.write(tensors, folder / kind, mesh.rank)
             tensors.clear()
-        if mesh.leads_stage:
+        if optimizer and mesh.leads_stage:
             files.append(folder / "optimizer" / f"scalars-{mesh.stage:05d}.json")
             files[-1].write_text(json.dumps(snapshot.scalars))
         for file in files:

@@ -77,7 +77,9 @@ def read(tensors: dict[str, Tensor], folder: Path) -> None:
 
 
 def stored(folder: Path) -> dict[str, Tensor]:
-    """List the tensors in a folder, as meta tensors with their full shapes."""
+    """List the tensors in a folder, as meta tensors with their full shapes. A missing folder has none."""
+    if not folder.is_dir():
+        return {}
     entries: dict[str, Any] = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
     for name, entry in entries.items():  # torch's reader would silently leave a missing shard's part unfilled
         if sum({chunk.offsets: math.prod(chunk.sizes) for chunk in entry.chunks}.values()) != math.prod(entry.size):

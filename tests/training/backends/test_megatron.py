@@ -18,6 +18,7 @@ from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.checkpoints.runs import TinyRun
+from tests.checkpoints.test_weights_only import assert_takes_a_first_step
 from tests.training import megatron, oracle, trees
 from tests.training.backends import probes
 from tests.training.megatron import Case
@@ -291,6 +292,13 @@ def test_each_layout_or_back_end_goes_on_from_the_one_before(make, tiny_model, t
         router = "model.layers.0.mlp.gate.weight"
         same = torch.equal(oracle.gathered(trainer, "masters")[router], tiny.plain(folder).get_parameter(router))
         assert same == bool(cfg)
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=nightly)])
+def test_a_checkpoint_without_the_optimizer_resumes_with_a_new_one(clusters, tiny_model, tmp_path, lora):
+    settings = {"optimizer": {"kwargs": {"lr": 1e-3, "weight_decay": 0}}, "max_grad_norm": None}
+    policy = megatron.policy_of(tiny_model("qwen3"), "DP 2", lora, None, **settings)
+    assert_takes_a_first_step(lambda: build_trainer(policy, clusters(2).training, save_optimizer=False), tmp_path, 1e-3)
 
 
 @pytest.fixture

@@ -55,13 +55,17 @@ def _writes(tensor: Tensor, mesh: Mesh) -> bool:
     return not copy_within and not copy_across and local(tensor).numel() > 0
 
 
-def snapshot(part: ModelPart, optimizer: Optimizer, mesh: Mesh, adapters_only: bool) -> Snapshot:
-    """Copy this rank's shards of the weights and the optimizer state to host memory. Nothing is gathered."""
+def snapshot(part: ModelPart, optimizer: Optimizer | None, mesh: Mesh, adapters_only: bool) -> Snapshot:
+    """Copy this rank's shards of the weights, and of any optimizer's state, to host memory. Nothing is gathered."""
+
+    def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if _writes(t, mesh)}
+
+    weights = copied(_weights(part.own, adapters_only))
+    if optimizer is None:
+        return Snapshot(weights)
     large, scalars = _split_state(part.own, optimizer)
-    weights, state = (
-        {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if _writes(t, mesh)}
-        for tensors in (_weights(part.own, adapters_only), {} if _by_shard(optimizer) else large)
-    )
+    state = {} if _by_shard(optimizer) else copied(large)
     for name, tensor in part.own.items() if _by_shard(optimizer) else ():
         state |= eight_bit.as_saved(name, tensor, optimizer.state.get(tensor, {})) if _writes(tensor, mesh) else {}
     return Snapshot(weights, state, scalars | _group_state(optimizer))

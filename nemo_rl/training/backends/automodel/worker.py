@@ -119,7 +119,8 @@ class AutomodelWorker(TrainingWorker):
         return gradients.clip_gradients(self._part, self._mesh, self.device, self.spec.policy.max_grad_norm)
 
     def snapshot(self) -> Snapshot:
-        return state.snapshot(self._part, self.optimizer, self.mesh, self.lora.enabled)
+        optimizer = self.optimizer if self.spec.save_optimizer else None
+        return state.snapshot(self._part, optimizer, self.mesh, self.lora.enabled)
 
     def restore(self, folder: Path) -> None:
         state.load(self._part, self.optimizer, folder, self.lora.enabled)

@@ -182,7 +182,7 @@ class MegatronWorker(TrainingWorker):
         for name, tensor in self.own.items():
             if tensor.requires_grad:
                 keep(snapshot.weights, name, name, _master)
-                for key in self.optimizer.state_keys if self._updates else ():
+                for key in self.optimizer.state_keys if self._updates and self.spec.save_optimizer else ():
                     keep(snapshot.optimizer, f"{name}.{key}", name, _state(key))
                     snapshot.scalars[f"{name}.step"] = float(self._updates)
             elif not self.lora.enabled:  # a frozen router
