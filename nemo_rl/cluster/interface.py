@@ -56,6 +56,9 @@ class WorkerGroup(Protocol):
         """Run `factory(rank, *args)` on every worker, keep the objects there, and return a handle to them."""
         ...
 
+    def interrupt(self, function: Callable[[], None]) -> None:
+        """Run a quick function on every living worker, beside the call that is under way. This does not wait."""
+
 
 @dataclass(frozen=True)
 class Cluster:

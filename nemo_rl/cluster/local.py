@@ -43,3 +43,6 @@ class LocalGroup:
 
     def create(self, factory: Callable[..., Any], *args: Any) -> LocalRemote:
         return LocalRemote(factory(self._rank, *args))
+
+    def interrupt(self, function: Callable[[], None]) -> None:
+        function()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nemo_rl.cluster import transfer
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.errors import RunError, UserError
@@ -91,8 +92,11 @@ class WorkerGenerator:
         if self._traits.takes_turns:
             weights.offload(keep_weights=True)
         self._remote.call("begin_refit")
-        for bucket in weights.buckets(self._group):
-            self._remote.call("load_bucket", bucket)
+        if source := getattr(weights, "source", None):
+            self._receive(source(self._group))
+        else:
+            for bucket in weights.buckets(self._group):
+                self._remote.call("load_bucket", bucket)
         if self._traits.takes_turns:
             weights.offload(keep_weights=False)
         self._remote.call("end_refit")
@@ -104,10 +108,12 @@ class WorkerGenerator:
             self._remote.call("build_adapted", weights.config, weights.storage, shared)
         self._remote.call("begin_adapter_refit", sends_base := not (has_base or shared))
         for kind in ("base", "adapter") if sends_base else ("adapter",):
-            for bucket in weights.buckets(self._group, kind):
-                self._remote.call("load_bucket", bucket)
+            self._receive(weights.source(self._group, kind))
         self._remote.call("end_refit")
         self._base = weights.identity
+
+    def _receive(self, source: transfer.Source) -> None:
+        transfer.run(source, self._group, lambda planned: self._remote.call("receive", planned))
 
     def submit(self, request: Request, sampling: Sampling) -> Future[list[Completion]]:
         with self._news:

@@ -102,8 +102,12 @@ class GenerationWorker(ABC):
         self._refit_check = RefitCheck(files.stored_tensors(self._skeleton))
         self._begin_refit()
 
-    def load_bucket(self, bucket: transfer.Bucket | Mapping[str, Tensor]) -> None:
-        self._refit_check.enter(tensors := transfer.receive(bucket, self._rank))
+    def receive(self, planned: transfer.Transfer) -> None:
+        """Load each of a trainer's buckets as it arrives."""
+        transfer.receive(planned, self._rank, self.load_bucket)
+
+    def load_bucket(self, tensors: Mapping[str, Tensor]) -> None:
+        self._refit_check.enter(tensors)
         self._load(tensors)
         progress.tick()
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import WorkerGroup
+from nemo_rl.cluster.transfer import Source
 from nemo_rl.config.schema.policy import LoRAConfig, PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
@@ -26,29 +27,32 @@ class UnmergedWeights:
     Attributes:
         identity: the same object for as long as the base is the same.
         shared: the base's own tensors by name, if they are whole and in this process.
-        buckets: like `Weights.buckets`, for the base as it is stored or for the trained weights.
+        source: the base as it is stored, or the trained weights, for a transfer to the given workers.
     """
 
     config: LoRAConfig
     storage: BaseStorage
     identity: object
     shared: Mapping[str, Tensor] | None
-    buckets: Callable[[WorkerGroup, Literal["base", "adapter"]], Iterator[Any]]
+    source: Callable[[WorkerGroup, Literal["base", "adapter"]], Source]
 
 
 class Weights(Protocol):
-    """A trainer's current weights, for a generator to read. Those of a LoRA trainer also have `unmerged()`."""
+    """A model's current weights, for a generator to read.
+
+    A trainer's also have `source(workers)`, with which the same buckets go from device to device and not through the
+    driver, and under LoRA `unmerged()`.
+    """
 
     @property
     def model(self) -> nn.Module | None:
         """The live Hugging Face model if all of it is in this process, and otherwise None."""
 
-    def buckets(self, workers: WorkerGroup) -> Iterator[Any]:
+    def buckets(self, workers: WorkerGroup) -> Iterator[Mapping[str, Tensor]]:
         """Yield the weights in buckets of bounded size, for a refit of `workers`.
 
         Every tensor comes once, unsharded, in the compute precision and under its Hugging Face `state_dict` name. A
-        tied tensor comes under its first name. Each worker must pass a bucket to `cluster.transfer.receive` before the
-        next one is requested.
+        tied tensor comes under its first name.
         """
         ...
 

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.cluster import transfer
 from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import Remote, WorkerGroup
+from nemo_rl.cluster.packed import BufferLayout
 from nemo_rl.cluster.sizes import Sizes
-from nemo_rl.cluster.transfer import Bucket, Link
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import RunError, UserError
@@ -81,9 +82,13 @@ class _Weights:
     trainer: "MeshTrainer"
     model: nn.Module | None
 
-    def buckets(self, workers: WorkerGroup, kind: TensorKind = "refit") -> Iterator[Bucket]:
-        for rank, names in self.trainer.buckets(kind):
-            yield self.trainer.remote.call("send", kind, names, Link.between(self.trainer.workers, rank, workers))[rank]
+    def buckets(self, workers: WorkerGroup) -> Iterator[dict[str, Tensor]]:
+        return self.trainer.tensors("refit")
+
+    def source(self, workers: WorkerGroup, kind: TensorKind = "refit") -> transfer.Source:
+        trainer = self.trainer
+        buckets = trainer.planned_buckets(kind, colocated=workers is trainer.workers)
+        return transfer.Source(trainer.workers, buckets, lambda planned: trainer.remote.call("send", kind, planned))
 
     def unmerged(self) -> UnmergedWeights | None:
         """Return the base and the adapter apart, or None without LoRA."""
@@ -92,7 +97,7 @@ class _Weights:
         own = worker.own if (worker := self.trainer.remote.local) and self.model else {}
         base = {name: tensor for name, tensor in own.items() if not tensor.requires_grad}
         shared = base if base and not any(isinstance(t, DTensor) or t.is_meta for t in base.values()) else None
-        return UnmergedWeights(self.trainer.lora, storage, self.trainer.identity, shared, self.buckets)
+        return UnmergedWeights(self.trainer.lora, storage, self.trainer.identity, shared, self.source)
 
     def offload(self, *, keep_weights: bool) -> None:
         self.trainer.remote.call("offload", keep_weights)
@@ -122,6 +127,7 @@ class MeshTrainer:
         self.lora, self.identity = spec.policy.parallelism.lora_cfg, object()
         self._skipped_in_a_row = self.updates = 0
         self.work = WorkDone()
+        self._buckets: dict[TensorKind, list[tuple[range, list[BufferLayout]]]] = {}
         self.colocated_models = weakref.WeakSet[MeshTrainer]()  # other models, which are offloaded with this one
         self.remote = remote or workers.create(backend_of(spec.policy).worker, spec)
         self._sizing = Sizing(spec, workers, self.remote, role, chosen or Sizes("", {}))
@@ -281,17 +287,38 @@ class MeshTrainer:
         return _Weights(self, self.remote.local.model if self.remote.local else None)
 
     def buckets(self, kind: TensorKind) -> Iterator[tuple[int, list[str]]]:
-        """Yield (the rank that returns it, tensor names) for each bucket. An oversized tensor gets its own."""
-        limit = self._policy.refit_buffer_size_gb * 2**30
-        seen: set[str] = set()  # several stages may list a tensor, such as a vision tower's
-        for rank, sizes in enumerate(self.remote.call("sizes", kind)):
-            for names in shards.bucketed({name: size for name, size in sizes.items() if name not in seen}, limit):
-                yield rank, names
-            seen.update(sizes)
+        """Yield (the rank that returns it, tensor names) for each bucket."""
+        return ((ranks[0], list(one.entries)) for ranks, layouts in self._stages(kind) for one in layouts)
+
+    def planned_buckets(self, kind: TensorKind, colocated: bool) -> list[transfer.Bucket]:
+        """Return the buckets of a refit, in the order in which they travel."""
+        stages = self._stages(kind)
+        everyone = stages[0][0]
+        if colocated and len(stages) == 1 and self._gathers_on == "all":
+            return [transfer.Bucket(one, everyone, None) for one in stages[0][1]]
+        return transfer.take_turns(stages, 1 if self._gathers_on == "first" else len(everyone))
+
+    @cached_property
+    def _gathers_on(self) -> str:
+        return self.remote.call("gathers_on")[0]
+
+    def _stages(self, kind: TensorKind) -> list[tuple[range, list[BufferLayout]]]:
+        """Return each pipeline stage's ranks and buckets. An oversized tensor gets a bucket of its own."""
+        if kind in self._buckets:
+            return self._buckets[kind]
+        limit, size = self._policy.refit_buffer_size_gb * 2**30, self.workers.size // self._layout.pp
+        stages, seen = [], set()  # several stages may list a tensor, such as a vision tower's
+        for first, listed in zip(count(0, size), self.remote.call("describe", kind)[::size]):
+            own = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (dtype, shape) in listed.items()}
+            groups = shards.bucketed({name: own[name].nbytes for name in own if name not in seen}, limit)
+            stages.append((range(first, first + size), [BufferLayout.of({n: own[n] for n in g}) for g in groups]))
+            seen.update(own)
+        return self._buckets.setdefault(kind, stages)
 
     def trained_bytes(self) -> int:
         """Return the size of the weights that are trained, in fp32."""
-        return sum({name: n for sizes in self.remote.call("sizes", "gradients") for name, n in sizes.items()}.values())
+        entries = (one.entries.values() for _, layouts in self._stages("gradients") for one in layouts)
+        return sum(math.prod(shape) * dtype.itemsize for dtype, shape, _ in chain(*entries))
 
     def tensors(self, kind: TensorKind) -> Iterator[dict[str, Tensor]]:
         """Gather the full tensors to the driver, one bucket at a time."""

@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from nemo_rl.batch import to_device
 from nemo_rl.cluster import progress, sizes, transfer
 from nemo_rl.cluster.devices import release_cache
 from nemo_rl.cluster.handle import Handle
+from nemo_rl.cluster.interface import Rank
 from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import one_line
 from nemo_rl.models import frozen, lora
@@ -95,6 +96,17 @@ class TrainingWorker(ABC):
     @abstractmethod
     def blocks(self) -> dict[str, nn.Module]:
         """Return the modules whose outputs `nemo-rl verify` compares, under their Hugging Face names."""
+
+    def gathers_on(self) -> Literal["first", "any", "all"]:
+        """Say which ranks of a stage can have a full tensor. Unless it is only the first, they share a refit's sending.
+
+        With "any" that is the rank that `full_tensor_on` is asked for, and with "all" every rank's answer is right.
+        """
+        return "first"
+
+    def full_tensor_on(self, kind: TensorKind, name: str, to: int) -> Tensor:
+        """`full_tensor`, of which only the answer of the stage's rank `to` is used."""
+        return self.full_tensor(kind, name)
 
     def optimizer_state(self) -> Iterable[Tensor]:
         """Return the optimizer's tensors, which can be offloaded between optimizer steps."""
@@ -360,38 +372,38 @@ class TrainingWorker(ABC):
 
     # Whole tensors.
 
-    def sizes(self, kind: TensorKind) -> dict[str, int]:
-        """Return the size in bytes of each full tensor of this stage. Only the stage's first rank lists any."""
-        tensors = self._tensors(kind) if self.mesh.leads_stage else {}
-        shapes = {name: self.packed.get(name, t.shape) if kind != "base" else t.shape for name, t in tensors.items()}
-        return {name: shapes[name].numel() * self._dtype(kind, tensor).itemsize for name, tensor in tensors.items()}
+    def describe(self, kind: TensorKind) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """Return the dtype and shape of each full tensor of this stage. Only the stage's first rank lists any."""
+        tensors, true = self._tensors(kind) if self.mesh.leads_stage else {}, {} if kind == "base" else self.packed
+        return {name: (self._dtype(kind, t), tuple(true.get(name, t.shape))) for name, t in tensors.items()}
 
     def gather(self, kind: TensorKind, names: list[str]) -> dict[str, Tensor]:
         """Gather the named tensors to host memory. Only the first rank of the stage that has them returns any."""
-        return self._gather(kind, names, torch.device("cpu"))
+        tensors, gathered = self._tensors(kind), {}
+        for name in filter(tensors.__contains__, names):
+            value = self._gather(kind, name, 0)
+            if self.mesh.leads_stage:
+                gathered[name] = value.to("cpu", self._dtype(kind, tensors[name]), copy=True)
+        return gathered
 
-    def send(self, kind: TensorKind, names: list[str], link: transfer.Link) -> transfer.Bucket | None:
-        """Gather the named weights and start sending them to an engine, for a refit."""
-        tensors = self._gather(kind, names, self.device)
-        return transfer.send(link, tensors, self.device) if self.mesh.rank == link.source else None
+    def send(self, kind: TensorKind, planned: transfer.Transfer) -> None:
+        """Take the trainer's part in a refit."""
+        transfer.send(planned, Rank(self.mesh.rank, dist.get_world_size(), self.device), partial(self._gather, kind))
 
-    def _gather(self, kind: TensorKind, names: list[str], device: torch.device) -> dict[str, Tensor]:
+    def _gather(self, kind: TensorKind, name: str, to: int) -> Tensor:
+        """Gather a tensor on the stage's rank `to`, unpacked and with its adapter merged in if `kind` asks for that."""
         self._weights_away.come_back()
 
         def fetch(name: str) -> Tensor | None:
-            return self.full_tensor(kind, name).float() if name in self.own else None
+            return self.full_tensor_on(kind, name, to).float() if name in self.own else None
 
-        tensors, gathered = self._tensors(kind), {}
-        for name in filter(tensors.__contains__, names):
-            value = self.full_tensor(kind, name)
-            if name in self.packed and kind != "base":
-                value = frozen.decode(value, self.packed[name], self._dtype(kind, tensors[name]))
-            if self.lora.enabled and kind in ("refit", "export"):
-                value = lora.merged(name, value, fetch, self.lora)
-            if self.mesh.leads_stage:
-                gathered[name] = value.to(device, self._dtype(kind, tensors[name]), copy=True)
-            progress.tick()
-        return gathered
+        value = self.full_tensor_on(kind, name, to)
+        if name in self.packed and kind != "base":
+            value = frozen.decode(value, self.packed[name], self._dtype(kind, self.own[name]))
+        if self.lora.enabled and kind in ("refit", "export"):
+            value = lora.merged(name, value, fetch, self.lora)
+        progress.tick()
+        return value
 
     def _dtype(self, kind: TensorKind, tensor: Tensor) -> torch.dtype:
         """A refit casts parameters to the compute dtype. Buffers, such as a router's bias, stay as in training."""

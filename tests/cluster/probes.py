@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from nemo_rl.cluster import progress, transfer
+from nemo_rl.cluster import progress
 
 ALIVE = weakref.WeakSet()
 
@@ -34,14 +34,6 @@ class Probe:
         value = torch.tensor(self.rank.index + 1.0, device=self.rank.device)
         dist.all_reduce(value)
         return value.item()
-
-    def send(self, link):
-        if self.rank.index == link.source:
-            odd = torch.full((3,), link.source, dtype=torch.bfloat16)
-            return transfer.send(link, {"odd": odd, "flipped": torch.arange(4).view(2, 2).T}, self.rank.device)
-
-    def receive(self, bucket):
-        return {name: (value.tolist(), value.dtype) for name, value in transfer.receive(bucket, self.rank).items()}
 
     def pid(self):
         return os.getpid()

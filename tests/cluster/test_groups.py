@@ -16,12 +16,13 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl import plugins
-from nemo_rl.cluster import network, transfer
+from nemo_rl.cluster import network
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.errors import RunError, UserError
+from tests.cluster import transfers
 from tests.cluster.probes import Probe, eventually
 
 
@@ -100,15 +101,64 @@ def test_separate_pools_are_separate_processes_and_process_groups(cluster, probe
     assert len({*probe.call("pid"), *engine.call("pid"), os.getpid()}) == 4
 
 
+@pytest.mark.parametrize("pipeline", [False, True])
 @pytest.mark.parametrize("pool", ["training", "generation"])
-def test_buckets_reach_every_worker_of_either_pool_from_each_source(cluster, probe, pool):
-    receivers = getattr(cluster, pool)
-    engine = receivers.create(Probe)
-    for source in (0, 1, 0):
-        link = transfer.Link.between(cluster.training, source, receivers)
-        bucket = probe.call("send", link)[source]
-        expected = {"odd": ([source] * 3, torch.bfloat16), "flipped": ([[0, 2], [1, 3]], torch.int64)}
-        assert engine.call("receive", bucket) == [expected] * receivers.size
+def test_every_rank_sends_its_share_to_every_worker_of_either_pool(cluster, pool, pipeline):
+    shares = transfers.run(cluster.training, getattr(cluster, pool), pipeline=pipeline)
+    assert shares == [[*range(0, 24, 2)], [*range(1, 24, 2)]]
+
+
+@pytest.mark.parametrize(
+    ("senders", "receivers", "held_back", "reached"),
+    [("training", "generation", 3, 7), ("generation", "training", 3, 5), ("training", "training", 6, 6)],
+)
+def test_a_transfer_gathers_and_sends_while_it_loads_but_only_so_far_ahead(
+    cluster, tmp_path, senders, receivers, held_back, reached
+):
+    """The first load lasts from before the gathering of `held_back` until that of `reached`. Between two groups, that
+    one has no room until `held_back` has been sent."""
+
+    def gathering(rank, index):
+        assert index != held_back or eventually((tmp_path / "load 0").exists, 20)
+        assert index < 10 or (tmp_path / f"load {index - 10}").exists()
+        (tmp_path / f"gather {index}").touch()
+
+    def loading(rank, index):
+        (tmp_path / f"load {index}").touch()
+        assert index or eventually((tmp_path / f"gather {reached}").exists, 20)
+        assert index or not eventually((tmp_path / "gather 10").exists, 0.2)
+
+    transfers.run(getattr(cluster, senders), getattr(cluster, receivers), gathering, loading)
+
+
+@pytest.mark.parametrize("pool", ["training", "generation"])
+def test_pipeline_stages_gather_at_the_same_time(cluster, tmp_path, pool):
+    def gathering(rank, index):
+        (tmp_path / str(index)).touch()
+        assert eventually((tmp_path / str(index ^ 1)).exists, 20)
+
+    transfers.run(cluster.training, getattr(cluster, pool), gathering, pipeline=True)
+
+
+@pytest.mark.parametrize(
+    ("senders", "receivers", "stage"),
+    [
+        ("training", "generation", "gathering"),
+        ("generation", "training", "gathering"),
+        ("generation", "training", "loading"),
+        ("training", "training", "loading"),
+    ],
+)
+def test_a_transfer_that_fails_half_way_gives_its_cause_and_can_be_repeated(cluster, senders, receivers, stage):
+    def fail(rank, index):
+        if index == 9 and (stage == "gathering" or rank == 1):
+            raise MemoryError("no room for tensor 9")
+
+    groups = getattr(cluster, senders), getattr(cluster, receivers)
+    guilty = senders if stage == "gathering" else receivers
+    with pytest.raises(WorkerError, match=f"{guilty} rank .* MemoryError: no room for tensor 9"):
+        transfers.run(*groups, **{stage: fail})
+    transfers.run(*groups)
 
 
 def test_an_object_is_freed_when_its_handle_is_dropped(cluster, probe, tmp_path):

@@ -13,10 +13,10 @@ from nemo_rl.cluster.actors.session import connected
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.placement import resolve_device
 from nemo_rl.cluster.start import start_cluster
-from nemo_rl.cluster.transfer import Link
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import ColocatedConfig
 from nemo_rl.errors import UserError
+from tests.cluster import transfers
 from tests.cluster.probes import Probe, eventually, living
 from tests.cluster.two_nodes import two_nodes
 
@@ -32,8 +32,7 @@ def test_training_and_generation_get_a_node_each(address):
     with start_cluster(ClusterConfig(device="cpu", num_nodes=2), separate) as cluster:
         trainer, engine = cluster.training.create(Probe), cluster.generation.create(Probe)
         assert trainer.call("node") != engine.call("node")
-        (bucket,) = trainer.call("send", Link.between(cluster.training, 0, cluster.generation))
-        assert engine.call("receive", bucket)[0]["flipped"] == ([[0, 2], [1, 3]], torch.int64)
+        transfers.run(cluster.training, cluster.generation)
 
 
 def test_ranks_are_contiguous_by_node(address):

@@ -155,7 +155,7 @@ class TestOnOneNode:
         stored = {part.fetch.reference.hex().encode() for own in parts for part in own}
         assert stored <= references().keys()
         del parts
-        teacher.remote.call("sizes", "refit")  # the group remembers its last call's results
+        teacher.remote.call("describe", "refit")  # the group remembers its last call's results
         assert not stored & references().keys()
 
     def test_no_tensor_holds_more_logits_than_a_chunk(self, clusters, tiny_model, teachers):

@@ -77,6 +77,10 @@ class WorkerActor:
         records = [self._logs.get() for _ in range(self._logs.qsize())]
         return WorkerStatus(progress.ticks(), outcome, where, [(r.name, r.levelno, r.msg) for r in records])
 
+    def interrupt(self, function: serialization.Payload) -> None:
+        """Run a function at once, whatever the job's thread is doing."""
+        serialization.unpack(function)()
+
     def _work(self) -> None:
         while True:
             self._outcomes.put(self._run(*self._jobs.get()))

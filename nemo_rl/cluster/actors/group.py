@@ -140,6 +140,11 @@ class RayGroup:
             self._supervisor.start(method, payloads, f"`{what}`", limit)
             return self._supervisor.finish()
 
+    def interrupt(self, function: Callable[[], None]) -> None:
+        payload = serialization.pack(function)
+        for actor in self._supervisor.actors if not self._closed else ():
+            actor.interrupt.remote(payload)
+
     def close(self) -> None:
         """End the workers at once, whatever they are doing."""
         self._closed = True

@@ -6,8 +6,9 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from nemo_rl.generation.engine import Job, Launch, Output, Picture
 from nemo_rl.generation.hosted.names import PublishedNames
 from nemo_rl.generation.hosted.plan import EnginePlan
 from nemo_rl.generation.hosted.process import EngineProcess
-from nemo_rl.generation.hosted.staging import Staged, StagingBuffer
+from nemo_rl.generation.hosted.staging import BufferRef, Staged, StagingBuffer
 from nemo_rl.generation.interface import QueuedRequest
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.generation.worker import GenerationWorker, PartialCompletion, Results
@@ -72,6 +73,7 @@ class HostedEngineWorker(GenerationWorker):
         self._replica_rank = rank.index % hosting.plan.size
         self._limit = ("cluster.hang_timeout_s", hosting.cluster.hang_timeout_s)
         self._names = PublishedNames(hosting.config, self._skeleton)
+        self._replica = _replica_group(hosting)
         self._process = self._start()
         self._sends_calls = self._replica_rank == 0 or hosting.plan.processes == "worker"
         self._staging: StagingBuffer | None = None
@@ -129,13 +131,23 @@ class HostedEngineWorker(GenerationWorker):
         return folder
 
     def _gather_in_replica(self, value: Any) -> list[Any]:
-        """Return `value` from each worker of this replica. This is a collective over the whole group."""
-        size, first = self._hosting.plan.size, self._rank.index - self._replica_rank
-        if size == 1:
-            return [value]
-        values: list[Any] = [None] * self._rank.world_size
-        dist.all_gather_object(values, value)
-        return values[first : first + size]
+        """Return `value` from each worker of this replica."""
+        values = [value] * self._hosting.plan.size
+        if self._replica:
+            dist.all_gather_object(values, value, self._replica)
+        return values
+
+    def _together(self, action: Callable[[], Any]) -> list[Any]:
+        """Return `action()` from each worker of this replica. If one of them raises, all do, so that none waits."""
+        try:
+            result = action()
+        except Exception as error:
+            self._gather_in_replica((None, f"rank {self._replica_rank} of {self.title} failed in a refit: {error}"))
+            raise
+        results, failures = zip(*self._gather_in_replica((result, None)), strict=True)
+        if failure := next(filter(None, failures), None):
+            raise WorkerError(failure)
+        return list(results)
 
     def _call(self, method: str, *args: Any) -> Any:
         if self._process and self._sends_calls:
@@ -146,13 +158,19 @@ class HostedEngineWorker(GenerationWorker):
             self._waiting += self._running.values()
             self._abort_all()
         self._names.begin()
+        self._close_staging()  # of a refit that has failed
         self._call("begin_refit")
 
     def _load(self, tensors: Mapping[str, Tensor]) -> None:
+        if all(refs := self._together(lambda: self._stage(tensors))):
+            self._together(lambda: self._call("load", Staged(refs)))
+
+    def _stage(self, tensors: Mapping[str, Tensor]) -> BufferRef | None:
+        """Put the tensors where the engine's rank can read them, unless all of them wait for a later bucket."""
         self._release_staging()
         if stored := self._names.convert(tensors):
             self._staging = StagingBuffer(stored, self._rank.device)
-            self._call("load", Staged(self._gather_in_replica(self._staging.ref)))
+            return self._staging.ref
 
     def _end_refit(self) -> None:
         self._release_staging()
@@ -166,6 +184,9 @@ class HostedEngineWorker(GenerationWorker):
             if time.monotonic() > deadline or self._hosting.plan.size == 1:
                 raise WorkerError(f"rank {self._replica_rank} of {self._hosting.plan.title} did not read its weights")
             time.sleep(0.001)
+        self._close_staging()
+
+    def _close_staging(self) -> None:
         if self._staging:
             self._staging.close()
         self._staging = None
@@ -198,6 +219,14 @@ class HostedEngineWorker(GenerationWorker):
     def _picture(self, image: Image) -> Picture:
         pixels = {name: values.numpy() for name, values in image.pixels().items()}
         return Picture(hashlib.sha256(image.file).hexdigest(), image.places, pixels)
+
+
+def _replica_group(hosting: HostingConfig) -> Any:
+    """A gloo group of this replica's workers, or None for one worker. A refit uses it beside the default group."""
+    if hosting.plan.size == 1:
+        return None
+    timeout = timedelta(seconds=hosting.cluster.hang_timeout_s + hosting.cluster.load_timeout_s)
+    return dist.new_subgroups(hosting.plan.size, timeout=timeout, backend="gloo")[0]
 
 
 def start_engine(hosting: HostingConfig, launch: Launch, variables: dict[str, str]) -> EngineProcess:

@@ -1,7 +1,7 @@
 """One rank of a trainer on Automodel. A single worker runs the same code, inside the driver's process."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -110,7 +110,12 @@ class AutomodelWorker(TrainingWorker):
 
     def full_tensor(self, kind: TensorKind, name: str) -> Tensor:
         tensor: Any = self.own[name]
+        if kind == "refit" and not self.lora.enabled:  # nothing is merged in, so it need not travel in fp32
+            tensor = tensor.detach().to(self.device, self._dtype(kind, tensor))
         return gradients.full_tensor(tensor.grad if kind == "gradients" else tensor, self.device)
+
+    def gathers_on(self) -> Literal["all"]:
+        return "all"
 
     def finish_gradients(self) -> None:
         gradients.finish_gradients(self._part, self._mesh, self.device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -127,12 +127,18 @@ class MegatronWorker(TrainingWorker):
 
     # Between Hugging Face's tensors and Megatron's.
 
+    def gathers_on(self) -> Literal["any"]:
+        return "any"
+
     def full_tensor(self, kind: TensorKind, name: str) -> Tensor:
+        return self.full_tensor_on(kind, name, 0)
+
+    def full_tensor_on(self, kind: TensorKind, name: str, to: int) -> Tensor:
         if kind != "refit" and self.own[name].requires_grad:
             self.come_back()
-            return self._join(name, (lambda shard: shard.master.grad) if kind == "gradients" else _master)
-        whole = self._join(name, None)
-        if kind != "refit" and whole.dtype != torch.float32 and self.mesh.leads_stage:
+            return self._join(name, (lambda shard: shard.master.grad) if kind == "gradients" else _master, to)
+        whole = self._join(name, None, to)
+        if kind != "refit" and whole.dtype != torch.float32 and self._mesh.stage_group.rank() == to:
             ((_, whole),) = self._initial.read({name: self.own[name]})  # a frozen weight, as it was before rounding
         return whole.to(self.device)
 
