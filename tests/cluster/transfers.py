@@ -1,10 +1,13 @@
 """Both sides of a transfer without a model. Tensor `i` is filled with `i`, and is a bucket of its own."""
 
+import gc
+
 import torch
 import torch.distributed as dist
 
 from nemo_rl.cluster import transfer
 from nemo_rl.cluster.packed import BufferLayout
+from tests.cluster.probes import Probe
 
 COUNT = 24
 
@@ -61,3 +64,21 @@ def run(senders, receivers, gathering=nothing, loading=nothing, pipeline=False):
     for _, loaded in engine.call("outcome"):
         torch.testing.assert_close(loaded, {index: tensor(index) for index in range(COUNT)}, rtol=0, atol=0)
     return [sent for sent, _ in trainer.call("outcome")]
+
+
+def assert_refitted(generator, trainer):
+    """Every worker's built-in engine has, bit for bit, what the first ranks of the trainer's stages gather."""
+    remote, expected = generator._remote, {}
+    for kind in ("base", "adapter") if trainer.lora.enabled else ("refit",):
+        expected |= {name: value for bucket in trainer.tensors(kind) for name, value in bucket.items()}
+
+    def replica_tensors(rank, key):
+        (host,) = [one for one in gc.get_objects() if type(one).__name__ == "WorkerHost"]
+        return {name: tensor.detach() for name, tensor in host._objects[key]._engine.replica.tensors.items()}
+
+    if remote.local:
+        copies = [remote.local._engine.replica.tensors] if remote.local._engine.replica else []
+    else:
+        copies = generator._group.create(Probe).call("apply", replica_tensors, remote._key)
+    for tensors in copies:
+        torch.testing.assert_close(tensors, expected, rtol=0, atol=0, check_device=False)

@@ -26,6 +26,7 @@ from nemo_rl.parallel import tensor
 from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.training.trainer import build_trainer
 from tests import tiny
+from tests.cluster.transfers import assert_refitted
 from tests.models import test_frozen
 from tests.training import layouts, oracle, plans, trees
 from tests.training.layouts import Case
@@ -230,7 +231,13 @@ def test_top_k_and_top_p_span_the_vocabulary_shards(clusters, tiny_model):
 
 @pytest.mark.parametrize(
     ("family", "layout", "lora"),
-    [("gemma3", "DP 2", False), ("qwen3", "PP 2", False), ("qwen2", "TP 2", True), ("qwen3_moe", "EP 2", False)],
+    [
+        ("gemma3", "DP 2", False),
+        ("qwen3", "PP 2", False),
+        ("qwen2", "TP 2", True),
+        ("qwen3_moe", "EP 2", False),
+        ("gemma3", "TP×PP", False),
+    ],
 )
 def test_the_engine_is_refitted_from_a_layout_in_bounded_buckets(clusters, tiny_model, family, layout, lora):
     settings = {"optimizer": {"kwargs": {"lr": 1e-2}}, "refit_buffer_size_gb": 40_000 / 2**30}
@@ -241,8 +248,11 @@ def test_the_engine_is_refitted_from_a_layout_in_bounded_buckets(clusters, tiny_
     sizes = [sum(tensor.nbytes for tensor in bucket.values()) for bucket in trainer.tensors("refit")]
     assert len(sizes) > 2 and max(sizes) <= 40_000
 
-    generator = build_generator(policy, clusters(2).generation, tiny.tokenizer())
-    generator.load_weights(trainer.weights())
+    # On the trainer's workers if it has two. Then to another group, the driver's own, from the same trainer.
+    for workers in (clusters(2).generation, clusters(1).generation):
+        generator = build_generator(policy, workers, tiny.tokenizer())
+        generator.load_weights(trainer.weights())
+        assert_refitted(generator, trainer)
     requests = [Request([1, 9 + at, 30], [at, 10 + at], 9) for at in range(3)]
     batch = batch_of_groups(requests, generator.generate(requests, Sampling()))
     sampled = batch.tokens["generation_logprobs"]
