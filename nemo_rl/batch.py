@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -109,13 +109,17 @@ class Batch:
         """Join batches with the same fields, trees or not. Groups and units of different batches stay apart."""
         if any(b.has_trees for b in batches):
             batches = [replace(b, tokens=b.tokens | b.tree_fields()) for b in batches]
+        tokens = {name: torch.cat([b.tokens[name] for b in batches]) for name in batches[0].tokens}
+        return cls._joined(batches, tokens)
+
+    @classmethod
+    def _joined(cls, batches: Sequence["Batch"], tokens: dict[str, Any], **more: Any) -> Self:
         samples = {name: torch.cat([b.samples[name] for b in batches]) for name in batches[0].samples}
         origin = torch.cat([torch.full((len(b),), index) for index, b in enumerate(batches)])
         for name in ("group", "unit"):
             samples[name] = torch.stack([origin, samples[name]]).unique(dim=1, return_inverse=True)[1]
-        tokens = {name: torch.cat([b.tokens[name] for b in batches]) for name in batches[0].tokens}
         images = [own for b in batches for own in b.images or [()] * len(b)]
-        return cls(torch.cat([b.lengths for b in batches]), tokens, samples, images)
+        return cls(torch.cat([b.lengths for b in batches]), tokens, samples, images, **more)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -137,6 +141,10 @@ class Batch:
         return seen[self.lengths.cumsum(0) - 1].long().diff(prepend=self.lengths.new_zeros(1))
 
     @property
+    def largest_id(self) -> int:
+        return int(self.tokens["token_ids"].max())
+
+    @property
     def has_trees(self) -> bool:
         """Whether any sample may branch."""
         return "positions" in self.tokens
@@ -152,6 +160,29 @@ class Batch:
     def reward_parts(self) -> dict[str, Tensor]:
         """The [samples] parts of a combined reward, by name."""
         return {key.removeprefix(REWARD_PART): own for key, own in self.samples.items() if key.startswith(REWARD_PART)}
+
+    def prompts(self) -> list[np.ndarray]:
+        """Return the leading ids of each sample that others could share with it.
+
+        They end before its first trained token, before it first branches, and before its last token.
+        """
+        ends = self.mask.clone()
+        if self.has_trees:
+            ends |= self.positions != torch.arange(len(ends)) - self.per_token(self.starts)
+        cuts = self.lengths.cumsum(0).numpy()
+        ends.numpy()[cuts - 1] = True
+        rows = zip(
+            np.split(self.tokens["token_ids"].numpy(), cuts[:-1]), np.split(ends.numpy(), cuts[:-1]), strict=True
+        )
+        return [ids[: own.argmax()] for ids, own in rows]
+
+    def mask_out(self, samples: Tensor) -> None:
+        """Train on no token of the samples for which the [samples] mask is true."""
+        self.mask.logical_and_(~self.per_token(samples))
+
+    def fetched(self) -> "Batch":
+        """Return the batch with its tokens in this process, which only those of a `StoredBatch` are not."""
+        return self
 
     def tree_fields(self) -> dict[str, Tensor]:
         """Return the per-token fields that describe the samples as trees, whether or not they branch."""

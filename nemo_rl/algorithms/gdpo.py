@@ -18,7 +18,7 @@ from nemo_rl.training.interface import Trainer
 def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer | None, rollouts: Rollouts) -> None:
     cfg, loss = recipe.grpo, PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
     for step in steps:
-        batch = (rollout := rollouts.collect(step)).batch
+        batch = (rollout := rollouts.collect(step, reads_tokens=False)).batch
 
         weights = _weights(recipe, rollout) | {"": 1.0}
         batch.samples[REWARD_PART] = _unnamed_part(rollout)
@@ -37,7 +37,7 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
 
 def _unnamed_part(rollout: Rollout) -> Tensor:
     """Return the [samples] rewards that no part holds: a whole reward with none, or an agent's one number. Else NaN."""
-    rewards, agents = rollout.batch.samples["rewards"], [episode.agent_rewards or {} for episode in rollout.episodes]
+    rewards, agents = rollout.batch.samples["rewards"], [episode.agent_rewards or {} for episode in rollout.outlines]
     numbers = rewards.new_tensor([own["reward"] if own.keys() == {"reward"} else torch.nan for own in agents])
     for part in rollout.batch.reward_parts.values():
         rewards = rewards.where(part.isnan(), numbers)
@@ -56,4 +56,4 @@ def _weights(recipe: GRPORecipe, rollout: Rollout) -> dict[str, Tensor | float]:
         )
     if given:
         return dict(zip(names, given, strict=False))
-    return {name: torch.tensor([own.get((e.env_name, name), 1.0) for e in rollout.episodes]) for name in names}
+    return {name: torch.tensor([own.get((e.env_name, name), 1.0) for e in rollout.outlines]) for name in names}

@@ -9,8 +9,13 @@ from nemo_rl.metrics import Count, Step
 from nemo_rl.objectives.function import function_advantages
 from nemo_rl.objectives.interface import Loss, TokenLogprobs
 from nemo_rl.rollouts.rollout import Rollout
+from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.rollouts.shaping import truncated
 from nemo_rl.training.interface import Trainer
+
+MAX_PARTS = 8
+"""The most parts in which a step's gradient is accumulated. Each costs a wait for the slowest rank."""
+_SAMPLES_AT_ONCE = 64
 
 
 def policy_head(recipe: RewardRecipe) -> TokenLogprobs:
@@ -39,10 +44,13 @@ def add_prev_logprobs(step: Step, batch: Batch, policy: Trainer, recipe: RewardR
             batch.tokens["prev_logprobs"] = outputs["logprobs"]
             batch.tokens["prev_unfiltered_logprobs"] = outputs["unfiltered_logprobs"]
     if threshold:
-        errors = (batch.tokens["prev_logprobs"] - batch.tokens["generation_logprobs"]).abs().exp()
-        rejected = batch.per_sample(errors) > threshold * batch.trained
-        batch.mask.logical_and_(~batch.per_token(rejected))
+        errors = torch.cat([_summed_errors(part.fetched()) for part in batch.split(_SAMPLES_AT_ONCE)])
+        batch.mask_out(rejected := errors > threshold * batch.trained)
         step.log({"num_masked_seqs_by_logprob_error": Count(int(rejected.sum()))})
+
+
+def _summed_errors(batch: Batch) -> Tensor:
+    return batch.per_sample((batch.tokens["prev_logprobs"] - batch.tokens["generation_logprobs"]).abs().exp())
 
 
 def clip_advantages(advantages: Tensor, recipe: RewardRecipe) -> Tensor:
@@ -60,8 +68,40 @@ def add_own_advantages(rollout: Rollout, function: str, recipe: RewardRecipe) ->
 
 def train_policy(step: Step, batch: Batch, policy: Trainer, loss: Loss, recipe: RewardRecipe) -> None:
     """Train on the batch `ppo_epochs` times, step the learning-rate scheduler once, and log the metrics."""
-    if recipe.loss_fn.loss_function and recipe.needs_rewards:  # an advantage of 0 would not keep a failed score out
-        batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))
+    _mask_failed_scores(batch, recipe)
     with step.timed("policy_training"):
         for left in reversed(range(recipe.loop.ppo_epochs)):
             step.log(policy.train(batch, loss, step_scheduler=not left))
+
+
+def _mask_failed_scores(batch: Batch, recipe: RewardRecipe) -> None:
+    if recipe.loss_fn.loss_function and recipe.needs_rewards:  # an advantage of 0 would not keep a failed score out
+        batch.mask_out(batch.samples["rewards"].isnan())
+
+
+class PolicyUpdate:
+    """Does what `train_policy` does, for a rollout that may arrive in up to `parts` parts.
+
+    Each part's gradient is computed when it is added. That needs a single optimizer step for the rollout, and
+    advantages that depend on nothing outside a sample's group. Otherwise `parts` is 1.
+    """
+
+    def __init__(self, step: Step, policy: Trainer, loss: Loss, recipe: RewardRecipe, rollouts: Rollouts) -> None:
+        self._step, self._policy, self._loss, self._recipe = step, policy, loss, recipe
+        separable = recipe.updates_per_step == 1 and "grpo.adv_estimator.function" not in recipe.functions
+        self.parts = min(MAX_PARTS, policy.most_parts(recipe.samples_per_step)) if separable and rollouts.streams else 1
+        self._gradient, self._samples_left = policy.gradient_sum(loss), recipe.samples_per_step
+
+    def add(self, batch: Batch) -> None:
+        if self.parts == 1:
+            return train_policy(self._step, batch, self._policy, self._loss, self._recipe)
+        _mask_failed_scores(batch, self._recipe)
+        self._samples_left -= len(batch)
+        with self._step.timed("policy_training"):
+            self._gradient.add(batch, last=not self._samples_left)
+
+    def finish(self) -> None:
+        if self.parts > 1:
+            with self._step.timed("policy_training"):
+                self._step.log(self._gradient.finish() | self._policy.step_optimizer())
+                self._policy.step_scheduler()

@@ -16,7 +16,7 @@ from nemo_rl.training.interface import Trainer
 def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer, rollouts: Rollouts) -> None:
     loss = OnlineDPOLoss(recipe.loss_fn.reference_policy_kl_penalty, policy_head(recipe))
     for step in steps:
-        pairs = ranked_pairs(rollouts.collect(step).batch)
+        pairs = ranked_pairs(rollouts.collect(step, reads_tokens=False).batch)
         step.log({"pairs": Count(int(pairs.trained.count_nonzero()) // 2)})
 
         pairs.tokens["reference_logprobs"] = reference_logprobs(step, pairs, reference, recipe)

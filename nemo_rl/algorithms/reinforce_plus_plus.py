@@ -13,7 +13,7 @@ def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer 
     cfg, loss = recipe.grpo.adv_estimator, PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
     for step in steps:
         batch = rollouts.collect(step).batch
-        batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))  # a failed score trains nothing
+        batch.mask_out(batch.samples["rewards"].isnan())  # a failed score trains nothing
 
         # The log-probs come before the advantages, because the KL penalty may be part of each token's reward.
         if reference:

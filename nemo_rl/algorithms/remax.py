@@ -13,7 +13,7 @@ from nemo_rl.training.interface import Trainer
 def train(recipe: GRPORecipe, steps: Steps, policy: Trainer, reference: Trainer | None, rollouts: Rollouts) -> None:
     loss = PolicyGradientLoss(recipe.loss_fn, policy_head(recipe))
     for step in steps:
-        batch, greedy = rollouts.collect(step).batch, rollouts.greedy(step)
+        batch, greedy = rollouts.collect(step, reads_tokens=False).batch, rollouts.greedy(step)
         step.log({f"greedy_{name}": greedy.metrics()[name] for name in ("reward", "reward_failures")})
 
         baselines = shaped_rewards(greedy, recipe.grpo)  # [prompts], shaped as the samples' rewards have been

@@ -60,12 +60,28 @@ class WorkerGroup(Protocol):
         """Run a quick function on every living worker, beside the call that is under way. This does not wait."""
 
 
+class CPUWorker(Protocol):
+    """A process beside the driver that holds one object. Calls block, and those of several threads run at once."""
+
+    def create(self, factory: Callable[..., Any], *args: Any) -> None:
+        """Run `factory(*args)` there, and keep the result."""
+        ...
+
+    def call(self, method: str, *args: Any) -> Any: ...
+
+    def close(self) -> None:
+        """End the process at once."""
+        ...
+
+
 @dataclass(frozen=True)
 class Cluster:
     """A run's worker groups. When generation is colocated with training, both fields hold the same group."""
 
     training: WorkerGroup
     generation: WorkerGroup
+    start_cpu_worker: Callable[[str], CPUWorker] | None = None
+    """Starts a CPU worker with this name in messages. It is None in a run without Ray."""
 
 
 class WorkerError(RunError):

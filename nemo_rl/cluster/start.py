@@ -55,6 +55,7 @@ def _start_on_ray(
     stack: ExitStack, cluster: ClusterConfig, placement: Placement, device_type: str, venv: catalogue.Venv | None
 ) -> Cluster:
     # Imported here so that a run with one worker never loads Ray.
+    from nemo_rl.cluster.actors.cpu_worker import RayCPUWorker
     from nemo_rl.cluster.actors.group import RayGroup
     from nemo_rl.cluster.actors.reservation import reserve
     from nemo_rl.cluster.actors.session import connected
@@ -70,4 +71,4 @@ def _start_on_ray(
         group.begin_joining(placement)
     for group in groups:
         group.finish_joining()
-    return Cluster(groups[0], groups[-1])
+    return Cluster(groups[0], groups[-1], lambda name: RayCPUWorker(name, cluster.hang_timeout_s))

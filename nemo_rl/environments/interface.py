@@ -169,7 +169,7 @@ class Interactive(ABC):
 
     @abstractmethod
     def tally(self, rewards: list[float | None]) -> None:
-        """Record the rewards of a whole rollout, and raise if too many rollouts in a row have scored nothing."""
+        """Record the rewards of finished episodes, and raise if too many rollouts in a row have scored nothing."""
 
 
 class EnvironmentReturn[Metadata](NamedTuple):

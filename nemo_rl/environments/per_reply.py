@@ -6,6 +6,7 @@ from typing import Any
 
 from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.environments.pool import ScorerPool, ScoringFailure
+from nemo_rl.environments.tally import note
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +23,13 @@ class PerReplyScorer(Scorer):
 
     def score(self, episodes: list[Episode]) -> list[float | None]:
         results = self._pool.map([self.item(episode) for episode in episodes])
-        if failed := [
-            (e.source, r.reason) for e, r in zip(episodes, results, strict=True) if isinstance(r, ScoringFailure)
-        ]:
-            message = "%s could not score %d of %d replies; on one to %s the verifier %s"
-            logger.warning(message, self._key, len(failed), len(episodes), *failed[0])
+        note(self._review, [(episode.source, result) for episode, result in zip(episodes, results, strict=True)])
         return [None if isinstance(result, ScoringFailure) else result for result in results]
+
+    def _review(self, results: list[tuple[str, Any]]) -> None:
+        if failed := [(source, result.reason) for source, result in results if isinstance(result, ScoringFailure)]:
+            message = "%s could not score %d of %d replies; on one to %s the verifier %s"
+            logger.warning(message, self._key, len(failed), len(results), *failed[0])
 
     def close(self) -> None:
         self._pool.close()

@@ -77,7 +77,7 @@ class Environments(contextlib.ExitStack):
         super().__init__()
         if found := problems(configs, names):
             raise UserError("\n".join(found))
-        self._start_model = start_model
+        self._configs, self._start_model = configs, start_model
         self.chats: dict[str, agents.ChatEnvironment] = {}
         """The environments that have an agent or tools."""
         try:
@@ -116,6 +116,10 @@ class Environments(contextlib.ExitStack):
     def __getitem__(self, name: str) -> Scorer:
         return self._scorers[name]
 
+    def score_by_group(self, *, multi_turn: bool) -> bool:
+        """Return whether each group may be scored as soon as it is complete."""
+        return score_by_group(self._configs, set(self._scorers), multi_turn=multi_turn)
+
     def score(self, episodes: list[Episode]) -> list[float | None]:
         """Score each episode with its own environment. None marks a failure, which the caller counts."""
         return [reward.total for reward in self.score_parts(episodes)]
@@ -130,6 +134,13 @@ class Environments(contextlib.ExitStack):
             indices = [index for index, episode in enumerate(episodes) if episode.env_name == name]
             rewards.update(zip(indices, self._scorers[name].score_parts([episodes[i] for i in indices]), strict=True))
         return [rewards[index] for index in range(len(episodes))]
+
+
+class NoEnvironments(Environments):
+    """Scores nothing. Distillation uses it when its prompts have no answers, since its loss needs no reward."""
+
+    def score_parts(self, episodes: list[Episode]) -> list[Reward]:
+        return [Reward(None, {})] * len(episodes)
 
 
 def _parts(key: str, config: EnvConfig) -> Iterator[tuple[str, RewardPart]]:
@@ -150,6 +161,19 @@ def scorers_of(name: str, configs: dict[str, EnvConfig]) -> Iterator[tuple[str, 
 def reward_models(configs: dict[str, EnvConfig], names: set[str]) -> dict[str, ScorerConfig]:
     """Return the configs of the reward models that the environments in `names` use, by recipe key."""
     return {key: config for name in sorted(names) for key, _, config in scorers_of(name, configs) if config.model_name}
+
+
+def score_by_group(configs: dict[str, EnvConfig], names: set[str], *, multi_turn: bool = False) -> bool:
+    """Return whether all the environments in `names` may score a group as soon as it is complete."""
+
+    def allows(name: str, config: EnvConfig) -> bool:
+        if config.score_by_group is not None:
+            return config.score_by_group
+        if multi_turn and config.class_path and not agents.plays_chats(config):  # it rewards each turn as it comes
+            return True
+        return not any(own.reward_function or own.class_path or own.model_name for *_, own in scorers_of(name, configs))
+
+    return all(allows(name, configs.get(name, EnvConfig())) for name in names)
 
 
 def own_rewards(configs: dict[str, EnvConfig]) -> dict[str, list[str]]:
@@ -183,6 +207,8 @@ def problems(
     for name in sorted(names):
         key, config = f"env.{name}", configs.get(name, EnvConfig())
         found += agents.problems(key, config)
+        if config.score_by_group and reward_models(configs, {name}):
+            found.append(f"{key}.score_by_group=true, but a reward model waits for the engine's devices; remove it")
         if name not in known and agents.plays_chats(config):
             found.append(f"{key} has tools and no reward; set {key}.reward_function, .reward_functions or .judge")
         elif name not in known:
@@ -196,7 +222,7 @@ def problems(
 
 def _combination_problems(key: str, config: EnvConfig) -> Iterator[str]:
     for field in _given(config):
-        if field not in (*_INHERITED, *agents.KEYS, "reward_functions", "skip_none", "reduction"):
+        if field not in (*_INHERITED, *agents.KEYS, "reward_functions", "skip_none", "reduction", "score_by_group"):
             yield f"{key}.{field} has no effect beside {key}.reward_functions; move it into the part that it is for"
     parts = dict(_parts(key, config))
     if (total := sum(part.weight for part in parts.values())) <= 1e-9 and config.reduction == "mean":

@@ -26,6 +26,7 @@ from nemo_rl.config.schema.env import EnvConfig, RewardPart, ScorerConfig
 from nemo_rl.environments.agents.steps import ConcurrentPool
 from nemo_rl.environments.interface import TRAINER_STATE, Episode, Interactive, Scorer, StepResult, TrainerState
 from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, DriverPool, ScorerPool, ScoringFailure
+from nemo_rl.environments.tally import note
 from nemo_rl.errors import UserError, shortened
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,10 @@ class UserScorer(Scorer, Interactive):
 
         rewards, failure = [], None
         for part, result in zip(parts, results, strict=True):
+            # With a call for each group, waiting for three rollouts of time-outs could take days.
+            in_a_row = self._failed_steps.add(isinstance(result, ScoringFailure))
+            if isinstance(result, ScoringFailure) and in_a_row > max(MAX_FAILED_STEPS, 3 * self._pool.size):
+                raise self._give_up_error(f"{in_a_row} calls", result)
             if isinstance(result, _Scored):
                 result = result.logged_on(part)
             if isinstance(result, ScoringFailure):
@@ -114,8 +119,11 @@ class UserScorer(Scorer, Interactive):
         return [StepResult(None)] * len(episodes)
 
     def tally(self, rewards: list[float | None], failure: ScoringFailure | None = None) -> None:
-        if self._failed_batches.add(all(reward is None for reward in rewards)) >= MAX_FAILED_BATCHES:
-            raise self._give_up_error(f"{MAX_FAILED_BATCHES} batches", failure)
+        note(self._review, [(all(reward is None for reward in rewards), failure)])
+
+    def _review(self, calls: list[tuple[bool, ScoringFailure | None]]) -> None:
+        if self._failed_batches.add(all(scored_nothing for scored_nothing, _ in calls)) >= MAX_FAILED_BATCHES:
+            raise self._give_up_error(f"{MAX_FAILED_BATCHES} batches", calls[-1][1])
 
     def close(self) -> None:
         self._pool.close()

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from nemo_rl.cluster import transfer
+from nemo_rl.cluster import progress, transfer
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.generation.interface import Completion, PromptTooLong, QueuedRequest, Request, Sampling
+from nemo_rl.generation.interface import Completion, OnResult, PromptTooLong, QueuedRequest, Request, Sampling
 from nemo_rl.generation.routing import Router
 from nemo_rl.training.interface import UnmergedWeights, Weights
 
@@ -124,9 +126,21 @@ class WorkerGenerator:
                 threading.Thread(target=self._drive_while_open, name="nemo_rl generator", daemon=True).start()
         return future
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        futures = self._enter(requests, sampling)
-        self._drive_until(lambda: all(future.done() for future in futures))
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_result: OnResult | None = None
+    ) -> list[list[Completion]]:
+        futures, settled = self._enter(requests, sampling), []
+
+        def settle(index: int, future: Future[list[Completion]]) -> None:
+            try:
+                if on_result and not future.exception():
+                    on_result(index, future.result())
+            finally:
+                settled.append(index)
+
+        for index, future in enumerate(futures):
+            future.add_done_callback(partial(settle, index))
+        self._drive_until(lambda: len(settled) == len(futures))
         return [future.result() for future in futures]
 
     def _drive_while_open(self) -> None:
@@ -218,8 +232,9 @@ class WorkerGenerator:
                 if not self._loaded:
                     raise RunError("the engine has no weights; `load_weights` must succeed before `generate`")
                 shares = [(unsent[rank // size], not self._interruptible) for rank in range(self._group.size)]
-                for finished in self._remote.scatter("advance", shares)[::size]:
-                    results |= finished
+                with progress.listening(self._settle):
+                    for finished in self._remote.scatter("advance", shares)[::size]:
+                        results |= finished
         except BaseException as error:  # every caller's requests are lost with it
             with self._news:
                 lost, self._open, self._unsent = self._open, {}, [[] for _ in self._unsent]
@@ -228,6 +243,10 @@ class WorkerGenerator:
                 pending.future.set_exception(error)
             if not isinstance(error, Exception):
                 raise
+        if results or lost:
+            self._settle(results)
+
+    def _settle(self, results: dict[int, Any]) -> None:
         for number, result in results.items():
             with self._news:
                 if pending := self._open.pop(number, None):
@@ -235,9 +254,8 @@ class WorkerGenerator:
             if pending:
                 future = pending.future
                 future.set_exception(result) if isinstance(result, UserError) else future.set_result(result)
-        if results or lost:
-            with self._news:
-                self._news.notify_all()
+        with self._news:
+            self._news.notify_all()
 
     def _checked(self, request: Request) -> Request:
         """Refuse a request that no engine can serve, and cut its `max_new_tokens` to this engine's length limit."""

@@ -1,11 +1,14 @@
 """The `Generator` protocol, through which rollouts sample from any engine, and its requests and results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+import numpy as np
+
+from nemo_rl.cluster.handle import Handle
 from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:  # engines' environments import this module, and need not be able to import a trainer
@@ -37,6 +40,7 @@ class Request:
 
     `drawn` is the result of an earlier request with this prompt and these seeds. Its samples that a lower
     `max_new_tokens` cut off are continued, up to this one's in all, and the others are returned as they are.
+    With `stored`, its result is `StoredCompletions` rather than a list.
     """
 
     prompt: Sequence[int]
@@ -44,6 +48,7 @@ class Request:
     max_new_tokens: int
     images: tuple["Image", ...] = ()
     drawn: Sequence["Completion"] = ()
+    stored: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,30 @@ class Completion:
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: Literal["stop", "length"]
+
+
+class StoredCompletions(Sequence[Completion]):
+    """A request's completions, whose tokens stay in the object store until someone reads them."""
+
+    def __init__(self, completions: Sequence[Completion]) -> None:
+        self.lengths = [len(own.token_ids) for own in completions]
+        self.finish_reasons: list[Literal["stop", "length"]] = [own.finish_reason for own in completions]
+        arrays = [(np.array(own.token_ids, np.int32), np.array(own.logprobs, np.float32)) for own in completions]
+        self._handle = Handle.of(arrays, lasting=True)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Completion]:
+        for (ids, logprobs), reason in zip(self._handle(), self.finish_reasons, strict=True):
+            yield Completion(ids.tolist(), logprobs.tolist(), reason)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+
+type OnResult = Callable[[int, Sequence[Completion]], None]
+"""Is given a request's index and its completions as soon as they are all there. It must not call the generator."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +101,9 @@ class Generator(Protocol):
         """Return at once, with a future of one completion for each seed. The request joins those under way."""
         ...
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_result: OnResult | None = None
+    ) -> list[list[Completion]]:
         """Block, and return one completion for each seed of each request. Calls that overlap share the engine."""
         ...
 

@@ -20,13 +20,13 @@ from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.engine import Job, Output, Picture
-from nemo_rl.generation.interface import NOT_FINITE, Completion, QueuedRequest
+from nemo_rl.generation.interface import NOT_FINITE, Completion, QueuedRequest, StoredCompletions
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import files
 from nemo_rl.models.loading import skeleton
 
-type Results = dict[int, list[Completion] | UserError]
+type Results = dict[int, Sequence[Completion] | UserError]
 """By the requests' numbers."""
 
 _job_ids = itertools.count()
@@ -117,7 +117,10 @@ class GenerationWorker(ABC):
         self._version += 1
 
     def advance(self, requests: Sequence[QueuedRequest], to_the_end: bool) -> Results:
-        """Take new requests, work for a moment or until none is left, and return those that are complete or refused."""
+        """Take new requests, work for a moment or until none is left, and return those that are complete or refused.
+
+        A call that goes `to_the_end` passes them to `progress.report` instead, as soon as it has any.
+        """
         deadline = math.inf if to_the_end else time.monotonic() + self._slice_s
         try:
             finished = self._take(requests)
@@ -128,6 +131,9 @@ class GenerationWorker(ABC):
                 for output in self._exchange(jobs, self._take_aborted(), step=True):
                     finished |= self._hear(output)
                 progress.tick()
+                if to_the_end and finished:
+                    progress.report(finished)
+                    finished = {}
                 if time.monotonic() >= deadline:
                     break
         except BaseException:
@@ -194,7 +200,7 @@ class GenerationWorker(ABC):
             drawn=len(sample.token_ids),
         )
 
-    def _hear(self, output: Output) -> dict[int, list[Completion]]:
+    def _hear(self, output: Output) -> Results:
         if (sample := self._running.get(output.id)) is None:
             return {}
         request = sample.queued.request
@@ -217,11 +223,12 @@ class GenerationWorker(ABC):
         completion = Completion(sample.token_ids, sample.logprobs, "stop" if stops else "length")
         return self._record(sample.queued, {sample.index: completion})
 
-    def _record(self, queued: QueuedRequest, ended: dict[int, Completion]) -> dict[int, list[Completion]]:
+    def _record(self, queued: QueuedRequest, ended: dict[int, Completion]) -> Results:
         """Keep samples that have ended, and return their request's result if they were its last."""
         number = queued.number
         group = self._groups.setdefault(number, {})
         group |= ended
         if len(group) < len(queued.request.seeds):
             return {}
-        return {number: [completion for _, completion in sorted(self._groups.pop(number).items())]}
+        completions = [completion for _, completion in sorted(self._groups.pop(number).items())]
+        return {number: StoredCompletions(completions) if queued.request.stored else completions}

@@ -163,5 +163,5 @@ def ranked_pairs(batch: Batch) -> Batch:
         ]
     pairs = batch.select(order or [0, 0])
     pairs.samples["unit"] = torch.arange(len(pairs)) // 2
-    pairs.mask.logical_and_(torch.tensor(bool(order)))
+    pairs.mask_out(torch.full((len(pairs),), not order))
     return pairs

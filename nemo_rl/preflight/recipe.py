@@ -40,6 +40,7 @@ from nemo_rl.preflight.rollouts import rollout_problems
 from nemo_rl.preflight.tokens import token_problems
 from nemo_rl.rollouts.reward_model import head_label
 from nemo_rl.rollouts.teachers import first_unanswered_row
+from nemo_rl.rollouts.workers import why_on_driver
 from nemo_rl.training import layout, optimizer
 
 logger = logging.getLogger(__name__)
@@ -138,6 +139,10 @@ def preflight(recipe: Recipe) -> Preflight:
         found.problems += cross_tokenizer_problems(recipe)
     if isinstance(recipe, RolloutRecipe):
         _check_rollouts(found, recipe, device)
+    elif recipe.cluster.rollout_workers:
+        found.problems.append(
+            f"cluster.rollout_workers is for runs that sample, and `{recipe.algorithm}` does not; remove it"
+        )
     found.problems = list(dict.fromkeys(found.problems))  # a model that cannot be built fails several checks
     return found
 
@@ -155,6 +160,12 @@ def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> Non
             found.problems += engines.problems(setting, recipe.asynchrony)
     named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
     names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
+    if count := recipe.cluster.rollout_workers:
+        alone = "its one worker runs there" if found.workers and found.workers.in_process else None
+        if reason := why_on_driver(recipe, names) or alone:
+            found.problems.append(
+                f"cluster.rollout_workers={count}, but the samples stay on the driver, because {reason}; remove it"
+            )
     single_turn = not recipe.needs_rewards and recipe.loop.max_rollout_turns == 1
     # Distillation can do without rewards, but further turns would need the environments.
     if single_turn and found.data and first_unanswered_row(recipe, found.data):

@@ -44,6 +44,10 @@ class PlayedChat:
     counts: dict[str, int]
 
 
+type OnPlayed = Callable[[int, PlayedChat], None]
+"""Is given an episode's index and the episode, as soon as it has ended."""
+
+
 @dataclass
 class _Chat:
     """An episode in progress. `asked` has every call of the model that was admitted, finished or not."""
@@ -127,7 +131,7 @@ class ChatRunner(ExitStack):
         self._model, self._name, self._max_turns = model, policy.model_name, max_turns
         self._slots: dict[ChatEnvironment, asyncio.Semaphore] = {}
         self._said: set[str] = set()
-        self._playing: set[Future[list[PlayedChat]]] = set()
+        self._playing: set[Future[None]] = set()
         with ExitStack() as opened:
             self._portal = opened.enter_context(start_blocking_portal(name="nemo_rl episodes"))
             if has_agents:
@@ -137,19 +141,22 @@ class ChatRunner(ExitStack):
         self.callback(lambda: [future.cancel() for future in list(self._playing)])
 
     def play(
-        self, episodes: Sequence[tuple[Prompt, ChatEnvironment, int]], sampling: Sampling
-    ) -> Callable[[], list[PlayedChat]]:
+        self, episodes: Sequence[tuple[Prompt, ChatEnvironment, int]], sampling: Sampling, on_played: OnPlayed
+    ) -> Callable[[], None]:
         """Start an episode for each (prompt, environment, seed), and return a function that waits for all of them."""
-        self._playing.add(future := self._portal.start_task_soon(self._play_all, episodes, sampling))
+        self._playing.add(future := self._portal.start_task_soon(self._play_all, episodes, sampling, on_played))
         future.add_done_callback(self._playing.discard)
         return future.result
 
     async def _play_all(
-        self, episodes: Sequence[tuple[Prompt, ChatEnvironment, int]], sampling: Sampling
-    ) -> list[PlayedChat]:
-        tasks = [asyncio.create_task(self._play(*episode, sampling)) for episode in episodes]
+        self, episodes: Sequence[tuple[Prompt, ChatEnvironment, int]], sampling: Sampling, on_played: OnPlayed
+    ) -> None:
+        async def play(index: int) -> None:
+            on_played(index, await self._play(*episodes[index], sampling))
+
+        tasks = [asyncio.create_task(play(index)) for index in range(len(episodes))]
         try:
-            return await asyncio.gather(*tasks)
+            await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()

@@ -4,7 +4,7 @@ This is the only module that tells a synchronous run from an asynchronous one.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
@@ -18,24 +18,19 @@ from nemo_rl.config.schema.grpo import RolloutConfig
 from nemo_rl.config.schema.recipe import RolloutRecipe
 from nemo_rl.config.secrets import Secrets
 from nemo_rl.data.examples import Prompt
-from nemo_rl.environments.interface import Episode, Reward, TrainerState
-from nemo_rl.environments.registry import Environments
+from nemo_rl.environments.interface import TrainerState
+from nemo_rl.environments.registry import NoEnvironments
 from nemo_rl.errors import RunError
 from nemo_rl.generation.interface import Sampling
 from nemo_rl.metrics import Count, Metrics, Step, values
 from nemo_rl.rollouts import shaping, stored
 from nemo_rl.rollouts.episodes import EXTRA, TRAINING, VALIDATION, EpisodeRunner, sample_seeds
 from nemo_rl.rollouts.rollout import Rollout
+from nemo_rl.rollouts.scoring import PendingRollout
+from nemo_rl.rollouts.workers import RemoteRecords
 from nemo_rl.training.interface import Weights
 
 logger = logging.getLogger(__name__)
-
-
-class NoEnvironments(Environments):
-    """Scores nothing. Distillation uses it when its prompts have no answers, since its loss needs no reward."""
-
-    def score_parts(self, episodes: list[Episode]) -> list[Reward]:
-        return [Reward(None, {})] * len(episodes)
 
 
 @dataclass(frozen=True)
@@ -72,6 +67,7 @@ class Rollouts:
         self._sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
         self._threads = futures.ThreadPoolExecutor(2 * (recipe.steps_ahead + 1), "nemo_rl rollout")
         self._pending: dict[int, _Pending] = {}
+        self._has_fetched = False
         self.state_after: Callable[[int], TrainerState] = TrainerState
         """Describes the run after a number of steps, for the rewards."""
         self.refit(weights)
@@ -80,11 +76,12 @@ class Rollouts:
         """Sample from these weights from now on. They are copied to the engine when it next has work."""
         self._weights, self._loaded = weights, False
 
-    def collect(self, step: Step) -> Rollout:
+    def collect(self, step: Step, *, reads_tokens: bool = True) -> Rollout:
         """Sample a group of episodes for each of the step's prompts, and score them.
 
         The recipe's reward shaping, dynamic sampling and overlong filtering are applied. The step gets the rollout's
         metrics, its samples for the run's folder, and a check of the engine's log-probs that runs after training.
+        An algorithm that never `reads_tokens` gets a `StoredBatch` if the run has rollout workers.
         """
         cfg = self._recipe.loop
         with step.timed("generation"):
@@ -93,12 +90,58 @@ class Rollouts:
                 rollout = self._sample_dynamically(step, rollout, cfg)
             else:
                 self._shape_and_log(step, rollout)
-        step.why_untrained = partial(self._why_untrained, step, rollout, all_tied=not rollout.batch.mask.any())
-        if isinstance(cfg, RolloutConfig) and cfg.overlong_filtering:
-            rollout.batch.mask.logical_and_(~rollout.batch.per_token(shaping.truncated(rollout)))
-        step.samples = rollout.each_record()
-        step.check = partial(self.check_drift, int(rollout.batch.samples["age"].max()))
+            all_tied, rollout = not rollout.batch.trained.any(), self._filtered(rollout, reads_tokens)
+        self._hand_over(step, rollout, all_tied)
         return rollout
+
+    @property
+    def streams(self) -> bool:
+        """Whether the trainer's devices would be idle during generation, and every sampled group is trained on."""
+        cfg, recipe = self._recipe.loop, self._recipe
+        dynamic = isinstance(cfg, RolloutConfig) and cfg.use_dynamic_sampling
+        return not (dynamic or recipe.policy.generation.colocated.enabled or recipe.steps_ahead)
+
+    def stream(self, step: Step, parts: int, *, reads_tokens: bool = True) -> Iterator[Rollout]:
+        """Like `collect`, but yield up to `parts` runs of groups, each while later ones may still be generating.
+
+        The parts are the same in every run, and come in the order of the prompts. More than one needs `streams`.
+        """
+        if parts == 1 or self._pending:
+            yield self.collect(step, reads_tokens=reads_tokens)
+            return
+        key, done, all_tied = (TRAINING, step.number), [], True
+        with step.timed("generation"), self._state(key).applied():
+            self._load_weights()
+            pending = self._runner.pending(len(step.examples))
+        work = step.examples, self._group_size, self._sampling, key, pending
+        sampled, scored = self._threads.submit(self._sample, *work), pending.in_parts(parts)
+        while True:
+            with step.timed("generation"):
+                if (rollout := next(scored, None)) is None:
+                    sampled.result()
+                    break
+                rollout.batch.samples["age"] = torch.zeros(len(rollout.batch), dtype=torch.long)
+                self._shape_and_log(step, rollout)
+                all_tied &= not rollout.batch.trained.any()
+                done.append(self._filtered(rollout, reads_tokens))
+            yield done[-1]
+        self._hand_over(step, Rollout.concatenate(done), all_tied)
+
+    def _filtered(self, rollout: Rollout, reads_tokens: bool) -> Rollout:
+        if isinstance(cfg := self._recipe.loop, RolloutConfig) and cfg.overlong_filtering:
+            rollout.batch.mask_out(shaping.truncated(rollout))
+        if not (self._runner.workers and (reads_tokens or self._recipe.policy.router_replay.enabled)):
+            return rollout
+        if not self._has_fetched:
+            logger.info("This recipe computes values for each token on the driver, so that fetches each step's tokens.")
+            self._has_fetched = True
+        return rollout.fetched()
+
+    def _hand_over(self, step: Step, rollout: Rollout, all_tied: bool) -> None:
+        """Give the step what it logs and checks when it ends."""
+        step.why_untrained = partial(self._why_untrained, step, rollout, all_tied)
+        step.samples = RemoteRecords(rollout, workers) if (workers := self._runner.workers) else rollout.each_record()
+        step.check = partial(self.check_drift, int(rollout.batch.samples["age"].max()))
 
     def sample(self, prompts: Sequence[Prompt], samples: int, step: int, draw: int, *, greedy: bool = False) -> Rollout:
         """Sample and score with the newest weights, and neither shape the rewards nor log anything.
@@ -191,7 +234,7 @@ class Rollouts:
         if parts:
             step.log({"filtered_reward": kept.metrics()["reward"]})
         else:  # one fully masked group lets the step run as usual, with no gradient
-            kept.batch.mask.zero_()
+            kept.batch.mask_out(torch.ones(len(kept.batch), dtype=torch.bool))
         return kept
 
     def _shape_and_log(self, step: Step, rollout: Rollout) -> None:
@@ -271,16 +314,25 @@ class Rollouts:
         return self._sample(prompts, samples, sampling, key)()
 
     def _sample(
-        self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: tuple[int, ...]
-    ) -> Callable[[], Rollout]:
-        """Play `samples` episodes for each prompt, seeded by `key`, and return the function that scores them."""
+        self,
+        prompts: Sequence[Prompt],
+        samples: int,
+        sampling: Sampling,
+        key: tuple[int, ...],
+        pending: PendingRollout | None = None,
+    ) -> PendingRollout:
+        """Play `samples` episodes for each prompt, seeded by `key`. Calling the result waits for their scores."""
         seeds = [sample_seeds(self._recipe.loop.seed, (*key, index), samples) for index in range(len(prompts))]
-        score = self._runner.sample(prompts, seeds, sampling)
+        with self._state(key).applied():
+            pending = self._runner.sample(prompts, seeds, sampling, pending)
         # Sleeping also empties the prefix cache, so a resumed run, which starts with none, rounds as this one does.
         if not self._recipe.steps_ahead and self._generator.sleep():
             self._loaded = False
+        return pending
+
+    def _state(self, key: tuple[int, ...]) -> TrainerState:
         purpose, step = key[:2]
-        return self.state_after(step if purpose == VALIDATION else max(step - 1, 0)).applied()(score)
+        return self.state_after(step if purpose == VALIDATION else max(step - 1, 0))
 
 
 def _images_of(prompts: Sequence[Prompt], batch: Batch) -> list[tuple[Image, ...]]:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nemo_rl.batch import Batch
 from nemo_rl.config.schema.grpo import RolloutConfig
 from nemo_rl.rollouts.rollout import Rollout
 
 
 def truncated(rollout: Rollout) -> Tensor:
     """Return a [samples] mask that is true where a limit on length ended the sample."""
-    return torch.tensor([episode.finish_reason == "length" for episode in rollout.episodes])
+    return torch.tensor([episode.finish_reason == "length" for episode in rollout.outlines])
 
 
 def shaped_rewards(rollout: Rollout, cfg: RolloutConfig) -> Tensor:
@@ -47,12 +46,5 @@ def mixed_groups(rollout: Rollout) -> list[int]:
 
 def join(parts: Sequence[tuple[Rollout, list[int]]]) -> Rollout:
     """Concatenate the listed groups of each rollout into one rollout."""
-    batches, episodes = [], []
-    names = {name for rollout, _ in parts for name in rollout.batch.samples}
-    for rollout, groups in parts:
-        kept = torch.isin(rollout.batch.samples["group"], torch.tensor(groups)).nonzero()[:, 0].tolist()
-        batches.append(batch := rollout.batch.select(kept))
-        for name in names - batch.samples.keys():  # reward parts that only another rollout's environments have
-            batch.samples[name] = torch.full((len(batch),), torch.nan, dtype=torch.float64)
-        episodes += [rollout.episodes[index] for index in kept]
-    return Rollout(Batch.concatenate(batches), episodes)
+    kept = [torch.isin(own.batch.samples["group"], torch.tensor(groups)).nonzero()[:, 0] for own, groups in parts]
+    return Rollout.concatenate([own.select(samples.tolist()) for (own, _), samples in zip(parts, kept, strict=True)])

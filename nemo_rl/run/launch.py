@@ -16,7 +16,7 @@ from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.loading import ConfigError, Loaded
 from nemo_rl.config.schema.recipe import PPORecipe, Recipe, RewardRecipe, RolloutRecipe
 from nemo_rl.environments.interface import TrainerState
-from nemo_rl.environments.registry import Environments
+from nemo_rl.environments.registry import Environments, NoEnvironments
 from nemo_rl.generation.interface import Generator
 from nemo_rl.generation.registry import build_generator
 from nemo_rl.metrics import OnStep
@@ -24,8 +24,9 @@ from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.preflight.recipe import colocation, preflight, total_steps
 from nemo_rl.rollouts.episodes import EpisodeRunner
 from nemo_rl.rollouts.reward_model import start_environments
-from nemo_rl.rollouts.schedule import NoEnvironments, Rollouts
+from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.rollouts.teachers import first_unanswered_row, start_teachers
+from nemo_rl.rollouts.workers import RolloutWorkers, wanted_workers, why_on_driver
 from nemo_rl.run.logs import RunLog
 from nemo_rl.run.loop import Checkpointer, Steps
 from nemo_rl.run.stopping import EarlyStop, NothingToSave
@@ -155,9 +156,9 @@ class Run[R: Recipe](ExitStack):
         assert isinstance(recipe, RolloutRecipe)
         # Environments come first, so that a broken reward fails before the policy loads. The engine comes last, so that
         # the other models are already on the devices when it starts.
-        environments, _, generator = self._start_environments(recipe), self.reference, self.generator
+        (environments, workers), _, generator = self._start_scorers(recipe), self.reference, self.generator
         turns, add_bos = recipe.loop.max_rollout_turns, recipe.data.add_bos
-        runner = EpisodeRunner(recipe.policy, generator, environments, self.tokenizer, turns, add_bos)
+        runner = EpisodeRunner(recipe.policy, generator, environments, self.tokenizer, turns, add_bos, workers)
         rollouts = self.enter_context(closing(Rollouts(recipe, runner, self.policy.weights(), self._loaded.secrets)))
         rollouts.state_after = self._state_after
         return self.checkpointer.keep("rollouts", rollouts)
@@ -184,12 +185,21 @@ class Run[R: Recipe](ExitStack):
         total = total_steps(recipe, self._sampler.total_batches) or 0
         return TrainerState(steps, total, epoch, max(recipe.loop.max_num_epochs, 0))
 
-    def _start_environments(self, recipe: RolloutRecipe) -> Environments:
+    def _start_scorers(self, recipe: RolloutRecipe) -> tuple[Environments, RolloutWorkers | None]:
+        """Start the environments here, or else rollout workers that have them."""
+        names = self.data.env_names | recipe.other_environments
         if not recipe.needs_rewards and (row := first_unanswered_row(recipe, self.data)):
             logger.info("%s has no answer, so no sample is scored. The loss needs none.", row)
-            return NoEnvironments({}, set())
-        names = self.data.env_names | recipe.other_environments
-        return self.enter_context(start_environments(recipe.env, names, self.cluster.training))
+            names = set()
+        here = Environments({}, set()) if names else NoEnvironments({}, set())
+        if (start := self.cluster.start_cpu_worker) and (count := wanted_workers(recipe, names)):
+            if reason := why_on_driver(recipe, names):
+                logger.info("Every sample passes through the driver, because %s.", reason)
+            else:
+                logger.info("Starting %d rollout worker(s)", count)
+                workers = [start(f"rollout worker {number}") for number in range(count)]
+                return here, self.enter_context(RolloutWorkers(workers, recipe, names, self.tokenizer))
+        return self.enter_context(start_environments(recipe.env, names, self.cluster.training)) if names else here, None
 
 
 @dataclass(frozen=True)

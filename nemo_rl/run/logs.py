@@ -8,6 +8,7 @@ import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pydantic import TypeAdapter
 from nemo_rl import durable
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.rollouts.workers import RemoteRecords
 from nemo_rl.run.trackers import start_trackers
 
 FORMAT_VERSION = 1
@@ -49,7 +51,7 @@ class RunLog:
             self.folder, self.run_id = _new_folder(root), uuid.uuid4().hex
         self._tensorboard = None
         self._unwritten_recipe: str | None = recipe_yaml
-        with self._writing():
+        with _writing(self.folder):
             marker = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "checkpoint_dir": place}
             self._replace("run.json", json.dumps(marker))
             if not (self.folder / "config.yaml").exists():
@@ -61,16 +63,6 @@ class RunLog:
                 purged = step + 1 if run_id else None
                 self._tensorboard = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purged)
         self._trackers = start_trackers(config, recipe_yaml, self.run_id, self.folder)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"the logs in {self.folder} could not be written: {error}. Any checkpoints are intact; "
-                "run the same command once the folder has room and can be written"
-            ) from error
 
     def _replace(self, name: str, text: str) -> None:
         durable.write_text(self.folder / name, text)
@@ -93,12 +85,12 @@ class RunLog:
 
     def sync(self) -> None:
         """Flush the metrics to disk. Call it before a checkpoint, so that a crash cannot lose a step that was saved."""
-        with self._writing():
+        with _writing(self.folder):
             durable.sync(self.folder / METRICS)
 
     def metrics(self, step: int, values: Mapping[str, float], *, final: bool = True) -> None:
         """Log a step. If its values are not `final`, the trackers do not get them, as they could not replace them."""
-        with self._writing():
+        with _writing(self.folder):
             self._write_recipe()
             with (self.folder / METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line({"step": step, **values}))
@@ -110,8 +102,8 @@ class RunLog:
             tracker.log(step, values)
 
     def samples(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        with self._writing(), (self.folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
-            file.writelines(map(_sample_line, records))
+        write = partial(_write_samples, self.folder.absolute() / f"{name}.jsonl")
+        records.write(write) if isinstance(records, RemoteRecords) else write(records)
 
     def close(self) -> None:
         for tracker in self._trackers:
@@ -119,6 +111,22 @@ class RunLog:
         if self._tensorboard:
             with suppress(OSError):  # each step has been flushed, so this could only repeat that error
                 self._tensorboard.close()
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"the logs in {folder} could not be written: {error}. Any checkpoints are intact; "
+            "run the same command once the folder has room and can be written"
+        ) from error
+
+
+def _write_samples(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with _writing(path.parent), path.open("w", encoding="utf-8") as file:
+        file.writelines(map(_sample_line, records))
 
 
 def _find(root: Path, run_id: str) -> tuple[Path | None, str | None]:

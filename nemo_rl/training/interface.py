@@ -17,6 +17,7 @@ from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.objectives.interface import DistributionHead, Head, Loss
+from nemo_rl.training.accumulation import GradientSum
 from nemo_rl.training.flops import WorkDone
 
 
@@ -72,6 +73,7 @@ class Trainer(Protocol):
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
         """Compute the head's [tokens] outputs without a gradient.
 
+        The outputs for a `StoredBatch` stay in the object store too, and can only be added to that batch's `tokens`.
         With router replay, a policy also records its choice of experts in `batch`, from which `train` replays it.
         """
         ...
@@ -89,6 +91,18 @@ class Trainer(Protocol):
 
         Returns `loss`, `grad_norm` (before clipping), `lr`, `skipped_updates` and the loss's own metrics.
         """
+        ...
+
+    def most_parts(self, samples: int) -> int:
+        """Return the most parts in which a `gradient_sum` over so many samples should be added up."""
+        ...
+
+    def gradient_sum(self, loss: Loss) -> GradientSum:
+        """Begin the gradient of one optimizer step, for a batch that arrives in parts. `step_optimizer` applies it."""
+        ...
+
+    def step_optimizer(self) -> Metrics:
+        """Update the weights with the finished gradient, and return `grad_norm`, `lr` and `skipped_updates`."""
         ...
 
     def step_scheduler(self) -> None:

@@ -7,9 +7,10 @@ if it is a tree.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from nemo_rl.batch import Batch, Image
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -60,6 +61,35 @@ class MicroBatch:
         return len(self.batch.mask) - shared
 
 
+class Share(Sequence[MicroBatch]):
+    """One rank's micro-batches. They are cut, and stored tokens fetched, where they are first read: on the worker.
+
+    Attributes:
+        indices: those of each micro-batch.
+    """
+
+    def __init__(self, batch: Batch, indices: list[list[int]], trees: list[list[PrefixTree]]) -> None:
+        self.indices, self._trees = indices, trees
+        samples = [index for own in indices for index in own]
+        self._batch = batch.select(samples) if samples else None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._micro_batches[index]
+
+    @cached_property
+    def _micro_batches(self) -> list[MicroBatch]:
+        batch, self._batch, micro_batches, end = self._batch and self._batch.fetched(), None, [], 0
+        for indices, trees in zip(self.indices, self._trees, strict=True):
+            if batch and indices:
+                micro_batches.append(MicroBatch(batch.select(range(end, end := end + len(indices))), trees, indices))
+            else:
+                micro_batches.append(MicroBatch(Batch.from_lists([[0, 0]], [[False, False]]), [PrefixTree(1, 0)], []))
+        return micro_batches
+
+
 @dataclass
 class _Piece:
     """Units of one group that share a prefix in one micro-batch."""
@@ -71,7 +101,7 @@ class _Piece:
 
 def plan(
     batch: Batch, units: Sequence[list[int]], ranks: int, budget: MicroBatchBudget, share_prefixes: bool
-) -> list[list[MicroBatch]]:
+) -> list[Share]:
     """Return each rank's micro-batches for `units`. Dummies give all ranks the same number, as collectives require."""
     lengths: list[int] = batch.lengths.tolist()
     trunk, groups = _groups(batch, units, share_prefixes)
@@ -91,28 +121,28 @@ def plan(
     # First-fit decreasing: each piece goes to the rank with the fewest tokens, and to its first micro-batch with room.
     loads = [0] * ranks
     bins: list[list[list[_Piece]]] = [[] for _ in range(ranks)]
-    room: list[list[MicroBatchBudget]] = [[] for _ in range(ranks)]
+    tokens_left, units_left = (np.full((ranks, len(pieces) + 1), float(n)) for n in (budget.tokens, budget.units))
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):
-        rank = loads.index(min(loads))
+        own = bins[rank := loads.index(min(loads))]
         loads[rank] += piece.tokens
-        fits = (
-            at for at, left in enumerate(room[rank]) if piece.tokens <= left.tokens and len(piece.units) <= left.units
+        fits = (tokens_left[rank, : len(own) + 1] >= piece.tokens) & (
+            units_left[rank, : len(own) + 1] >= len(piece.units)
         )
-        if (at := next(fits, len(bins[rank]))) == len(bins[rank]):
-            bins[rank].append([])
-            room[rank].append(budget)
-        bins[rank][at].append(piece)
-        room[rank][at] = MicroBatchBudget(room[rank][at].tokens - piece.tokens, room[rank][at].units - len(piece.units))
+        fits[-1] = True  # a new micro-batch takes any piece
+        if (at := int(fits.argmax())) == len(own):
+            own.append([])
+        own[at].append(piece)
+        tokens_left[rank, at] -= piece.tokens
+        units_left[rank, at] -= len(piece.units)
 
-    filler = MicroBatch(Batch.from_lists([[0, 0]], [[False, False]]), [PrefixTree(1, 0)], [])
     passes = max(map(len, bins))
-    return [[_micro_batch(batch, pieces, trunk) for pieces in own] + [filler] * (passes - len(own)) for own in bins]
+    return [_share(batch, own + [[]] * (passes - len(own)), trunk) for own in bins]
 
 
-def _micro_batch(batch: Batch, pieces: list[_Piece], trunk: int) -> MicroBatch:
-    indices = [index for piece in pieces for unit in piece.units for index in unit]
-    trees = [PrefixTree(sum(map(len, piece.units)), piece.prefix, trunk) for piece in pieces]
-    return MicroBatch(batch.select(indices), trees, indices)
+def _share(batch: Batch, bins: list[list[_Piece]], trunk: int) -> Share:
+    indices = [[index for piece in pieces for unit in piece.units for index in unit] for pieces in bins]
+    trees = [[PrefixTree(sum(map(len, piece.units)), piece.prefix, trunk) for piece in pieces] for pieces in bins]
+    return Share(batch, indices, trees)
 
 
 def segments(batch: Batch, units: Sequence[list[int]], less_last: bool = False) -> list[tuple[int, int]]:
@@ -138,16 +168,13 @@ def _groups(batch: Batch, units: Sequence[list[int]], share: bool) -> tuple[int,
     group_ids = batch.samples["group"].tolist()
     for unit in units:
         by_group.setdefault(group_ids[unit[0]], []).append(unit)
-    unshared = batch.mask
-    if batch.has_trees:  # only the first path of a tree can be shared
-        unshared = unshared | (batch.positions != torch.arange(len(unshared)) - batch.per_token(batch.starts))
-    ids, masks = batch.rows("token_ids"), unshared.split(batch.lengths.tolist())
+    prompts = batch.prompts()
     members = [[index for unit in group for index in unit] for group in by_group.values()]
-    prefixes = [_common_prefix([ids[i] for i in indices], [masks[i] for i in indices]) for indices in members]
+    prefixes = [_common_prefix([prompts[i] for i in indices]) for indices in members]
     if batch.images:
         prefixes = [_cut_at_images([batch.images[i] for i in g], n) for g, n in zip(members, prefixes, strict=True)]
     everyone = [index for indices in members for index in indices]
-    trunk = 0 if batch.images else _common_prefix([ids[i] for i in everyone], [masks[i] for i in everyone])
+    trunk = 0 if batch.images else _common_prefix([prompts[i] for i in everyone])
     trunk = trunk if trunk >= SHORTEST_TRUNK else 0
     return trunk, [(max(prefix, trunk), group) for prefix, group in zip(prefixes, by_group.values(), strict=True)]
 
@@ -162,12 +189,12 @@ def _cut_at_images(images: list[tuple[Image, ...]], prefix: int) -> int:
     return min([prefix, *(image.places[0] for image in own)])
 
 
-def _common_prefix(ids: list[Tensor], masks: list[Tensor]) -> int:
-    """Count the leading tokens that are equal in all samples and true in no mask. Group ids are not trusted."""
-    if len(ids) == 1:
+def _common_prefix(prompts: list[np.ndarray]) -> int:
+    """Count the leading ids that are equal in all the prompts. Group ids are not trusted."""
+    if len(prompts) == 1:
         return 0
-    common = min(map(len, ids)) - 1
-    for tokens, unshared in zip(ids, masks, strict=True):
-        if len(apart := ((tokens[:common] != ids[0][:common]) | unshared[:common]).nonzero()):
+    common = min(map(len, prompts))
+    for ids in {id(own): own for own in prompts}.values():
+        if len(apart := np.flatnonzero(ids[:common] != prompts[0][:common])):
             common = int(apart[0])
     return common

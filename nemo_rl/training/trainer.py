@@ -7,7 +7,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.packed import BufferLayout
 from nemo_rl.cluster.sizes import Sizes
+from nemo_rl.cluster.stored_batch import StoredBatch, spans
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.errors import RunError, UserError
@@ -32,12 +33,13 @@ from nemo_rl.models.loading import folder_of, load_config, model_folder, skeleto
 from nemo_rl.models.source import source_of
 from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.models.writing import write_model
-from nemo_rl.objectives.interface import DistributionHead, Head, Loss
+from nemo_rl.objectives.interface import Denominator, DistributionHead, Head, Loss
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training import layout, optimizer
+from nemo_rl.training.accumulation import GradientSum, Totals, means
 from nemo_rl.training.flops import FlopCounter, WorkDone
 from nemo_rl.training.interface import UnmergedWeights
-from nemo_rl.training.packing import MicroBatch, MicroBatchBudget, plan
+from nemo_rl.training.packing import MicroBatchBudget, Share, plan
 from nemo_rl.training.registry import backend_of
 from nemo_rl.training.sizing import Sizing
 from nemo_rl.training.spec import ModelSpec, TensorKind
@@ -49,6 +51,7 @@ logger = logging.getLogger(__name__)
 
 MAX_SKIPPED_IN_A_ROW = 5
 SAVE_TIMEOUT_S = 7200
+_SAMPLES_IN_A_PART = 4  # for each data-parallel rank. With fewer, ranks would mostly wait for the longest sample.
 
 
 def training_extra(policy: PolicyConfig) -> str:
@@ -133,6 +136,8 @@ class MeshTrainer:
         self._sizing = Sizing(spec, workers, self.remote, role, chosen or Sizes("", {}))
 
     def infer(self, batch: Batch, head: Head) -> dict[str, Tensor]:
+        if isinstance(batch, StoredBatch):
+            return self._infer_stored(batch, head)
         outputs: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batch.mask)))
         routes = None
         for tokens, inference in self._by_micro_batch("infer", batch, head, self._adapter):
@@ -147,6 +152,14 @@ class MeshTrainer:
             if routes is None:
                 raise UserError(f"{self._policy.key('router_replay')}.enabled=true, but no router can be replayed")
             batch.tokens["routed_experts"] = routes
+        return dict(outputs)
+
+    def _infer_stored(self, batch: StoredBatch, head: Head) -> dict[str, Any]:
+        outputs: dict[str, list[Any]] = defaultdict(lambda: [None] * len(batch))
+        for indices, names, handle in chain(*self._without_gradient("infer_stored", batch, head, self._adapter)[1]):
+            for name, own in spans(handle, names, batch.lengths[indices]).items():
+                for index, span in zip(indices, own, strict=True):
+                    outputs[name][index] = span
         return dict(outputs)
 
     def infer_sharded(self, batch: Batch, head: DistributionHead) -> list[list[Handle[dict[str, Tensor]]]]:
@@ -164,39 +177,63 @@ class MeshTrainer:
     def _by_micro_batch(self, method: str, batch: Batch, *args: Any) -> Iterator[tuple[Tensor, Any]]:
         """Yield (token indices in `batch`, a rank's result) for every micro-batch that is not a dummy."""
         work, results = self._without_gradient(method, batch, *args)
-        for micro, result in zip(chain(*work), chain(*results), strict=True):
-            if micro.indices:
-                yield batch.token_indices(micro.indices), result
+        for indices, result in zip(chain(*(own.indices for own in work)), chain(*results), strict=True):
+            if indices:
+                yield batch.token_indices(indices), result
 
-    def _without_gradient(self, method: str, batch: Batch, *args: Any) -> tuple[list[list[MicroBatch]], list[Any]]:
+    def _without_gradient(self, method: str, batch: Batch, *args: Any) -> tuple[list[Share], list[Any]]:
         """Call the workers' `method` on `batch`. Returns each rank's micro-batches and each rank's results."""
 
-        def attempt() -> tuple[list[list[MicroBatch]], list[Any]]:
+        def attempt() -> tuple[list[Share], list[Any]]:
             work = self._plan(batch, batch.units(), gradient=False)
             return work, self.remote.scatter(method, [(own, *args) for own in work])
 
         return self._sizing.retrying(attempt)
 
     def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
-        return self._sizing.retrying(lambda: self._sums(batch, loss, batch.units(), []))
+        loss.check(batch)
+        counts = loss.counts(batch)
+        return means(self._sizing.retrying(lambda: self._sums(batch, loss, counts, batch.units(), [], True)), counts)
 
     def train(self, batch: Batch, loss: Loss, *, step_scheduler: bool = True) -> Metrics:
         steps = []
         for minibatch in batch.split(self._policy.train_global_batch_size or len(batch)):
-            metrics = self.backward(minibatch, loss)
-            norm, lr = self.remote.call("step")[0]
-            self._count_skips(skipped := not math.isfinite(norm))
-            norms = Mean(0, 0) if skipped else Mean(norm)
-            steps.append(metrics | {"grad_norm": norms, "lr": Mean(lr), "skipped_updates": Count(int(skipped))})
+            steps.append(self.backward(minibatch, loss) | self.step_optimizer())
         if step_scheduler:
             self.step_scheduler()
         return merge(steps)
+
+    def step_optimizer(self) -> Metrics:
+        norm, lr = self.remote.call("step")[0]
+        self._count_skips(skipped := not math.isfinite(norm))
+        norms = Mean(0, 0) if skipped else Mean(norm)
+        return {"grad_norm": norms, "lr": Mean(lr), "skipped_updates": Count(int(skipped))}
 
     def step_scheduler(self) -> None:
         self.remote.call("step_scheduler")
 
     def backward(self, batch: Batch, loss: Loss) -> Metrics:
-        """Compute the batch's gradient and leave it on the workers, without an optimizer step.
+        """Compute the batch's gradient and leave it on the workers, without an optimizer step."""
+        gradient = self.gradient_sum(loss)
+        gradient.add(batch, last=True)
+        return gradient.finish()
+
+    def gradient_sum(self, loss: Loss) -> GradientSum:
+        def finish() -> None:
+            self.updates += 1  # already here, because Megatron moves the routers' biases when it reduces the gradients
+            self.remote.call("finish_gradients")
+
+        return GradientSum(loss, self.remote, self._sizing, partial(self._forward_backward, loss), finish, self.work)
+
+    def most_parts(self, samples: int) -> int:
+        if self._policy.dropout or not all(self.remote.call("can_rescale")):  # dropout would repeat its masks
+            return 1
+        return max(1, samples // (_SAMPLES_IN_A_PART * self._layout.dp))
+
+    def _forward_backward(
+        self, loss: Loss, batch: Batch, counts: dict[Denominator, int], last: bool
+    ) -> tuple[Totals, float]:
+        """Add the batch's gradient to the workers', and return the loss's sums and the FLOPs.
 
         Groups whose gradient is known to be zero get only a forward pass.
         """
@@ -206,18 +243,9 @@ class MeshTrainer:
         units: dict[bool, list[list[int]]] = {False: [], True: []}
         for unit in batch.units():
             units[any(moved[index] for index in unit)].append(unit)
-
-        def attempt() -> Metrics:
-            self.remote.call("clear_gradients")
-            return self._sums(batch, loss, units[False], units[True])
-
-        metrics = self._sizing.retrying(attempt)
-        self.updates += 1  # already here, because Megatron moves the routers' biases when it reduces the gradients
-        self.remote.call("finish_gradients")
-        self.work.tokens += len(batch.mask)
-        self.work.flops += self._cost.forward(batch, units[False])
-        self.work.flops += self._cost.forward(batch, units[True]) * (1 + self._cost.backward)
-        return metrics
+        totals = self._sums(batch, loss, counts, units[False], units[True], last)
+        flops = self._cost.forward(batch, units[False]), self._cost.forward(batch, units[True])
+        return totals, flops[0] + flops[1] * (1 + self._cost.backward)
 
     @cached_property
     def _cost(self) -> FlopCounter:
@@ -233,26 +261,27 @@ class MeshTrainer:
         if skipped:
             logger.warning("The gradient is not finite, so this optimizer step is skipped and the weights are kept.")
 
-    def _sums(self, batch: Batch, loss: Loss, without: list[list[int]], with_gradient: list[list[int]]) -> Metrics:
-        loss.check(batch)
-        counts = loss.counts(batch)
+    def _sums(
+        self,
+        batch: Batch,
+        loss: Loss,
+        counts: dict[Denominator, int],
+        without: list[list[int]],
+        with_gradient: list[list[int]],
+        last: bool,
+    ) -> Totals:
         plans = self._plan(batch, without, gradient=False), self._plan(batch, with_gradient, gradient=True)
-        totals: Counter[tuple[str, Any]] = Counter()
+        totals: Totals = Counter()
         for sums in self.remote.scatter("forward_backward", [(*own, loss, counts) for own in zip(*plans, strict=True)]):
             totals.update(sums)
-        # A loss may add up terms with different denominators. The first term's count weighs it against other batches.
-        metrics: dict[str, Mean] = {}
-        for (name, per), total in totals.items():
-            mean = metrics.get(name, Mean(0.0, counts[per]))
-            metrics[name] = Mean(mean.total + total / max(counts[per], 1) * mean.count, mean.count)
-        return dict(metrics)
+        return totals
 
-    def _plan(self, batch: Batch, units: list[list[int]], *, gradient: bool) -> list[list[MicroBatch]]:
+    def _plan(self, batch: Batch, units: list[list[int]], *, gradient: bool) -> list[Share]:
         """Pack `units` into micro-batches, and return the list of them for each worker."""
         if self._spec.frozen:  # its routers choose for themselves
             batch = replace(batch, tokens={name: v for name, v in batch.tokens.items() if name != "routed_experts"})
         vocabulary = quirks.setting(self._spec.config, "vocab_size")
-        if (largest := int(batch.tokens["token_ids"].max())) >= vocabulary:
+        if (largest := batch.largest_id) >= vocabulary:
             raise UserError(
                 f"token id {largest} is outside the model's {vocabulary} embeddings; "
                 f"{self._policy.key('tokenizer')}.name must be a tokenizer of {self._policy.key('model_name')}"

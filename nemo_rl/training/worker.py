@@ -33,10 +33,12 @@ from nemo_rl.training.memory_estimate import LASTING, estimate
 from nemo_rl.training.optimizer import step_scheduler
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import Inference, ModelSpec, OutOfMemory, TensorKind
+from nemo_rl.training.state import shards
 from nemo_rl.training.state.offload import Offload
 from nemo_rl.training.state.reference import InitialValues
 from nemo_rl.training.state.saving import Snapshot, begin_writing, read_scalars
 
+_STORED_BYTES = 4 << 20  # each object costs the driver time, and a rank fetches the whole of any that it needs
 _STEPS_TAKEN = "lora_dropout.steps_taken"
 _IN_THIS_PROCESS: "weakref.WeakSet[TrainingWorker]" = weakref.WeakSet()  # the models that share this rank's device
 
@@ -62,6 +64,7 @@ class TrainingWorker(ABC):
         self.mesh, self.device = forward.mesh, forward.device
         self.lora = spec.policy.parallelism.lora_cfg
         self._weights_away, self._state_away = Offload(self.device), Offload(self.device)
+        self._abandoned_passes = 0
         self._steps_taken = 0  # by the optimizer. It keys dropout.
         _IN_THIS_PROCESS.add(self)
 
@@ -176,6 +179,20 @@ class TrainingWorker(ABC):
             self.run(micro_batches, head, keep, backward=False)
         self._wait_for_copies()
         return results
+
+    def infer_stored(
+        self, micro_batches: list[MicroBatch], head: Head, adapter: bool
+    ) -> list[tuple[list[int], list[str], Handle[dict[str, Tensor]]]]:
+        """Like `infer`, but return (sample indices, the outputs' names, a handle to them) for runs of micro-batches."""
+        results = self.infer(micro_batches, head, adapter)
+        own = [(micro.indices, result.outputs) for micro, result in zip(micro_batches, results, strict=True)]
+        own = [(indices, outputs) for indices, outputs in own if indices and outputs]
+        sizes = {str(at): sum(values.nbytes for values in outputs.values()) for at, (_, outputs) in enumerate(own)}
+        stored = []
+        for run in ([own[int(at)] for at in names] for names in shards.bucketed(sizes, _STORED_BYTES)):
+            fields = {name: torch.cat([outputs[name].float() for _, outputs in run]) for name in run[0][1]}
+            stored.append(([index for indices, _ in run for index in indices], list(fields), Handle.of(fields)))
+        return stored
 
     def _as_at_the_start(self) -> AbstractContextManager[None]:
         self._weights_away.come_back()
@@ -296,6 +313,7 @@ class TrainingWorker(ABC):
             report = one_line(str(error), 400)
         # Only now, with the error and its frames gone, can the pass's tensors be freed. Other ranks would be waiting
         # in a collective that this one has left, and NCCL has no way back from that.
+        self._abandoned_passes += 1
         recovered = dist.get_world_size() == 1 and self.abandon_pass()
         gc.collect()
         release_cache(self.device)
@@ -318,6 +336,19 @@ class TrainingWorker(ABC):
 
     def clear_gradients(self) -> None:
         self.optimizer.zero_grad()
+
+    def abandoned_passes(self) -> int:
+        """Count the passes that have run out of memory. Each may have spoilt the gradients."""
+        return self._abandoned_passes
+
+    def can_rescale(self) -> bool:
+        """Return whether the gradients come from the loss alone, and are the `.grad` of the optimizer's parameters."""
+        return False
+
+    @torch.no_grad()
+    def rescale_gradients(self, factor: float) -> None:
+        for parameter in (own for group in self.optimizer.param_groups for own in group["params"]):
+            local(parameter.grad).mul_(factor)
 
     def step(self) -> tuple[float, float]:
         """Clip the gradient and, if it is finite, update the weights. Returns its unclipped norm and the LR."""

@@ -20,9 +20,9 @@ def play(env, replies, *, ending="a:", special=(), config=None, **columns):
     tokenizer.add_tokens(list(special), special_tokens=True)
 
     class Says:
-        def generate(self, requests, sampling):
+        def generate(self, requests, sampling, on_result):
             sampled = [tokenizer.encode(f"{reply}<eos>") for reply in replies]
-            return [[Completion(ids, [0.0] * len(ids), "stop") for ids in sampled]]
+            on_result(0, [Completion(ids, [0.0] * len(ids), "stop") for ids in sampled])
 
     ids = tokenizer.encode(f"<bos>u:Use <think> first.<eos>{ending}")
     prompt = Prompt(ids, [{"role": "user", "content": "Q"}], columns, env, "rows.jsonl:1")

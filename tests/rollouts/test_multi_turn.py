@@ -32,11 +32,14 @@ class Says:
     def __init__(self, reply=lambda seed: [H, I, EOS], before=lambda requests: None):
         self.reply, self.before, self.requests, self.threads = reply, before, [], set()
 
-    def generate(self, requests, sampling):
+    def generate(self, requests, sampling, on_result=lambda index, group: None):
         self.before(requests)
         self.requests += requests
         self.threads.add(threading.get_ident())
-        return [[self.completion(seed, request.max_new_tokens) for seed in request.seeds] for request in requests]
+        groups = [[self.completion(seed, request.max_new_tokens) for seed in request.seeds] for request in requests]
+        for index, group in enumerate(groups):
+            on_result(index, group)
+        return groups
 
     def completion(self, seed, room):
         ids = self.reply(seed)[:room]

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.start import start_cluster
+from nemo_rl.cluster.stored_batch import StoredBatch
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Request, Sampling
@@ -120,6 +121,23 @@ def test_loss_and_gradients_are_those_of_plain_transformers(make, tiny_model, fa
     batch, loss, expected_loss = oracle.task(algorithm, model)
     expected = expected_loss(model, batch)
     assert values(trainer.backward(batch, loss))["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    error, name = oracle.worst_error(oracle.gathered(trainer, "gradients"), oracle.gradients(model, expected))
+    assert error < 1e-5, name
+
+
+def test_a_gradient_that_is_added_up_in_parts_is_that_of_the_whole_batch(make, subject, tiny_model):
+    model, trainer = tiny.plain(tiny_model("qwen3")), make(tiny_model("qwen3"))
+    if subject.policy.get("trainer"):
+        assert trainer.most_parts(1000) == 1  # nothing says where another back end keeps its gradients
+        return
+    batch = oracle.grpo_batch(model)
+    batch.mask_out(torch.arange(len(batch)) == 0)
+    gradient = trainer.gradient_sum(oracle.grpo_loss())
+    for part in ([0], range(1, 3), range(3, len(batch))):  # the first has no trained token
+        gradient.add(StoredBatch.of(batch).select(part))
+        logprobs(trainer, batch.select([1]))
+    expected = oracle.loss(model, batch)
+    assert values(gradient.finish())["loss"] == pytest.approx(expected.item(), rel=1e-5)
     error, name = oracle.worst_error(oracle.gathered(trainer, "gradients"), oracle.gradients(model, expected))
     assert error < 1e-5, name
 

@@ -183,6 +183,21 @@ def test_a_step_that_runs_out_of_memory_is_done_again_with_the_same_result(tiny_
         assert oracle.worst_error(gradients, oracle.gradients(model, oracle.sft_loss(model, batch)))[0] < 1e-5
 
 
+def test_parts_are_computed_again_if_any_pass_between_them_runs_out_of_memory(tiny_model, gpu):
+    """Under FSDP, the abandoned pass takes the gradients with it, even though it had none of its own."""
+    batch, found = oracle.sample_batch(), []
+    for disturbed in (False, True):
+        trainer, failures = trainer_of(tiny_model(), precision="bfloat16"), []
+        run_out(trainer, "forward", lambda tokens, failures=failures: failures and failures.pop())
+        gradient = trainer.gradient_sum(NLLLoss())
+        for part in batch.split(len(batch) // 2 + 1):
+            failures.append(disturbed)
+            trainer.infer(batch, TokenLogprobs())
+            gradient.add(part)
+        found.append((values(gradient.finish()), oracle.gathered(trainer, "gradients"), trainer.work.tokens))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def test_a_pass_with_no_gradient_is_halved_too_and_a_resume_knows(tiny_model, gpu, caplog, tmp_path):
     trainer, batch = trainer_of(tiny_model()), oracle.sample_batch()
     run_out(trainer, "forward", lambda tokens: tokens > 43)

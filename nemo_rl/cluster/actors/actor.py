@@ -9,6 +9,8 @@ import traceback
 from dataclasses import dataclass, field
 from logging.handlers import QueueHandler
 
+import ray
+
 from nemo_rl.cluster import progress
 from nemo_rl.cluster.actors import serialization
 from nemo_rl.cluster.actors.driver_context import DriverContext
@@ -40,13 +42,22 @@ class WorkerStatus:
     """A worker's answer to a poll. `outcome` is set once the job has ended, and `snapshot` while it is running.
 
     `ticks` is its progress counter, and `logs` has the logger name, level and message of each record since the last
-    poll.
+    poll. `reports` has what the job has passed to `progress.report` in that time.
     """
 
     ticks: int = 0
     outcome: serialization.Payload | WorkerFailure | None = None
     snapshot: StackSnapshot | None = None
     logs: list[tuple[str, int, str]] = field(default_factory=list)
+    reports: list[serialization.Payload] = field(default_factory=list)
+
+    @property
+    def payloads(self) -> list[serialization.Payload]:
+        return [*self.reports, self.outcome] if isinstance(self.outcome, serialization.Payload) else self.reports
+
+
+type Poll = tuple[WorkerStatus, dict[int, serialization.Payload]]
+"""A status, and the values of the lasting handles in it."""
 
 
 class WorkerActor:
@@ -57,25 +68,30 @@ class WorkerActor:
         self._jobs: queue.SimpleQueue[tuple[str, serialization.Payload, DriverContext]] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[serialization.Payload | WorkerFailure] = queue.SimpleQueue()
         self._logs: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[serialization.Payload] = queue.SimpleQueue()
         self._logger = logging.getLogger("nemo_rl")
         self._logger.addHandler(QueueHandler(self._logs))
         # Every job runs in the same thread, because the CUDA device and the autograd mode belong to a thread.
         self._thread = threading.Thread(target=self._work, name="nemo_rl worker")
         self._thread.start()
 
-    def submit(self, method: str, args: serialization.Payload, context: DriverContext) -> WorkerStatus:
+    @ray.method(num_returns=2)
+    def submit(self, method: str, args: serialization.Payload, context: DriverContext) -> Poll:
         """Start a method of `WorkerHost` and return the first poll."""
         self._jobs.put((method, args, context))
         return self.poll()
 
-    def poll(self) -> WorkerStatus:
+    @ray.method(num_returns=2)
+    def poll(self) -> Poll:
         """Return the status as soon as the job ends, or after `POLL_S` seconds."""
         try:
             outcome, where = self._outcomes.get(timeout=POLL_S), None
         except queue.Empty:
             outcome, where = None, snapshot(sys._current_frames()[self._thread.ident or 0])
         records = [self._logs.get() for _ in range(self._logs.qsize())]
-        return WorkerStatus(progress.ticks(), outcome, where, [(r.name, r.levelno, r.msg) for r in records])
+        reports = [self._reports.get() for _ in range(self._reports.qsize())]
+        status = WorkerStatus(progress.ticks(), outcome, where, [(r.name, r.levelno, r.msg) for r in records], reports)
+        return status, {key: own.lasting.pop(key) for own in status.payloads for key in list(own.lasting)}
 
     def interrupt(self, function: serialization.Payload) -> None:
         """Run a function at once, whatever the job's thread is doing."""
@@ -91,12 +107,13 @@ class WorkerActor:
         try:
             context.adopt()
             self._logger.setLevel(logging.DEBUG if debugging() else logging.INFO)
-            return serialization.pack(getattr(self._host, method)(*serialization.unpack(args)))
+            with progress.listening(lambda value: self._reports.put(serialization.pack(value))):
+                return serialization.pack(getattr(self._host, method)(*serialization.unpack(args)))
         except BaseException as error:
-            return _failure(error)
+            return failure_of(error)
 
 
-def _failure(error: BaseException) -> WorkerFailure:
+def failure_of(error: BaseException) -> WorkerFailure:
     summary = traceback.format_exception_only(error)[0].strip()
     text = "".join(traceback.format_exception(error)).rstrip()
     if not isinstance(error, UserError | RunError):

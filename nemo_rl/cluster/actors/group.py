@@ -8,7 +8,7 @@ import queue
 import socket
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -131,11 +131,16 @@ class RayGroup:
 
     def run(self, method: str, what: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Run a method of `WorkerHost` on every rank. `args` has one tuple for each rank, or a single one for all."""
-        payloads: list[Any] = [serialization.pack(own) for own in args]
+        # Ranks with the same arguments, such as those of one data-parallel replica, share one copy of them.
+        keys = [tuple(map(id, own)) for own in args] * (self.size if len(args) == 1 else 1)
+        packed: dict[Any, Any] = {
+            key: serialization.pack(own) for key, own in dict(zip(keys, args, strict=False)).items()
+        }
         with self._lock:
             self._release()
-            if len(payloads) == 1:
-                payloads = [ray.put(payloads[0]) if payloads[0].buffers else payloads[0]] * self.size
+            shared = (key for key, ranks in Counter(keys).items() if ranks > 1)
+            packed |= {key: ray.put(packed[key]) for key in shared if packed[key].buffers or packed[key].refs}
+            payloads = [packed[key] for key in keys]
             limit = self._hang_limit if method == "call" else self._load_limit
             self._supervisor.start(method, payloads, f"`{what}`", limit)
             return self._supervisor.finish()

@@ -2,10 +2,11 @@
 
 import functools
 import io
+import itertools
 import pickle
 import sys
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -15,6 +16,7 @@ from nemo_rl import plugins
 from nemo_rl.cluster.handle import Handle
 
 _OUT_OF_BAND_BYTES = 16 << 10
+_lasting_keys = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Payload:
     buffers: list[Any]
     refs: list[Any]
     """The object references behind each `Handle` in the value. Ray can count references only outside `data`."""
+    lasting: dict[int, "Payload"] = field(default_factory=dict)
+    """The values of new lasting handles, whose entries in `refs` are None. A worker moves them to a second result of
+    its call, which belongs to the driver, whereas what it puts into the object store itself would die with it."""
 
 
 def pack(value: Any) -> Payload:
@@ -32,7 +37,7 @@ def pack(value: Any) -> Payload:
     file = io.BytesIO()
     packer = _Packer(file)
     packer.dump(value)
-    return Payload(file.getvalue(), packer.buffers, packer.refs)
+    return Payload(file.getvalue(), packer.buffers, packer.refs, packer.lasting)
 
 
 def unpack(payload: Payload) -> Any:
@@ -45,12 +50,14 @@ def unpack(payload: Payload) -> Any:
 
 @dataclass(frozen=True)
 class _Stored:
-    """Fetches a handle's value from Ray's object store."""
+    """Fetches a handle's value from Ray's object store. With a `key`, it is one of several in the object."""
 
     reference: Any
+    key: int | None = None
 
     def __call__(self) -> Any:
-        return unpack(ray.get(self.reference))
+        stored = ray.get(self.reference)
+        return unpack(stored if self.key is None else stored[self.key])
 
 
 class _Unpacker(pickle.Unpickler):
@@ -61,7 +68,7 @@ class _Unpacker(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, "_Stored"):
             refs = self.refs  # not `self`: in a cycle, the values would stay stored until the next collection
-            return lambda index: Handle(_Stored(refs[index]))
+            return lambda index, key: Handle(_Stored(refs[index], key))
         return super().find_class(module, name)
 
 
@@ -71,12 +78,14 @@ class _Packer(cloudpickle.CloudPickler):
     def __init__(self, file: io.BytesIO) -> None:
         self.buffers: list[Any] = []
         self.refs: list[Any] = []
+        self.lasting: dict[int, Payload] = {}
         super().__init__(file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Handle:
-            self.refs.append(obj.fetch.reference if isinstance(obj.fetch, _Stored) else ray.put(pack(obj())))
-            return _Stored, (len(self.refs) - 1,)  # `_Unpacker` turns the index back into the reference
+            stored = obj.fetch if isinstance(obj.fetch, _Stored) else self._store(obj)
+            self.refs.append(stored.reference)
+            return _Stored, (len(self.refs) - 1, stored.key)  # `_Unpacker` turns the index back into the reference
         torch: Any = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_meta:
             # Torch's own pickling copies several times, and sends the whole storage behind a view.
@@ -95,6 +104,12 @@ class _Packer(cloudpickle.CloudPickler):
         if isinstance(obj, type | types.FunctionType) and (path := _plugin_file(obj)):
             return _plugin, (path, obj.__qualname__)
         return super().reducer_override(obj)
+
+    def _store(self, handle: Handle[Any]) -> _Stored:
+        if not handle.lasting:
+            return _Stored(ray.put(pack(handle())))
+        self.lasting[key := next(_lasting_keys)] = pack(handle())
+        return _Stored(None, key)
 
 
 def _in_band(buffers: list[Any], buffer: pickle.PickleBuffer) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ray.exceptions import OutOfMemoryError, RayError
 
+from nemo_rl.cluster import progress
 from nemo_rl.cluster.actors import serialization, stall
 from nemo_rl.cluster.actors.actor import POLL_S, WorkerFailure, WorkerStatus
 from nemo_rl.cluster.actors.driver_context import DriverContext
@@ -44,7 +45,7 @@ class Supervisor:
         context = DriverContext.here()
         self.broken = WorkerError(f"{what} was interrupted when only some {self.name} ranks had begun it")
         for rank, (actor, payload) in enumerate(zip(self.actors, args, strict=True)):
-            self._job.pending[rank] = actor.submit.remote(method, payload, context).future()
+            self._job.expect(rank, actor.submit.remote(method, payload, context))
         self.broken = None
 
     def finish(self) -> list[Any]:
@@ -78,14 +79,16 @@ class Supervisor:
             status: WorkerStatus = job.pending[rank].result()
         except RayError as error:
             self.broken = self.broken or WorkerError(
-                f"{self._label(rank)} died during {job.what}: {_cause(error)}{self._stderr_tail(rank)}"
+                f"{self._label(rank)} died during {job.what}: {cause_of(error)}{self._stderr_tail(rank)}"
             )
             return
         job.record(rank, status)
         if status.outcome is None:
-            job.pending[rank] = self.actors[rank].poll.remote().future()
+            job.expect(rank, self.actors[rank].poll.remote())
         else:
             del job.pending[rank]
+        for report in status.reports:
+            progress.report(serialization.unpack(report))
 
     def _error(self, job: "_Job") -> BaseException:
         rank, failure = job.first_cause()
@@ -157,11 +160,18 @@ class _Job:
         self.snapshots: dict[int, stall.StackSnapshot | None] = {}
         self.results: dict[int, serialization.Payload] = {}
         self.failures: dict[int, WorkerFailure] = {}
+        self._lasting: dict[int, Any] = {}
         self._ticks: dict[int, int] = {}
         self._logged: set[tuple[str, int, str]] = set()
         self._deferred_logs: list[tuple[int, tuple[str, int, str]]] = []
 
+    def expect(self, rank: int, poll: Sequence[Any]) -> None:
+        """Wait for a poll's status. Its second result, the values of lasting handles, is never fetched here."""
+        self.pending[rank], self._lasting[rank] = poll[0].future(), poll[1]
+
     def record(self, rank: int, status: WorkerStatus) -> None:
+        for payload in status.payloads:
+            payload.refs[:] = [self._lasting[rank] if reference is None else reference for reference in payload.refs]
         if status.outcome is not None or status.ticks != self._ticks.get(rank, status.ticks):
             self.last_progress = self.clock
         self._ticks[rank], self.last_heard[rank], self.snapshots[rank] = status.ticks, self.clock, status.snapshot
@@ -196,7 +206,7 @@ class _Job:
         logging.getLogger(name).log(level, "%s%s", prefix, message)
 
 
-def _cause(error: RayError) -> str:
+def cause_of(error: RayError) -> str:
     """Explain in plain words why Ray lost an actor."""
     text = " ".join(str(error).split())
     if isinstance(error, OutOfMemoryError) or "running low on memory" in text:

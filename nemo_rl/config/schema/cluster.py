@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.base import Section
 
@@ -14,6 +14,9 @@ class ClusterConfig(Section):
     """Workers on each node. On a CPU they are gloo processes."""
     num_nodes: PositiveInt = 1
     """Nodes in all, those for generation included."""
+    rollout_workers: NonNegativeInt | None = None
+    """Processes beside the driver that decode, score and log the samples, so that tokens stay in Ray's object store.
+    Each has its own scorer processes. By default a run on Ray has some if a step can have 4 million tokens."""
     placement_timeout_s: PositiveFloat = 300.0
     """Seconds to wait for the cluster at `RAY_ADDRESS` to have the nodes and GPUs free."""
     load_timeout_s: PositiveFloat = 3600.0

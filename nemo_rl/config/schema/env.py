@@ -261,6 +261,9 @@ class EnvConfig(ScorerConfig):
     max_concurrency: int | None = Field(default=None, gt=0, le=4096)
     """The most episodes under way at once. By default 1024, but 32 for `agent_command` and 128 for `verifiers`. For a
     `class_path` it is the most steps at once, each on a thread; by default a process takes one at a time."""
+    score_by_group: bool | None = None
+    """Score each prompt's samples as soon as they are complete, while others still generate. That is the default,
+    except for a reward model, and for a function or class of your own, which may expect a whole step's samples."""
     reward_functions: list[RewardPart] | None = None
     """Several rewards, to combine by weight."""
     skip_none: bool = False

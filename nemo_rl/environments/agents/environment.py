@@ -10,6 +10,7 @@ from nemo_rl.environments.agents.external import launch as external
 from nemo_rl.environments.agents.pool import HostPool, Program
 from nemo_rl.environments.interface import Episode, Reward, Scorer
 from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures
+from nemo_rl.environments.tally import note
 from nemo_rl.errors import UserError, one_line
 from nemo_rl.plugins import cannot_load
 
@@ -70,17 +71,20 @@ class ChatEnvironment(Scorer):
         played = [episode for episode in episodes if not episode.error]
         scores = iter(self.scorer.score_parts(played) if self.scorer and played else [Reward(0.0, {})] * len(played))
         rewards = [Reward(None, {}) if episode.error else _added(episode, next(scores)) for episode in episodes]
+        note(self._review, episodes)
+        return rewards
+
+    def _review(self, episodes: list[Episode]) -> None:
         if failed := [episode for episode in episodes if episode.error]:
             first = f"on {failed[0].source}, the {'episode' if self.tools else 'agent'} {failed[0].error}"
             first = one_line(first, 1200)
             logger.warning("%s: %d of %d episodes failed; %s", self.key, len(failed), len(episodes), first)
-            if self._failed_batches.add(not played) >= MAX_FAILED_BATCHES:
+            if self._failed_batches.add(len(failed) == len(episodes)) >= MAX_FAILED_BATCHES:
                 raise UserError(
                     f"{self.key}: every episode has failed in {MAX_FAILED_BATCHES} batches in a row; {first}"
                 )
         else:
             self._failed_batches.add(False)
-        return rewards
 
     def close(self) -> None:
         self.pool.close()

@@ -15,6 +15,7 @@ from nemo_rl.environments.per_reply import PerReplyScorer
 from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, ScorerPool, ScoringFailure
 from nemo_rl.environments.sandboxes import registry as sandboxes
 from nemo_rl.environments.sandboxes.interface import SandboxError
+from nemo_rl.environments.tally import note
 from nemo_rl.errors import RunError
 
 logger = logging.getLogger(__name__)
@@ -52,9 +53,12 @@ class CodeScorer(PerReplyScorer):
         rewards = super().score(episodes)
         # A reply with no program scores 0 without the sandbox, and says nothing of its health.
         tried = [reward for reward, e in zip(rewards, episodes, strict=True) if solution_of(e.answer).strip()]
+        note(self._review_sandbox, tried)
+        return rewards
+
+    def _review_sandbox(self, tried: list[float | None]) -> None:
         if tried and self._failed_batches.add(all(reward is None for reward in tried)) >= MAX_FAILED_BATCHES:
             raise RunError(f"{self._key}: the sandbox has run nothing in {MAX_FAILED_BATCHES} batches in a row")
-        return rewards
 
 
 def _load(key: str, config: ScorerConfig, seconds: float) -> Callable[[_Item], float | ScoringFailure]:

@@ -16,6 +16,7 @@ from nemo_rl.config.schema.env import JudgeConfig
 from nemo_rl.environments.interface import Episode, Scorer
 from nemo_rl.environments.judge.prompt import JudgePrompt, judge_prompt
 from nemo_rl.environments.pool import MAX_FAILED_BATCHES, ConsecutiveFailures, ScoringFailure
+from nemo_rl.environments.tally import note
 from nemo_rl.errors import RunError, UserError, one_line
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,10 @@ class JudgeScorer(Scorer):
             results = self._portal.call(self._judge_all, prompts)
         except concurrent.futures.CancelledError:
             raise RunError(f"{self._key} was closed while it was scoring") from None
+        note(self._review, results)
+        return [None if isinstance(result, ScoringFailure) else result for result in results]
+
+    def _review(self, results: list[float | ScoringFailure]) -> None:
         if reasons := Counter(result.reason for result in results if isinstance(result, ScoringFailure)):
             reason = reasons.most_common(1)[0][0]
             logger.warning("%s could not score %d replies: the judge %s", self._key, reasons.total(), reason)
@@ -70,7 +75,6 @@ class JudgeScorer(Scorer):
                 raise self._give_up_error(f"{in_a_row} batches in a row" if self._has_judged else "any reply", reason)
         else:
             self._failed_batches.add(False)
-        return [None if isinstance(result, ScoringFailure) else result for result in results]
 
     def close(self) -> None:
         self._opened.close()

@@ -120,6 +120,9 @@ class AutomodelWorker(TrainingWorker):
     def finish_gradients(self) -> None:
         gradients.finish_gradients(self._part, self._mesh, self.device)
 
+    def can_rescale(self) -> bool:
+        return True
+
     def clip_gradients(self) -> float:
         return gradients.clip_gradients(self._part, self._mesh, self.device, self.spec.policy.max_grad_norm)
 

@@ -100,6 +100,9 @@ class MegatronWorker(TrainingWorker):
     def finish_gradients(self) -> None:
         self.optimizer.finish_gradients()
 
+    def can_rescale(self) -> bool:
+        return not self.spec.policy.megatron_cfg.balancing_weight(self.spec.config)
+
     def clip_gradients(self) -> float:
         return self.optimizer.clip_gradients(self._counted.__contains__, self.device)
 

@@ -1,0 +1,163 @@
+"""What a large GRPO step costs the driver, with rollout workers and without.
+
+    uv run benchmarks/driver.py [TOKENS:ROLLOUT_WORKERS ...]
+
+A step has 5,120 samples in groups of 16, each with a prompt of 480 tokens and filled up to TOKENS. It has a reference
+model. Ray, its object store, the rollout workers, the tokenizer, the reward and the log of samples are real. The 4
+engines draw random tokens at once, and the 8 trainers read their micro-batches and compute nothing.
+
+The driver's time is CPU seconds of all its threads, Ray's too, until the step's samples have been written. Its memory
+is the rise of its peak resident set. A short first step comes before, in which it imports what it needs.
+"""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent import futures
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.memory import fresh
+from benchmarks.scaling import Watch, resident
+from nemo_rl.backend import Backend, TrainingWorker
+from nemo_rl.cluster import progress
+from nemo_rl.cluster.quiet import silence_libraries
+from nemo_rl.generation.interface import Completion, QueuedRequest, StoredCompletions
+from nemo_rl.training.spec import Inference
+
+SAMPLES, GROUP, TRAINERS, ENGINES = 5120, 16, 8, 4
+
+
+class Idle:
+    """Has every method, and does nothing in it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_: {"step": (1.0, 1e-6), "can_rescale": True, "abandoned_passes": 0}.get(name)
+
+
+class StandInTrainer(Idle):
+    infer_stored = TrainingWorker.infer_stored
+
+    def infer(self, micro_batches: Sequence[Any], *_: Any) -> list[Inference]:
+        names = ("logprobs", "unfiltered_logprobs")
+        return [Inference({name: torch.zeros(len(own.batch.mask)) for name in names}, []) for own in micro_batches]
+
+    def forward_backward(self, forward_only: Sequence[Any], trained: Sequence[Any], *_: Any) -> dict[Any, float]:
+        """Every trained token that arrives has a loss of 1, so the step's loss is 1 if all of them do."""
+        return {("loss", "tokens"): sum(int(own.batch.mask.sum()) for own in (*forward_only, *trained))}
+
+
+BACKEND = Backend("a stand-in", lambda rank, spec: StandInTrainer())
+
+
+class StandInEngine(Idle):
+    def __init__(self, rank: Any) -> None:
+        self._draw, self._most = np.random.default_rng(rank.index), 4
+
+    def advance(self, requests: Sequence[QueuedRequest], to_the_end: bool) -> dict[int, Any]:
+        for queued in requests:
+            shape = GROUP, min(self._most, queued.request.max_new_tokens)
+            rows: Any = self._draw.integers(9, 49000, shape), -self._draw.random(shape)
+            rows = rows if queued.request.stored else [own.tolist() for own in rows]
+            group = [Completion(ids, logprobs, "length") for ids, logprobs in zip(*rows, strict=True)]
+            progress.report({queued.number: StoredCompletions(group) if queued.request.stored else group})
+            progress.tick()
+        self._most = sys.maxsize
+        return {}
+
+
+class Measured(Exception):
+    pass
+
+
+def measure(tokens: int, rollout_workers: int) -> dict[str, float]:
+    silence_libraries()
+    from nemo_rl.algorithms.grpo import train
+    from nemo_rl.config.loading import load_recipe
+    from nemo_rl.config.schema.recipe import GRPORecipe
+    from nemo_rl.generation.generator import EngineTraits, WorkerGenerator
+    from nemo_rl.run.launch import Run
+    from nemo_rl.run.terminal import console
+
+    class NoRefits(WorkerGenerator):
+        def _refit(self, weights: Any) -> None: ...
+
+    class StandInRun(Run):
+        @cached_property
+        def generator(self) -> WorkerGenerator:
+            workers = self.cluster.generation
+            return NoRefits(workers, workers.create(StandInEngine), EngineTraits(49152))
+
+    def others() -> float:
+        processes = (own for own in psutil.Process().children(recursive=True) if "CPUWorker" in " ".join(own.cmdline()))
+        return sum(sum(own.cpu_times()[:2]) for own in processes)
+
+    def on_step(step: int, metrics: dict[str, float]) -> None:
+        assert metrics["train/loss"] == 1, "the trainers did not get every token"
+        if workers := run.rollouts._runner.workers:
+            scored = others()
+            futures.wait(workers._writes)
+            found["scoring"], found["writing"] = scored - found.get("others", 0), others() - scored
+        if step == 1:
+            found.update(others=others(), resident=resident("VmRSS"), start=time.monotonic(), watch=Watch())
+            return
+        found["seconds"], found["memory"] = found.pop("watch").read()
+        found["wall"] = time.monotonic() - found["start"]
+        raise Measured
+
+    console.quiet, found = True, {}
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = (" ".join(random.choices(["one", "two", "red", "cat"], k=450)) for _ in range(3 * SAMPLES // GROUP))
+        Path(folder, "rows.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
+        recipe = {
+            "grpo": {"num_prompts_per_step": SAMPLES // GROUP, "num_generations_per_prompt": GROUP},
+            "policy": {
+                "model_name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+                "hf_config_overrides": {"max_position_embeddings": tokens},
+                "trainer": "benchmarks.driver.BACKEND",
+                "max_total_sequence_length": tokens,
+                "sequence_packing": {"train_mb_tokens": max(tokens, 16384)},
+                "generation": {"colocated": {"enabled": False, "resources": {"gpus_per_node": ENGINES}}},
+            },
+            "data": {"train": {"data_path": f"{folder}/rows.jsonl", "env_name": "format"}},
+            "cluster": {"device": "cpu", "gpus_per_node": TRAINERS + ENGINES, "rollout_workers": rollout_workers},
+            "logger": {"log_dir": folder, "profile": {"peak_tflops": 1}},
+        }
+        Path(folder, "recipe.yaml").write_text(json.dumps(recipe))
+        loaded = load_recipe(Path(folder, "recipe.yaml"), [], GRPORecipe)
+        with suppress(Measured), StandInRun(loaded, on_step=on_step) as run:
+            run.train(train)
+    return found
+
+
+def main() -> None:
+    print("| Tokens | Workers | Driver, s | Driver, MB | At the start, MB | Scoring, s | Writing, s | Wall, s |")
+    print("| --- " * 8 + "|")
+    for case in sys.argv[1:] or ["4096:0", "4096:1", "32768:1"]:
+        tokens, workers = map(int, case.split(":"))
+        own = fresh(measure, tokens, workers)
+        cells = [
+            f"{tokens:,}",
+            workers,
+            f"{own['seconds']:.2f}",
+            *(f"{1000 * own[n]:.0f}" for n in ("memory", "resident")),
+        ]
+        cells += [f"{own[name]:.0f}" if name in own else "" for name in ("scoring", "writing", "wall")]
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    from benchmarks.driver import main  # so that workers can import these classes by name
+
+    main()
