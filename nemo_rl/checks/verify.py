@@ -16,7 +16,7 @@ from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.loading import algorithm_of, load_recipe
 from nemo_rl.config.schema.grpo import PolicyLossConfig
 from nemo_rl.config.schema.megatron import FP8Config, MegatronConfig
-from nemo_rl.config.schema.policy import DTensorConfig, PolicyConfig
+from nemo_rl.config.schema.policy import AutomodelKwargs, DTensorConfig, PolicyConfig
 from nemo_rl.config.schema.recipe import RECIPES, DPORecipe, RewardRecipe, RMRecipe, RolloutRecipe, SFTRecipe
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Request, Sampling
@@ -68,7 +68,8 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
     source, config = source_of(recipe.policy), load_config(recipe.policy)
     recipe.policy = with_its_adapter(recipe.policy, source, config, recipe.scalar_head)
     trained = recipe.policy.parallelism
-    one_worker = DTensorConfig(lora_cfg=trained.lora_cfg, automodel_kwargs=trained.automodel_kwargs)
+    frozen = AutomodelKwargs(freeze_config=trained.automodel_kwargs.freeze_config)
+    one_worker = DTensorConfig(lora_cfg=trained.lora_cfg, automodel_kwargs=frozen)
     one_worker.use_flex_attention = False
     plain = recipe.policy.model_copy(
         update={"share_prefixes": False, "dtensor_cfg": one_worker, "megatron_cfg": MegatronConfig(), "trainer": None}

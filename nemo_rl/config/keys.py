@@ -81,7 +81,7 @@ _VLLM: dict[str, Rule] = {
     "num_first_layers_in_bf16 num_last_layers_in_bf16": Only(0),
     "expose_http_server": HINT,  # the endpoint runs whenever an agent needs it
     "is_mx enforce_monotonicity": Only(False),
-    "http_server_serving_chat_kwargs http_refit_api_key_env_var http_refit_server_port": NOT_BUILT,
+    "http_refit_api_key_env_var http_refit_server_port": NOT_BUILT,
     "zmq_refit_server_port reasoning_parser_plugin enable_thinking quantization_ignored_layer_kws video": NOT_BUILT,
 }
 
@@ -225,7 +225,17 @@ _TRAINING: _Table = {
         "refit_cfg": Under("policy.generation.refit_transport", off=None),
         "quant_cfg refit_transport": NOT_BUILT,
     },
-    "policy.generation.vllm_cfg": _VLLM | {"enable_expert_parallel": HINT},
+    "policy.generation.vllm_cfg": {
+        **_VLLM,
+        "enable_expert_parallel reasoning_parser_plugin": HINT,  # the parsers that may be named are built in
+        "enable_thinking": Same("policy.tokenizer.chat_template_kwargs.enable_thinking"),
+    },
+    # What `translate` has not moved to `policy.tokenizer`.
+    "policy.generation.vllm_cfg.http_server_serving_chat_kwargs": {
+        "enable_auto_tools": Only(True),
+        "chat_template_content_format": HINT,
+        "*": NOT_BUILT,
+    },
     "policy.generation.sglang_cfg": {
         "disable_piecewise_cuda_graph skip_server_warmup": HINT,
         "allow_auto_truncate random_seed": HINT,  # no request is too long, and each sample has its own seed
@@ -258,7 +268,7 @@ _EVALUATION: _Table = {
     },
     "generation.colocated": {"enabled": Only(True)},  # every worker generates
     "generation.colocated.resources": {"gpus_per_node num_nodes": NOT_BUILT},
-    "generation.vllm_cfg": _VLLM,
+    "generation.vllm_cfg": {"http_server_serving_chat_kwargs": NOT_BUILT} | _VLLM,
 }
 
 

@@ -10,6 +10,16 @@ from nemo_rl.config.tree import lookup
 # Master weights and optimizer state are always fp32, which is at least as exact as any of these asks for.
 _ADAM_HINTS = ("master_weights", "master_weight_dtype", "store_param_remainders", "exp_avg_dtype", "exp_avg_sq_dtype")
 _GYM_SERVERS = {"resources_servers", "responses_api_agents", "responses_api_models"}
+# Our names for the forms that vLLM's tool parsers read.
+_TOOL_PARSERS = {name: name for name in ("hermes", "qwen3_coder", "gemma4")}
+_TOOL_PARSERS |= {
+    "qwen3_xml": "qwen3_coder",
+    "llama3_json": "llama3",
+    "openai": "gpt_oss",
+    "glm45": "glm",
+    "glm47": "glm",
+}
+_THINK_PARSERS = ("deepseek_r1", "qwen3", "nano_v3", "nemotron_v3", "glm45")
 
 
 def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
@@ -19,6 +29,7 @@ def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
         _fused_adam(lookup(tree, f"{model}.optimizer"), f"{model}.optimizer", hints)
     _async_rl(tree, hints)
     _leave_one_out(tree, hints)
+    _chat_server(tree.get("policy"), hints)
     _nemo_gym(lookup(tree, "env.nemo_gym"))
     if not tree.get("on_policy_distillation") or lookup(tree, "on_policy_distillation.enabled") is False:
         tree.pop("on_policy_distillation", None)  # any command may inherit it, with any keys
@@ -49,6 +60,26 @@ def _nemo_gym(section: Any) -> None:
         servers = [name for name, value in section.items() if isinstance(value, dict) and value.keys() & _GYM_SERVERS]
         if names := [name for name in section if name in servers or name not in EnvConfig.model_fields]:
             section["nemo_gym"] = merge(section.get("nemo_gym"), {name: section.pop(name) for name in names})
+
+
+def _chat_server(policy: Any, hints: list[str]) -> None:
+    """Move the settings of vLLM's chat server to `policy.tokenizer`, from which the endpoint takes them."""
+    server = lookup(policy, "generation.vllm_cfg.http_server_serving_chat_kwargs")
+    if not isinstance(server, dict) or not isinstance(tokenizer := policy.get("tokenizer") or {}, dict):
+        return
+    if lookup(policy, "generation.vllm_cfg.expose_http_server") is False:
+        return server.clear()
+    own = {}
+    if str(server.get("tool_parser")) in _TOOL_PARSERS:
+        own["response_template"] = _TOOL_PARSERS[server.pop("tool_parser")]
+    if server.get("reasoning_parser") in _THINK_PARSERS:
+        own["think_tags"] = bool(server.pop("reasoning_parser"))
+    if template := server.pop("chat_template", None):
+        own["chat_template"] = template
+    hints += [f"policy.tokenizer.{name}" for name, value in own.items() if tokenizer.get(name) not in (None, value)]
+    if kwargs := server.pop("default_chat_template_kwargs", None):
+        own["chat_template_kwargs"] = merge(tokenizer.get("chat_template_kwargs"), kwargs)
+    policy["tokenizer"] = tokenizer | own
 
 
 def _leave_one_out(tree: dict[str, Any], hints: list[str]) -> None:

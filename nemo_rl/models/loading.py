@@ -90,9 +90,11 @@ def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str) -> 
         elif name in ("rope_scaling", "rope_theta") and values.get("rope_parameters"):  # their names before version 5
             rope = {name: value} if name == "rope_theta" else {"rope_type": value.get("type", "default"), **value}
             name, value = "rope_parameters", values["rope_parameters"] | rope
+        elif name == "router_aux_loss_coef" and name not in values and value == 0:
+            continue  # NeMo-RL's recipes switch this loss off even for families whose config has none
         elif name not in values:
             raise UserError(f"{key}.{name} is not in the model's config; its keys are {', '.join(sorted(values))}")
-        values[name] = value
+        values[name] = float(value) if type(value) is int and isinstance(values.get(name), float) else value
     return values
 
 
@@ -104,14 +106,20 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bfloat16" or (precision == "auto" and native_bf16) else torch.float32
 
 
-def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head: bool = False) -> Any:
-    """Build the Hugging Face model in fp32, with the implementation `attention` in its language model."""
+def instantiate(
+    config: PreTrainedConfig, attention: str | None, *, scalar_head: bool = False, towers: str | None = None
+) -> Any:
+    """Build the Hugging Face model in fp32, with the implementation `attention` in its language model.
+
+    `towers` is that of its other parts. With None, transformers chooses.
+    """
     config, auto_class, attentions = copy.deepcopy(config), AutoModelForCausalLM, attention
     if scalar_head:
         config.num_labels, auto_class = 1, AutoModelForSequenceClassification
     elif takes_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         auto_class = AutoModelForImageTextToText
-        attentions = {"text_config": attention} if "text_config" in config.sub_configs else attention
+        if "text_config" in config.sub_configs:
+            attentions = dict.fromkeys(config.sub_configs if towers else (), towers) | {"text_config": attention}
     try:
         model = auto_class.from_config(
             config, dtype=torch.float32, attn_implementation=attentions, trust_remote_code=False
@@ -126,17 +134,19 @@ def instantiate(config: PreTrainedConfig, attention: str | None, *, scalar_head:
     return model
 
 
-def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False) -> Any:
+def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False, attention: str | None = None) -> Any:
     """Build the model with fp32 parameters on the meta device and real buffers.
 
-    With `scalar_head` it is a reward or value model, whose head is `score`.
+    With `scalar_head` it is a reward or value model, whose head is `score`. `attention` is the recipe's
+    `attn_implementation`, for the layers that our hook does not reach. A tower has SDPA unless that is `eager`.
     """
     if scalar_head and takes_images(config):
         raise UserError("reward and value models take no images; set their is_vlm to false")
     if scalar_head and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise UserError(f"transformers has no scalar head for `{config.model_type}`; choose another model_name")
     with init_empty_weights(include_buffers=False), no_init_weights():
-        model = instantiate(config, ATTENTION if supports_packing(config) else None, scalar_head=scalar_head)
+        own, towers = ATTENTION if supports_packing(config) else attention, attention if attention == "eager" else None
+        model = instantiate(config, own, scalar_head=scalar_head, towers=towers)
     model.tie_weights()  # moving to the meta device untied them
     return model.eval()  # never dropout: it would make the result depend on the layout
 

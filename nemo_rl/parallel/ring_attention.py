@@ -26,12 +26,13 @@ class RingAttention:
         shards: Sequence[TokenShard],
         group: ProcessGroup | None,
         device: torch.device,
+        implementation: str | None = None,
     ) -> None:
         self.attention_spans, self._shards, self._group = list(attention_spans), shards, group
         self._rank = group.rank() if group else 0
         self._positions = [to_device(torch.tensor(shard.positions), device) for shard in shards]
         self._planned: dict[tuple[int, int | None, str], tuple[list[blockwise.KernelCall], list[Block]]] = {}
-        self.size = len(shards)
+        self.size, self.implementation = len(shards), implementation
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
@@ -101,7 +102,7 @@ class _RingAttention(torch.autograd.Function):
         ring: RingAttention,
         spec: AttentionSpec,
     ) -> Tensor:
-        kernel = blockwise.choose(query, value, spec)
+        kernel = blockwise.choose(query, value, spec, ring.implementation)
         _, heads, tokens, _ = query.shape
         # This is the layout that the output projection reads, so both save the same tensor for the backward pass.
         output = query.new_zeros(1, tokens, heads, value.shape[-1], dtype=torch.float32).transpose(1, 2)

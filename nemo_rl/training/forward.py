@@ -51,6 +51,7 @@ class Forward(ABC):
         self.mesh, self.device = mesh, device
         self.dtype = compute_dtype(spec.policy.precision, device)
         self._ulysses = uses_ulysses(spec.policy, spec.config)
+        self._attention = spec.policy.parallelism.automodel_kwargs.attn_implementation
         self._hidden_size = quirks.setting(spec.config, "hidden_size")
         self._vocabulary = logprobs.Vocabulary(
             quirks.setting(spec.config, "vocab_size"),
@@ -88,7 +89,8 @@ class Forward(ABC):
         if self.flex:
             return self.padded_attender(FlexAttender, micro)
         packed = PackedSequence.of(micro.batch, micro.trees, self.mesh.pad_multiple)
-        return PackedAttender(packed, self.mesh.shards(len(packed.token_ids)), self.device, self.mesh.cp, self._ulysses)
+        shards = self.mesh.shards(len(packed.token_ids))
+        return PackedAttender(packed, shards, self.device, self.mesh.cp, self._ulysses, self._attention)
 
     def padded_attender[T: FlexAttender](self, kind: type[T], micro: MicroBatch) -> T:
         """Pack a micro-batch with flex attention's padding. Under CP, no block straddles two chunks of a rank."""

@@ -103,6 +103,7 @@ class PackedAttender:
         shards: for each rank of `group`, the ascending offsets of its tokens, in host memory. This rank's are kept as
             `host_token_indices`, and `local_token_indices` is their copy on `device`.
         ulysses: whether CP exchanges heads (Ulysses) instead of passing keys and values round a ring.
+        implementation: the recipe's `attn_implementation`, which limits the choice of kernels.
     """
 
     def __init__(
@@ -112,12 +113,13 @@ class PackedAttender:
         device: torch.device,
         group: ProcessGroup | None = None,
         ulysses: bool = False,
+        implementation: str | None = None,
     ) -> None:
         self.host_packed, self.host_token_indices = packed, shards[group.rank() if group else 0]
         self.packed, self.local_token_indices = packed.to(device), to_device(self.host_token_indices, device)
         self.routes: dict[int, Tensor] = {}  # by layer: the [local tokens, k] experts to replay, or those just chosen
         self.received: Tensor | None = None  # the hidden states that the previous pipeline stage sent
-        self._shards, self._spans = shards, list(packed.attention_spans)
+        self._shards, self._spans, self._implementation = shards, list(packed.attention_spans), implementation
         self._group, self._ulysses = group, group is not None and ulysses
         gathered = torch.cat(list(shards))
         self._gathered_indices, self._packed_order = to_device(gathered, device), to_device(gathered.argsort(), device)
@@ -131,7 +133,7 @@ class PackedAttender:
         positions, device = self.host_packed.positions, self.local_token_indices.device
         parts = [torch.arange(len(positions))] if self._ulysses else self._shards
         shards = [TokenShard(offsets.tolist(), positions[offsets].tolist()) for offsets in parts]
-        return RingAttention(self._spans, shards, None if self._ulysses else self._group, device)
+        return RingAttention(self._spans, shards, None if self._ulysses else self._group, device, self._implementation)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         return self.attend_blockwise(query, key, value, spec)

@@ -288,3 +288,16 @@ def test_ppo_reads_async_rl_and_the_engines_copies_of_its_keys():
     tree["ppo"] = {"async_ppo": None, "policy_training_start_step": 5}
     recipe = RecipeValidator(tree, RECIPES["ppo"], problems := {}).recipe
     assert not problems and [recipe.steps_ahead_at(step) for step in range(1, 9)] == [4, 4, 4, 4, 3, 2, 2, 2]
+
+
+def test_the_settings_of_vllms_chat_server_go_to_the_tokenizer_or_are_refused(load, problems):
+    server = "policy.generation.vllm_cfg.http_server_serving_chat_kwargs"
+    given = f"{server}={{enable_auto_tools: true, tool_parser: qwen3_xml, reasoning_parser: nano_v3, chat_template: T}}"
+    others = f"{server}.default_chat_template_kwargs.b=2", "policy.tokenizer.chat_template_kwargs={a: 1, b: 1}"
+    loaded = load(given, *others, "policy.tokenizer.chat_template=mine")
+    expected = {"response_template": "qwen3_coder", "think_tags": True, "chat_template": "T"}
+    expected["chat_template_kwargs"] = {"a": 1, "b": 2}
+    assert loaded.recipe.policy.tokenizer.model_dump(exclude_defaults=True) == expected
+    assert loaded.hints == ["policy.tokenizer.chat_template"]
+    assert not load(given, "policy.generation.vllm_cfg.expose_http_server=false").recipe.policy.tokenizer.think_tags
+    assert problems(f"{server}.tool_parser=pythonic")[0].endswith(f"override with ~{server}.tool_parser")

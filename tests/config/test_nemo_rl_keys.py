@@ -12,7 +12,7 @@ from nemo_rl.config.validation import RecipeValidator
 # What five or more of those configs switch on and is refused. docs/nemo-rl-configs.md lists the same.
 NOT_BUILT = re.compile(
     r"quant|is_mx|vllm_cfg\.precision|mtp_|freeze_sound"  # FP8, quantisation, prediction, audio models
-    r"|http_server_serving|reasoning_parser|invalid_tool_call|malformed_thinking"  # NeMo Gym
+    r"|invalid_tool_call|malformed_thinking"  # NeMo Gym
     r"|generation\.backend=(megatron|dynamo)"
 )
 SWITCHED = ("megatron_cfg", "lora_cfg", "peft", "fp8_cfg", "checkpointing")

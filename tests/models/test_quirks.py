@@ -76,3 +76,9 @@ def test_a_layout_that_cannot_work_is_refused_with_one_that_can(tiny_model, fami
     policy = oracle.policy_config(tiny_model(family), dtensor_cfg=sizes)
     (problem,) = layout.problems(policy, workers, load_config(policy))
     assert message in problem
+
+
+@pytest.mark.parametrize(("family", "expected"), [("qwen3_moe", 0.0), ("llama", None)])
+def test_any_family_takes_the_override_that_switches_the_balancing_loss_off(tiny_model, family, expected):
+    policy = oracle.policy_config(tiny_model(family), hf_config_overrides={"router_aux_loss_coef": 0})
+    assert getattr(load_config(policy), "router_aux_loss_coef", None) == expected

@@ -235,3 +235,14 @@ def test_gpt_oss_may_write_text_beside_reasoning_and_a_call():
     assert "<|channel|>analysis<|message|>Hmm.\nWait.<|end|>" in talk.read
     # A reply with no call reaches an environment without special tokens.
     assert talk.model.contexts.parser.text(talk.encode("<|channel|>final<|message|>4<|return|>")) == "final4"
+
+
+@pytest.mark.parametrize(
+    ("think_tags", "parts"), [(True, ("Wet.", "Hmm.")), (False, ("<think>Hmm.</think>Wet.", None))]
+)
+def test_think_tags_are_read_on_request_where_the_template_knows_none(think_tags, parts):
+    talk = Talker(tiny.tokenizer(), settings={"think_tags": think_tags})
+    message = talk.ask([user("Q")], "<think>Hmm.</think>Wet.<eos>").message
+    assert (message["content"], message.get("reasoning_content")) == parts
+    talk.ask([user("Q"), message, user("And then?")])
+    assert talk.continued

@@ -108,6 +108,12 @@ def test_a_tree_gives_the_loss_and_gradients_of_its_separate_calls(clusters, tin
     trees.assert_equals_separate_calls(trainer, tiny.plain(tiny_model(family)))
 
 
+@pytest.mark.parametrize(("layout", "attention"), [("CP 2 ring", "eager"), ("CP 2 Ulysses", "sdpa")])
+def test_context_parallelism_takes_any_attn_implementation(clusters, tiny_model, layout, attention):
+    cfg, folder = {"automodel_kwargs": {"attn_implementation": attention}}, tiny_model("gemma3")
+    trees.assert_equals_separate_calls(trainer_on(clusters, folder, layout, dtensor_cfg=cfg)[0], tiny.plain(folder))
+
+
 def test_four_stages_tie_the_embeddings_and_scale_them_once(clusters, tiny_model):
     folder = tiny_model(
         "granite", num_hidden_layers=5, tie_word_embeddings=True, embedding_multiplier=3.0, attention_multiplier=0.3

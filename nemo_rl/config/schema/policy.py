@@ -41,6 +41,8 @@ class TokenizerConfig(Section):
         | None
     ) = None
     """The form of a reply's tool calls: a name, or a response template of transformers. By default, the model's."""
+    think_tags: bool = False
+    """Read `<think>…</think>` in a reply as its reasoning, even if the chat template does not know those tags."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """With `is_vlm`, settings that replace the processor's own, such as `max_pixels` or `do_image_splitting`."""
 
@@ -186,6 +188,11 @@ class FreezeConfig(Section):
 
 
 class AutomodelKwargs(Section):
+    attn_implementation: Literal["eager", "sdpa", "flash_attention_2", "flex_attention"] | None = None
+    """The trainer's attention kernel. By default, the fastest. Any but `flex_attention` turns `use_flex_attention`
+    off."""
+    use_sdpa_patching: bool = True
+    """Allow all of SDPA's kernels in the trainer's passes. If false, torch's own settings in the process decide."""
     freeze_config: FreezeConfig = FreezeConfig()
 
 
@@ -218,6 +225,12 @@ class DTensorConfig(Section):
     """A dict from module patterns to torch `ParallelStyle`s, or a function giving one, to replace the built-in plan."""
     lora_cfg: LoRAConfig = LoRAConfig()
     automodel_kwargs: AutomodelKwargs = AutomodelKwargs()
+
+    def model_post_init(self, _: object) -> None:
+        if (attention := self.automodel_kwargs.attn_implementation) not in (None, "flex_attention"):
+            self.use_flex_attention = False
+        elif attention and not self.use_flex_attention:
+            raise ValueError("attn_implementation=flex_attention needs use_flex_attention=true; set that, or use null")
 
 
 class PolicyConfig(Section):

@@ -51,9 +51,8 @@ class ReplyParser:
         form = next((name for name, (marker, _) in CALLS.items() if re.search(marker, answered)), None)
         chosen = settings.response_template or getattr(tokenizer, "response_template", None) or form
         self._guessed, self._given = not chosen, isinstance(chosen, dict)
-        self._spec: Spec = (
-            chosen if isinstance(chosen, dict) else response_template(chosen or "hermes", str(tokenizer.chat_template))
-        )
+        markers = THINK[1] if settings.think_tags else str(tokenizer.chat_template)
+        self._spec: Spec = chosen if isinstance(chosen, dict) else response_template(chosen or "hermes", markers)
 
         def named_in(spec: object) -> set[int]:
             text = str(spec).replace("\\", "")

@@ -4,8 +4,10 @@ Queries are [1, heads, q, dim], and keys and values are [1, kv_heads, k, dim]. T
 log-sum-exp of the merged attention, and returns these blocks' share of the gradients.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -18,6 +20,8 @@ from nemo_rl.kernels.attention.blocks import Block
 from nemo_rl.kernels.attention.spec import AttentionSpec
 from nemo_rl.kernels.cpu import attention
 
+logger = logging.getLogger(__name__)
+
 _aten: Any = torch.ops.aten
 # Finite, so that a query which sees nothing in a block gets a weight of zero there rather than NaN.
 _HIDDEN = -1e30
@@ -26,16 +30,35 @@ type Kernel = Literal["varlen", "efficient", "compiled", "cpu", "tiles"]
 """In order: varlen flash attention, SDPA's memory-efficient kernel, our C kernel, SDPA's CPU kernel, plain matmuls."""
 
 
-def choose(query: Tensor, value: Tensor, spec: AttentionSpec) -> Kernel:
-    """Choose the kernel for a layer's unmasked blocks."""
-    dim = query.shape[-1]
-    if spec.softcap or dim != value.shape[-1]:
-        return "tiles"
-    if query.is_cuda and dim % 8 == 0:
+def choose(query: Tensor, value: Tensor, spec: AttentionSpec, implementation: str | None = None) -> Kernel:
+    """Choose the kernel for a layer's unmasked blocks: the fastest that an `attn_implementation` allows."""
+    dim, sdpa = query.shape[-1], implementation == "sdpa"
+    flash = not sdpa or torch.backends.cuda.flash_sdp_enabled()  # the setting covers the CPU's kernel too
+    efficient = not sdpa or torch.backends.cuda.mem_efficient_sdp_enabled()
+    kernel: Kernel
+    if implementation == "eager" or spec.softcap or dim != value.shape[-1]:
+        kernel = "tiles"
+    elif query.is_cuda and dim % 8 == 0:
         ampere = torch.cuda.get_device_capability(query.device) >= (8, 0)
         sized = dim <= 192 or 224 < dim <= 256  # some GPUs have no backward pass in between
-        return "varlen" if ampere and sized and query.dtype == torch.bfloat16 else "efficient"
-    return "compiled" if attention.fits(query, value) else "cpu" if query.is_cpu else "tiles"
+        fits = ampere and sized and query.dtype == torch.bfloat16
+        kernel = "varlen" if flash and fits else "efficient" if efficient else "tiles"
+    elif implementation not in ("sdpa", "flash_attention_2") and attention.fits(query, value):
+        kernel = "compiled"
+    else:
+        kernel = "cpu" if flash and query.is_cpu else "tiles"
+    if (sdpa and kernel == "tiles") or (implementation == "flash_attention_2" and kernel != "varlen"):
+        cap = " and a soft cap" * bool(spec.softcap)
+        _warn_once(implementation, f"{query.dtype} on {query.device.type} with heads of {dim}{cap}", kernel)
+    return kernel
+
+
+@cache
+def _warn_once(implementation: str, case: str, kernel: Kernel) -> None:
+    used = "plain matmuls, as with eager" if kernel == "tiles" else "a kernel of SDPA's"
+    logger.warning(
+        "attn_implementation=%s has no kernel enabled for %s, so that runs on %s.", implementation, case, used
+    )
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def build(spec: ModelSpec, mesh: AutomodelMesh, device: torch.device) -> ModelPa
     """Apply PP, TP, EP and FSDP2 to the model that `spec` describes, and load this rank's shards of its weights."""
     policy, cfg = spec.policy, spec.policy.dtensor_cfg
     dtype = compute_dtype(policy.precision, device)
-    model = skeleton(spec.config, scalar_head=spec.scalar_head)
+    model = skeleton(spec.config, scalar_head=spec.scalar_head, attention=cfg.automodel_kwargs.attn_implementation)
     head_name = _name_of(model, model.score if spec.scalar_head else model.get_output_embeddings())
     head, embedding = model.get_submodule(head_name), model.get_input_embeddings()
     tied = (f"{_name_of(model, embedding)}.weight", f"{head_name}.weight") if head.weight is embedding.weight else None

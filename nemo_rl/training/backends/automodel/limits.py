@@ -40,6 +40,13 @@ def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type:
             yield f"{name} cannot be cut into stages: {cause}; set {key('pipeline_parallel_size')}=1"
         if policy.router_replay.enabled and quirks.experts(config) and not experts.router_of(decoder_layers(model)):
             yield f"{key('router_replay')}.enabled=true, but {name} has no router that can be replayed; set it to false"
+    elif attention := cfg.automodel_kwargs.attn_implementation:
+        usable = ["eager", "sdpa"] if decoder(model)._supports_sdpa else ["eager"]
+        if attention not in usable:
+            yield (
+                f"{key('automodel_kwargs')}.attn_implementation={attention}, but {name} runs on transformers' own "
+                f"attention, which cannot take that here; use {' or '.join(usable)}, or null"
+            )
     if cfg.expert_parallel_size > 1 and quirks.experts(config) and (cause := _against_dispatch(model, config)):
         yield f"the experts of {name} cannot be divided among workers: {cause}; set {key('expert_parallel_size')}=1"
     if cfg.activation_checkpointing and (cause := quirks.obstacle(config, "activation_checkpointing")):

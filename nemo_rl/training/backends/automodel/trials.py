@@ -27,6 +27,8 @@ def choose_fast_paths(forward: AutomodelForward, spec: ModelSpec) -> None:
     """Turn on in `forward` the fast paths that the recipe allows and that pass on every rank. It is a collective."""
     cfg, name = spec.policy.dtensor_cfg, spec.policy.model_name
     if not cfg.use_flex_attention:
+        if attention := cfg.automodel_kwargs.attn_implementation:
+            logger.info("%s runs without flex attention or torch.compile: attn_implementation=%s.", name, attention)
         return
     if reason := against_flex(spec):
         logger.info("%s runs without flex attention or torch.compile: %s.", name, reason)

@@ -1,11 +1,14 @@
 """One rank of a trainer on Automodel. A single worker runs the same code, inside the driver's process."""
 
+import logging
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.kernels.cpu import reuse_memory
@@ -26,6 +29,9 @@ from nemo_rl.training.spec import Inference, ModelSpec, TensorKind
 from nemo_rl.training.state.saving import Snapshot
 from nemo_rl.training.worker import TrainingWorker
 
+logger = logging.getLogger(__name__)
+
+_SDPA_KERNELS = [kernel for kernel in SDPBackend.__members__.values() if kernel != SDPBackend.ERROR]
 # A narrower model's tensors are too small for the allocator to matter.
 _WIDE = 256
 
@@ -51,6 +57,9 @@ class AutomodelWorker(TrainingWorker):
         if fast_paths.apply_on(self.device):
             choose_fast_paths(self.forward, spec)
             self._reshard()
+        if spec.policy.dtensor_cfg.automodel_kwargs.attn_implementation == "flex_attention" and not self.forward.flex:
+            cause = "cannot run this model" if fast_paths.apply_on(self.device) else "needs CUDA"
+            logger.warning("attn_implementation=flex_attention %s, so attention runs block by block.", cause)
         if not spec.frozen:
             trained: list[Any] = [tensor for tensor in part.tensors.values() if tensor.requires_grad]
             self.optimizer = build_optimizer(spec.policy.optimizer, trained)
@@ -60,7 +69,9 @@ class AutomodelWorker(TrainingWorker):
                     module.sparse = True
 
     def run(self, *args: Any, **kwargs: Any) -> None:
-        super().run(*args, **kwargs)
+        patched = self.spec.policy.dtensor_cfg.automodel_kwargs.use_sdpa_patching
+        with sdpa_kernel(_SDPA_KERNELS) if patched else nullcontext():  # backward too, as it may recompute layers
+            super().run(*args, **kwargs)
         self._reshard()
 
     def infer(self, micro_batches: list[MicroBatch], head: Head, adapter: bool) -> list[Inference]:
