@@ -208,7 +208,7 @@ def _unwritable(config: CheckpointingConfig, error: OSError) -> UserError:
 
 def ranking_metric(name: str, metrics: Mapping[str, float]) -> float | None:
     """Look up a `checkpointing.metric_name`, such as `val:accuracy`, `train:loss` or `val:validation-<set>_loss`."""
-    phase, _, metric = name.partition(":")
+    phase, _, metric = name.replace("val:total_reward/mean", "val:accuracy").partition(":")  # NeMo Gym's name for it
     if phase == "train":
         return metrics.get(f"train/{metric}")
     spellings = (f"validation_{metric}", f"validation-default_{metric}", metric.replace("/", "_"))

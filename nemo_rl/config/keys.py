@@ -189,6 +189,9 @@ _TRAINING: _Table = {
     },
     "policy.megatron_cfg.env_vars": {
         "PYTORCH_CUDA_ALLOC_CONF TORCH_CUDA_ARCH_LIST NVTE_*": HINT,
+        # NeMo-RL's own refit and HybridEP read these, and neither runs here.
+        "NRL_REFIT_BUFFER_MEMORY_RATIO NRL_REFIT_NUM_BUFFERS NVLINK_DOMAIN_SIZE USE_MNNVL": HINT,
+        "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN NUM_OF_TOKENS_PER_CHUNK_COMBINE_API": HINT,
         "*": NOT_BUILT,
     },
     "policy.megatron_cfg.distributed_data_parallel_config": {

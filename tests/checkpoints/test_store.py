@@ -224,6 +224,7 @@ def test_metric_names_are_nemo_rls():
     metrics = {"train/loss": 1, "validation/accuracy": 2, "validation-default/loss": 3, "validation-hard/loss": 4}
     names = ["train:loss", "val:accuracy", "val:validation-default_loss", "val:validation-hard_loss", "val:reward"]
     assert [ranking_metric(name, metrics) for name in names] == [1, 2, 3, 4, None]
+    assert ranking_metric("val:total_reward/mean", metrics) == 2
 
 
 def test_two_runs_cannot_share_a_folder(run, capsys):

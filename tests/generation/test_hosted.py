@@ -235,3 +235,9 @@ def test_a_refit_without_images_has_the_names_of_the_published_files(tiny_vlm, f
 def test_a_family_that_a_refit_would_not_fill_is_refused(tiny_model, family, generation, message):
     context = replace(setting(tiny_model(), **generation), config=AutoConfig.for_model(family))
     assert [message in problem for problem in registry.plan(context).problems] == [True]
+
+
+@pytest.mark.parametrize(("value", "refusals"), [(True, 0), (False, 1)])
+def test_an_engines_argument_may_repeat_what_the_recipe_decides(tiny_model, value, refusals):
+    plan = registry.plan(setting(tiny_model("llama"), "cuda", vllm_kwargs={"language_model_only": value}))
+    assert len(plan.problems) == refusals

@@ -61,8 +61,8 @@ class EngineContext:
             )
 
     def overridden(self, section: str, kwargs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
-        """Refuse the user's `kwargs` that would override an argument in `ours`."""
-        for name in kwargs.keys() & ours.keys():
+        """Refuse the user's `kwargs` that would change an argument in `ours`. None there stands for any value."""
+        for name in (name for name in kwargs if name in ours and (ours[name] is None or ours[name] != kwargs[name])):
             yield f"{self.key}.{section}.{name} is set from other keys of the recipe, or is fixed; remove it"
 
 
