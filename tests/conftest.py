@@ -25,7 +25,8 @@ SLOW = {
     "rollouts": "agents",
     "sweeps": "processes sweep training",
     "library": "inputs loop notebook script",
-    "training": "attn_implementation compiled contract distillation fused_head host_waits layouts lora_options objectives vision",
+    "training": "attn_implementation compiled contract distillation fused_head host_waits "
+    "layouts lora_options objectives vision",
 }
 
 
