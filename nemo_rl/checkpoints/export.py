@@ -25,7 +25,7 @@ from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.data.chat.tokenizer import processor_of, read_tokenizer
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.models import files, lora, peft, quantization
+from nemo_rl.models import files, lora, mtp, peft, quantization
 from nemo_rl.models.loading import skeleton
 from nemo_rl.models.source import Checkpoint, ModelSource, require_unchanged
 from nemo_rl.models.tensor_files import save_tensors
@@ -206,6 +206,7 @@ def export_checkpoint(
     config, weights, companions = source.read_config(trusted=True), source.weights_folder, Path(source.tokenizer)
     quantization.forget(config)  # the saved tensors are plain, whatever an earlier version copied here
     model, stored = model or skeleton(config, scalar_head=source.scalar_head), shards.stored(weights)
+    model = mtp.with_mtp_layers(model, len(mtp.stored_layers(stored)))
     read = partial(shards.read_whole, weights, stored)
     base = source.recorded_base[0], source.checked_base
     saved = TrainedModel(config, model, source.scalar_head, policy["hf_config_overrides"], *base, partial(read, stored))

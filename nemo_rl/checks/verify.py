@@ -61,7 +61,8 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
     recipe.policy.precision = "float32"  # in bf16, rounding would hide a fault
     recipe.policy.megatron_cfg.fp8_cfg, recipe.policy.megatron_cfg.transformer_impl = FP8Config(), "auto"
     recipe.policy.megatron_cfg.freeze_moe_router = False  # so that its gradient is compared too
-    recipe.policy.megatron_cfg.moe_router_load_balancing_type = "none"  # Automodel has no such loss
+    recipe.policy.megatron_cfg.moe_router_load_balancing_type = "none"  # Automodel has no such losses
+    recipe.policy.megatron_cfg.mtp_num_layers = recipe.policy.megatron_cfg.moe_router_bias_update_rate = 0
     recipe.policy.dtensor_cfg.lora_cfg.dropout = 0  # its masks depend on the layout
     if layers is not None:
         _cut(recipe.policy, layers)

@@ -174,7 +174,6 @@ _TRAINING: _Table = {
         "cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps use_fused_weighted_squared_relu": HINT,
         "moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_per_layer_logging track_moe_metrics": HINT,
         "moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_backend moe_hybridep_num_sms": HINT,
-        "moe_router_bias_update_rate moe_router_enable_expert_bias": HINT,  # none of the families has such a bias
         # A loss is always a sum that is divided once.
         "calculate_per_token_loss cp_normalize do_not_average_loss": Only(True),
         "scale_loss_by_dp_cp_size": Only(False),
@@ -182,8 +181,6 @@ _TRAINING: _Table = {
         "offload_modules": Under("policy.megatron_cfg.fine_grained_activation_offloading"),
         "expert_tensor_parallel_size": Only(1),
         "pipeline_dtype": Same("policy.precision"),
-        "mtp_num_layers": Only(0),
-        "mtp_detach_heads mtp_loss_scaling_factor mtp_use_repeated_layer": HINT,  # with no such layers
         "model_overrides freeze_config freeze_sound_encoder freeze_sound_projection": NOT_BUILT,
         "freeze_vision_model freeze_vision_projection radio_force_cpe_eval_mode": HINT,  # no family has a tower
     },

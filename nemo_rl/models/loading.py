@@ -1,6 +1,7 @@
 """Finds a model on disk or on the Hub, reads its config, and builds its Hugging Face modules."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,10 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     if policy.hf_config_overrides.get("quantization_config"):
         raise UserError(f"{policy.key('hf_config_overrides')}.quantization_config cannot be changed; remove it")
     try:
-        config = source.read_config(trusted=policy.trust_remote_code)
+        # Moonlight's tokenizer needs the trust, and Megatron has its own layers in place of the model's code.
+        family = json.loads((folder / "config.json").read_bytes()).get("model_type")
+        built_in = policy.megatron_cfg.enabled and family == "deepseek_v3"
+        config = source.read_config(trusted=policy.trust_remote_code and not built_in)
         if policy.hf_config_overrides:
             values = _overridden(config.to_dict(), policy.hf_config_overrides, policy.key("hf_config_overrides"))
             config = type(config).from_dict(values)

@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.cpu import release_memory
-from nemo_rl.models import files, quirks
+from nemo_rl.models import files, mtp, quirks
 from nemo_rl.models.download import PROCESSOR_FILES
 from nemo_rl.models.loading import decoder_layers
 from nemo_rl.models.tensor_files import INDEX, StoredTensor, save_in_fp32, save_tensors
@@ -111,9 +111,11 @@ def _under_keys(
     first, pending = files.first_names(model), files.sources(model, shapes)
     in_folder = {name for source in pending for name in source.names}
     held: dict[str, Tensor] = {}
+    copies = mtp.copies(model, shapes)
     for bucket in buckets:
         held |= bucket
         stored = files.as_stored(model, {name: value for name, value in bucket.items() if name not in in_folder})
+        stored |= {key: bucket[name] for key, name in copies.items() if name in bucket}
         waiting = []
         for source in pending:
             if all(first[name] in held for name in source.names):
@@ -143,7 +145,8 @@ def _untrained(
     model: Any, whole: PreTrainedConfig, base: Path, stored: Mapping[str, StoredTensor]
 ) -> Iterator[dict[str, Tensor]]:
     """Yield the base's tensors that the model lacks, in buckets, except those of layers that an override has cut."""
-    if not (keys := files.unused_keys(model, stored)):
+    copies = mtp.copies(model, stored)
+    if not (keys := [key for key in files.unused_keys(model, stored) if key not in copies]):
         return
     configs = model.config, type(whole).from_pretrained(base)
     if cut := range(*(quirks.setting(config, "num_hidden_layers") or 0 for config in configs)):

@@ -13,12 +13,13 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import lora, quirks
 from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.loading import decoder_layers, skeleton
+from nemo_rl.models.mtp import with_mtp_layers
 from nemo_rl.parallel.dims import ParallelDims, uses_ulysses
 from nemo_rl.training.heads.logprobs import chunk_tokens
 from nemo_rl.training.optimizer import state_bytes
 
 # What the built-in tensor-parallel plan shards.
-_SPLIT = re.compile(r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
+_SPLIT = re.compile(r"(self_attn\.([qkvo]|q_b|kv_b)_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
 LASTING = ("weights", "frozen weights", "master weights", "gradients", "optimizer state")
 """The parts of an estimate that do not depend on the size of the micro-batches."""
 
@@ -37,7 +38,7 @@ def estimate(
 ) -> dict[str, int]:
     """Estimate the fullest worker's memory in bytes, by purpose, for a micro-batch of `tokens` tokens."""
     cfg, layout, size = policy.parallelism, ParallelDims.of(policy, workers), dtype.itemsize
-    model = skeleton(config, scalar_head=scalar_head)
+    model = with_mtp_layers(skeleton(config, scalar_head=scalar_head), policy.megatron_cfg.mtp_layers)
     apart, packed = cfg.lora_cfg.enabled and policy.on_automodel, {}  # whether frozen weights have their own precision
     if cfg.lora_cfg.enabled:
         lora.add_adapters(model, cfg.lora_cfg)
@@ -144,7 +145,8 @@ def _activations(
     policy: PolicyConfig, config: PreTrainedConfig, layout: ParallelDims, size: int, compiled: bool
 ) -> tuple[float, float]:
     """Return the bytes per token that a layer saves for its backward pass, and those of a layer's input."""
-    hidden, head_size = quirks.setting(config, "hidden_size"), quirks.head_size(config)
+    hidden = quirks.setting(config, "hidden_size")
+    head_size = quirks.setting(config, "qk_head_dim") or quirks.head_size(config)  # the first is latent attention's
     heads, kv_heads = quirks.heads(config)
     inner = quirks.mlp_width(config, "intermediate_size", "n_inner") or 4 * hidden
     if quirks.experts(config):

@@ -80,19 +80,22 @@ class PackedSequence:
         padding = torch.arange(max(-len(owners) % multiple, shortest - len(owners)))
         positions = torch.cat([depths[owners], padding % _LONGEST_PADDING])
         owners = torch.cat([owners, torch.zeros_like(padding)])
-        attention_spans = [
-            AttentionSpan(queries, segment.offsets)
-            for segment in prefix_tree.segments(positions)
-            for queries in (segment.offsets, range(segment.offsets.stop, segment.end))
-            if queries
-        ]
-        return cls(batch.tokens["token_ids"][owners], positions, offsets, owners, lengths, attention_spans)
+        return cls(batch.tokens["token_ids"][owners], positions, offsets, owners, lengths, _attention_spans(positions))
 
     def to(self, device: torch.device) -> "PackedSequence":
         ids, positions, offsets, owners = (
             to_device(x, device) for x in (self.token_ids, self.positions, self.offsets, self.owners)
         )
         return PackedSequence(ids, positions, offsets, owners, self.lengths, self.attention_spans)
+
+
+def _attention_spans(positions: Tensor) -> list[AttentionSpan]:
+    return [
+        AttentionSpan(queries, segment.offsets)
+        for segment in prefix_tree.segments(positions)
+        for queries in (segment.offsets, range(segment.offsets.stop, segment.end))
+        if queries
+    ]
 
 
 class PackedAttender:
@@ -123,6 +126,18 @@ class PackedAttender:
         self._group, self._ulysses = group, group is not None and ulysses
         gathered = torch.cat(list(shards))
         self._gathered_indices, self._packed_order = to_device(gathered, device), to_device(gathered.argsort(), device)
+
+    def shifted(self, tokens: int) -> "PackedAttender":
+        """Return an attender for the samples without their first `tokens` tokens, each of which then stands alone."""
+        positions = (self.host_packed.positions - tokens).clamp(min=0)
+        packed = replace(self.host_packed, positions=positions, attention_spans=_attention_spans(positions))
+        return type(self)(packed, self._shards, self.local_token_indices.device, self._group, self._ulysses)
+
+    def gather(self, hidden: Tensor, dim: int) -> Tensor:
+        """Join the CP ranks' states, whose tokens lie along `dim`, into those of the whole packed sequence."""
+        if not self._group:
+            return hidden
+        return gather_from_sequence_parallel_region(hidden, self._group, dim).index_select(dim, self._packed_order)
 
     def extend(self, attention_spans: Sequence[AttentionSpan]) -> None:
         """Add attention spans, such as those of images that attend both ways. Call it before the first layer runs."""
@@ -168,9 +183,7 @@ class PackedAttender:
 
         `hidden` and the result are [1, local tokens, hidden].
         """
-        if self._group:
-            hidden = gather_from_sequence_parallel_region(hidden, self._group, 1).index_select(1, self._packed_order)
-        chains = hidden.index_select(1, self.paths.offsets).split(self.paths.lengths, dim=1)
+        chains = self.gather(hidden, 1).index_select(1, self.paths.offsets).split(self.paths.lengths, dim=1)
         outputs = torch.cat([layer(chain) for chain in chains], dim=1)
         return outputs.index_select(1, self.paths.copies[self.local_token_indices])
 

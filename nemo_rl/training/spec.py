@@ -29,6 +29,11 @@ class ModelSpec:
     continues_adapter: bool = False
     save_optimizer: bool = True
 
+    @property
+    def mtp_layers(self) -> int:
+        """The number of multi-token prediction layers that are built beside the model."""
+        return 0 if self.frozen else self.policy.megatron_cfg.mtp_layers
+
 
 # Which tensors a worker is asked for. `refit` is the weights in the compute precision and `export` the weights in fp32,
 # both with any LoRA adapter merged in. `masters` is the fp32 weights as they are trained, with adapters kept apart.

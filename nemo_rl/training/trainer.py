@@ -30,6 +30,7 @@ from nemo_rl.metrics import Count, Mean, Metrics, merge
 from nemo_rl.models import quirks
 from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.loading import folder_of, load_config, model_folder, skeleton
+from nemo_rl.models.mtp import with_mtp_layers
 from nemo_rl.models.source import source_of
 from nemo_rl.models.tensor_files import weight_files
 from nemo_rl.models.writing import write_model
@@ -238,8 +239,8 @@ class MeshTrainer:
         Groups whose gradient is known to be zero get only a forward pass.
         """
         groups = batch.samples["group"]
-        balances = bool(self._policy.megatron_cfg.balancing_weight(self._spec.config))  # trains every sample
-        moved = torch.isin(groups, groups[loss.needs_gradient(batch) | balances]).tolist()
+        every = self._policy.megatron_cfg.trains_on_every_sample(self._spec.config)
+        moved = torch.isin(groups, groups[loss.needs_gradient(batch) | every]).tolist()
         units: dict[bool, list[list[int]]] = {False: [], True: []}
         for unit in batch.units():
             units[any(moved[index] for index in unit)].append(unit)
@@ -359,7 +360,7 @@ class MeshTrainer:
 
     def export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         config = self._spec.config
-        model = skeleton(config, scalar_head=self._spec.scalar_head)
+        model = with_mtp_layers(skeleton(config, scalar_head=self._spec.scalar_head), self._spec.mtp_layers)
 
         def find_base() -> Path:  # a checkpoint has only what its run built, and the model under it has the rest
             return own if weight_files(own := folder_of(config)) else model_folder(self._policy.model_name)

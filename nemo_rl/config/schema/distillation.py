@@ -91,6 +91,7 @@ class TeacherConfig(PolicyConfig):
         names = (self.model_fields_set | {"tokenizer", "hf_config_overrides"}) & PolicyConfig.model_fields.keys()
         teacher = policy.model_copy(update={name: getattr(self, name) for name in names}).model_copy(deep=True)
         teacher.dtensor_cfg.lora_cfg.enabled = teacher.megatron_cfg.peft.enabled = False  # a new adapter adds nothing
+        teacher.megatron_cfg.mtp_num_layers = 0
         if teacher.model_name != policy.model_name:  # trust in one repository says nothing of another
             teacher.trust_remote_code = self.trust_remote_code
         teacher.router_replay.enabled = False

@@ -97,11 +97,23 @@ class MegatronConfig(Section):
     freeze_moe_router: bool = False
     """Leave the routers' weights as they are."""
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
-    """What routers compute in. By default, `policy.precision`."""
+    """What routers compute in. By default, `policy.precision`, or fp32 for a router with a bias."""
+    moe_router_enable_expert_bias: bool | None = None
+    """A router has a bias if the model has one, and `false` is then refused."""
+    moe_router_bias_update_rate: NonNegativeFloat | None = 0
+    """How far each optimizer step moves that bias, down for an expert with more than the mean load and else up."""
     moe_router_load_balancing_type: Literal["none", "aux_loss"] = "none"
     """`aux_loss` adds each router's balancing loss, taken for each sample. A dense model has none."""
     moe_aux_loss_coeff: NonNegativeFloat | None = None
-    """That loss's weight. By default, the model's `router_aux_loss_coef`."""
+    """That loss's weight. By default, the model's `router_aux_loss_coef` or `aux_loss_alpha`, or else 0.0001."""
+    mtp_num_layers: NonNegativeInt | None = 0
+    """How many further tokens the model's multi-token prediction (MTP) layers learn to predict. 0 builds none."""
+    mtp_loss_scaling_factor: NonNegativeFloat = 0.1
+    """The weight of their mean cross-entropy in the loss."""
+    mtp_use_repeated_layer: bool = False
+    """Use the first MTP layer at every depth."""
+    mtp_detach_heads: bool = False
+    """Train only the MTP layers with that loss, and clip their gradient on its own."""
     optimizer: MegatronOptimizerConfig | None = None
     """Replaces `policy.optimizer`."""
     scheduler: MegatronSchedulerConfig | None = None
@@ -109,9 +121,27 @@ class MegatronConfig(Section):
     peft: PeftConfig = PeftConfig()
     fp8_cfg: FP8Config = FP8Config()
 
+    @property
+    def mtp_layers(self) -> int:
+        """The number of MTP layers with weights of their own."""
+        depths = (self.mtp_num_layers or 0) if self.enabled else 0
+        return min(depths, 1) if self.mtp_use_repeated_layer else depths
+
+    def trains_on_every_sample(self, model_config: object) -> bool:
+        """Whether a sample changes the model even if the algorithm's loss gives it no gradient."""
+        moves_bias = self.enabled and self.moe_router_bias_update_rate and has_router_bias(model_config)
+        return bool(self.balancing_weight(model_config) or moves_bias or self.mtp_layers * self.mtp_loss_scaling_factor)
+
     def balancing_weight(self, model_config: object) -> float:
         """Return the weight of the MoE load-balancing loss, or 0 if there is no such loss."""
         own = getattr(model_config, "router_aux_loss_coef", None)
+        if own is None and has_router_bias(model_config):
+            own = getattr(model_config, "aux_loss_alpha", 1e-4)  # DeepSeek-V3's
         if own is None or not self.enabled or self.moe_router_load_balancing_type == "none":
             return 0.0
         return own if self.moe_aux_loss_coeff is None else self.moe_aux_loss_coeff
+
+
+def has_router_bias(model_config: object) -> bool:
+    """Whether a model that Megatron takes has DeepSeek-V3's router, which adds a bias to the scores when it chooses."""
+    return bool(getattr(model_config, "n_routed_experts", None))

@@ -270,6 +270,8 @@ class PPORecipe(RewardRecipe):
         own = {name: getattr(self.value, name) for name in self.value.model_fields_set - {"reward_model_cfg"}}
         if self.value.model_name not in (None, self.policy.model_name):  # another repository needs its own trust
             own["trust_remote_code"] = self.value.trust_remote_code
+        if own.get("megatron_cfg") is None:  # a value model predicts no tokens
+            own["megatron_cfg"] = self.policy.megatron_cfg.model_copy(update={"mtp_num_layers": 0})
         return self.policy.model_copy(
             update={name: v for name, v in own.items() if v is not None or name in ("scheduler", "max_grad_norm")}
         ).under("value")

@@ -4,13 +4,14 @@ import logging
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_rl.cluster import progress
 from nemo_rl.errors import UserError
-from nemo_rl.models import files, lora, quantization
+from nemo_rl.models import files, lora, mtp, quantization
 from nemo_rl.models.frozen import BaseStorage
 from nemo_rl.models.loading import require_weights_on_hub, skeleton
 from nemo_rl.models.source import PeftAdapter, source_of
@@ -40,6 +41,12 @@ def fetch_weights(spec: ModelSpec) -> None:
         InitialWeights(spec).check()
 
 
+def _architecture(spec: ModelSpec) -> Any:
+    if spec.scalar_head and spec.mtp_layers:
+        raise UserError(f"{spec.policy.key('megatron_cfg')}.mtp_num_layers: this model predicts no tokens; set it to 0")
+    return mtp.with_mtp_layers(skeleton(spec.config, scalar_head=spec.scalar_head), spec.mtp_layers)
+
+
 class InitialWeights:
     """Reads a model's starting weights one tensor at a time, so that no process holds them all.
 
@@ -49,7 +56,7 @@ class InitialWeights:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._source = spec, source_of(spec.policy)
         self._folder = self._source.whole().weights_folder
-        self._model = skeleton(spec.config, scalar_head=spec.scalar_head)
+        self._model = _architecture(spec)
         self._weights = SourceWeights(self._source, self._model)
         self._merge = spec.frozen or not spec.policy.parallelism.lora_cfg.enabled
         self._buffers = dict(self._model.named_buffers())
@@ -77,7 +84,9 @@ class InitialWeights:
                 logger.warning("%s is quantised (%s). It is dequantised as it is read.", subject, min(formats))
         towers = [_TOWERS] * (type(self._model.config) is not type(self._spec.config))
         expected = "|".join([_COMPUTED, *towers, *(self._model._keys_to_ignore_on_load_unexpected or ())])
-        if unused := [key for key in empty.unused_keys() if not re.search(expected, key)]:
+        unused = empty.unused_keys()
+        predictors = tuple(f"{layer}." for layer in mtp.stored_layers([*unused, *self._model.state_dict()]))
+        if unused := [key for key in unused if not (re.search(expected, key) or key.startswith(predictors))]:
             logger.warning(
                 "%s has %d tensor(s) that a `%s` of its config does not use, such as %s. They have no effect here; if "
                 "they should, mend its config.json.",
@@ -121,4 +130,7 @@ class InitialWeights:
             return lora.initial_value(self._model, name, shape, config, generator, nonzero=spec.random_adapters)
         if spec.scalar_head and name.startswith("score."):
             return torch.randn(shape, generator=generator) / (shape[-1] + 1)
-        raise UserError(f"{spec.policy.key('model_name')}={spec.policy.model_name}: its files lack {name}")
+        lack = f"{spec.policy.key('model_name')}={spec.policy.model_name}: its files lack {name}"
+        if name.startswith(tuple(f"{layer}." for layer in mtp.stored_layers(self._model.state_dict()))):
+            lack += f", of an MTP layer; set {spec.policy.key('megatron_cfg')}.mtp_num_layers=0"
+        raise UserError(lack)

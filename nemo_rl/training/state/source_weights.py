@@ -61,7 +61,8 @@ class SourceWeights:
             own = self._from_shards([name for name in names if name in self._own])
         rest = {name for name in names if name in self._first_names and self._first_names[name] not in self._own}
         if not source.lora:  # it needs its base only for a part that its run did not build, such as a vision tower
-            rest &= {name for name, _ in self._model.named_parameters() if not name.startswith("score.")}
+            rest = {name for name in rest if not name.startswith("score.")}
+            rest = rest if any(name in rest for name, _ in self._model.named_parameters()) else set()
         adapted = source.lora if merge and not self._empty else None
         for name, value in chain(own, self.base.read(rest) if rest else ()):
             yield name, lora.merged(name, value, self.adapter.get, adapted) if adapted else value

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from nemo_rl.config.schema.policy import LoRAConfig
 from nemo_rl.parallel import collectives
+from nemo_rl.training.backends.megatron.layers import ReplicatedLinear
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.backends.megatron.pieces import Piece
 
@@ -29,6 +30,8 @@ class LoRAAdapter(nn.Module):
         if not self.lora_scale:
             return result
         (output, bias), base, tp, parted = result, self._base, self._mesh.tp, self._mesh.sequence_parallel
+        if isinstance(layer, ReplicatedLinear):
+            tp = None
         if base.dim == 1 and tp:
             low = inputs[0] @ self.lora_A.index_select(1, base.there).T
             if parted:

@@ -33,7 +33,10 @@ class LoadBalancingLoss:
 
         That works on every pipeline stage, although only the last one has the main loss.
         """
-        probs = router.gating(hidden)[:, 0].softmax(-1, dtype=torch.float32)
+        logits = router.gating(hidden)[:, 0].float()
+        if router.score_function == "sigmoid":  # DeepSeek-V3 normalises the scores, and leaves the bias out
+            logits = torch.nn.functional.logsigmoid(logits)
+        probs = logits.softmax(-1)
         loads = self._means @ torch.zeros_like(probs).scatter_(1, probs.topk(router.topk).indices, 1 / router.topk)
         dist.all_reduce(loads, group=self._group)
         loss = probs.shape[1] * (loads * (self._means @ probs)).sum()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from megatron.bridge import AutoBridge
+from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.transformer.enums import AttnBackend
 from torch import Tensor, nn
@@ -17,9 +18,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from nemo_rl.errors import UserError
 from nemo_rl.models import files, lora, quirks
 from nemo_rl.models.loading import compute_dtype, skeleton
+from nemo_rl.models.mtp import with_mtp_layers
 from nemo_rl.parallel.experts import replay_routes
 from nemo_rl.training.backends.megatron import layers
 from nemo_rl.training.backends.megatron.adapters import add_adapters
+from nemo_rl.training.backends.megatron.families.deepseek import DeepSeekV3, GLM4MoE
+from nemo_rl.training.backends.megatron.families.family import Family
+from nemo_rl.training.backends.megatron.families.mtp import add_mtp_layers
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.backends.megatron.pieces import Piece, find_pieces
 from nemo_rl.training.spec import ModelSpec
@@ -27,6 +32,7 @@ from nemo_rl.training.spec import ModelSpec
 logger = logging.getLogger(__name__)
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FAMILIES: dict[str, type[Family]] = {"deepseek_v3": DeepSeekV3, "glm4_moe": GLM4MoE, "glm4_moe_lite": DeepSeekV3}
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,8 @@ class ModelChunk:
         twin: the equivalent Hugging Face model, with its parameters on the meta device.
         pieces: where each Hugging Face tensor lies in `model`. A tied head on its own stage has the embedding's name.
         shapes: the meta tensor of `twin` for each name in `pieces`.
-        mirror: the name of that tied head, if any. It is neither saved nor counted in the gradient's norm.
+        mirror: the embedding's name, if a later stage has a copy of it as that head or for MTP layers. The copy is
+            neither saved nor counted in the gradient's norm.
     """
 
     model: Any
@@ -50,26 +57,31 @@ class ModelChunk:
 
 def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChunk:
     policy, adapters = spec.policy, spec.policy.parallelism.lora_cfg
-    twin = skeleton(spec.config, scalar_head=spec.scalar_head)
-    bridge = _bridge(spec)
-    provider = _provider(bridge, spec, mesh, device)
+    twin = with_mtp_layers(skeleton(spec.config, scalar_head=spec.scalar_head), spec.mtp_layers)
+    bridge, family = _bridge(spec), _FAMILIES.get(spec.config.model_type, Family)(twin, policy.megatron_cfg)
+    provider = _provider(bridge, family, spec, mesh, device)
     model = provider.provide(pre_process=mesh.stage == 0, post_process=mesh.last_stage)
     if spec.scalar_head and mesh.last_stage:
         model.output_layer = nn.Linear(provider.hidden_size, 1, bias=False, dtype=provider.params_dtype)
     for layer in model.decoder.layers:
         if has_post_norms(twin):
             layers.add_post_norms(layer, provider)
-        if policy.megatron_cfg.balancing_weight(spec.config):
+        if policy.megatron_cfg.balancing_weight(spec.config) and layer.is_moe_layer:
             layers.add_balancing_loss(layer)
         if policy.router_replay.enabled:
             replay_routes(layer, layer.layer_number - 1, quirks.experts(spec.config), layers.CARRIER)
+    if spec.mtp_layers:
+        add_mtp_layers(model, family, spec.mtp_layers, mesh)
     model.to(device)
 
-    shapes = dict(twin.named_parameters(remove_duplicate=False))
-    pieces = find_pieces(model, bridge._model_bridge.mapping_registry(), shapes, mesh)
-    mirror = _EMBEDDING if _HEAD in pieces and shapes[_HEAD] is shapes[_EMBEDDING] else None
+    shapes = twin.state_dict(keep_vars=True)
+    registry = MegatronMappingRegistry(*bridge._model_bridge.mapping_registry().mappings, *family.mappings())
+    pieces = find_pieces(model, registry, shapes, mesh)
+    if _HEAD in pieces and shapes[_HEAD] is shapes[_EMBEDDING]:
+        pieces[_EMBEDDING] = pieces.pop(_HEAD)
+    mirror = _EMBEDDING if mesh.stage and _EMBEDDING in pieces else None
     if mirror:
-        pieces[mirror] = [replace(piece, counted=False) for piece in pieces.pop(_HEAD)]
+        pieces[mirror] = [replace(piece, counted=False) for piece in pieces[mirror]]
     if adapters.enabled and not spec.frozen:
         add_adapters(model, pieces, lora.targets(twin, adapters, policy.key("lora_cfg")), adapters, mesh)
         lora.add_adapters(twin, adapters)
@@ -96,7 +108,7 @@ def _bridge(spec: ModelSpec) -> Any:
     return AutoBridge.from_hf_config(config)
 
 
-def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Any:
+def _provider(bridge: Any, family: Family, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Any:
     """Configure the bridge's model provider for the recipe's layout, precision and recomputation."""
     cfg, dtype = spec.policy.megatron_cfg, compute_dtype(spec.policy.precision, device)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Gemma has no other route in Bridge 0.8
@@ -125,7 +137,8 @@ def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.de
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "transformer_impl": "transformer_engine" if te else "local",
-        "transformer_layer_spec": layers.block_spec,
+        "transformer_layer_spec": family.block_spec,
+        "mtp_num_layers": None,  # `add_mtp_layers` takes its place
         "bias_activation_fusion": te and provider.activation_func is nn.functional.silu,
         "moe_grouped_gemm": te,
         "moe_permute_fusion": te,
@@ -133,6 +146,7 @@ def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.de
         "moe_router_load_balancing_type": "none",  # `LoadBalancingLoss` takes its place
         "moe_aux_loss_coeff": 0.0,
         "moe_router_dtype": cfg.moe_router_dtype,
+        "moe_router_bias_update_rate": cfg.moe_router_bias_update_rate or 0.0,
         "moe_token_dispatcher_type": "alltoall",  # `allgather` needs as many tokens on each rank as on the others
     }
     if mesh.pp:
@@ -143,7 +157,7 @@ def _provider(bridge: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch.de
         settings |= {"recompute_granularity": "selective", "recompute_modules": cfg.recompute_modules or ["core_attn"]}
     if cfg.fp8_cfg.enabled:
         settings |= {"fp8": cfg.fp8_cfg.fp8, "fp8_recipe": cfg.fp8_cfg.fp8_recipe}
-    for name, value in settings.items():
+    for name, value in (settings | family.settings()).items():
         getattr(provider, name)  # raises if Megatron has dropped the setting
         setattr(provider, name, value)
     provider.finalize()

@@ -15,7 +15,9 @@ from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubm
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
+from transformers.models.glm4_moe.modeling_glm4_moe import apply_rotary_pos_emb as apply_partial_rotary_pos_emb
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from nemo_rl.kernels.attention.spec import AttentionSpec
@@ -62,7 +64,9 @@ class PackedAttention(nn.Module):
         """Map [tokens, 1, heads, dim] queries, keys and values to [tokens, 1, heads × dim]."""
         context = attention_bias
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-        query, key = apply_rotary_pos_emb(query, key, *context.rotations[self._index])
+        cos, sin = context.rotations[self._index]
+        rotate = apply_rotary_pos_emb if cos.shape[-1] == query.shape[-1] else apply_partial_rotary_pos_emb
+        query, key = rotate(query, key, cos, sin)
         output = context.attender.attend(query, key, value.contiguous(), context.specs[self._index])
         return as_column(output.flatten(2))
 
@@ -81,32 +85,61 @@ class LocalNorm(nn.Module):
         return nn.functional.rms_norm(hidden.float(), scale.shape, scale, self._eps).to(hidden.dtype)
 
 
-def _norm(config: Any) -> Callable[..., nn.Module]:
+class ReplicatedLinear(nn.Linear):
+    """A linear layer that each TP rank has whole, and applies to its own tokens. The local layers include none."""
+
+    def __init__(self, inputs: int, outputs: int, config: Any) -> None:
+        super().__init__(inputs, outputs, bias=False, dtype=config.params_dtype)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def reset_parameters(self) -> None:
+        """Draw nothing, since the weight is read afterwards."""
+
+    def forward(self, input: Tensor) -> tuple[Tensor, None]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return super().forward(input), None
+
+
+def norm_class(config: Any) -> Callable[..., nn.Module]:
     if config.transformer_impl == "local":
         return LocalNorm
     return get_backend(config.transformer_impl).layer_norm(rms_norm=True, for_qk=False)
 
 
-def block_spec(config: Any) -> Any:
-    """Specify this stage's layers. No norm is fused into a linear layer, since LoRA needs the norm's output."""
-    backend, norm = get_backend(config.transformer_impl), _norm(config)
+def attention_spec(config: Any) -> Any:
+    backend, norm = get_backend(config.transformer_impl), norm_class(config)
     column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
     qk_norms = {"q_layernorm": norm, "k_layernorm": norm} if config.qk_layernorm else {}
     attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=PackedAttention, linear_proj=row, **qk_norms)
-    if config.num_moe_experts:
-        mlp = get_moe_module_spec_for_backend(backend, config.num_moe_experts, config.moe_grouped_gemm)
-    else:
-        mlp = partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row))
-    layer = TransformerLayerSubmodules(
+    return ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention)
+
+
+def mlp_spec(config: Any, *, sparse: bool) -> Any:
+    backend = get_backend(config.transformer_impl)
+    if sparse:
+        return get_moe_module_spec_for_backend(backend, config.num_moe_experts, config.moe_grouped_gemm)
+    linears = MLPSubmodules(linear_fc1=backend.column_parallel_linear(), linear_fc2=backend.row_parallel_linear())
+    return partial(MLP.as_mlp_submodule, submodules=linears)
+
+
+def block_spec(config: Any, attention: Any, mlps: list[Any]) -> Any:
+    """Specify a layer for each of `mlps`. No norm is fused into a linear layer, since LoRA needs the norm's output."""
+    norm = norm_class(config)
+    layer = partial(
+        TransformerLayerSubmodules,
         input_layernorm=norm,
-        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+        self_attention=attention,
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=norm,
-        mlp=mlp,
         mlp_bda=get_bias_dropout_add,
     )
-    layers = [ModuleSpec(TransformerLayer, submodules=layer)] * get_num_layers_to_build(config)
+    layers = [ModuleSpec(TransformerLayer, submodules=layer(mlp=mlp)) for mlp in mlps]
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)
+
+
+def stage(config: Any) -> range:
+    """Return the indices of this pipeline stage's layers."""
+    first = get_transformer_layer_offset(config)
+    return range(first, first + get_num_layers_to_build(config))
 
 
 def add_balancing_loss(layer: Any) -> None:
@@ -128,7 +161,7 @@ def add_balancing_loss(layer: Any) -> None:
 def add_post_norms(layer: Any, config: Any) -> None:
     """Add Gemma's post-norms where the bridge expects them. The bridge's own layer needs Transformer Engine."""
     for linear in (layer.self_attention.linear_proj, layer.mlp.linear_fc2):
-        linear.post_layernorm = _norm(config)(
+        linear.post_layernorm = norm_class(config)(
             config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon
         )
         linear.register_forward_hook(lambda module, _, output: (module.post_layernorm(output[0]), output[1]))

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from transformers import PreTrainedConfig
 
-from nemo_rl.config.schema.megatron import MegatronConfig, MegatronOptimizerConfig
+from nemo_rl.config.schema.megatron import MegatronConfig, MegatronOptimizerConfig, has_router_bias
 from nemo_rl.config.schema.policy import MEGATRON_NAMES, DTensorConfig, PolicyConfig
-from nemo_rl.models import quirks
+from nemo_rl.models import mtp, quirks
 from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.training.optimizer import DEFAULT_LR
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "deepseek_v3", "glm4_moe", "glm4_moe_lite")
 _AUTOMODEL = "train it on Automodel, by setting that key to false"
 # The torch optimizers that Megatron has, and the arguments that it can pass on.
 _TORCH_OPTIMIZERS = {
@@ -19,6 +19,7 @@ _TORCH_OPTIMIZERS = {
 }
 # Settings that Megatron-Bridge 0.8 would drop without a word.
 _UNMAPPED = ("attention_bias", "mlp_bias", "mlp_only_layers", "use_bidirectional_attention")
+_MAPPED = {("glm4_moe", "attention_bias")}
 
 
 def optimizer_of(policy: PolicyConfig) -> MegatronOptimizerConfig:
@@ -48,6 +49,8 @@ def problems(policy: PolicyConfig, config: PreTrainedConfig | None, device_type:
         yield f"{key}.recompute_modules cannot hold `moe` with router_replay; use recompute_granularity=full"
     if config:
         yield from _model(cfg, key, config)
+        yield from _router_bias(cfg, key, config)
+        yield from _mtp(cfg, key, config)
         yield from _stages(cfg, key, quirks.setting(config, "num_hidden_layers") or 1)
 
 
@@ -110,18 +113,47 @@ def _model(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[
     if config.model_type not in FAMILIES:
         yield f"{key}.enabled=true takes {', '.join(FAMILIES)}, and the model is a `{config.model_type}`; {_AUTOMODEL}"
         return
-    unmapped = [name for name in _UNMAPPED if quirks.setting(config, name)]
+    unmapped = [name for name in _UNMAPPED if quirks.setting(config, name) and (config.model_type, name) not in _MAPPED]
+    unmapped += ["n_shared_experts"] * (config.model_type in mtp.FAMILIES and not config.n_shared_experts)
     for name in unmapped + ["decoder_sparse_step"] * ((quirks.setting(config, "decoder_sparse_step") or 1) > 1):
-        yield f"{key}.enabled=true cannot convert a model with {name}={quirks.setting(config, name)}; {_AUTOMODEL}"
+        yield f"{key}.enabled=true cannot convert a model with {name}={getattr(config, name)}; {_AUTOMODEL}"
     tp, (heads, kv_heads) = cfg.tensor_model_parallel_size, quirks.heads(config)
     widths = {"query, key and value rows": (heads + 2 * kv_heads) * quirks.head_size(config)}
-    if not quirks.experts(config):
+    if not quirks.experts(config) or config.model_type in mtp.FAMILIES:
         widths["MLP columns"] = config.intermediate_size
+    if config.model_type in mtp.FAMILIES:
+        widths["columns of shared experts"] = config.moe_intermediate_size * config.n_shared_experts
     for name, width in widths.items():
         if width % tp and not heads % tp:
             yield f"{key}.tensor_model_parallel_size={tp} does not divide the model's {width} {name}; lower it"
     if quirks.experts(config) and tp > 1 and not cfg.sequence_parallel:
         yield f"{key}.tensor_model_parallel_size={tp} on a mixture of experts needs {key}.sequence_parallel=true"
+
+
+def _router_bias(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[str]:
+    if not has_router_bias(config):
+        return
+    if cfg.moe_router_enable_expert_bias is False:
+        yield f"{key}.moe_router_enable_expert_bias=false would drop the bias of the model's routers; remove it"
+    if cfg.moe_router_bias_update_rate and cfg.peft.enabled:
+        yield (
+            f"{key}.moe_router_bias_update_rate={cfg.moe_router_bias_update_rate} would change the base under "
+            f"{key}.peft, which an adapter cannot hold; set it to 0"
+        )
+
+
+def _mtp(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[str]:
+    if not cfg.mtp_layers:
+        return
+    given = f"{key}.mtp_num_layers={cfg.mtp_num_layers}"
+    stored = quirks.setting(config, "num_mtp_layers", "num_nextn_predict_layers") or 0
+    if config.model_type not in mtp.FAMILIES:
+        yield f"{given} is built for {', '.join(mtp.FAMILIES)}, and the model is a `{config.model_type}`; set it to 0"
+    elif cfg.mtp_layers > stored:
+        repeat = f", or set {key}.mtp_use_repeated_layer=true" if stored else ""
+        yield f"{given}, but the model's config has num_nextn_predict_layers={stored}; set it to {stored}{repeat}"
+    if cfg.peft.enabled:
+        yield f"{given} cannot go with {key}.peft, since an adapter cannot hold MTP layers; set it to 0"
 
 
 def _stages(cfg: MegatronConfig, key: str, layers: int) -> Iterator[str]:

@@ -4,7 +4,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,9 +114,11 @@ class MegatronOptimizer:
         self._chain.prepare_grads()
 
     @torch.no_grad()
-    def clip_gradients(self, counted: Callable[[nn.Parameter], bool], device: torch.device) -> float:
-        """Clip the gradient and return its norm. Megatron's own step would apply a non-finite gradient."""
-        gradients: dict[nn.Parameter, Any] = {parameter: shard.master.grad for parameter, shard in self.shards.items()}
+    def clip_gradients(
+        self, parameters: Container[nn.Parameter], counted: Callable[[nn.Parameter], bool], device: torch.device
+    ) -> float:
+        """Clip the gradient of `parameters` and return its norm. Megatron's own step would apply a non-finite one."""
+        gradients: dict[nn.Parameter, Any] = {p: s.master.grad for p, s in self.shards.items() if p in parameters}
         squares = torch.zeros((), dtype=torch.float64, device=device)
         for parameter, gradient in gradients.items():
             if self.shards[parameter].first and counted(parameter):

@@ -19,6 +19,7 @@ from nemo_rl.training.backends.megatron.mesh import MegatronMesh, is_spread_expe
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|down)_proj\.weight")
 # Experts are modules of their own, or with grouped products, numbered weights of one module.
 _LOCAL_EXPERT = re.compile(r"(?<=\.local_experts\.)\d+|(?<=\.experts\.linear_fc[12]\.weight)\d+")
+_MTP_LAYER = re.compile(r"^mtp_layers\.(\d+)\.(block\.(layers\.0\.)?)?")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Piece:
 def find_pieces(model: Any, registry: Any, shapes: Mapping[str, Tensor], mesh: MegatronMesh) -> dict[str, list[Piece]]:
     """List the pieces of this stage's tensors by Hugging Face name. `shapes` has the whole model's tensors."""
     pieces: dict[str, list[Piece]] = {}
-    for local_name, parameter in model.named_parameters():
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(".expert_bias")]
+    for local_name, parameter in [*model.named_parameters(), *biases]:
         if local_name == "output_layer.weight":  # the bridge knows neither a scalar head nor a tied one's second copy
             found = _plain("score.weight" if "score.weight" in shapes else "lm_head.weight", parameter, shapes, mesh)
         else:
@@ -71,6 +73,7 @@ def _global_name(name: str, model: Any, mesh: MegatronMesh) -> str:
     layers, experts = model.decoder.layers, mesh.groups.ep
     first_expert = (model.config.num_moe_experts or 0) // experts.size() * experts.rank()
     name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda found: str(layers[int(found[0])].layer_number - 1), name)
+    name = _MTP_LAYER.sub(lambda found: f"decoder.layers.{model.config.num_layers + int(found[1])}.", name)
     return _LOCAL_EXPERT.sub(lambda found: str(first_expert + int(found[0])), name)
 
 

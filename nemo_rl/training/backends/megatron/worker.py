@@ -1,5 +1,6 @@
 """One rank of a trainer on Megatron. The tensors that it takes and returns have Hugging Face's names and shapes."""
 
+import math
 from collections.abc import Callable, Iterable
 from itertools import cycle
 from pathlib import Path
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 
 from nemo_rl.cluster import progress
 from nemo_rl.cluster.interface import Rank
+from nemo_rl.models import mtp
 from nemo_rl.objectives.interface import Denominator, Loss
+from nemo_rl.parallel.experts import router_of
 from nemo_rl.training.backends.megatron.build import build, has_post_norms
+from nemo_rl.training.backends.megatron.families.routing import biased_routers
 from nemo_rl.training.backends.megatron.forward import MegatronForward
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.backends.megatron.optimizer import MegatronOptimizer, MegatronScheduler, OptimizerShard
@@ -82,16 +86,22 @@ class MegatronWorker(TrainingWorker):
     def forward_backward(
         self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
     ) -> dict[tuple[str, Denominator], float]:
-        forward, config = self.forward, self.spec.config
-        forward.balancing = self.spec.policy.megatron_cfg.balancing_weight(config) / max(counts["samples"], 1)
+        forward, config, cfg = self.forward, self.spec.config, self.spec.policy.megatron_cfg
+        forward.balancing = cfg.balancing_weight(config) / max(counts["samples"], 1)
+        if self.spec.mtp_layers and cfg.mtp_num_layers:
+            forward.mtp_weight = cfg.mtp_loss_scaling_factor / cfg.mtp_num_layers / max(counts["tokens"], 1)
         totals = super().forward_backward(forward_only, trained, loss, counts)
         if forward.imbalances:  # every rank has a part of its own, and the driver adds them up
-            totals["load_balancing_loss", "samples"] = float(sum(forward.imbalances)) / config.num_hidden_layers
-        forward.balancing, forward.imbalances = 0.0, []
+            routed = list(filter(router_of, self._part.twin.model.layers[: config.num_hidden_layers]))
+            totals["load_balancing_loss", "samples"] = float(sum(forward.imbalances)) / len(routed)
+        if forward.mtp_losses and self.mesh.reports:
+            for depth, total in enumerate(torch.stack(forward.mtp_losses).double().sum(0).tolist(), 1):
+                totals[f"mtp_{depth}_loss", "tokens"] = total
+        forward.end_step()
         return totals
 
     def abandon_pass(self) -> bool:
-        self.forward.balancing, self.forward.imbalances = 0.0, []
+        self.forward.end_step()
         self.module.zero_grad()  # what had not yet been added to Megatron's buffers
         return True
 
@@ -104,11 +114,20 @@ class MegatronWorker(TrainingWorker):
         return not self.spec.policy.megatron_cfg.balancing_weight(self.spec.config)
 
     def clip_gradients(self) -> float:
-        return self.optimizer.clip_gradients(self._counted.__contains__, self.device)
+        """Detached MTP layers are clipped on their own, so that they change no update of the model."""
+        counted, everything = self._counted.__contains__, set(self._shards)
+        if not (self.spec.mtp_layers and self.spec.policy.megatron_cfg.mtp_detach_heads):
+            return self.optimizer.clip_gradients(everything, counted, self.device)
+        detached = set(self._part.model.mtp_layers.parameters() if self.mesh.last_stage else ())
+        own = self.optimizer.clip_gradients(detached, counted, self.device)
+        norm = self.optimizer.clip_gradients(everything - detached, counted, self.device)
+        return norm if math.isfinite(own) else own
 
     def clear_gradients(self) -> None:
         self.come_back()  # the masters are about to be handed their gradients
         super().clear_gradients()
+        for router in biased_routers(self.module):  # a pass that ran out of memory has left its counts
+            router.local_tokens_per_expert.zero_()
 
     def step(self) -> tuple[float, float]:
         norm, lr = super().step()
@@ -133,6 +152,11 @@ class MegatronWorker(TrainingWorker):
     def gathers_on(self) -> Literal["any"]:
         return "any"
 
+    def _tensors(self, kind: TensorKind) -> dict[str, Tensor]:
+        """No engine drafts with MTP layers, so a refit leaves them out."""
+        unused = tuple(f"{layer}." for layer in mtp.stored_layers(self.own) if kind == "refit")
+        return {name: tensor for name, tensor in super()._tensors(kind).items() if not name.startswith(unused)}
+
     def full_tensor(self, kind: TensorKind, name: str) -> Tensor:
         return self.full_tensor_on(kind, name, 0)
 
@@ -148,7 +172,7 @@ class MegatronWorker(TrainingWorker):
     @torch.no_grad()
     def _join(self, name: str, field: _Field | None, to: int = 0) -> Tensor:
         """Gather a full tensor on the stage's rank `to`: an optimizer `field`, or with None the model's weight."""
-        dtype = torch.float32 if field else self.forward.dtype
+        dtype = self.forward.dtype if not field and isinstance(self._part.shapes[name], nn.Parameter) else torch.float32
         whole = torch.zeros_like(self._part.shapes[name], dtype=dtype, device=self.device)
         for piece in filter(lambda piece: piece.counted, self._part.pieces[name]):
             shard = self._shards.get(piece.parameter)
@@ -194,7 +218,7 @@ class MegatronWorker(TrainingWorker):
                 for key in self.optimizer.state_keys if self._updates and self.spec.save_optimizer else ():
                     keep(snapshot.optimizer, f"{name}.{key}", name, _state(key))
                     snapshot.scalars[f"{name}.step"] = float(self._updates)
-            elif not self.lora.enabled:  # a frozen router
+            elif not self.lora.enabled:  # a frozen router, or a router's bias
                 whole = self.full_tensor("masters", name)
                 snapshot.weights |= {name: whole.float().cpu()} if self.mesh.leads_stage else {}
         return snapshot

@@ -1,0 +1,1 @@
+"""What the model families need beyond the layers that Llama and Qwen are built from."""
