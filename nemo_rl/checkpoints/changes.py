@@ -11,6 +11,7 @@ from typing import Any
 
 from nemo_rl.checkpoints.format import EARLIER_VALUES, TrainingInfo
 from nemo_rl.config.loading import ConfigError, Loaded
+from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.config.schema.recipe import Recipe
 from nemo_rl.config.tree import lookup
 from nemo_rl.redaction import HIDDEN, STAND_IN
@@ -26,6 +27,7 @@ _FREE_FORM |= {"rank_pattern", "alpha_pattern", "teacher_model_by_agent_name"}
 # These say where and for how long a run goes, so a change of them does not ask for another model.
 _INCIDENTAL = re.compile(
     r"^(logger|checkpointing|cluster)\.|^\w+\.(max_num_(steps|epochs)|model_name)$|_(parallel|replicate)_size$"
+    r"|\.moe_router_(bias_update_rate|enable_expert_bias)$"  # earlier checkpoints did not record these
 )
 
 
@@ -39,6 +41,8 @@ def settings(loaded: Loaded[Any]) -> dict[str, Any]:
     adapters = recipe.policy.parallelism.lora_cfg
     values["policy"]["dtensor_cfg"]["lora_cfg"] = adapters.model_dump() if adapters.enabled else {"enabled": False}
     del values["policy"]["megatron_cfg"]["peft"]
+    if not recipe.policy.megatron_cfg.mtp_layers:  # the MTP keys then have no effect
+        values["policy"]["megatron_cfg"] |= {key: own for key, own in MegatronConfig() if key.startswith("mtp_")}
     return loaded.secrets.hidden(values)
 
 

@@ -180,7 +180,7 @@ def test_a_megatron_recipe_is_read_and_its_section_is_inert_when_off(load, probl
     assert policy.parallelism.lora_cfg.target_modules == ["q_proj", "k_proj", "v_proj", "*.mlp.down_proj"]
     assert "policy.megatron_cfg.apply_rope_fusion" in loaded.hints
 
-    unbuilt = ["moe_router_dtype=fp16", "mtp_num_layers=2", "optimizer.optimizer_cpu_offload=true"]
+    unbuilt = ["moe_router_dtype=fp16", "optimizer.optimizer_cpu_offload=true"]
     unbuilt = [f"policy.megatron_cfg.{override}" for override in unbuilt]
     found = problems(*unbuilt, yaml=MEGATRON_IN_NEMO_RLS_STYLE)
     assert sorted(problem.split()[0] for problem in found) == unbuilt

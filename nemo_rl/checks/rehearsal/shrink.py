@@ -35,7 +35,7 @@ _FULL_SIZE_KEYS = (
     "tokenizer hf_config_overrides scheduler megatron_cfg.scheduler megatron_cfg.optimizer.min_lr "
     "megatron_cfg.num_layers_in_first_pipeline_stage megatron_cfg.num_layers_in_last_pipeline_stage "
     "sequence_packing.train_mb_tokens sequence_packing.logprob_mb_tokens dynamic_batching.train_mb_tokens "
-    "dynamic_batching.logprob_mb_tokens generation.stop_token_ids projection_matrix_path"
+    "dynamic_batching.logprob_mb_tokens generation.stop_token_ids projection_matrix_path megatron_cfg.mtp_num_layers"
 )
 
 

@@ -19,7 +19,7 @@ from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.checkpoints.runs import TinyRun
 from tests.checkpoints.test_weights_only import assert_takes_a_first_step
-from tests.training import megatron, oracle, trees
+from tests.training import deepseek, megatron, oracle, trees
 from tests.training.backends import probes
 from tests.training.megatron import Case
 from tools import kill_and_resume
@@ -89,6 +89,12 @@ def assert_gradients(trainer, model, batch):
 def test_a_layout_gives_automodels_numbers(clusters, tiny_model, case):
     assert case in megatron.matrix()
     assert_case(case, tiny_model(case.family), clusters(case.workers).training)
+
+
+def test_latent_attention_and_mtp_layers_equal_transformers(make, tmp_path):
+    """`test_megatron_deepseek.py` has the other families, layouts and options."""
+    folder = deepseek.save(tmp_path, "deepseek", mtp_layers=2)
+    deepseek.assert_trains_mtp(make, folder, "TP 2+SP", {"mtp_num_layers": 2}, deepseek.SMALL)
 
 
 def stored(folder):

@@ -1,6 +1,6 @@
 """DeepSeek-V3, Moonlight, GLM and multi-token prediction on Megatron workers, against plain transformers.
 
-`test_megatron.py` runs two of these cases outside the nightly tests.
+`test_megatron.py` runs one of these cases outside the nightly tests.
 """
 
 import functools
@@ -229,6 +229,15 @@ def test_a_run_trains_mtp_layers_and_its_checkpoint_is_exported(on_two, saved, t
     assert run(*overrides, "grpo.max_num_steps=3", f"{KEY}.mtp_num_layers=0") == 2
     assert "was trained with 1; change it back" in capsys.readouterr().err
     assert run(*overrides, "grpo.max_num_steps=3") == 0
+
+
+def test_a_checkpoint_without_mtp_layers_gets_them_from_its_base(on_two, make, saved, tmp_path):
+    run = TinyRun(tmp_path, "sft", folder := saved("deepseek", 1), steps=2, workers=2)
+    assert run(*on_two[:1]) == 0
+    trainer = make(str(run.checkpoints / "step_2"), "PP 2", cfg={"mtp_num_layers": 1})
+    expected = tiny.plain(f"{folder}/deeper").model.layers[2].state_dict(prefix="model.layers.2.")
+    masters = oracle.gathered(trainer, "masters")
+    torch.testing.assert_close({name: masters[name] for name in expected}, expected, atol=0, rtol=0)
 
 
 def test_verify_compares_latent_attention_with_automodel(on_two, saved, tmp_path, capsys):

@@ -6,10 +6,14 @@ import pytest
 import torch
 
 from nemo_rl.cluster.actors import serialization
+from nemo_rl.config.schema.recipe import PPORecipe
+from nemo_rl.errors import UserError
 from nemo_rl.models.loading import load_config
 from nemo_rl.training import layout, memory_estimate
+from nemo_rl.training.spec import ModelSpec
+from nemo_rl.training.state.initial import check_weights
 from nemo_rl.training.trainer import training_extra
-from tests.training import oracle
+from tests.training import deepseek, oracle
 from tests.training.megatron import PP, SP, TP
 
 KEY = "policy.megatron_cfg"
@@ -32,6 +36,7 @@ def policy_of(folder, cfg, **changes):
         ("llama", 2, {"expert_model_parallel_size": 2}, {}, f"{KEY}.expert_model_parallel_size=2 does not divide"),
         ("llama", 2, PP, {"hf_config_overrides": {"num_hidden_layers": 3}}, "leaves 3 of the model's 3 layers for 2"),
         ("llama", 2, PP | {"num_layers_in_first_pipeline_stage": 2}, {}, "leaves 0 of the model's 2 layers for 1"),
+        ("qwen3", 1, {"mtp_num_layers": 1}, {}, "and the model is a `qwen3`; set it to 0"),
         ("qwen3_moe", 2, TP, {}, f"needs {KEY}.sequence_parallel=true"),
         ("llama", 2, {}, {"dtensor_cfg": {"tensor_parallel_size": 2}}, f"set {KEY}.tensor_model_parallel_size instead"),
         ("llama", 1, {}, {"dtensor_cfg": {"lora_cfg": {"enabled": True}}}, f"set {KEY}.peft instead"),
@@ -84,6 +89,41 @@ def test_the_balancing_loss_has_the_models_own_weight_unless_the_recipe_gives_on
 def test_a_trainer_that_is_no_back_end_is_refused(name, message):
     (problem,) = layout.problems(oracle.policy_config("any", trainer=name), 1, None)
     assert message in problem
+
+
+@pytest.fixture(scope="module")
+def with_mtp(tmp_path_factory):
+    return deepseek.save(tmp_path_factory.mktemp("deepseek"), "deepseek", mtp_layers=1)
+
+
+@pytest.mark.parametrize(
+    ("cfg", "overrides", "message"),
+    [
+        ({"mtp_num_layers": 2}, {}, f"num_nextn_predict_layers=1; set it to 1, or set {KEY}.mtp_use_repeated_layer"),
+        ({"mtp_num_layers": 1, "peft": {"enabled": True}}, {}, "an adapter cannot hold MTP layers; set it to 0"),
+        ({"moe_router_bias_update_rate": 0.1, "peft": {"enabled": True}}, {}, "would change the base under"),
+        ({"moe_router_enable_expert_bias": False}, {}, "would drop the bias of the model's routers"),
+        ({}, {"attention_bias": True}, "with attention_bias=True"),
+        ({}, {"n_shared_experts": 0}, "with n_shared_experts=0"),
+        (SP, {"moe_intermediate_size": 15}, "the model's 15 columns of shared experts"),
+        (TP, {}, f"needs {KEY}.sequence_parallel=true"),
+    ],
+)
+def test_what_deepseek_cannot_do_is_refused_by_name(with_mtp, cfg, overrides, message):
+    policy = policy_of(with_mtp, cfg, hf_config_overrides=overrides)
+    (problem,) = layout.problems(policy, 2, load_config(policy), "cpu")
+    assert message in problem
+
+
+def test_mtp_needs_stored_layers_and_a_model_that_predicts_tokens(with_mtp):
+    policy = policy_of(with_mtp, {"mtp_num_layers": 1})
+    check_weights(ModelSpec(policy, config := load_config(policy)))
+    with pytest.raises(UserError, match="mtp_num_layers: this model predicts no tokens"):
+        check_weights(ModelSpec(policy, config, scalar_head=True))
+    with pytest.raises(UserError, match=r"lack model\.layers\.3\..* of an MTP layer; set"):
+        check_weights(ModelSpec(policy_of(with_mtp, {"mtp_num_layers": 2}), config))
+    value = PPORecipe.model_construct(policy=policy).value_model
+    assert (value.megatron_cfg.enabled, value.megatron_cfg.mtp_layers, policy.megatron_cfg.mtp_layers) == (True, 0, 1)
 
 
 def test_the_memory_estimate_shards_only_the_optimizers_share(tiny_model):
