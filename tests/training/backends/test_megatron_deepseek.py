@@ -201,8 +201,8 @@ def test_a_checkpoint_resumes_in_another_layout_and_the_export_has_what_was_trai
     ours = resumed.infer(batch, TokenLogprobs())["logprobs"]
     torch.testing.assert_close(oracle.logprobs(tiny.plain(out), batch), ours, atol=megatron.TOLERANCE, rtol=0)
     assert_has_trained_mtp_layer(stored(out), stored(Path(folder)))
-    again = make(str(out), "EP 2", **settings)
-    assert values(again.evaluate(batch, NLLLoss())) == pytest.approx(values(resumed.evaluate(batch, NLLLoss())), 1e-5)
+    losses = values(resumed.evaluate(batch, NLLLoss()))
+    assert values(make(str(out), "EP 2", **settings).evaluate(batch, NLLLoss())) == pytest.approx(losses, rel=1e-5)
 
 
 def assert_has_trained_mtp_layer(after, before):

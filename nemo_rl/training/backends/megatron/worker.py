@@ -111,7 +111,7 @@ class MegatronWorker(TrainingWorker):
         self.optimizer.finish_gradients()
 
     def can_rescale(self) -> bool:
-        return not self.spec.policy.megatron_cfg.balancing_weight(self.spec.config)
+        return not (self.spec.policy.megatron_cfg.balancing_weight(self.spec.config) or self.spec.mtp_layers)
 
     def clip_gradients(self) -> float:
         """Detached MTP layers are clipped on their own, so that they change no update of the model."""
