@@ -17,7 +17,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -50,10 +50,11 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Transfer:
-    """What every worker is told of a transfer. It has no `link` if the senders are the receivers."""
+    """What every worker is told of a transfer. Between two groups it has a `link`, and each sender's relay."""
 
     buckets: Sequence[Bucket]
-    link: Link | None
+    link: Link | None = None
+    relays: Mapping[int | None, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def take_turns(stages: Sequence[tuple[range, Sequence[BufferLayout]]], senders: 
     return [bucket for row in itertools.zip_longest(*own) for bucket in row if bucket]
 
 
-_links: dict[tuple[Any, Any], Link] = {}
+_links: dict[tuple[Any, Any], tuple[Link, dict[int | None, int]]] = {}
 """By the addresses of both groups' stores. A group that has been formed anew has another."""
 
 
@@ -85,15 +86,17 @@ def run(source: Source, receivers: WorkerGroup, receive: Callable[[Transfer], ob
     """
     senders = source.workers
     if senders.store == receivers.store:  # the same workers, which may be the driver alone
-        source.send(transfer := Transfer(source.buckets, None))
+        source.send(transfer := Transfer(source.buckets))
         receive(transfer)
         return
     key = senders.store, receivers.store
-    link = _links.pop(key, None) or Link(next(filter(None, key)), secrets.token_hex(8))
+    link, relays = _links.pop(key, None) or (Link(next(filter(None, key)), secrets.token_hex(8)), {})
+    for bucket in source.buckets:  # a sender keeps its relay, and so needs a single communicator of two ranks
+        relays.setdefault(bucket.sender, len(relays) % receivers.size)
 
     def take_part(group: WorkerGroup, call: Callable[[Transfer], object]) -> None:
         try:
-            call(Transfer(source.buckets, link))
+            call(Transfer(source.buckets, link, relays))
         except BaseException as error:
             senders.interrupt(link.cut)
             receivers.interrupt(link.cut)
@@ -108,7 +111,7 @@ def run(source: Source, receivers: WorkerGroup, receive: Callable[[Transfer], ob
         if (cause := sending.exception()) is None or isinstance(cause, LinkError):
             raise
     sending.result()
-    _links[key] = link
+    _links[key] = link, relays
 
 
 # On the workers.
@@ -210,12 +213,11 @@ class _Route(ABC):
 
 
 class _Relayed(_Route):
-    """From another group. Each sender has one relay, so a trainer's rank needs a single communicator of two ranks."""
+    """From another group, over a link."""
 
     def __init__(self, transfer: Transfer, rank: Rank) -> None:
         assert transfer.link
-        senders = dict.fromkeys(bucket.sender for bucket in transfer.buckets)
-        relay = dict(zip(senders, itertools.cycle(range(rank.world_size))))
+        senders, relay = dict.fromkeys(bucket.sender for bucket in transfer.buckets), transfer.relays
         super().__init__(transfer, rank, [relay[bucket.sender] for bucket in transfer.buckets], _carrier(rank))
         self._end = transfer.link.end()
         pairs = [(f"from {sender}", 1, 2) for sender in senders if relay[sender] == rank.index]

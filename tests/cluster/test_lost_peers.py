@@ -37,6 +37,7 @@ def test_the_error_names_the_lost_worker_and_the_other_group_can_transfer_again(
     separate = ColocatedConfig(enabled=False, resources={"gpus_per_node": 2})
     with start_cluster(ClusterConfig(device="cpu", gpus_per_node=4, hang_timeout_s=8), separate) as cluster:
         assert transfers.run(cluster.training, cluster.generation) == [[*range(0, 24, 2)], [*range(1, 24, 2)]]
+        transfers.run(cluster.training, cluster.generation, order=reversed)  # another plan on the same communicators
         with pytest.raises(WorkerError, match=message):
             transfers.run(cluster.training, cluster.generation, **fault)
         group = getattr(cluster, survivor)

@@ -49,16 +49,16 @@ def tensor(index):
     return (torch.arange(3 * (index + 1)) + index).to([torch.bfloat16, torch.int64][index % 2]).view(3, -1).T
 
 
-def run(senders, receivers, gathering=nothing, loading=nothing, pipeline=False):
+def run(senders, receivers, gathering=nothing, loading=nothing, pipeline=False, order=iter):
     """Transfer the tensors, check what arrived, and return the tensors that each sender sent.
 
-    With `pipeline`, each sender is a stage of its own.
+    With `pipeline`, each sender is a stage of its own. `order` rearranges the buckets.
     """
     layouts = [BufferLayout.of({str(index): tensor(index)}) for index in range(COUNT)]
     size = 1 if pipeline else senders.size
     stages = [(range(at, at + size), layouts[at :: senders.size // size]) for at in range(0, senders.size, size)]
     trainer, engine = senders.create(Side, gathering), receivers.create(Side, loading)
-    buckets = transfer.take_turns(stages, size)
+    buckets = list(order(transfer.take_turns(stages, size)))
     source = transfer.Source(senders, buckets, lambda planned: trainer.call("send", planned, not pipeline))
     transfer.run(source, receivers, lambda planned: engine.call("receive", planned))
     for _, loaded in engine.call("outcome"):
