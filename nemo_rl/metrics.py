@@ -60,6 +60,8 @@ class Step:
         examples: the step's prompts, conversations or pairs.
         upcoming: the examples of the later steps whose rollouts this one starts, in an asynchronous run.
         draw: takes a further batch of examples from the data, or returns None if there are none left.
+        peek: yields the examples that come next, up to the end of the run, without taking them.
+        put_back: has the data give out some prompts in place of as many of those.
         seconds: the time spent in each phase.
         samples: the records for `train_data_step<N>.jsonl`.
         check: is called with `metrics` when the step ends, and may raise to end the run before the step is saved.
@@ -79,6 +81,8 @@ class Step:
     why_untrained: Callable[[], str | None] = lambda: None
     must_save: bool = False
     last: bool = False
+    peek: Callable[[], Iterable[Any]] = tuple
+    put_back: Callable[[list[Any]], None] = lambda prompts: None
 
     def log(self, metrics: Mapping[str, Mean | Count]) -> None:
         """Add metrics, which are logged as `train/<name>`. A name that is logged twice is merged."""

@@ -37,7 +37,7 @@ class TrainingInfo:
         recipe: every key with its value, defaults included, and with stand-ins for its secrets.
         model_digest: tells the model that training started from, which is the KL reference and an adapter's base.
         base: if that model was an adapter or a checkpoint, the name and the digest of the base that this one needs.
-        data: the sampler's position.
+        data: the sampler's position, and the rows of any prompts that were put back.
         metrics: those of this step, by which checkpoints are ranked.
         run_id: marks the run's log folder.
         untrained_steps: how many steps in a row, up to this one, have trained on no token.
@@ -48,7 +48,7 @@ class TrainingInfo:
     algorithm: str
     recipe: dict[str, Any]
     model_digest: str
-    data: dict[str, int]
+    data: dict[str, Any]
     metrics: dict[str, float]
     run_id: str
     untrained_steps: int = 0

@@ -1,6 +1,6 @@
 """The tokenised examples that a dataset gives to an algorithm. In each, `source` is the row's `file:line`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ class Prompt:
     source: str
     tools: list[dict[str, Any]] | None = None
     images: tuple["Image", ...] = ()
+    index: int = field(default=-1, compare=False)
+    """Its place in the training data, if a `BatchSampler` drew it."""
 
 
 @dataclass

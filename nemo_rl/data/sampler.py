@@ -2,12 +2,13 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from nemo_rl.data.dataset import Dataset
-from nemo_rl.data.examples import Dropped
+from nemo_rl.data.examples import Dropped, Example, Prompt
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class BatchSampler:
         if len(dataset) < batch_size:
             raise self._too_few(f"{len(dataset):,} training rows")
         self.epoch, self._position = 0, 0
+        self._put_back: list[int] = []
         self._order: tuple[int, np.ndarray] | None = None
         self._counts = {"cut": 0, "dropped": 0}
 
@@ -49,7 +51,7 @@ class BatchSampler:
         while self._max_epochs < 0 or self.epoch < self._max_epochs:
             from_start, batch = self._position == 0, []
             while len(batch) < self._batch_size and self._position < len(self._dataset):
-                example = self._dataset[self._index(self._position)]
+                example = self._example(self._index(self._position))
                 self._position += 1
                 if isinstance(example, Dropped):
                     self._counts["dropped"] += 1
@@ -57,11 +59,27 @@ class BatchSampler:
                     batch.append(example)
             if len(batch) == self._batch_size:
                 self._counts["cut"] += sum(getattr(example, "cut", False) for example in batch)
-                return batch
+                return self._with_those_put_back(batch)
             if from_start:
                 raise self._too_few(f"{len(batch):,} usable rows of {len(self._dataset):,}")
             self.epoch, self._position = self.epoch + 1, 0
         return None
+
+    def put_back(self, prompts: Sequence[Prompt]) -> None:
+        """Give out these prompts in place of as many of the next, which the caller has taken from `lookahead`."""
+        self._put_back = [prompt.index for prompt in prompts] + self._put_back[len(prompts) :]
+
+    def _with_those_put_back(self, batch: list[Any]) -> list[Any]:
+        indices, self._put_back = self._put_back[: len(batch)], self._put_back[len(batch) :]
+        for place, example in enumerate(map(self._example, indices)):
+            if not isinstance(example, Dropped):  # a resumed run may allow less length
+                batch[place] = example
+        return batch
+
+    def _example(self, index: int) -> Example | Dropped:
+        if isinstance(example := self._dataset[index], Prompt):
+            example.index = index
+        return example
 
     def take_counts(self) -> dict[str, int]:
         """Return the numbers of rows that were `cut` (truncated) and `dropped` since the last call."""
@@ -74,13 +92,14 @@ class BatchSampler:
         ahead.take_counts()  # gives the copy counters of its own
         return ahead
 
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "position": self._position, "rows": len(self._dataset), **self._split}
+    def state_dict(self) -> dict[str, Any]:
+        state = {"epoch": self.epoch, "position": self._position, "rows": len(self._dataset), **self._split}
+        return state | ({"put_back": self._put_back} if self._put_back else {})
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.epoch, self._position = state["epoch"], state["position"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self._position, self._put_back = state["epoch"], state["position"], state.get("put_back", [])
         if state["rows"] != len(self._dataset):
-            self._position = 0
+            self._position, self._put_back = 0, []
             logger.warning(
                 f"The checkpoint was trained on {state['rows']:,} rows and there are now {len(self._dataset):,}, "
                 f"so epoch {self.epoch + 1} starts again"

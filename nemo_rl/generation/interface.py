@@ -80,6 +80,13 @@ class StoredCompletions(Sequence[Completion]):
         return list(self)[index]
 
 
+def endings(completions: Sequence[Completion]) -> list[tuple[int, str]]:
+    """Return each completion's length and finish reason, without fetching stored tokens."""
+    if isinstance(completions, StoredCompletions):
+        return list(zip(completions.lengths, completions.finish_reasons, strict=True))
+    return [(len(own.token_ids), own.finish_reason) for own in completions]
+
+
 type OnResult = Callable[[int, Sequence[Completion]], None]
 """Is given a request's index and its completions as soon as they are all there. It must not call the generator."""
 

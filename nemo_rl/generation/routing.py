@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nemo_rl.generation.interface import Request
+from nemo_rl.generation.interface import Request, endings
 
 BLOCK = 16
 """Prefixes are compared in blocks of this many tokens, as engines cache them."""
@@ -83,7 +83,8 @@ class Router:
 
 
 def _cost(request: Request) -> int:
-    return len(request.prompt) + len(request.seeds) * request.max_new_tokens
+    stopped = sum(reason == "stop" for _, reason in endings(request.drawn))
+    return len(request.prompt) + (len(request.seeds) - stopped) * request.max_new_tokens
 
 
 def _digests(prompt: Sequence[int]) -> bytes:

@@ -276,6 +276,7 @@ def _problems(recipe: LoopRecipe) -> Iterator[str]:
     cfg = recipe.grpo
     asked = {
         "grpo.async_grpo.enabled": recipe.steps_ahead,
+        "grpo.partial_rollout": recipe.token_budget,
         "grpo.use_dynamic_sampling": cfg.use_dynamic_sampling,
         "grpo.adv_estimator": cfg.adv_estimator.model_dump(exclude_defaults=True),
         "grpo.ppo_epochs": cfg.ppo_epochs > 1,

@@ -158,6 +158,12 @@ def _check_rollouts(found: Preflight, recipe: RolloutRecipe, device: str) -> Non
         with found.attempt():
             setting = EngineContext(policy, found.config, device, found.workers.generation)
             found.problems += engines.problems(setting, recipe.asynchrony)
+            if recipe.token_budget and policy.generation.bad_words and (hosted := engines.plan(setting)):
+                found.problems.append(
+                    f"{hosted.title} would miss one of policy.generation.bad_words that a carried sample has begun; "
+                    f"override with {recipe.algorithm}.partial_rollout.enabled=false, or "
+                    "policy.generation.backend=builtin"
+                )
     named = {dataset.env_name for dataset in recipe.data.datasets("train").values() if dataset.env_name}
     names, unanswered = (found.data.env_names, found.data.unanswered) if found.data else (named, [])
     if count := recipe.cluster.rollout_workers:

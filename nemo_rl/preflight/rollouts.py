@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nemo_rl.cluster import placement
 from nemo_rl.config.schema.grpo import GRPOConfig
 from nemo_rl.config.schema.recipe import LoopRecipe, PPORecipe, RewardRecipe, RolloutRecipe
+from nemo_rl.environments.agents.environment import plays_chats
 from nemo_rl.training.layout import divisors
 
 
@@ -14,6 +15,7 @@ def rollout_problems(recipe: RolloutRecipe) -> Iterator[str]:
     if isinstance(recipe, RewardRecipe):
         yield from _method_problems(recipe)
         yield from _loss_problems(recipe)
+        yield from _partial_rollout_problems(recipe)
     if isinstance(recipe, PPORecipe):
         yield from _warm_up_problems(recipe)
 
@@ -125,3 +127,28 @@ def _loss_problems(recipe: RewardRecipe) -> Iterator[str]:
         yield f"loss_fn.truncated_importance_sampling_ratio_min={low:g} needs an upper bound above it; set one"
     if loss.use_kl_in_reward and not per_token:
         yield "only PPO and REINFORCE++ have a reward for each token; override with loss_fn.use_kl_in_reward=false"
+
+
+def _partial_rollout_problems(recipe: RewardRecipe) -> Iterator[str]:
+    if not recipe.token_budget:
+        return
+    key, turns = f"{recipe.algorithm}.partial_rollout", recipe.loop.max_rollout_turns
+    on, off = f"{key}.enabled=true", f"override with {key}.enabled=false"
+    if recipe.token_budget >= recipe.longest_completion:
+        yield (
+            f"{key}.token_budget={recipe.token_budget} would carry nothing, since no completion has more than "
+            f"{recipe.longest_completion} tokens; lower it, or {off}"
+        )
+    if recipe.method == "online_dpo":
+        yield f"{on} trains on tokens of older weights, for which Online DPO has no correction; {off}"
+    elif not recipe.loss_fn.use_importance_sampling_correction:
+        yield (
+            f"{on} trains on tokens of older weights, which biases the gradient; "
+            "override with loss_fn.use_importance_sampling_correction=true"
+        )
+    if recipe.steps_ahead:
+        yield f"{on} is for a synchronous run, and an asynchronous one already trains while it generates; {off}"
+    if turns > 1:
+        yield f"{on} carries single replies, and not episodes of {recipe.algorithm}.max_rollout_turns={turns}; {off}"
+    for name in (name for name, env in recipe.env.items() if plays_chats(env)):
+        yield f"{on} carries single replies, and not the episodes of the agent or tools in env.{name}; {off}"

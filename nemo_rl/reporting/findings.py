@@ -28,7 +28,8 @@ def findings(run: RunFolder, samples: list[dict[str, Any]]) -> Iterator[tuple[st
         return median(series(name)[steps] or [math.nan])
 
     if (error := level("token_mult_prob_error")) > 1.05:
-        stale = "Samples come from older weights, so lower max_trajectory_age_steps or the learning rate."
+        change = "raise token_budget or lower" if series("carried_share") else "lower max_trajectory_age_steps or"
+        stale = f"Samples come from older weights, so {change} the learning rate."
         fresh = "Run `nemo-rl verify`, and give the engine the trainer's precision."
         advice = stale if level("avg_trajectory_age") > 0 else fresh
         yield "Sampler drift", f"Sampler and trainer differ on a token's probability by a factor {error:.3g}. {advice}"

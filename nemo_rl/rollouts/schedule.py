@@ -24,6 +24,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.generation.interface import Sampling
 from nemo_rl.metrics import Count, Metrics, Step, values
 from nemo_rl.rollouts import shaping, stored
+from nemo_rl.rollouts.carry import Carry
 from nemo_rl.rollouts.episodes import EXTRA, TRAINING, VALIDATION, EpisodeRunner, sample_seeds
 from nemo_rl.rollouts.rollout import Rollout
 from nemo_rl.rollouts.scoring import PendingRollout
@@ -67,6 +68,7 @@ class Rollouts:
         self._sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p)
         self._threads = futures.ThreadPoolExecutor(2 * (recipe.steps_ahead + 1), "nemo_rl rollout")
         self._pending: dict[int, _Pending] = {}
+        self._carry = Carry(recipe, runner, self._sampling) if recipe.token_budget else None
         self._has_fetched = False
         self.state_after: Callable[[int], TrainerState] = TrainerState
         """Describes the run after a number of steps, for the rewards."""
@@ -85,7 +87,7 @@ class Rollouts:
         """
         cfg = self._recipe.loop
         with step.timed("generation"):
-            rollout = self._scheduled(step)
+            rollout = self._carried(step, step.examples) if self._carry else self._scheduled(step)
             if isinstance(cfg, RolloutConfig) and cfg.use_dynamic_sampling:
                 rollout = self._sample_dynamically(step, rollout, cfg)
             else:
@@ -99,7 +101,7 @@ class Rollouts:
         """Whether the trainer's devices would be idle during generation, and every sampled group is trained on."""
         cfg, recipe = self._recipe.loop, self._recipe
         dynamic = isinstance(cfg, RolloutConfig) and cfg.use_dynamic_sampling
-        return not (dynamic or recipe.policy.generation.colocated.enabled or recipe.steps_ahead)
+        return not (dynamic or recipe.policy.generation.colocated.enabled or recipe.steps_ahead or self._carry)
 
     def stream(self, step: Step, parts: int, *, reads_tokens: bool = True) -> Iterator[Rollout]:
         """Like `collect`, but yield up to `parts` runs of groups, each while later ones may still be generating.
@@ -177,15 +179,24 @@ class Rollouts:
         In a `hurry`, only those that are finished are stored.
         """
         self._generator.save(folder)
+        if self._carry:
+            self._carry.save(folder / "carried", self._settings())
         for number, pending in self._pending.items():
             if (pending.scored.done() or not hurry) and pending.can_be_stored():
                 stored.write(folder, number, pending.version, self._settings(), pending.scored.result())
 
     def load(self, folder: Path) -> None:
         self._generator.load(folder)
+        if self._carry:
+            self._carry.load(folder / "carried", self._settings())
         for number, version, rollout in stored.read(folder, self._settings(), self._secrets):
             if self._age(number, version) <= self._recipe.steps_ahead:  # the recipe may have lowered the bound since
                 self._pending[number] = _Pending(version, _finished(None), _finished(rollout))
+
+    def reached(self) -> None:
+        """Note that a step has ended, whose state a checkpoint may be asked for later."""
+        if self._carry:
+            self._carry.reached()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -208,6 +219,19 @@ class Rollouts:
         rollout.batch.samples["age"] = torch.full((len(rollout.batch),), self._age(step.number, pending.version))
         return rollout
 
+    def _carried(self, step: Step, prompts: Sequence[Prompt]) -> Rollout:
+        """Score the groups that finish first in partial rollouts. Their prompts become the step's examples."""
+        assert self._carry
+        self._load_weights()
+        taken = self._carry.take(step, prompts)
+        self._sleep()
+        step.examples = [prompt for prompt, _ in taken]
+        with self._state((TRAINING, step.number)).applied():
+            rollout = self._runner.score(step.examples, [group.drawn for _, group in taken])
+        ages = torch.tensor([self._age(step.number, group.step - 1) for _, group in taken])
+        rollout.batch.samples["age"] = ages[rollout.batch.samples["group"]]
+        return rollout
+
     def _age(self, step: int, version: int) -> int:
         """Return for how many steps the policy has trained between that `version` and the start of `step`."""
         return self._recipe.policy_steps(step - 1) - self._recipe.policy_steps(version)
@@ -223,6 +247,9 @@ class Rollouts:
             missing -= len(groups)
             if not missing or rounds == cfg.dynamic_sampling_max_gen_batches or not (prompts := step.draw()):
                 break
+            if self._carry:
+                rollout = self._carried(step, prompts)
+                continue
             rollout = self._sample_now(prompts, self._group_size, self._sampling, (EXTRA, step.number, rounds))
             rollout.batch.samples["age"] = torch.zeros(len(rollout.batch), dtype=torch.long)
         if missing:
@@ -286,7 +313,8 @@ class Rollouts:
         """Return the recipe keys that determine a rollout, given its prompts and weights."""
         wanted = {"temperature", "top_k", "top_p", "max_new_tokens", "stop_token_ids", "stop_strings", "ignore_eos"}
         loop = {"max_rollout_turns", "num_generations_per_prompt", "seed", "policy_training_start_step"}
-        parts = {self._recipe.algorithm: loop, "policy": {"generation": wanted}, "env": True}
+        policy = {"generation": wanted | {"bad_words"}, "max_total_sequence_length": True}
+        parts = {self._recipe.algorithm: loop, "policy": policy, "env": True}
         return self._secrets.hidden(self._recipe.model_dump(mode="json", include=parts))
 
     def _load_weights(self) -> None:
@@ -298,6 +326,11 @@ class Rollouts:
                 pending.sampled.result()
         self._generator.load_weights(self._weights)
         self._loaded = True
+
+    def _sleep(self) -> None:
+        # Sleeping also empties the prefix cache, so a resumed run, which starts with none, rounds as this one does.
+        if not self._recipe.steps_ahead and self._generator.sleep():
+            self._loaded = False
 
     def _start(self, prompts: Sequence[Prompt], step: int, version: int) -> _Pending:
         """Start a step's rollout on background threads. A synchronous run finishes it here."""
@@ -325,9 +358,7 @@ class Rollouts:
         seeds = [sample_seeds(self._recipe.loop.seed, (*key, index), samples) for index in range(len(prompts))]
         with self._state(key).applied():
             pending = self._runner.sample(prompts, seeds, sampling, pending)
-        # Sleeping also empties the prefix cache, so a resumed run, which starts with none, rounds as this one does.
-        if not self._recipe.steps_ahead and self._generator.sleep():
-            self._loaded = False
+        self._sleep()
         return pending
 
     def _state(self, key: tuple[int, ...]) -> TrainerState:

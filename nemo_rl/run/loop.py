@@ -1,5 +1,6 @@
 """The training loop around an algorithm: `Steps` feeds, validates and logs each step, and `Checkpointer` saves it."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,7 +46,8 @@ class Stateful(Protocol):
 
     `save` must create the folder. `hurry` is true when the run is being stopped, and slow work should be left out.
     State that changes in the course of a step counts its changes in an attribute `updates`, as a trainer does, so that
-    a failure later in that step does not save it as the previous step's.
+    a failure later in that step does not save it as the previous step's. Or it has a method `reached`, which is called
+    when a step has ended, and saves what it was then.
     """
 
     def save(self, folder: Path, hurry: bool) -> None: ...
@@ -101,6 +103,8 @@ class Checkpointer:
     def reached(self, policy: Trainer, info: TrainingInfo) -> None:
         """Note that the weights and all other state are now those of the step that `info` describes."""
         self._unsaved = info, self._updates(policy)
+        for state in self._states.values():
+            getattr(state, "reached", lambda: None)()
 
     def _updates(self, policy: Trainer) -> int:
         return policy.updates + sum(getattr(state, "updates", 0) for state in self._states.values())
@@ -225,13 +229,19 @@ class Steps:
         def next_examples(sampler: BatchSampler = self.sampler, ahead: int = 0) -> list[Any] | None:
             return None if 0 <= loop.max_num_steps <= number + ahead else sampler.next_batch()
 
+        def peek() -> Iterator[Any]:
+            sampler = self.sampler.lookahead()
+            batches = (next_examples(sampler, ahead) or () for ahead in itertools.count())
+            return itertools.chain.from_iterable(itertools.takewhile(bool, batches))
+
         examples, stop_reason = next_examples(), None
         info = self.checkpointer.resumed[1] if self.checkpointer.resumed else None
         if info and info.unlogged:
             self.checkpointer.reached(self.policy, info)
             stop_reason = self._conclude(info, sets, display, last=not examples, must_save=True)
         while examples and not stop_reason:
-            step = Step(number := number + 1, examples, draw=self.sampler.next_batch)
+            number += 1
+            step = Step(number, examples, draw=self.sampler.next_batch, peek=peek, put_back=self.sampler.put_back)
             step.log({f"rows_{name}": Count(count) for name, count in self.sampler.take_counts().items()})
             lookahead, ahead = self.sampler.lookahead(), self.recipe.steps_ahead_at(number)
             step.upcoming = [rows for n in range(ahead) if (rows := next_examples(lookahead, n))]

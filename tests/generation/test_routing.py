@@ -8,7 +8,7 @@ import pytest
 
 from nemo_rl.generation import routing
 from nemo_rl.generation.engines.builtin.scheduler import Scheduler
-from nemo_rl.generation.interface import Request, Sampling
+from nemo_rl.generation.interface import Completion, Request, Sampling
 from nemo_rl.generation.routing import Router
 from tests.generation.harness import BucketWeights, Copies, LiveWeights, generator, prompt, tokens
 
@@ -22,6 +22,12 @@ def asking(*prompts, new_tokens=100):
 def test_requests_without_a_common_prefix_are_spread_by_tokens():
     requests = [Request([1] * length, range(n), 10) for length, n in [(10, 1), (10, 1), (15, 4), (10, 1)]]
     assert Router(2).route(requests) == [1, 1, 0, 1]
+
+
+def test_samples_that_have_stopped_are_no_load():
+    drawn = [Completion([5], [0.0], reason) for reason in ("stop", "stop", "stop", "length")]
+    requests = [Request([1], range(4), 10, drawn=drawn), Request([1], range(2), 10), Request([1], range(1), 10)]
+    assert Router(2).route(requests) == [1, 0, 1]
 
 
 @pytest.mark.parametrize("together", [True, False])

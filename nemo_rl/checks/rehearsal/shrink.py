@@ -62,7 +62,8 @@ def shrink(recipe: Recipe, folder: Path) -> Tree:
     if tree.get("value"):  # it may name no model, and then has the policy's
         models["value"] = tree["value"]
     # At the full rate, samples that are a step old would be further from the policy than a run allows.
-    rate = LEARNING_RATE / 2 if isinstance(recipe, RolloutRecipe) and recipe.asynchrony.enabled else LEARNING_RATE
+    stale = isinstance(recipe, RolloutRecipe) and (recipe.asynchrony.enabled or recipe.token_budget)
+    rate = LEARNING_RATE / 2 if stale else LEARNING_RATE
     for seed, (key, section) in enumerate(models.items()):
         _model(section, folder / key, seed, rate, trained=key in ("policy", "value"))
     if isinstance(recipe, GRPORecipe) and recipe.teacher_models:
@@ -91,6 +92,8 @@ def _rollouts(recipe: RolloutRecipe, tree: Tree) -> None:
     several = (recipe.policy.train_global_batch_size or math.inf) < recipe.samples_per_step
     policy["train_global_batch_size"] = EXAMPLES * size // 2 if several else None
     policy.setdefault("generation", {})["max_new_tokens"] = NEW_TOKENS
+    if recipe.token_budget:
+        loop["partial_rollout"]["token_budget"] = NEW_TOKENS // 2
     if isinstance(recipe, RewardRecipe) and (shaping := recipe.loop.reward_shaping).enabled:
         loop["reward_shaping"] |= {"max_response_length": NEW_TOKENS, "overlong_buffer_length": 2}
         loop["reward_shaping"]["overlong_buffer_penalty"] = min(0.1, shaping.overlong_buffer_penalty)

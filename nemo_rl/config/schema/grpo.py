@@ -44,6 +44,14 @@ class AsyncConfig(Section):
     """After such a refit, read those samples again with the new weights."""
 
 
+class PartialRolloutConfig(Section):
+    enabled: bool = False
+    """Do not wait for a step's longest samples, but carry their groups into later steps. It needs
+    `loss_fn.use_importance_sampling_correction`."""
+    token_budget: PositiveInt | None = None
+    """The most tokens that a sample draws before it may be carried. By default, a quarter of the longest completion."""
+
+
 class RewardScalingConfig(Section):
     enabled: bool = False
     """Clamp rewards to the source range, and map that onto the target range."""
@@ -104,6 +112,7 @@ class RolloutConfig(SamplingConfig):
     """The highest advantage."""
     ppo_epochs: PositiveInt = 1
     """Passes of training over each rollout. The ratio's old log-probs are those from before the first."""
+    partial_rollout: PartialRolloutConfig = PartialRolloutConfig()
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
 

@@ -143,6 +143,18 @@ class RolloutRecipe(Recipe):
         return self.asynchrony.max_trajectory_age_steps if self.asynchrony.enabled else 0
 
     @property
+    def longest_completion(self) -> int:
+        length = self.policy.max_total_sequence_length
+        return min(length, self.policy.generation.max_new_tokens or length)
+
+    @property
+    def token_budget(self) -> int:
+        """With partial rollouts, the most tokens that a sample draws in one round. Otherwise 0."""
+        if not (isinstance(cfg := self.loop, RolloutConfig) and cfg.partial_rollout.enabled):
+            return 0
+        return cfg.partial_rollout.token_budget or -(-self.longest_completion // 4)
+
+    @property
     def samples_per_step(self) -> int:
         return self.loop.num_prompts_per_step * self.loop.num_generations_per_prompt
 
