@@ -5,7 +5,8 @@
 
 The models have published shapes and random weights, so with a tokenizer on disk it needs no network. The sides run one
 after the other, each with the whole device. `caps` runs the recipes for 12 and 24 GB with only that much memory left
-free. The exit status is 1 if a test fails, or a side or one of those recipes does not finish.
+free. `fp8` compares vLLM in bf16 and in FP8, and runs only if it is named, since it needs vLLM's environment. The exit
+status is 1 if a test fails, or a side or one of those recipes does not finish.
 """
 
 import argparse
@@ -28,7 +29,7 @@ sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 
 from benchmarks import gpu_caps, sides
 from benchmarks.floors import Rates, decode_floors, measure_rates
-from benchmarks.gpu_workloads import WORKLOADS, Workload, save_random_model
+from benchmarks.gpu_workloads import FP8, FP8_SIDES, WORKLOADS, Workload, save_random_model
 from nemo_rl import env_vars
 
 TESTS = "gpu and not (engines or mcore)"
@@ -188,6 +189,24 @@ def under_caps(args: argparse.Namespace) -> Iterator[Row]:
         yield f"`{name}`", shown, f"runs in the memory of the {card}", met
 
 
+def in_fp8(args: argparse.Namespace) -> Iterator[Row]:
+    """Run GRPO on vLLM in each precision, and yield its generation time and how far its samples are from the policy."""
+    workload, plain = FP8.shrunk() if args.shrunk else FP8, None
+    model, rows = str(model_folder(workload, args)), workload.rows(sides.read_jsonl(args.gsm8k))
+    sizes = {"samples": workload.samples, "new_tokens": workload.new_tokens, "gpu": not args.shrunk}
+    for name, cfg in FP8_SIDES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            what = ("grpo", model, rows, workload.per_step, workload.steps, Path(folder, "ours"))
+            job = sides.Job(*what, **sizes, micro_batch=None, vllm_cfg=cfg)
+            outcome = run_side(f"fp8 {name}", sides.ours, job, args.deadline)
+        if not (shown := outcome.failure) and (seconds := outcome.warm("generation")):
+            plain = seconds if name == "bf16" else plain
+            shown = f"{seconds:.2f} s" + (f", {plain / seconds:.2f}× as fast as bf16" if plain else "")
+            shown += f"; a step takes {outcome.warm('seconds'):.2f} s"
+            shown += f"; `token_mult_prob_error` {max(step['prob_error'] for step in outcome.steps):.4f}"
+        yield f"Generation, {name}", str(shown), "stays within `max_logprob_drift`", not outcome.failure
+
+
 def print_table(rows: list[tuple[str, Row]], rates: Rates, shrunk: bool) -> None:
     if shrunk:
         print("\nTHIS IS NO MEASUREMENT. Toy models ran on a CPU, to show that the script works.")
@@ -202,7 +221,7 @@ def print_table(rows: list[tuple[str, Row]], rates: Rates, shrunk: bool) -> None
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("workloads", nargs="*", choices=[*WORKLOADS, "caps"], help="by default, all")
+    add("workloads", nargs="*", choices=[*WORKLOADS, "caps", "fp8"], help="by default, all but fp8")
     add("--tokenizer", required=True, help="a folder or a Hub name; it needs a chat template")
     add("--gsm8k", type=Path, required=True, help="GSM8K's training set, as JSONL")
     add("--models", type=Path, default=env_vars.cache_dir() / "benchmarks", help="where the random models are kept")
@@ -228,9 +247,9 @@ def main() -> int:
         shown = failure or ("skipped, with no GPU" if args.shrunk else "passed")
         rows.append(("", (f"`pytest -m '{TESTS}'`", shown, "passes", not failed)))
     for name in args.workloads or [*WORKLOADS, "caps"]:
-        if name == "caps":
-            rows += (capped := [("`caps`", row) for row in under_caps(args)])
-            failed |= not all(row[-1] for _, row in capped)
+        if name in ("caps", "fp8"):
+            rows += (runs := [(f"`{name}`", row) for row in (under_caps if name == "caps" else in_fp8)(args)])
+            failed |= not all(row[-1] for _, row in runs)
             continue
         workload = WORKLOADS[name].shrunk() if args.shrunk else WORKLOADS[name]
         outcomes = measure(name, workload, args)

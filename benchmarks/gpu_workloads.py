@@ -1,4 +1,4 @@
-"""The five workloads of `gpu.py`: their data, and models of published shapes with random weights."""
+"""The workloads of `gpu.py`: their data, and models of published shapes with random weights."""
 
 import random
 from dataclasses import dataclass, replace
@@ -42,6 +42,7 @@ class Workload:
     lora_rank: int = 0
     liger: bool = False
     mfu_aim: float | None = None
+    fp8: bool = False
     is_shrunk: bool = False
 
     @property
@@ -51,6 +52,7 @@ class Workload:
     @property
     def shape(self) -> dict[str, Any]:
         toy = {"hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
+        toy |= {"hidden_size": 128, "intermediate_size": 128} if self.fp8 else {}  # one block
         return SHAPES[self.model] | (toy if self.is_shrunk else {})
 
     @property
@@ -82,6 +84,14 @@ WORKLOADS = {
     ),
     "sft": Workload("Qwen3-1.7B", 32, examples=10, steps=5, trl_micro_batch=4, aim=1.3, liger=True, mfu_aim=0.45),
     "lora": Workload("Qwen3-8B", 16, examples=10, steps=4, trl_micro_batch=2, aim=1.2, lora_rank=32, liger=True),
+}
+
+FP8 = replace(WORKLOADS["tail"], steps=3, new_tokens=1024, stops=0, fp8=True)
+"""It compares vLLM with itself, in these settings."""
+FP8_SIDES = {
+    "bf16": {"precision": "bfloat16"},
+    "FP8 weights": {"precision": "fp8"},
+    "FP8 weights and cache": {"precision": "fp8", "kv_cache_dtype": "fp8"},
 }
 
 

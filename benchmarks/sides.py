@@ -54,6 +54,8 @@ class Job:
     max_length: int = 1280
     lora_rank: int = 0
     liger: bool = False
+    vllm_cfg: dict[str, Any] | None = None
+    """With these keys our side generates on vLLM, and not on the built-in engine."""
 
 
 class Side:
@@ -162,6 +164,9 @@ def recipe_of(job: Job) -> dict[str, Any]:
         policy["generation"]["stop_token_ids"] = job.stop_ids or None
         recipe["grpo"] = {"num_prompts_per_step": job.per_step, "num_generations_per_prompt": job.samples}
         recipe["loss_fn"] = {"reference_policy_kl_penalty": KL}
+        if job.vllm_cfg:
+            policy["generation"] |= {"backend": "vllm", "vllm_cfg": job.vllm_cfg}
+            recipe["loss_fn"]["use_importance_sampling_correction"] = True
         recipe["env"] = {"math": {"reward_function": f"{__file__}:random_rewards"}}
     else:
         policy["train_global_batch_size"] = job.per_step

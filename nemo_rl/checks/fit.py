@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 from transformers import PreTrainedConfig
 
@@ -41,6 +42,10 @@ class Remedy:
 def on_gpu[R: AnyRecipe](recipe: R, gpu: GPU) -> R:
     """Change a recipe, in place, to what a run would make of it on this GPU."""
     recipe.cluster.device = "cuda"
+    samples, policy = isinstance(recipe, EvalRecipe | RolloutRecipe), _policy(recipe)
+    if samples and policy.generation.vllm_cfg.precision == "fp8" and not gpu.has_fp8:
+        key = f"{policy.key('generation')}.vllm_cfg.precision"
+        raise UserError(f"{key}=fp8, but {gpu.name} does not multiply in FP8; override with {key}=bfloat16")
     if not gpu.has_bf16 and isinstance(recipe, EvalRecipe):
         recipe.generation.precision = "float32" if (own := recipe.as_policy().precision) == "auto" else own
     elif not gpu.has_bf16:
@@ -82,7 +87,9 @@ def needs(recipe: AnyRecipe, config: PreTrainedConfig) -> dict[str, int]:
         plain = PolicyConfig.model_validate(settings)  # it holds the whole model, with any adapter merged in
         dtype = expected_dtype(plain, on_gpus=True)
         size = memory_estimate.engine_bytes(plain, config, dtype, shared=False)
-        size += (hosted.max_length or policy.max_total_sequence_length) * token_bytes(config, dtype)
+        size -= hosted.fp8.elements if hosted.fp8 else 0  # one byte each, not two
+        cached = torch.float8_e4m3fn if hosted.options.get("kv_cache_dtype", "").startswith("fp8") else dtype
+        size += (hosted.max_length or policy.max_total_sequence_length) * token_bytes(config, cached)
         found[hosted.title] = round((RUNTIME_BYTES + size / hosted.size) / _share(hosted))
     elif not (found and workers.colocated):  # or the estimate of training has it
         dtype = expected_dtype(policy, on_gpus=True)

@@ -32,17 +32,19 @@ _CARDS: dict[str, dict[float, float]] = {
     for name in names.split(", ")
 }
 _WITHOUT_BF16 = ("V100", "T4", "RTX 2080 Ti")
+_AMPERE = ("A", "RTX A", "RTX 3")  # how their names begin
 _SIZE = re.compile(r"(?<![a-z\d.])(\d{1,4}(?:\.\d+)?) ?g(?:i?b)?\b")
 _FILLER = re.compile(r"nvidia|geforce|tesla|rtx|generation|super|sxm\d?|pcie|hbm\de?|[^a-z\d]")
 
 
 @dataclass(frozen=True)
 class GPU:
-    """A kind of GPU: what messages call it, the bytes that a process can use, and whether it computes in bf16."""
+    """A kind of GPU: what messages call it, the bytes that a process can use, and the formats that it multiplies in."""
 
     name: str
     memory: int
     has_bf16: bool = True
+    has_fp8: bool = True
 
 
 def find_gpu(text: str) -> GPU:
@@ -56,4 +58,5 @@ def find_gpu(text: str) -> GPU:
     if name is None or size == 0:
         raise UserError(f"--gpu {text} is not known; give a size, such as 24GB, or one of {', '.join(sorted(_CARDS))}")
     size = size or next(iter(_CARDS[name]))
-    return GPU(f"the {name} ({size:g} GB)", int(_CARDS[name].get(size, size) * GIB), name not in _WITHOUT_BF16)
+    bf16, memory = name not in _WITHOUT_BF16, int(_CARDS[name].get(size, size) * GIB)
+    return GPU(f"the {name} ({size:g} GB)", memory, bf16, has_fp8=bf16 and not name.startswith(_AMPERE))

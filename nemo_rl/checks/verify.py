@@ -60,6 +60,9 @@ def verify(path: str, overrides: Sequence[str], layers: int | None) -> None:
     recipe = loaded.recipe
     recipe.policy.precision = "float32"  # in bf16, rounding would hide a fault
     recipe.policy.megatron_cfg.fp8_cfg, recipe.policy.megatron_cfg.transformer_impl = FP8Config(), "auto"
+    if (generation := recipe.policy.generation).vllm_cfg.fp8_setting:
+        console.print("vLLM is compared without FP8, whose rounding would hide a fault")
+        generation.backend, generation.vllm_cfg.precision, generation.vllm_cfg.kv_cache_dtype = "vllm", None, "auto"
     recipe.policy.megatron_cfg.freeze_moe_router = False  # so that its gradient is compared too
     recipe.policy.megatron_cfg.moe_router_load_balancing_type = "none"  # Automodel has no such losses
     recipe.policy.megatron_cfg.mtp_num_layers = recipe.policy.megatron_cfg.moe_router_bias_update_rate = 0

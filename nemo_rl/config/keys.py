@@ -75,14 +75,12 @@ _EVERYWHERE: _Table = {
 
 _VLLM: dict[str, Rule] = {
     "async_engine skip_tokenizer_init use_tqdm enable_vllm_metrics_logger vllm_metrics_logger_interval": HINT,
-    "cap_max_tokens_to_context use_deep_gemm limit_mm_per_prompt reset_encoder_cache_after_weight_update": HINT,
+    "cap_max_tokens_to_context limit_mm_per_prompt reset_encoder_cache_after_weight_update": HINT,
     "logprobs_mode": HINT,  # the sampler and the trainer always report the same distribution, the filtered one
-    "kv_cache_dtype": Only("auto"),
-    "num_first_layers_in_bf16 num_last_layers_in_bf16": Only(0),
     "expose_http_server": HINT,  # the endpoint runs whenever an agent needs it
     "is_mx enforce_monotonicity": Only(False),
     "http_refit_api_key_env_var http_refit_server_port": NOT_BUILT,
-    "zmq_refit_server_port reasoning_parser_plugin enable_thinking quantization_ignored_layer_kws video": NOT_BUILT,
+    "zmq_refit_server_port reasoning_parser_plugin enable_thinking video": NOT_BUILT,
 }
 
 _TRAINING: _Table = {

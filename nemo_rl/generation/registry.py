@@ -43,7 +43,8 @@ def plan(setting: EngineContext) -> EnginePlan | None:
     """How to host the recipe's engine, or None for the built-in one, which runs inside the workers."""
     name = setting.policy.generation.backend
     if name == "auto":
-        name = "vllm" if setting.device == "cuda" and not _suits_builtin(setting) else "builtin"
+        in_fp8 = setting.policy.generation.vllm_cfg.fp8_setting
+        name = "vllm" if in_fp8 or (setting.device == "cuda" and not _suits_builtin(setting)) else "builtin"
     if name == "builtin":
         return None
     if name in HOSTED:
@@ -66,6 +67,8 @@ def _suits_builtin(setting: EngineContext) -> bool:
 def problems(setting: EngineContext, asynchrony: AsyncConfig = _SYNCHRONOUS) -> Iterator[str]:
     """Yield a message for each reason why the recipe's engine cannot run on these workers."""
     generation = setting.policy.generation
+    if (asked := generation.vllm_cfg.fp8_setting) and generation.backend not in ("auto", "vllm"):
+        yield f"{setting.key}.vllm_cfg.{asked}, but only vLLM has FP8; override with {setting.key}.backend=vllm"
     if (hosted := plan(setting)) is None:
         if _recomputes(asynchrony) and setting.config and not is_attention_only(setting.config):
             yield (

@@ -96,6 +96,12 @@ def _loss_problems(recipe: RewardRecipe) -> Iterator[str]:
             f"{recipe.asynchrony.KEY}.enabled=true trains on samples of older weights, which biases the gradient; "
             "override with loss_fn.use_importance_sampling_correction=true"
         )
+    fp8 = recipe.policy.generation.vllm_cfg.fp8_setting
+    if fp8 and not loss.use_importance_sampling_correction and recipe.method != "online_dpo":  # it has no such weight
+        yield (
+            f"policy.generation.vllm_cfg.{fp8} samples from a rounded policy, which biases the gradient; "
+            "override with loss_fn.use_importance_sampling_correction=true"
+        )
     if recipe.method == "online_dpo":
         if not loss.reference_policy_kl_penalty:
             yield "loss_fn.reference_policy_kl_penalty is Online DPO's β, and must be above 0; use 0.1, say"

@@ -125,3 +125,12 @@ def test_a_gpu_without_bf16_holds_the_weights_in_fp32_and_nothing_may_fit(check)
 def test_a_recipe_for_one_small_gpu_fits_with_a_tenth_to_spare(check, algorithm, size):
     status, output = check(f"{algorithm}-qwen3-8b-1n1g-{size}", size[-4:])
     assert status == 0 and needed(output) < 0.9 * int(size[-4:-2])
+
+
+def test_fp8_halves_the_engines_matrices_and_needs_a_gpu_that_has_it(check):
+    engine = ["generation.backend=vllm", "generation.vllm_cfg.gpu_memory_utilization=1.0"]
+    fp8 = [*engine, "generation.vllm_cfg.precision=fp8"]
+    saved = needed(check("eval", "H100", *engine)[1]) - needed(check("eval", "H100", *fp8)[1])
+    assert saved == pytest.approx((PARAMETERS - 2 * 151936 * 4096) / GIB, abs=0.11)
+    status, output = check("eval", "A100", *fp8)
+    assert status == 2 and "the A100 (80 GB) does not multiply in FP8" in " ".join(output.split())

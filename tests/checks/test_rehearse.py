@@ -67,6 +67,8 @@ def test_back_ends_and_losses_stay_and_remote_loggers_go(shrunk):
     small = shrunk("grpo-qwen3-30b-a3b-4n8g-megatronep16", "policy.megatron_cfg.fp8_cfg.enabled=true")
     assert small.policy.megatron_cfg.enabled and not small.policy.megatron_cfg.fp8_cfg.enabled
     assert (small.policy.parallelism.expert_parallel_size, small.updates_per_step) == (2, 2)
+    small = shrunk(LLAMA, "policy.generation.vllm_cfg.precision=fp8", "policy.generation.vllm_cfg.kv_cache_dtype=fp8")
+    assert small.policy.generation.backend == "vllm" and not small.policy.generation.vllm_cfg.fp8_setting
 
 
 def test_a_rehearsal_trains_resumes_says_what_it_changed_and_leaves_the_real_checkpoints_alone(tmp_path, capsys):

@@ -11,7 +11,7 @@ from nemo_rl.config.validation import RecipeValidator
 
 # What five or more of those configs switch on and is refused. docs/nemo-rl-configs.md lists the same.
 NOT_BUILT = re.compile(
-    r"quant|is_mx|vllm_cfg\.precision|freeze_sound"  # FP8, quantisation, audio models
+    r"quant_|_quant|dequantize|is_mx|freeze_sound"  # quantisation, MXFP8, audio models
     r"|invalid_tool_call|malformed_thinking"  # NeMo Gym
     r"|generation\.backend=(megatron|dynamo)"
 )

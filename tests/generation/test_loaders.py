@@ -6,9 +6,11 @@ from contextlib import closing
 import pytest
 
 from nemo_rl.errors import UserError
+from nemo_rl.generation.engines.vllm import fp8_plan
 from nemo_rl.models.quirks import VISION_FAMILIES
 from tests import tiny_vision
 from tests.families import models
+from tests.generation.loaders import fp8
 from tests.generation.loaders.comparison import NOT_SERVED
 from tests.generation.loaders.published import publish
 from tests.generation.loaders.sweep import Loaders
@@ -50,3 +52,36 @@ def test_a_refit_gives_every_tensor_that_loading_the_files_gives(loaders, tmp_pa
         raise
     assert with_other_weights
     assert [name for name in with_the_same if not re.search(UNUSED.get((loaders.backend, family), "^$"), name)] == []
+
+
+_KEPT = {"num_first_layers_in_bf16": 1, "quantization_ignored_layer_kws": ["k_proj"]}
+# A family, keys of `vllm_cfg`, and how many of vLLM's matrices are then in FP8, if that is worked out.
+FP8_IN_CI = [
+    # Its head is tied, and it has fewer KV heads than ranks. The cache's scales are among the other tensors.
+    ("qwen2", {"tensor_parallel_size": 4, "pow2_weight_scaling_factors": True, "kv_cache_dtype": "fp8"}, 8),
+    ("deepseek_v3", {"tensor_parallel_size": 2}, 10),
+]
+FP8_NIGHTLY = [
+    ("llama", _KEPT, 3),
+    ("qwen3_moe", {"tensor_parallel_size": 4}, 8),  # a rank has half a block of each expert
+    ("qwen3_moe", {"tensor_parallel_size": 2, "expert_parallel_size": 2}, 8),
+    ("qwen3_moe", {"num_last_layers_in_bf16": 1, "quantization_ignored_layer_kws": ["self_attn"]}, 2),
+    ("qwen3_vl_moe", {"tensor_parallel_size": 2}, 8),  # its experts are stacked and transposed
+    *((family, {}, None) for family in fp8_plan.FAMILIES.split()),
+]
+
+
+@pytest.mark.parametrize("loaders", ["vllm"], indirect=True)
+@pytest.mark.parametrize(
+    ("family", "cfg", "count"), [*FP8_IN_CI, *(pytest.param(*case, marks=pytest.mark.nightly) for case in FP8_NIGHTLY)]
+)
+def test_fp8_weights_come_back_through_vllms_dequantisation(loaders, tmp_path, family, cfg, count):
+    fp8.save(family, tmp_path)
+    (first, _, _), (worst, relative, others) = fp8.differences(loaders, tmp_path, **cfg)
+    assert min(first.values()) > 7  # 1.5 times the weights is 8 times the bound away
+    assert len(worst) == count if count else len(worst) >= 4
+    assert max(worst.values()) <= 1
+    # Between 2**n and 2**(n + 1), values are 2**(n - 3) apart. So the relative error's root mean square is 2.7%.
+    assert all(0.025 < error < 0.028 for error in relative.values()), relative
+    assert others == []
+    print(f"{len(worst)} matrices, at worst {max(worst.values()):.3f} of the bound and {max(relative.values()):.4f}")

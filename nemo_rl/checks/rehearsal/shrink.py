@@ -94,6 +94,8 @@ def _rollouts(recipe: RolloutRecipe, tree: Tree) -> None:
     policy.setdefault("generation", {})["max_new_tokens"] = NEW_TOKENS
     if recipe.token_budget:
         loop["partial_rollout"]["token_budget"] = NEW_TOKENS // 2
+    if recipe.policy.generation.vllm_cfg.fp8_setting:  # a tiny model is smaller than one of FP8's blocks
+        _remove(policy["generation"], "vllm_cfg.precision vllm_cfg.kv_cache_dtype")
     if isinstance(recipe, RewardRecipe) and (shaping := recipe.loop.reward_shaping).enabled:
         loop["reward_shaping"] |= {"max_response_length": NEW_TOKENS, "overlong_buffer_length": 2}
         loop["reward_shaping"]["overlong_buffer_penalty"] = min(0.1, shaping.overlong_buffer_penalty)

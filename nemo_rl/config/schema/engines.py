@@ -1,8 +1,8 @@
 """The sections of `policy.generation` that configure one generation engine each."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
 from nemo_rl.config.schema.base import Section
 
@@ -38,8 +38,23 @@ class VllmConfig(Section):
     """The share of a GPU's memory that the engine takes while it is awake."""
     max_model_len: int | None = Field(default=None, ge=2)
     """The most tokens in a sample, if fewer than `max_total_sequence_length`."""
-    precision: Precision | None = None
-    """What the engine computes in. By default, the trainer's precision."""
+    precision: Precision | Literal["fp8"] | None = None
+    """What the engine computes in. By default, the trainer's precision. With `fp8`, each refit quantises the matrices
+    of attention, MLPs and experts, and the rest is in bf16."""
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
+    """`fp8` and `fp8_e4m3` both store keys and values in E4M3, with scales of 1."""
+    quantization_ignored_layer_kws: list[Annotated[str, Field(min_length=1)]] | None = None
+    """Under `fp8`, a matrix stays in bf16 if its name has one of these texts, and so do those fused with it."""
+    num_first_layers_in_bf16: NonNegativeInt = 0
+    """Under `fp8`, so many of the first layers stay in bf16."""
+    num_last_layers_in_bf16: NonNegativeInt = 0
+    """Under `fp8`, so many of the last layers stay in bf16."""
+    use_deep_gemm: bool = False
+    """Under `fp8`, let vLLM multiply with DeepGEMM, which needs a Hopper or Blackwell GPU and nvcc."""
+    pow2_weight_scaling_factors: bool = False
+    """Under `fp8`, round the weights' scales up to powers of two."""
+    pow2_activation_scaling_factors: bool = False
+    """The same for the activations' scales. It needs the two keys above."""
     enforce_eager: bool = False
     """Use no CUDA graphs and no compilation, for a quicker start."""
     enable_prefix_caching: bool | None = None
@@ -48,6 +63,20 @@ class VllmConfig(Section):
     """`auto` reads the model's files at start-up. By default `dummy`, unless the model's quirks say otherwise."""
     env_vars: dict[str, str | int] | None = None
     """Environment variables for the engine's processes."""
+
+    @field_validator(
+        "kv_cache_dtype", "num_first_layers_in_bf16", "num_last_layers_in_bf16", "use_deep_gemm", mode="before"
+    )
+    @classmethod
+    def _null_is_the_default(cls, value: Any, info: ValidationInfo) -> Any:
+        return cls.model_fields[str(info.field_name)].default if value is None else value
+
+    @property
+    def fp8_setting(self) -> str | None:
+        """The first key that asks for FP8, as `key=value`, if any does."""
+        if self.precision == "fp8":
+            return "precision=fp8"
+        return None if self.kv_cache_dtype == "auto" else f"kv_cache_dtype={self.kv_cache_dtype}"
 
 
 class SglangConfig(Section):

@@ -35,8 +35,8 @@ class EvalVllmConfig(VllmConfig):
 
     max_model_len: int = Field(default=2048, ge=2)  # pyright: ignore[reportIncompatibleVariableOverride]
     """The default of `generation.max_total_sequence_length`, under any engine."""
-    precision: Precision = "auto"  # pyright: ignore[reportIncompatibleVariableOverride]
-    """The default of `generation.precision`, under any engine."""
+    precision: Precision | Literal["fp8"] = "auto"  # pyright: ignore[reportIncompatibleVariableOverride]
+    """The default of `generation.precision`, under any engine. `fp8` is for vLLM, which then has the rest in bf16."""
 
 
 class EvalGenerationConfig(EngineConfig):
@@ -129,15 +129,16 @@ class EvalRecipe(Section):
 
     def as_policy(self) -> PolicyConfig:
         """Convert the first model's settings to a `PolicyConfig`, which the tokenizer, data and engines read."""
-        generation = self.generation
-        vllm = _shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": None}
+        generation, asked = self.generation, self.generation.vllm_cfg.precision
+        precision, own = ("bfloat16", asked) if asked == "fp8" else (asked, None)
+        vllm = _shared(generation.vllm_cfg, VllmConfig) | {"max_model_len": None, "precision": own}
         vllm = {name: value for name, value in vllm.items() if name in generation.vllm_cfg.model_fields_set}
         return PolicyConfig(
             model_name=self.model_names[0],
             trust_remote_code=generation.trust_remote_code,
             is_vlm=generation.is_vlm,
             tokenizer=self.tokenizer.model_copy(),
-            precision=generation.precision or generation.vllm_cfg.precision,
+            precision=generation.precision or precision,
             max_total_sequence_length=generation.max_total_sequence_length or generation.vllm_cfg.max_model_len,
             generation=GenerationConfig.model_validate(_shared(generation, EngineConfig) | {"vllm_cfg": vllm}),
         ).under("generation", generation="generation", tokenizer="tokenizer")

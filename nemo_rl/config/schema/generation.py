@@ -29,7 +29,7 @@ class EngineConfig(Section):
 
     backend: str = "auto"
     """`builtin`, `vllm`, `sglang`, `trtllm`, or a back end of your own by dotted path or `file.py:name`. `auto` is
-    the built-in engine on a CPU, and on one GPU if the recipe sets no key of vLLM's; otherwise it is vLLM."""
+    the built-in engine on a CPU without FP8, and on one GPU if the recipe sets no key of vLLM's; otherwise vLLM."""
     max_new_tokens: PositiveInt | None = None
     """The longest completion. It is also cut where the sample reaches `max_total_sequence_length`."""
     top_k: PositiveInt | None = None

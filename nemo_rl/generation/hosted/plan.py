@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.cluster.placement import ResourcePool
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.generation.hosted.fp8 import FP8Weights
 from nemo_rl.models import quirks
 
 
@@ -84,6 +85,7 @@ class EnginePlan:
         options: the back end's own arguments, which reach the engine as `Launch.options`.
         variables: environment variables for its process.
         problems: a message for each reason why the recipe cannot run on it.
+        fp8: the weights that a refit quantises before the engine gets them.
     """
 
     title: str
@@ -100,3 +102,4 @@ class EnginePlan:
     options: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    fp8: FP8Weights | None = None

@@ -169,6 +169,7 @@ class HostedEngineWorker(GenerationWorker):
         """Put the tensors where the engine's rank can read them, unless all of them wait for a later bucket."""
         self._release_staging()
         if stored := self._names.convert(tensors):
+            stored = fp8.convert(stored) if (fp8 := self._hosting.plan.fp8) else stored
             self._staging = StagingBuffer(stored, self._rank.device)
             return self._staging.ref
 

@@ -34,7 +34,7 @@ class Loaders:
     """One process of an engine's environment, which takes one family after another."""
 
     def __init__(self, backend):
-        self.backend, self.process = backend, None
+        self.backend, self.process, self.models = backend, None, f"{backend}_models.Models"
 
     def _start(self, hosting, launch, variables):
         if not (self.process and self.process.close.alive):
@@ -43,13 +43,13 @@ class Loaders:
             self.process = EngineProcess(
                 self.backend, interpreter, variables | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
             )
-        self.process.call("start", f"tests.generation.loaders.{self.backend}_models.Models", launch, False, limit=LIMIT)
+        self.process.call("start", f"tests.generation.loaders.{self.models}", launch, False, limit=LIMIT)
         return self.process
 
-    def differences(self, folder):
+    def differences(self, folder, **vllm_cfg):
         """The tensors that differ from the files' after a refit of other weights, and then after one of their own."""
         with mock.patch.object(worker, "start_engine", self._start):
-            short = {"vllm_cfg": {"max_model_len": 64}, "sglang_cfg": {"context_length": 64}}
+            short = {"vllm_cfg": {"max_model_len": 64, **vllm_cfg}, "sglang_cfg": {"context_length": 64}}
             generator = harness.generator(folder, backend=self.backend, loaded=False, **short)
         found = []
         for factor in (1.5, 1.0):

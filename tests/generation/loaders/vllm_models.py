@@ -19,20 +19,22 @@ registry._run_in_subprocess = lambda inspect: inspect()  # or each family would 
 # No kernel runs, so none is chosen, and the experts' weights stay as they were loaded.
 experts.select_unquantized_moe_backend = lambda **_: (None, None)
 experts.UnquantizedFusedMoEMethod.process_weights_after_loading = lambda *_: None
-torch.ops._C.gelu_new = torch.ops._C.gelu_fast = None
+torch.ops._C.gelu_new = torch.ops._C.gelu_fast = torch.ops._C.gelu_quick = None
 torch.cpu._is_amx_tile_supported = lambda: False  # latent attention then derives its weights as it does on a GPU
 
 
 class Models(TwoModels):
-    def build(self, load_format):
-        launch = replace(
-            self.launch, options=self.launch.options | {"load_format": load_format, "enable_prefix_caching": False}
-        )
+    def start_groups(self, config):
+        init_worker_distributed_environment(config, 0, f"tcp://{self.launch.rendezvous}", 0, "gloo")
+
+    def build(self, load_format, **options):
+        options |= {"load_format": load_format, "enable_prefix_caching": False}
+        launch = replace(self.launch, options=self.launch.options | options)
         config = engine_arguments(launch).create_engine_config()
         rotary_embedding._ROPE_DICT.clear()  # or the models would share these modules
         destroy_model_parallel()  # its groups depend on the model
         with set_current_vllm_config(config):
-            init_worker_distributed_environment(config, 0, f"tcp://{launch.rendezvous}", 0, "gloo")
+            self.start_groups(config)
             model = get_model(vllm_config=config)
         self.worker = VllmWorkerExtension()
         runner = SimpleNamespace(get_model=lambda: model)

@@ -15,7 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm import _cpu_ops as ops
+from vllm import envs
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import Fp8BlockScaledMMLinearKernel
+from vllm.model_executor.layers.quantization.utils.fp8_utils import dequant_block_fp8
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionMetadataBuilder
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -33,8 +38,26 @@ REQUIRED = {  # these replace the recipe's own values, which tune GPU kernels
 }
 
 
+class BlockFp8Kernel(Fp8BlockScaledMMLinearKernel):
+    """Multiplies in fp32 what a GPU multiplies in FP8: the weights' blocks, and activations that vLLM has quantised."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.quant_fp8.use_ue8m0 = envs.VLLM_USE_DEEP_GEMM_E8M0
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
+        return True, None
+
+    def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
+        block = self.weight_group_shape
+        return dequant_block_fp8(A, As, (1, block[1])) @ dequant_block_fp8(B, Bs, block).T
+
+
 def _store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any, **__: Any) -> None:
     """Write new keys and values into the paged caches, which are [blocks, heads, block size, head size]."""
+    if keys.dtype == torch.uint8:  # an FP8 cache, whose scales are 1
+        key, value = (new.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8) for new in (key, value))
     rows = (slots >= 0).nonzero()[:, 0]
     block, place = slots[rows] // keys.shape[2], slots[rows] % keys.shape[2]
     keys[block, :, place], values[block, :, place] = key[rows], value[rows]
@@ -54,6 +77,8 @@ def _attend(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Te
         keys, values = (
             cache[used].transpose(0, 1).flatten(1, 2)[:, None, first:length] for cache in (key_cache, value_cache)
         )
+        if keys.dtype == torch.uint8:
+            keys, values = (own.view(torch.float8_e4m3fn).to(query.dtype) for own in (keys, values))
         scores = query[start:end].transpose(0, 1).unflatten(0, (len(keys), -1)) @ keys.mT * call["scale"]
         if cap := call["softcap"]:
             scores = cap * (scores / cap).tanh()
@@ -172,6 +197,9 @@ ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 ops.cpu_attn_reshape_and_cache = _store
 ops.cpu_attention_with_kv_cache = _attend
 CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # any
+CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda _, dtype: dtype != "fp8_e5m2")
+cpu_attn._get_attn_isa = lambda *_, **__: "vec"  # it would refuse an FP8 cache without AVX-512
+linear._POSSIBLE_FP8_BLOCK_KERNELS[CpuPlatform._enum] = [BlockFp8Kernel]
 CPUAttentionBackend.supports_mm_prefix = classmethod(lambda _: True)
 _build, CPUAttentionMetadataBuilder.build = CPUAttentionMetadataBuilder.build, _with_images
 topk_topp_sampler.HAS_TRITON = False  # Triton's interpreter only gets vLLM past its check for Triton

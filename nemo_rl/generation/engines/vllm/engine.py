@@ -33,6 +33,11 @@ def engine_arguments(launch: Launch) -> EngineArgs:
 
         options = cpu.DEFAULTS | options | cpu.REQUIRED
     options["hf_overrides"] = launch.overrides | options.get("hf_overrides", {})
+    if "fp8_layers" in (options["hf_overrides"].get("quantization_config") or ()):
+        from nemo_rl.generation.engines.vllm import fp8
+
+        if launch.device == "cuda":
+            fp8.check_gpu()
     return EngineArgs(**options)
 
 

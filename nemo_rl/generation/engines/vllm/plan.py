@@ -3,6 +3,7 @@
 import logging
 from functools import cache
 
+from nemo_rl.generation.engines.vllm.fp8_plan import with_fp8
 from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan
 from nemo_rl.models import quirks
 
@@ -50,6 +51,8 @@ def plan(setting: EngineContext) -> EnginePlan:
         "language_model_only": not policy.is_vlm,
         "mm_device_do_normalize": False,  # the pixels arrive already normalised, as for the trainer
     }
+    if cfg.kv_cache_dtype != "auto":
+        options["kv_cache_dtype"] = cfg.kv_cache_dtype
     for_images = {
         "tokenizer": policy.tokenizer.name or policy.model_name,
         "mm_processor_kwargs": policy.tokenizer.processor_kwargs,
@@ -77,6 +80,11 @@ def plan(setting: EngineContext) -> EnginePlan:
         )
     if family in _BIAS_FROM_FILES and options["load_format"] == "dummy":
         problems.append(f"{setting.key}.vllm_cfg.load_format=dummy loses the bias of a `{family}` head; use auto")
+    if cfg.kv_cache_dtype != "auto" and setting.device == "cuda" and (cfg.precision or policy.precision) == "float32":
+        problems.append(
+            f"{setting.key}.vllm_cfg.kv_cache_dtype={cfg.kv_cache_dtype} has no kernels in float32; "
+            f"override with {setting.key}.vllm_cfg.precision=bfloat16"
+        )
     if spans_nodes and executor == "mp":
         problems.append(
             f"{setting.key}.vllm_cfg.distributed_executor_backend=mp cannot span nodes; use external_launcher"
@@ -90,7 +98,7 @@ def plan(setting: EngineContext) -> EnginePlan:
     if setting.device == "cpu":
         variables |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         variables["TORCHDYNAMO_DISABLE"] = "1"
-    return EnginePlan(
+    planned = EnginePlan(
         title="vLLM",
         engine="nemo_rl.generation.engines.vllm.engine.VllmEngine",
         extra="vllm",
@@ -104,3 +112,4 @@ def plan(setting: EngineContext) -> EnginePlan:
         variables=variables | {name: str(value) for name, value in (cfg.env_vars or {}).items()},
         problems=problems,
     )
+    return with_fp8(planned, setting) if cfg.precision == "fp8" else planned
