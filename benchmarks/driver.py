@@ -7,7 +7,8 @@ model. Ray, its object store, the rollout workers, the tokenizer, the reward and
 engines draw random tokens at once, and the 8 trainers read their micro-batches and compute nothing.
 
 The driver's time is CPU seconds of all its threads, Ray's too, until the step's samples have been written. Its memory
-is the rise of its peak resident set. A short first step comes before, in which it imports what it needs.
+is the rise of its peak resident set. A short first step comes before, in which it imports what it needs. Ray's
+threads also work while nothing happens, so the part of the time that an idle driver would have spent is given too.
 """
 
 import json
@@ -37,6 +38,7 @@ from nemo_rl.generation.interface import Completion, QueuedRequest, StoredComple
 from nemo_rl.training.spec import Inference
 
 SAMPLES, GROUP, TRAINERS, ENGINES = 5120, 16, 8, 4
+IDLE_S = 10
 
 
 class Idle:
@@ -114,6 +116,9 @@ def measure(tokens: int, rollout_workers: int) -> dict[str, float]:
             return
         found["seconds"], found["memory"] = found.pop("watch").read()
         found["wall"] = time.monotonic() - found["start"]
+        idle = Watch()
+        time.sleep(IDLE_S)
+        found["idle"] = idle.read()[0] / IDLE_S * found["wall"]
         raise Measured
 
     console.quiet, found = True, {}
@@ -142,19 +147,16 @@ def measure(tokens: int, rollout_workers: int) -> dict[str, float]:
 
 
 def main() -> None:
-    print("| Tokens | Workers | Driver, s | Driver, MB | At the start, MB | Scoring, s | Writing, s | Wall, s |")
-    print("| --- " * 8 + "|")
     for case in sys.argv[1:] or ["4096:0", "4096:1", "32768:1"]:
         tokens, workers = map(int, case.split(":"))
         own = fresh(measure, tokens, workers)
-        cells = [
-            f"{tokens:,}",
-            workers,
-            f"{own['seconds']:.2f}",
-            *(f"{1000 * own[n]:.0f}" for n in ("memory", "resident")),
-        ]
-        cells += [f"{own[name]:.0f}" if name in own else "" for name in ("scoring", "writing", "wall")]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        print(
+            f"{tokens:,} tokens, {workers} rollout worker(s): the driver takes {own['seconds']:.2f} s "
+            f"({own['idle']:.2f} s if idle) in {own['wall']:.0f} s, and {1000 * own['memory']:.0f} MB more than its "
+            f"{1000 * own['resident']:.0f}. Rollout workers score for {own.get('scoring', 0):.0f} s "
+            f"and write for {own.get('writing', 0):.0f} s.",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -14,11 +14,12 @@ MARKERS = {
 }
 """What opens a model's thinking, and what closes it."""
 
-_OPENINGS, _CLOSINGS = ("|".join(map(re.escape, side)) for side in (MARKERS, MARKERS.values()))
-# A marker in quotes, as in a program's string, is only mentioned.
-_OPENING = re.compile(rf"(?<![\"'`])(?:{_OPENINGS})")
-_CLOSING = re.compile(rf"(?<![\"'`])(?:{_CLOSINGS})|(?:{_CLOSINGS})(?![\"'`])")
-_LEFT_OPEN = re.compile(rf"(?:{_OPENINGS}|<\|channel>thought)\s*\Z")
+_OPENINGS, _CLOSINGS = ([*map(re.escape, side)] for side in (MARKERS, MARKERS.values()))
+# A marker in quotes, as in a program's string, is only mentioned. Patterns that start with text are searched faster.
+_QUOTE = "[\"'`]"
+_OPENING = re.compile("|".join(f"{own}(?<!{_QUOTE}{own})" for own in _OPENINGS))
+_CLOSING = re.compile("|".join(f"{own}(?:(?<!{_QUOTE}{own})|(?!{_QUOTE}))" for own in _CLOSINGS))
+_LEFT_OPEN = re.compile(rf"(?:{'|'.join(_OPENINGS)}|<\|channel>thought)\s*\Z")
 
 
 def is_in_a_marker(token: str) -> bool:

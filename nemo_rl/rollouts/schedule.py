@@ -135,7 +135,7 @@ class Rollouts:
         if not (self._runner.workers and (reads_tokens or self._recipe.policy.router_replay.enabled)):
             return rollout
         if not self._has_fetched:
-            logger.info("This recipe computes values for each token on the driver, so that fetches each step's tokens.")
+            logger.info("This recipe computes values for each token on the driver, which fetches each step's tokens.")
             self._has_fetched = True
         return rollout.fetched()
 
@@ -156,7 +156,7 @@ class Rollouts:
     def greedy(self, step: Step) -> Rollout:
         """Decode and score one greedy episode for each of the step's prompts. Its rewards are not shaped."""
         with step.timed("generation"):
-            return self._sample_now(step.examples, 1, Sampling(temperature=0), (EXTRA, step.number, 0))
+            return self._sample_now(step.examples, 1, Sampling(temperature=0), (EXTRA, step.number, 0)).fetched()
 
     def sample_validation(self, prompts: Sequence[Prompt], step: int) -> Rollout:
         """Sample with the newest weights and the recipe's validation settings. The rewards are not shaped."""

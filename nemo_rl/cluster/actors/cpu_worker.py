@@ -32,7 +32,7 @@ class RayCPUWorker:
         self._name, self._timeout = name, hang_timeout_s
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor: Any = ray.remote(CPUWorkerActor)
-        self._actor = actor.options(num_cpus=0, scheduling_strategy=here).remote()
+        self._actor = actor.options(num_cpus=0, scheduling_strategy=here, enable_task_events=False).remote()
         self._actor.adopt.remote(DriverContext.here(), dict(os.environ))
 
     def create(self, factory: Callable[..., Any], *args: Any) -> None:

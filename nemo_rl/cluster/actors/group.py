@@ -71,6 +71,7 @@ class RayGroup:
         kind = devices.ray_resource(device_type)
         actors = [
             actor.options(
+                enable_task_events=False,  # only a dashboard reads them, and they cost the driver time at each poll
                 num_cpus=CPU_PER_WORKER,
                 num_gpus=int(kind == "GPU"),
                 resources={} if kind in ("CPU", "GPU") else {kind: 1},
