@@ -18,7 +18,7 @@ SLOW = {
     "environments": "user",
     "evaluation": "serving",
     "families": "sweep",
-    "generation": "hosted",
+    "generation": "hosted replicas",
     "engines": "builtin decode_step",
     "objectives": "trl",
     "kernels": "triton",

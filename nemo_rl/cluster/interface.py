@@ -1,6 +1,7 @@
 """The interface through which trainers and generators use workers, whether those are local or Ray actors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,6 +22,13 @@ class Rank:
     """The IP address at which the run's other workers can reach this worker's node."""
 
 
+@dataclass(frozen=True)
+class Lost:
+    """Stands for the result of a worker that has died or hangs. `cause` names the worker and says what happened."""
+
+    cause: str
+
+
 class Remote(Protocol):
     """A handle to one object on each worker of a group. A call runs on all ranks and returns results by rank."""
 
@@ -34,6 +42,18 @@ class Remote(Protocol):
 
     def scatter(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call a method with one tuple of arguments for each rank."""
+        ...
+
+    def scatter_to_survivors(self, method: str, args: Sequence[tuple[Any, ...]], together: int) -> list[Any]:
+        """Like `scatter`, but a worker that is lost gives `Lost`, and the others finish their calls.
+
+        Each `together` adjacent workers are lost as one. If the group holds other objects too, which would be lost
+        with a worker, this raises as `scatter` does.
+        """
+        ...
+
+    def replace_lost(self) -> None:
+        """Start a worker in the place of each lost one, and create its object as at first. Other objects stay."""
         ...
 
 
@@ -54,6 +74,10 @@ class WorkerGroup(Protocol):
 
     def create(self, factory: Callable[..., Any], *args: Any) -> Remote:
         """Run `factory(rank, *args)` on every worker, keep the objects there, and return a handle to them."""
+        ...
+
+    def reserved(self) -> AbstractContextManager[Any]:
+        """Wait for the call that is under way, and keep other threads' calls back for the length of the block."""
         ...
 
     def interrupt(self, function: Callable[[], None]) -> None:

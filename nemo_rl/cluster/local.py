@@ -1,6 +1,7 @@
 """A single worker that runs inside the driver. It needs no Ray, starts quickly, and works with a debugger."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ class LocalRemote:
         (only,) = args
         return self.call(method, *only)
 
+    def scatter_to_survivors(self, method: str, args: Sequence[tuple[Any, ...]], together: int) -> list[Any]:
+        return self.scatter(method, args)
+
+    def replace_lost(self) -> None:
+        """Do nothing, because this worker is never lost without the driver."""
+
 
 class LocalGroup:
     """A `WorkerGroup` of this process alone. Later groups reuse its process group if it suits their device."""
@@ -43,6 +50,9 @@ class LocalGroup:
 
     def create(self, factory: Callable[..., Any], *args: Any) -> LocalRemote:
         return LocalRemote(factory(self._rank, *args))
+
+    def reserved(self) -> nullcontext[None]:
+        return nullcontext()
 
     def interrupt(self, function: Callable[[], None]) -> None:
         function()

@@ -13,6 +13,7 @@ import contextlib
 import functools
 import itertools
 import secrets
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -104,7 +105,14 @@ def run(source: Source, receivers: WorkerGroup, receive: Callable[[Transfer], ob
                 group.create(repr)  # any call raises if one of this group's own workers is the lost peer
             raise
 
-    sending = in_background(take_part, senders, source.send)
+    def send_in_turn(transfer: Transfer) -> None:
+        with senders.reserved():
+            senders_are_free.set()
+            source.send(transfer)
+
+    senders_are_free = threading.Event()
+    sending = in_background(take_part, senders, send_in_turn)
+    senders_are_free.wait()  # receivers that waited out another thread's long training call would seem to hang
     try:
         take_part(receivers, receive)
     except Exception:

@@ -92,8 +92,8 @@ class Output:
 class Engine(ABC):
     """The base class of a generation back end.
 
-    Calls come one at a time, and any exception ends the run. A refit, which is `begin_refit`, `load` for each bucket
-    and `end_refit`, comes before the first job.
+    Calls come one at a time, and an engine that raises is replaced. A refit, which is `begin_refit`, `load` for each
+    bucket and `end_refit`, comes before the first job.
     """
 
     def __init__(self, launch: Launch) -> None:

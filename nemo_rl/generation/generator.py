@@ -3,7 +3,8 @@
 import itertools
 import threading
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from nemo_rl.cluster.interface import Remote, WorkerGroup
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.interface import Completion, OnResult, PromptTooLong, QueuedRequest, Request, Sampling
+from nemo_rl.generation.replicas import Replicas
 from nemo_rl.generation.routing import Router
 from nemo_rl.training.interface import UnmergedWeights, Weights
 
@@ -48,9 +50,12 @@ class EngineTraits:
 
 @dataclass(frozen=True)
 class _Pending:
+    """An open request. `share` has all the requests of its call that went to its replica."""
+
     replica: int
     request: Request
     future: Future[list[Completion]]
+    share: list[QueuedRequest]
 
 
 class WorkerGenerator:
@@ -60,7 +65,7 @@ class WorkerGenerator:
     such caller, and starts a thread that lasts while requests are open.
     """
 
-    def __init__(self, workers: WorkerGroup, remote: Remote, traits: EngineTraits) -> None:
+    def __init__(self, workers: WorkerGroup, remote: Remote, traits: EngineTraits, max_restarts: int = 0) -> None:
         self._group, self._remote, self._traits = workers, remote, traits
         self._turn, self._next_in_line = threading.Lock(), threading.Lock()  # for calls to the workers
         self._news = threading.Condition()  # guards the next six
@@ -70,24 +75,51 @@ class WorkerGenerator:
         self._unsent: list[list[QueuedRequest]] = [[] for _ in range(workers.size // traits.replica_size)]
         self._open: dict[int, _Pending] = {}
         self._router = Router(len(self._unsent))
+        self._replicas = Replicas(remote, len(self._unsent), traits.replica_size, max_restarts)
         self._numbers = itertools.count()
+        self._weights: Weights | None = None  # the last that were loaded, from which a replacement is refitted
+        self._repeats = False  # whether a replacement may still be working on requests that have been answered
         self._loaded = False
         self._sizes: Sizes | None = None
         self._base: object = None  # the identity of the LoRA base that the engine has
 
     def load_weights(self, weights: Weights) -> None:
         with self._taking_turns():
-            self._loaded, base, self._base = False, self._base, None
+            self._loaded, self._weights, base = False, weights, self._base
             self._forget_prefixes()
-            if weights.model is not None and self._traits.reads_in_place and self._remote.local is not None:
-                self._remote.call("read_in_place", weights.model)
-            elif self._traits.takes_adapters and (unmerged := getattr(weights, "unmerged", lambda: None)()):
-                self._refit_adapter(unmerged, has_base=base is unmerged.identity)
-            else:
-                self._refit(weights)
+            self._replicas.mend(self._make_room, self._refill, then=lambda: self._send(weights, base))
             self._loaded = True
-            if self._group.device_type != "cpu":  # asked now, so that a checkpoint never depends on the engine
-                self._sizes = self._remote.call("sizes")[0]
+
+    def _send(self, weights: Weights, base: object) -> None:
+        """Refit the engine, which has the LoRA base whose identity is `base`."""
+        self._base = None
+        if weights.model is not None and self._traits.reads_in_place and self._remote.local is not None:
+            self._remote.call("read_in_place", weights.model)
+        elif self._traits.takes_adapters and (unmerged := getattr(weights, "unmerged", lambda: None)()):
+            self._refit_adapter(unmerged, has_base=base is unmerged.identity)
+        else:
+            self._refit(weights)
+        if self._group.device_type != "cpu":  # asked now, so that a checkpoint never depends on the engine
+            self._sizes = self._remote.call("sizes")[0]
+
+    def _make_room(self) -> None:
+        if self._weights and self._traits.takes_turns:
+            self._weights.offload(keep_weights=False)  # an engine sizes its cache by what is free
+
+    def _refill(self, new: Collection[int]) -> None:
+        """Give new replicas the sizes, weights and requests of the lost ones.
+
+        The answered requests of an open call are sent too, so that the others are batched, and round, as they were.
+        """
+        assert self._weights
+        if self._sizes:
+            self._remote.call("reuse_sizes", self._sizes)
+        self._send(self._weights, base=None)
+        with self._news:
+            for replica in new:
+                shares = {own.share[0].call: own.share for own in self._open.values() if own.replica == replica}
+                self._unsent[replica] = list(itertools.chain(*shares.values()))
+        self._repeats = True
 
     def _refit(self, weights: Weights) -> None:
         """Send the weights bucket by bucket. On a shared device, the trainer's leave before the KV cache returns."""
@@ -175,7 +207,10 @@ class WorkerGenerator:
                 raise RunError("the engine cannot sleep while requests are under way; wait for their results first")
             loaded, self._loaded = self._loaded, False
             self._forget_prefixes()
-            self._loaded = not any(self._remote.call("sleep")) and loaded
+            if self._repeats:
+                self._replicas.call("advance", [([], True)] * len(self._unsent))
+                self._repeats = False
+            self._loaded = not any(self._replicas.call("sleep")) and loaded
             return not self._loaded
 
     def save(self, folder: Path) -> None:
@@ -185,9 +220,10 @@ class WorkerGenerator:
     def load(self, folder: Path) -> None:
         if sizes := Sizes.read(folder):
             self._remote.call("reuse_sizes", sizes)
+            self._sizes = sizes
 
     def close(self) -> None:
-        self._loaded = False
+        self._loaded, self._replicas.closed = False, True
         if self._remote.local is not None:  # other workers' engines end with their group
             with self._news:  # the thread of `submit` may be in the engine, and fails the open requests when it is back
                 self._news.wait_for(lambda: not self._has_thread, timeout=10)
@@ -211,12 +247,14 @@ class WorkerGenerator:
         requests = [self._checked(request) for request in requests]
         futures: list[Future[list[Completion]]] = [Future() for _ in requests]
         with self._news:
-            call = next(self._numbers)
+            call, shares = next(self._numbers), defaultdict[int, list[QueuedRequest]](list)
             for request, future, replica in zip(requests, futures, self._router.route(requests), strict=True):
                 future.set_running_or_notify_cancel()  # from here on it cannot be cancelled
                 if request.seeds:
-                    self._open[number := next(self._numbers)] = _Pending(replica, request, future)
-                    self._unsent[replica].append(QueuedRequest(number, call, request, sampling))
+                    queued = QueuedRequest(next(self._numbers), call, request, sampling)
+                    self._open[queued.number] = _Pending(replica, request, future, shares[replica])
+                    shares[replica].append(queued)
+                    self._unsent[replica].append(queued)
                 else:
                     self._router.release(replica, request)
                     future.set_result([])
@@ -224,16 +262,17 @@ class WorkerGenerator:
 
     def _advance(self) -> None:
         """Send the new requests, let the workers work, and settle the futures of those that are complete."""
-        size, results, lost = self._traits.replica_size, {}, {}
+        results, lost = {}, {}
         try:
             with self._taking_turns():
-                with self._news:
-                    unsent, self._unsent = self._unsent, [[] for _ in self._unsent]
                 if not self._loaded:
                     raise RunError("the engine has no weights; `load_weights` must succeed before `generate`")
-                shares = [(unsent[rank // size], not self._interruptible) for rank in range(self._group.size)]
+                self._replicas.mend(self._make_room, self._refill)
+                with self._news:
+                    unsent, self._unsent = self._unsent, [[] for _ in self._unsent]
+                shares = [(own, not self._interruptible) for own in unsent]
                 with progress.listening(self._settle):
-                    for finished in self._remote.scatter("advance", shares)[::size]:
+                    for finished in self._replicas.call("advance", shares):
                         results |= finished
         except BaseException as error:  # every caller's requests are lost with it
             with self._news:

@@ -144,7 +144,7 @@ def build_generator(
             reads_in_place=in_place,
         )
         remote = workers.create(BuiltinWorker, policy, config, stop, recomputes, 0.0 if local else SLICE_S)
-        return WorkerGenerator(workers, remote, traits)
+        return WorkerGenerator(workers, remote, traits, cluster.max_engine_restarts)
 
     logger.info("Starting %s", hosted.title)
     if hosted.extra and workers.device_type == "cpu":
@@ -160,7 +160,9 @@ def build_generator(
     environment = venv(hosted.extra, workers.device_type) if hosted.extra else None
     hosting = HostingConfig(hosted, environment, policy, config, cluster, length, beside_trainer, recomputes)
     traits = EngineTraits(vocabulary, hosted.size, length, beside_trainer, interruptible, policy.is_vlm)
-    return WorkerGenerator(workers, workers.create(HostedEngineWorker, hosting, stop), traits)
+    remote = workers.create(HostedEngineWorker, hosting, stop)
+    remote.call("start", True)
+    return WorkerGenerator(workers, remote, traits, cluster.max_engine_restarts)
 
 
 def needs_own_weights(setting: EngineContext) -> bool:

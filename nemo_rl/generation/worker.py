@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.batch import Image
 from nemo_rl.cluster import progress, transfer
-from nemo_rl.cluster.interface import Rank, WorkerError
+from nemo_rl.cluster.interface import Lost, Rank, WorkerError
 from nemo_rl.cluster.sizes import Sizes
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError, UserError
@@ -54,7 +54,10 @@ class GenerationWorker(ABC):
     ) -> None:
         self._rank, self._config, self._stop, self._slice_s = rank, config, stop, slice_s
         self._ignore_eos, self._stop_token_ids = policy.generation.ignore_eos, sorted(stop.token_ids)
-        self._version = 0
+        self._version, self._stands_by = 0, False
+        self._forget_samples()
+
+    def _forget_samples(self) -> None:
         self._running: dict[int, PartialCompletion] = {}
         self._waiting: list[PartialCompletion] = []
         self._aborted: list[int] = []
@@ -94,11 +97,24 @@ class GenerationWorker(ABC):
     def reuse_sizes(self, sizes: Sizes) -> None:  # noqa: B027
         """Take those of the run that this one resumes."""
 
+    def start(self, needed: bool) -> None:  # noqa: B027
+        """Start the engine's own process anew where that is `needed`. All workers of the group call this together."""
+
+    def loss(self) -> Lost | None:
+        """What has happened to the engine's own process, if this worker has lost it."""
+        return None
+
+    def stand_by(self, stands_by: bool) -> None:
+        """While it stands by, a worker passes a refit's buckets on to others, and leaves its own engine as it is."""
+        self._stands_by = stands_by
+
     @cached_property
     def _skeleton(self) -> Any:
         return skeleton(self._config)
 
     def begin_refit(self) -> None:
+        if self._stands_by:
+            return
         self._refit_check = RefitCheck(files.stored_tensors(self._skeleton))
         self._begin_refit()
 
@@ -107,16 +123,19 @@ class GenerationWorker(ABC):
         transfer.receive(planned, self._rank, self.load_bucket)
 
     def load_bucket(self, tensors: Mapping[str, Tensor]) -> None:
-        self._refit_check.enter(tensors)
-        self._load(tensors)
+        if not self._stands_by:
+            self._refit_check.enter(tensors)
+            self._load(tensors)
         progress.tick()
 
     def end_refit(self) -> None:
+        if self._stands_by:
+            return
         self._refit_check.close()
         self._end_refit()
         self._version += 1
 
-    def advance(self, requests: Sequence[QueuedRequest], to_the_end: bool) -> Results:
+    def advance(self, requests: Sequence[QueuedRequest], to_the_end: bool) -> Results | Lost:
         """Take new requests, work for a moment or until none is left, and return those that are complete or refused.
 
         A call that goes `to_the_end` passes them to `progress.report` instead, as soon as it has any.

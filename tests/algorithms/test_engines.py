@@ -1,21 +1,16 @@
 """GRPO through the real engines, from their own environments."""
 
 import json
-import os
-import signal
 import subprocess
-import threading
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from nemo_rl.cluster.venvs.build import ensure
 from nemo_rl.cluster.venvs.catalogue import venv
-from nemo_rl.generation.hosted.worker import HostedEngineWorker
 from tests import tiny, tiny_vision
 from tests.algorithms import rewards
 
@@ -113,27 +108,6 @@ def test_an_engine_has_other_versions_than_the_trainer(backend):
     found = subprocess.run([ensure(venv(backend, "cpu")).python, "-c", script], capture_output=True, timeout=60)
     theirs = json.loads(found.stdout)
     assert theirs[0] != version("torch") and theirs[1] != version("transformers")
-
-
-@nightly
-@pytest.mark.parametrize(("backend", "title"), [("vllm", "vLLM"), ("sglang", "SGLang")])
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_an_engine_that_is_killed_or_frozen_mid_rollout_ends_the_run(
-    command, tiny_model, monkeypatch, backend, title, how
-):
-    advance = HostedEngineWorker.advance
-
-    def advance_and_die(worker, *args):
-        engine = psutil.Process(worker._process.child.popen.pid)
-        victim = next((child for child in engine.children() if "scheduler" in " ".join(child.cmdline())), engine)
-        threading.Timer(0.3, os.kill, [victim.pid, how]).start()
-        return advance(worker, *args)
-
-    monkeypatch.setattr(HostedEngineWorker, "advance", advance_and_die)
-    long = [f"{GENERATION}.max_new_tokens=200", f"{GENERATION}.ignore_eos=true", "cluster.hang_timeout_s=30"]
-    result = command("grpo", recipe(tiny_model(), backend), *long)
-    assert result.status == 1 and f"{title} " in result.err and "`advance`" in result.err, result.err
-    assert ("cluster.hang_timeout_s" in result.err) == (how == signal.SIGSTOP)
 
 
 @nightly

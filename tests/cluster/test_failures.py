@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from nemo_rl.cluster.actors.session import connected
-from nemo_rl.cluster.interface import WorkerError
+from nemo_rl.cluster.interface import Lost, WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import RunError
@@ -65,6 +65,19 @@ def test_a_dead_worker_is_named_rather_than_the_peer_that_lost_it(guilty, how, c
         for _ in range(2):
             with pytest.raises(WorkerError, match=rf"(?s)^training rank {guilty} \(pid \d+ on node .* died .*{cause}"):
                 probe.call("misbehave", guilty, how)
+
+
+def test_a_killed_worker_is_replaced_while_the_other_keeps_its_object():
+    with probes() as (_, probe):
+        before = probe.call("pid")
+        os.kill(before[0], signal.SIGKILL)
+        lost, pid = probe.scatter_to_survivors("pid", [(), ()], together=1)
+        assert isinstance(lost, Lost) and f"rank 0 (pid {before[0]} " in lost.cause and pid == before[1]
+        with pytest.raises(WorkerError, match="rank 0"):
+            probe.call("total")
+        probe.replace_lost()
+        assert [old == new for old, new in zip(before, probe.call("pid"), strict=True)] == [False, True]
+        assert (probe.call("total"), probe.call("count_alive")) == ([3, 3], [1, 1])
 
 
 def test_slow_loading_and_ticking_work_are_no_hang_but_a_sleeping_rank_is():

@@ -61,6 +61,12 @@ class Copies:
     def call(self, method, *args):
         return self.scatter(method, [args] * self.size)
 
+    def scatter_to_survivors(self, method, args, together):
+        return self.scatter(method, args)
+
+    def replace_lost(self):
+        pass
+
     def scatter(self, method, args):
         return [getattr(one, method)(*copy.deepcopy(a)) for one, a in zip(self.objects, args, strict=True)]
 

@@ -59,7 +59,7 @@ def started(folder, name, **cluster):
 )
 def test_an_engine_that_fails_mid_rollout_gives_its_own_error_to_every_caller(tiny_model, name, message):
     before = set(psutil.Process().children(recursive=True))
-    engine, errors = started(tiny_model(), name, hang_timeout_s=2), []
+    engine, errors = started(tiny_model(), name, hang_timeout_s=2, max_engine_restarts=0), []
 
     def ask():
         with pytest.raises(WorkerError, match=message) as caught:

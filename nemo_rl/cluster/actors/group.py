@@ -9,7 +9,9 @@ import socket
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -24,6 +26,7 @@ from nemo_rl.cluster.actors.driver_context import DriverContext
 from nemo_rl.cluster.actors.host import RankAssignment, WorkerInfo
 from nemo_rl.cluster.actors.reservation import CPU_PER_WORKER
 from nemo_rl.cluster.actors.supervisor import Supervisor
+from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.placement import Placement
 from nemo_rl.cluster.venvs.build import BUILD_TIMEOUT_S, Interpreter, ensure
 from nemo_rl.cluster.venvs.catalogue import Venv
@@ -38,16 +41,22 @@ class RayRemote:
 
     local = None
 
-    def __init__(self, group: "RayGroup", key: int) -> None:
-        self._group, self._key = group, key
+    def __init__(self, group: "RayGroup", key: int, factory: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._group, self._key, self._made_by = group, key, (factory, args)
 
     def call(self, method: str, *args: Any) -> list[Any]:
         return self._group.run("call", method, [(self._key, method, args)])
 
     def scatter(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return self.scatter_to_survivors(method, args, together=0)
+
+    def scatter_to_survivors(self, method: str, args: Sequence[tuple[Any, ...]], together: int) -> list[Any]:
         if len(args) != self._group.size:
             raise ValueError(f"{len(args)} sets of arguments for {self._group.size} ranks")
-        return self._group.run("call", method, [(self._key, method, own) for own in args])
+        return self._group.run("call", method, [(self._key, method, own) for own in args], together)
+
+    def replace_lost(self) -> None:
+        self._group.replace_lost(self._key, *self._made_by)
 
 
 class RayGroup:
@@ -66,10 +75,11 @@ class RayGroup:
         self._bundles = bundles
         self._load_limit = ("cluster.load_timeout_s", config.load_timeout_s)
         self._hang_limit = ("cluster.hang_timeout_s", config.hang_timeout_s)
+        self._placement_limit = ("cluster.placement_timeout_s", config.placement_timeout_s)
         actor: Any = ray.remote(WorkerActor)
         environments = _runtime_envs(venv, sorted(set(bundles)), reserved) if venv else {}
         kind = devices.ray_resource(device_type)
-        actors = [
+        self._actor_classes = [
             actor.options(
                 enable_task_events=False,  # only a dashboard reads them, and they cost the driver time at each poll
                 num_cpus=CPU_PER_WORKER,
@@ -77,11 +87,12 @@ class RayGroup:
                 resources={} if kind in ("CPU", "GPU") else {kind: 1},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(reserved, bundle),
                 runtime_env=environments.get(bundle),
-            ).remote()
+            )
             for bundle in bundles
         ]
-        self._supervisor = Supervisor(name, actors)
-        self._lock = threading.Lock()
+        self._supervisor = Supervisor(name, [own.remote() for own in self._actor_classes])
+        self._lock = threading.RLock()
+        self._remotes: weakref.WeakSet[RayRemote] = weakref.WeakSet()
         self._keys = itertools.count()
         self._closed = False
         # A finaliser can run anywhere, even inside a call to Ray, so it only queues the key for the cleaner thread.
@@ -91,8 +102,11 @@ class RayGroup:
 
     def begin_joining(self, placement: Placement) -> None:
         """Have the workers form their process group. This does not wait, so that groups can start in parallel."""
-        workers: list[WorkerInfo] = self.run("info", "start-up", [()])
-        self._supervisor.workers = workers
+        self._placement, self._supervisor.workers = placement, self.run("info", "start-up", [()])
+        self._begin_joining()
+
+    def _begin_joining(self) -> None:
+        placement, workers = self._placement, self._supervisor.workers
         single_node = len(placement.nodes) == 1
         address = network.LOOPBACK if single_node else workers[0].address
         port = self.run("listen", "start-up", [(address,)] + [(None,)] * (self.size - 1))[0]
@@ -126,25 +140,60 @@ class RayGroup:
         except BaseException:
             self._drop(key)  # some ranks may have created their object
             raise
-        remote = RayRemote(self, key)
+        self._remotes.add(remote := RayRemote(self, key, factory, args))
         weakref.finalize(remote, self._drop, key).atexit = False
         return remote
 
-    def run(self, method: str, what: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Run a method of `WorkerHost` on every rank. `args` has one tuple for each rank, or a single one for all."""
+    def replace_lost(self, key: int, factory: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """Start new actors in the lost ones' bundles, form the process group anew, and give them the object `key`."""
+        with self._lock:
+            supervisor = self._supervisor
+            if self._closed or not (lost := supervisor.lost):
+                return
+            supervisor.lost, supervisor.broken = {}, None
+            try:
+                for rank in lost:
+                    supervisor.actors[rank] = self._actor_classes[rank].remote()
+                supervisor.start("info", [serialization.pack(())] * self.size, "start-up", self._placement_limit)
+                # The bundle has the same GPUs as before, and its other workers cannot change the order that they see.
+                supervisor.workers = [
+                    replace(new, gpus=old.gpus) if new.node_id == old.node_id else new
+                    for old, new in zip(supervisor.workers, supervisor.finish(), strict=True)
+                ]
+                self._begin_joining()
+                self.finish_joining()
+                self.run("create", getattr(factory, "__name__", "create"), [(key, factory, args)])
+            except BaseException as error:  # the new workers are only half made
+                supervisor.lost = dict.fromkeys(lost, str(error)) | supervisor.lost
+                supervisor.broken = supervisor.broken or WorkerError(str(error))
+                raise
+
+    def run(self, method: str, what: str, args: Sequence[tuple[Any, ...]], together: int = 0) -> list[Any]:
+        """Run a method of `WorkerHost` on every rank. `args` has one tuple for each rank, or a single one for all.
+
+        With `together`, it is run as `Remote.scatter_to_survivors` says.
+        """
         # Ranks with the same arguments, such as those of one data-parallel replica, share one copy of them.
         keys = [tuple(map(id, own)) for own in args] * (self.size if len(args) == 1 else 1)
         packed: dict[Any, Any] = {
             key: serialization.pack(own) for key, own in dict(zip(keys, args, strict=False)).items()
         }
         with self._lock:
-            self._release()
+            survives = together and len(self._remotes) == 1
+            if not (survives and self._supervisor.lost):
+                self._release()
             shared = (key for key, ranks in Counter(keys).items() if ranks > 1)
             packed |= {key: ray.put(packed[key]) for key in shared if packed[key].buffers or packed[key].refs}
             payloads = [packed[key] for key in keys]
             limit = self._hang_limit if method == "call" else self._load_limit
+            if survives:
+                end = partial(self._end_lost, together)
+                return self._supervisor.run_on_survivors(method, payloads, f"`{what}`", limit, end)
             self._supervisor.start(method, payloads, f"`{what}`", limit)
             return self._supervisor.finish()
+
+    def reserved(self) -> contextlib.AbstractContextManager[Any]:
+        return self._lock
 
     def interrupt(self, function: Callable[[], None]) -> None:
         payload = serialization.pack(function)
@@ -157,14 +206,26 @@ class RayGroup:
         self._supervisor.broken = RunError(f"The {self._supervisor.name} workers have been shut down")
         self._wake_cleaner.put(None)
         with self._lock:
-            local = [process for info in self._supervisor.workers for process in _processes(info)]
-            for actor in self._supervisor.actors:
-                ray.kill(actor)
-            # Ray gives a suspended worker some seconds, and does not wait for any to go and free its memory.
-            for process in local:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(local, timeout=5)
+            self._kill(range(self.size))
+
+    def _end_lost(self, together: int) -> None:
+        """Kill the lost workers, and with each the others of its `together` adjacent ones."""
+        lost = self._supervisor.lost
+        for rank, cause in list(lost.items()):
+            for peer in range(first := rank - rank % together, first + together):
+                lost.setdefault(peer, cause)
+        self._kill(lost)
+
+    def _kill(self, ranks: Iterable[int]) -> None:
+        workers, local = self._supervisor.workers, []
+        for rank in ranks:
+            local += _processes(workers[rank]) if workers else []
+            ray.kill(self._supervisor.actors[rank])
+        # Ray gives a suspended worker some seconds, and does not wait for any to go and free its memory.
+        for process in local:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(local, timeout=5)
 
     def _drop(self, key: int) -> None:
         self._dropped.append(key)

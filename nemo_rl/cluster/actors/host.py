@@ -82,7 +82,10 @@ class WorkerHost:
         return self._listener.getsockname()[1]
 
     def join(self, job: RankAssignment) -> None:
-        """Set up this process's environment and device, and initialise `torch.distributed`."""
+        """Set up this process's environment and device, and initialise `torch.distributed`.
+
+        A worker joins again when another has been replaced.
+        """
         local_rank = job.rank % job.workers_per_node
         threads = job.threads or max(1, _cores() // job.workers_on_node)
         os.environ.update(
@@ -108,6 +111,8 @@ class WorkerHost:
 
         from nemo_rl.cluster.interface import Rank
 
+        if dist.is_initialized():  # `destroy_process_group` would wait for the lost worker's share of a collective
+            dist.distributed_c10d._abort_process_group()
         torch.set_num_threads(threads)
         device = torch.device(job.device_type, local_rank) if job.gpus else torch.device("cpu")
         if job.gpus:
@@ -123,7 +128,8 @@ class WorkerHost:
         self._rank = Rank(job.rank, job.world_size, device, address)
 
     def create(self, key: int, factory: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._objects[key] = factory(self._rank, *args)
+        if key not in self._objects:  # it is sent again for the sake of a worker that replaces a lost one
+            self._objects[key] = factory(self._rank, *args)
 
     def call(self, key: int, method: str, args: tuple[Any, ...]) -> Any:
         return getattr(self._objects[key], method)(*args)

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from nemo_rl.cluster.actors import serialization, stall
 from nemo_rl.cluster.actors.actor import POLL_S, WorkerFailure, WorkerStatus
 from nemo_rl.cluster.actors.driver_context import DriverContext
 from nemo_rl.cluster.actors.host import WorkerInfo
-from nemo_rl.cluster.interface import WorkerError
+from nemo_rl.cluster.interface import Lost, WorkerError
 from nemo_rl.errors import RunError
 
 _GRACE_S = 10.0
@@ -26,12 +26,14 @@ _GRACE_S = 10.0
 class Supervisor:
     """Runs one job at a time on a group's actors, and polls them until it ends. A job is one call on every rank."""
 
-    def __init__(self, name: str, actors: Sequence[Any]) -> None:
+    def __init__(self, name: str, actors: list[Any]) -> None:
         self.name = name
         self.actors = actors
         self.workers: list[WorkerInfo] = []
         self.broken: RunError | None = None
         """The reason why no further job can run. An exception does not break the group if every rank leaves the job."""
+        self.lost: dict[int, str] = {}
+        """What has happened to each rank that has died or hangs. The group is broken while there are any."""
         self._job = _Job("", "", 0)
 
     def start(self, method: str, args: Sequence[Any], what: str, limit: tuple[str, float]) -> None:
@@ -41,20 +43,59 @@ class Supervisor:
         progress.
         """
         self._watch(until_failure=False)  # an earlier job may have been left on an error or an interrupt
+        self._submit(method, args, what, limit)
+
+    def _submit(self, method: str, args: Sequence[Any], what: str, limit: tuple[str, float]) -> None:
         self._job = _Job(what, *limit)
         context = DriverContext.here()
         self.broken = WorkerError(f"{what} was interrupted when only some {self.name} ranks had begun it")
         for rank, (actor, payload) in enumerate(zip(self.actors, args, strict=True)):
-            self._job.expect(rank, actor.submit.remote(method, payload, context))
+            if rank not in self.lost:
+                self._job.expect(rank, actor.submit.remote(method, payload, context))
         self.broken = None
 
     def finish(self) -> list[Any]:
         """Wait for the job and return its results in rank order, or raise the error that caused it to fail."""
-        job = self._job
         self._watch(until_failure=True)
+        return self._results()
+
+    def run_on_survivors(
+        self, method: str, args: Sequence[Any], what: str, limit: tuple[str, float], end: Callable[[], None]
+    ) -> list[Any]:
+        """`start` and `finish` on the ranks that are not lost. A rank that is lost, or becomes so, gives `Lost`.
+
+        After each loss, `end` must kill the lost ranks, so that no other waits for them. It may add more to `lost`.
+        """
+        try:
+            self._outlast(end, until_failure=False)
+            self._submit(method, args, what, limit)
+            self._outlast(end, until_failure=True)
+        finally:
+            if self.lost:
+                self.broken = self.broken or WorkerError(next(iter(self.lost.values())))
+        return self._results()
+
+    def _outlast(self, end: Callable[[], None], until_failure: bool) -> None:
+        """`_watch`, but give up on lost ranks and go on with the others."""
+        job = self._job
+        while True:
+            try:
+                return self._watch(until_failure)
+            except WorkerError:
+                if not self.lost:
+                    raise
+            self.broken, job.last_progress = None, job.clock
+            end()
+            for rank in self.lost:
+                job.pending.pop(rank, None)
+                job.failures.pop(rank, None)
+
+    def _results(self) -> list[Any]:
+        job, lost = self._job, self.lost
         if job.failures:
             raise self._error(job)
-        return [serialization.unpack(job.results.pop(rank)) for rank in range(len(self.actors))]
+        ranks = range(len(self.actors))
+        return [Lost(lost[rank]) if rank in lost else serialization.unpack(job.results.pop(rank)) for rank in ranks]
 
     def _watch(self, until_failure: bool) -> None:
         """Poll until every rank has left the job, or with `until_failure`, until the cause of a failure is known."""
@@ -78,9 +119,10 @@ class Supervisor:
         try:
             status: WorkerStatus = job.pending[rank].result()
         except RayError as error:
-            self.broken = self.broken or WorkerError(
-                f"{self._label(rank)} died during {job.what}: {cause_of(error)}{self._stderr_tail(rank)}"
+            died = self._lose(
+                [rank], f"{self._label(rank)} died during {job.what}: {cause_of(error)}{self._stderr_tail(rank)}"
             )
+            self.broken = self.broken or died
             return
         job.record(rank, status)
         if status.outcome is None:
@@ -105,9 +147,12 @@ class Supervisor:
             return None
         snapshots = {rank: job.snapshots.get(rank) for rank in job.pending}
         idle = job.clock - job.last_progress
-        if job.failures and idle > _GRACE_S and not stall.culprits(snapshots):
+        if (job.failures or self.lost) and idle > _GRACE_S and not stall.culprits(snapshots):
+            if self.lost:
+                return self._lose(job.pending, f"{self._label(min(job.pending))} waits in {job.what} for a lost worker")
             rank, failure = job.first_cause()
-            return WorkerError(f"{self._label(rank)} left the others in a collective of {job.what}: {failure.summary}")
+            left = f"{self._label(rank)} left the others in a collective of {job.what}: {failure.summary}"
+            return self._lose(job.pending, left)
 
         quiet = {rank: job.clock - job.last_heard.get(rank, 0.0) for rank in job.pending}
         if max(idle, *quiet.values()) <= job.limit:
@@ -129,7 +174,11 @@ class Supervisor:
             if at := snapshots[rank]:
                 by_stack.setdefault(at.stack, []).append(rank)
         lines += [f"Last seen on {_ranks(ranks)}:\n{stack}" for stack, ranks in list(by_stack.items())[:3]]
-        return WorkerError("\n".join(lines))
+        return self._lose(job.pending.keys() & blamed or job.pending, "\n".join(lines))
+
+    def _lose(self, ranks: Collection[int], cause: str) -> WorkerError:
+        self.lost |= dict.fromkeys(ranks, cause)
+        return WorkerError(cause)
 
     def _label(self, rank: int) -> str:
         label = f"{self.name} rank {rank}"

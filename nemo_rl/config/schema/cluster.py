@@ -24,3 +24,5 @@ class ClusterConfig(Section):
     hang_timeout_s: PositiveFloat = 480.0
     """Seconds that Ray workers may go without finishing a micro-batch, a decoding step or a call. The default is
     below NCCL's ten minutes, after which NCCL would abort the ranks that wait rather than name the one that hangs."""
+    max_engine_restarts: NonNegativeInt = 3
+    """How many times each replica of the generation engine is replaced in a run, when it dies or hangs."""

@@ -1,12 +1,13 @@
 """A generation worker that runs its engine in a subprocess, and hands it new weights through shared memory."""
 
+import contextlib
 import hashlib
 import os
 import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +20,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.batch import Image
 from nemo_rl.cluster import devices
-from nemo_rl.cluster.interface import Rank, WorkerError
+from nemo_rl.cluster.interface import Lost, Rank, WorkerError
 from nemo_rl.cluster.venvs.build import ensure
 from nemo_rl.cluster.venvs.catalogue import Venv
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -73,10 +74,33 @@ class HostedEngineWorker(GenerationWorker):
         self._replica_rank = rank.index % hosting.plan.size
         self._limit = ("cluster.hang_timeout_s", hosting.cluster.hang_timeout_s)
         self._names = PublishedNames(hosting.config, self._skeleton)
-        self._replica = _replica_group(hosting)
-        self._process = self._start()
+        self._folder, self._stored = self._find_model()
+        if hosting.venv:  # here, where a build may take `load_timeout_s`
+            ensure(hosting.venv)
+        self._process: EngineProcess | None = None
+        self._loss: Lost | None = Lost(f"{self.title} was not started")
         self._sends_calls = self._replica_rank == 0 or hosting.plan.processes == "worker"
         self._staging: StagingBuffer | None = None
+
+    def start(self, needed: bool) -> None:
+        self._replica = _replica_group(self._hosting)  # the default process group may be a new one
+        if needed:
+            self.close()
+            self._forget_samples()
+            self._process = self._loss = None
+            with self._noting_loss():
+                self._process = self._start()
+
+    def loss(self) -> Lost | None:
+        return self._loss
+
+    @contextlib.contextmanager
+    def _noting_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except WorkerError as error:
+            self._loss = Lost(f"generation rank {self._rank.index} on node {socket.gethostname()}: {error}")
+            raise
 
     def _start(self) -> EngineProcess | None:
         """Agree on addresses and GPUs with the replica's other workers, and start a process if this worker runs one."""
@@ -90,15 +114,9 @@ class HostedEngineWorker(GenerationWorker):
         same_node = [member for member, peer in enumerate(peers) if peer[::2] == peers[self._replica_rank][::2]]
         if plan.processes == "node" and self._replica_rank != same_node[0]:
             return None
-        # No engine reads a checkpoint or an adapter. It starts from the model under them, until the first refit.
-        source = source_of(hosting.policy)
-        folder = source.original().weights_folder if plan.options.get("load_format") == "auto" else source.config_folder
-        stored = load_config(hosting.policy.model_copy(update={"model_name": str(folder), "hf_config_overrides": {}}))
-        if quantization.formats(folder):
-            folder = self._dequantized_folder(folder, stored)
         launch = Launch(
-            folder=str(folder.absolute()),
-            overrides=_overrides(hosting.config, stored),
+            folder=str(self._folder.absolute()),
+            overrides=_overrides(hosting.config, self._stored),
             dtype=str(compute_dtype(plan.precision or hosting.policy.precision, rank.device)).removeprefix("torch."),
             device=rank.device.type,
             max_length=hosting.max_length,
@@ -119,6 +137,17 @@ class HostedEngineWorker(GenerationWorker):
             "DO_NOT_TRACK": "1",
         }
         return start_engine(hosting, launch, variables | plan.variables)
+
+    def _find_model(self) -> tuple[Path, PreTrainedConfig]:
+        """Return the folder from which the engine starts, and the config that is stored there."""
+        hosting, plan = self._hosting, self._hosting.plan
+        # No engine reads a checkpoint or an adapter. It starts from the model under them, until the first refit.
+        source = source_of(hosting.policy)
+        folder = source.original().weights_folder if plan.options.get("load_format") == "auto" else source.config_folder
+        stored = load_config(hosting.policy.model_copy(update={"model_name": str(folder), "hf_config_overrides": {}}))
+        if quantization.formats(folder):
+            folder = self._dequantized_folder(folder, stored)
+        return folder, stored
 
     def _dequantized_folder(self, base: Path, config: PreTrainedConfig) -> Path:
         """Return a folder with no weights that describes a plain model, so that the engine builds what is refitted."""
@@ -151,7 +180,8 @@ class HostedEngineWorker(GenerationWorker):
 
     def _call(self, method: str, *args: Any) -> Any:
         if self._process and self._sends_calls:
-            return self._process.call(method, *args, limit=self._limit)
+            with self._noting_loss():
+                return self._process.call(method, *args, limit=self._limit)
 
     def _begin_refit(self) -> None:
         if self._hosting.recompute:
@@ -194,15 +224,19 @@ class HostedEngineWorker(GenerationWorker):
 
     def sleep(self) -> bool:
         if self._hosting.sleeps:
-            self._call("sleep")
+            with contextlib.suppress(WorkerError):  # a lost engine holds no memory, and the next refit replaces it
+                self._call("sleep")
         return self._hosting.sleeps
 
     def close(self) -> None:
         if self._process:
             self._process.close()
 
-    def advance(self, requests: Sequence[QueuedRequest], to_the_end: bool) -> Results:
-        return super().advance(requests, to_the_end) if self._sends_calls else {}
+    def advance(self, requests: Sequence[QueuedRequest], to_the_end: bool) -> Results | Lost:
+        with contextlib.suppress(WorkerError):  # which `_call` has noted
+            return super().advance(requests, to_the_end) if self._sends_calls else {}
+        assert self._loss
+        return self._loss
 
     def _exchange(self, jobs: list[Job], aborted: list[int], step: bool) -> list[Output]:
         return self._call("advance", jobs, aborted)

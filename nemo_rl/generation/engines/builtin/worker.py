@@ -47,7 +47,8 @@ class BuiltinWorker(GenerationWorker):
         self._version += 1
 
     def build_adapted(self, config: LoRAConfig, storage: BaseStorage, shared: Mapping[str, Tensor] | None) -> None:
-        self._engine.build_adapted(config, storage, shared)
+        if not self._stands_by:
+            self._engine.build_adapted(config, storage, shared)
 
     def begin_adapter_refit(self, with_base: bool) -> None:
         """Expect the adapter of the model that `build_adapted` has made, and its base too if `with_base`."""
