@@ -97,7 +97,7 @@ class Switches:
 
 
 def in_series(run: Callable[..., None]) -> Callable[..., None]:
-    def serial(source: transfer.Source, *rest: Any) -> None:
+    def serial(source: transfer.Supply, *rest: Any) -> None:
         for bucket in source.buckets:
             run(replace(source, buckets=[bucket]), *rest)
 

@@ -59,7 +59,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Source:
+class Supply:
     """A group's tensors, ready to be transferred. `send` has each of the `workers` call this module's `send`."""
 
     workers: WorkerGroup
@@ -80,7 +80,7 @@ _links: dict[tuple[Any, Any], tuple[Link, dict[int | None, int]]] = {}
 """By the addresses of both groups' stores. A group that has been formed anew has another."""
 
 
-def run(source: Source, receivers: WorkerGroup, receive: Callable[[Transfer], object]) -> None:
+def run(source: Supply, receivers: WorkerGroup, receive: Callable[[Transfer], object]) -> None:
     """Transfer the tensors. `receive` has each of the `receivers` call this module's `receive`.
 
     If one of two groups fails, this raises its error, and the other group can take part in a new transfer.

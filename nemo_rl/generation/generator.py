@@ -146,7 +146,7 @@ class WorkerGenerator:
         self._remote.call("end_refit")
         self._base = weights.identity
 
-    def _receive(self, source: transfer.Source) -> None:
+    def _receive(self, source: transfer.Supply) -> None:
         transfer.run(source, self._group, lambda planned: self._remote.call("receive", planned))
 
     def submit(self, request: Request, sampling: Sampling) -> Future[list[Completion]]:

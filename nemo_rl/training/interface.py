@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import WorkerGroup
-from nemo_rl.cluster.transfer import Source
+from nemo_rl.cluster.transfer import Supply
 from nemo_rl.config.schema.policy import LoRAConfig, PolicyConfig
 from nemo_rl.durable import Fingerprint
 from nemo_rl.metrics import Metrics
@@ -35,7 +35,7 @@ class UnmergedWeights:
     storage: BaseStorage
     identity: object
     shared: Mapping[str, Tensor] | None
-    source: Callable[[WorkerGroup, Literal["base", "adapter"]], Source]
+    source: Callable[[WorkerGroup, Literal["base", "adapter"]], Supply]
 
 
 class Weights(Protocol):

@@ -89,10 +89,10 @@ class _Weights:
     def buckets(self, workers: WorkerGroup) -> Iterator[dict[str, Tensor]]:
         return self.trainer.tensors("refit")
 
-    def source(self, workers: WorkerGroup, kind: TensorKind = "refit") -> transfer.Source:
+    def source(self, workers: WorkerGroup, kind: TensorKind = "refit") -> transfer.Supply:
         trainer = self.trainer
         buckets = trainer.planned_buckets(kind, colocated=workers is trainer.workers)
-        return transfer.Source(trainer.workers, buckets, lambda planned: trainer.remote.call("send", kind, planned))
+        return transfer.Supply(trainer.workers, buckets, lambda planned: trainer.remote.call("send", kind, planned))
 
     def unmerged(self) -> UnmergedWeights | None:
         """Return the base and the adapter apart, or None without LoRA."""

@@ -59,7 +59,7 @@ def run(senders, receivers, gathering=nothing, loading=nothing, pipeline=False, 
     stages = [(range(at, at + size), layouts[at :: senders.size // size]) for at in range(0, senders.size, size)]
     trainer, engine = senders.create(Side, gathering), receivers.create(Side, loading)
     buckets = list(order(transfer.take_turns(stages, size)))
-    source = transfer.Source(senders, buckets, lambda planned: trainer.call("send", planned, not pipeline))
+    source = transfer.Supply(senders, buckets, lambda planned: trainer.call("send", planned, not pipeline))
     transfer.run(source, receivers, lambda planned: engine.call("receive", planned))
     for _, loaded in engine.call("outcome"):
         torch.testing.assert_close(loaded, {index: tensor(index) for index in range(COUNT)}, rtol=0, atol=0)
