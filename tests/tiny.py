@@ -63,24 +63,6 @@ FAMILIES = {
     "gpt2": dict(model_type="gpt2", num_key_value_heads=4),
     "mamba": dict(model_type="mamba", state_size=4),
 }
-# Its experts are square, as the published ones are, so that no shape shows a transposition.
-GPT_OSS = dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=32, **WINDOWED)
-NEMOTRON_H = dict(
-    hybrid_override_pattern="ME*-ME",
-    num_hidden_layers=6,
-    mamba_num_heads=8,
-    mamba_head_dim=6,
-    n_groups=2,
-    ssm_state_size=4,
-    chunk_size=8,
-    time_step_min=0.05,  # at which transformers also clamps a token's time step
-    time_step_max=0.5,
-    n_routed_experts=4,
-    moe_intermediate_size=16,
-    moe_shared_expert_intermediate_size=24,
-    routed_scaling_factor=2.5,
-    layer_norm_epsilon=1e-3,
-)
 
 
 def tokenizer():

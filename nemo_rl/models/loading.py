@@ -54,7 +54,7 @@ def load_config(policy: PolicyConfig) -> PreTrainedConfig:
     try:
         # Moonlight's tokenizer needs the trust, and Megatron has its own layers in place of the model's code.
         family = json.loads((folder / "config.json").read_bytes()).get("model_type")
-        built_in = policy.megatron_cfg.enabled and family == "deepseek_v3"
+        built_in = policy.megatron_cfg.enabled and family in ("deepseek_v3", "nemotron_h")
         config = source.read_config(trusted=policy.trust_remote_code and not built_in)
         if policy.hf_config_overrides:
             values = _overridden(config.to_dict(), policy.hf_config_overrides, policy.key("hf_config_overrides"))

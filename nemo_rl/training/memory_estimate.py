@@ -18,8 +18,10 @@ from nemo_rl.parallel.dims import ParallelDims, uses_ulysses
 from nemo_rl.training.heads.logprobs import chunk_tokens
 from nemo_rl.training.optimizer import state_bytes
 
-# What the built-in tensor-parallel plan shards.
-_SPLIT = re.compile(r"(self_attn\.([qkvo]|q_b|kv_b)_proj|mlp\.(gate|up|down)_proj|embed_tokens|lm_head)\.weight$")
+# What the built-in tensor-parallel plan shards, and Megatron's layers.
+_SPLIT = re.compile(
+    r"((self_attn\.([qkvo]|q_b|kv_b)|mlp\.(gate|up|down)|mixer\.[a-z]+)_proj|embed_tokens|lm_head)\.weight$"
+)
 LASTING = ("weights", "frozen weights", "master weights", "gradients", "optimizer state")
 """The parts of an estimate that do not depend on the size of the micro-batches."""
 

@@ -144,4 +144,5 @@ class MegatronConfig(Section):
 
 def has_router_bias(model_config: object) -> bool:
     """Whether a model that Megatron takes has DeepSeek-V3's router, which adds a bias to the scores when it chooses."""
-    return bool(getattr(model_config, "n_routed_experts", None))
+    kinds = getattr(model_config, "layers_block_type", ["moe"])  # Nemotron-H counts experts even if no layer has any
+    return "moe" in kinds and bool(getattr(model_config, "n_routed_experts", None))

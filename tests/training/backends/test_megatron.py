@@ -19,7 +19,7 @@ from nemo_rl.training.trainer import build_trainer
 from tests import tiny
 from tests.checkpoints.runs import TinyRun
 from tests.checkpoints.test_weights_only import assert_takes_a_first_step
-from tests.training import deepseek, megatron, oracle, trees
+from tests.training import deepseek, hybrid, megatron, oracle, trees
 from tests.training.backends import probes
 from tests.training.megatron import Case
 from tools import kill_and_resume
@@ -95,6 +95,13 @@ def test_latent_attention_and_mtp_layers_equal_transformers(make, tmp_path):
     """`test_megatron_deepseek.py` has the other families, layouts and options."""
     folder = deepseek.save(tmp_path, "deepseek", mtp_layers=2)
     deepseek.assert_trains_mtp(make, folder, "TP 2+SP", {"mtp_num_layers": 2}, deepseek.SMALL)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "nano"])
+def test_attention_sinks_and_mamba_layers_equal_transformers(make, tmp_path, name):
+    """`test_megatron_hybrid.py` has the other layouts and options."""
+    folder = hybrid.save(tmp_path, name)
+    deepseek.assert_equals_transformers(make(folder, "TP 2+SP", **deepseek.SMALL), folder)
 
 
 def stored(folder):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from nemo_rl.cluster.actors import serialization
 from nemo_rl.config.schema.recipe import PPORecipe
@@ -13,7 +14,7 @@ from nemo_rl.training import layout, memory_estimate
 from nemo_rl.training.spec import ModelSpec
 from nemo_rl.training.state.initial import check_weights
 from nemo_rl.training.trainer import training_extra
-from tests.training import deepseek, oracle
+from tests.training import deepseek, hybrid, oracle
 from tests.training.megatron import PP, SP, TP
 
 KEY = "policy.megatron_cfg"
@@ -52,6 +53,31 @@ def test_what_megatron_cannot_do_is_refused_by_name(tiny_model, family, workers,
     policy = policy_of(tiny_model(family), cfg, **changes)
     (problem,) = layout.problems(policy, workers, load_config(policy), "cpu")
     assert message in problem
+
+
+@pytest.mark.parametrize(
+    ("name", "workers", "cfg", "overrides", "message"),
+    [
+        ("gpt-oss", 4, SP | PP, {}, None),
+        ("gpt-oss", 1, {}, {"attention_bias": False}, "cannot convert a model with attention_bias=False"),
+        ("nano", 6, {"pipeline_model_parallel_size": 6}, {}, None),
+        ("nano", 4, {"pipeline_model_parallel_size": 4}, {}, "leaves 6 of the model's 6 layers for 4"),
+        ("nano", 4, SP | {"tensor_model_parallel_size": 4}, {}, "does not divide the model's 2 Mamba groups"),
+        ("nano", 2, SP, {"moe_shared_expert_intermediate_size": 25}, "the model's 25 columns of shared experts"),
+        ("nano", 2, SP, {"intermediate_size": 49}, "the model's 49 MLP columns"),
+        ("nano", 3, {"context_parallel_size": 3}, {}, "8 Mamba heads, in 2 group(s), that a tensor-parallel rank"),
+        ("nano", 1, {}, {"use_conv_bias": False}, "cannot convert a model with use_conv_bias=False"),
+        ("nano", 1, {"mtp_num_layers": 1}, {}, "the model is a `nemotron_h`; set it to 0"),
+        # Its config counts experts, though no layer has any.
+        ("nemotron-h", 2, TP | {"moe_router_bias_update_rate": 1e-3, "peft": {"enabled": True}}, {}, None),
+        ("nemotron-h", 2, {"expert_model_parallel_size": 2}, {}, "does not divide the model's 0 experts"),
+    ],
+)
+def test_the_limits_of_gpt_oss_and_nemotron_h(tmp_path, name, workers, cfg, overrides, message):
+    AutoConfig.for_model(**oracle.tiny.COMMON | hybrid.MODELS[name]).save_pretrained(tmp_path)
+    policy = policy_of(str(tmp_path), cfg, hf_config_overrides=overrides)
+    problems = layout.problems(policy, workers, load_config(policy), "cpu")
+    assert [message in problem for problem in problems] == [True] * bool(message), problems
 
 
 @pytest.mark.parametrize(

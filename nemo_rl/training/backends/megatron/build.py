@@ -3,7 +3,6 @@
 
 import copy
 import logging
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +23,9 @@ from nemo_rl.training.backends.megatron import layers
 from nemo_rl.training.backends.megatron.adapters import add_adapters
 from nemo_rl.training.backends.megatron.families.deepseek import DeepSeekV3, GLM4MoE
 from nemo_rl.training.backends.megatron.families.family import Family
+from nemo_rl.training.backends.megatron.families.gpt_oss import GptOss
 from nemo_rl.training.backends.megatron.families.mtp import add_mtp_layers
+from nemo_rl.training.backends.megatron.families.nemotron_h import NemotronH
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.backends.megatron.pieces import Piece, find_pieces
 from nemo_rl.training.spec import ModelSpec
@@ -33,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FAMILIES: dict[str, type[Family]] = {"deepseek_v3": DeepSeekV3, "glm4_moe": GLM4MoE, "glm4_moe_lite": DeepSeekV3}
+_FAMILIES |= {"gpt_oss": GptOss, "nemotron_h": NemotronH}
+_ROUTERS = (".gate.weight", ".router.weight", ".router.bias")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class ModelChunk:
 
     Attributes:
         model: Megatron's `GPTModel`, for this stage.
+        family: what is particular to the model's family.
         twin: the equivalent Hugging Face model, with its parameters on the meta device.
         pieces: where each Hugging Face tensor lies in `model`. A tied head on its own stage has the embedding's name.
         shapes: the meta tensor of `twin` for each name in `pieces`.
@@ -49,6 +53,7 @@ class ModelChunk:
     """
 
     model: Any
+    family: Family
     twin: Any
     pieces: dict[str, list[Piece]]
     shapes: dict[str, Tensor]
@@ -64,7 +69,7 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChu
     if spec.scalar_head and mesh.last_stage:
         model.output_layer = nn.Linear(provider.hidden_size, 1, bias=False, dtype=provider.params_dtype)
     for layer in model.decoder.layers:
-        if has_post_norms(twin):
+        if family.has_post_norms:
             layers.add_post_norms(layer, provider)
         if policy.megatron_cfg.balancing_weight(spec.config) and layer.is_moe_layer:
             layers.add_balancing_loss(layer)
@@ -75,9 +80,9 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChu
     model.to(device)
 
     shapes = twin.state_dict(keep_vars=True)
-    registry = MegatronMappingRegistry(*bridge._model_bridge.mapping_registry().mappings, *family.mappings())
+    registry = MegatronMappingRegistry(*family.mappings(bridge._model_bridge.mapping_registry().mappings))
     pieces = find_pieces(model, registry, shapes, mesh)
-    if _HEAD in pieces and shapes[_HEAD] is shapes[_EMBEDDING]:
+    if _HEAD in pieces and shapes[_HEAD] is shapes.get(_EMBEDDING):
         pieces[_EMBEDDING] = pieces.pop(_HEAD)
     mirror = _EMBEDDING if mesh.stage and _EMBEDDING in pieces else None
     if mirror:
@@ -88,22 +93,17 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChu
 
     shapes = {name: tensor for name, tensor in files.stored_tensors(twin).items() if name in pieces}
     for name, tensor in shapes.items():
-        frozen = spec.frozen or (policy.megatron_cfg.freeze_moe_router and name.endswith(".mlp.gate.weight"))
+        frozen = spec.frozen or (policy.megatron_cfg.freeze_moe_router and name.endswith(_ROUTERS))
         tensor.requires_grad_(not frozen and (tensor.requires_grad or name == "score.weight"))
         for piece in pieces[name]:
             piece.parameter.requires_grad_(tensor.requires_grad).data.zero_()  # rows that pad the vocabulary stay so
-    return ModelChunk(model, twin, pieces, shapes, mirror)
-
-
-def has_post_norms(twin: Any) -> bool:
-    """Whether the Hugging Face model has a norm after its attention and after its MLP, as Gemma does."""
-    return hasattr(twin.model.layers[0], "post_feedforward_layernorm")
+    return ModelChunk(model, family, twin, pieces, shapes, mirror)
 
 
 def _bridge(spec: ModelSpec) -> Any:
     config: Any = copy.deepcopy(spec.config)
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]  # a reward model's files name another
-    if "rope_type" in config.rope_parameters:  # we use transformers' RoPE, so the bridge need not know its scaling
+    if "rope_type" in getattr(config, "rope_parameters", ()):  # RoPE is transformers', so the bridge needs no scaling
         config.rope_parameters = {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]}
     return AutoBridge.from_hf_config(config)
 
@@ -111,8 +111,7 @@ def _bridge(spec: ModelSpec) -> Any:
 def _provider(bridge: Any, family: Family, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> Any:
     """Configure the bridge's model provider for the recipe's layout, precision and recomputation."""
     cfg, dtype = spec.policy.megatron_cfg, compute_dtype(spec.policy.precision, device)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Gemma has no other route in Bridge 0.8
-        provider = bridge.to_megatron_provider(load_weights=False)
+    provider = family.provider(bridge)
     te, tp = _uses_transformer_engine(spec, device, dtype), cfg.tensor_model_parallel_size
     if mesh.rank == 0 and not spec.frozen:
         logger.info("Megatron builds the model from %s layers", "Transformer Engine's" if te else "its local")

@@ -32,12 +32,14 @@ class MegatronForward(Forward):
         self.mtp_weight: float | None = None  # that of each token's MTP loss at each depth; None in inference
         self.mtp_losses: list[Tensor] = []  # the [depths] sums for each micro-batch of the current step
         self._detached_head = False
-        self._specs = [spec_of(layer.self_attn) for layer in part.twin.model.layers]
+        self._specs = {own.layer_idx: spec_of(own) for own in part.twin.modules() if hasattr(own, "o_proj")}
         self._padding: int | None = part.twin.get_input_embeddings().padding_idx
-        self._rotary = part.twin.model.rotary_emb.to(device)
+        self._rotary: Any = getattr(part.twin.model, "rotary_emb", None)  # Nemotron-H's attention has no positions
         # Gemma has other frequencies in its windowed layers.
         by_kind = hasattr(self._rotary, "layer_types")
-        self._kinds = [(spec.config.layer_types[at],) if by_kind else () for at in range(len(self._specs))]
+        self._kinds = [(spec.config.layer_types[at],) if by_kind else () for at in self._specs if self._rotary]
+        if self._rotary:
+            self._rotary.to(device)
 
     def end_step(self) -> None:
         """Drop the weights and the values of a step's auxiliary losses, so that later passes compute none."""
@@ -121,5 +123,8 @@ class MegatronForward(Forward):
         return weight[: self._spec.config.vocab_size - tp.rank() * len(weight)], None, True  # without the padding
 
     def fingerprints(self, work: DeviceMicroBatch, outputs: dict[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
-        states = {name: output[0] if isinstance(output, tuple) else output for name, output in outputs.items()}
+        def joined(hidden: Tensor, bias: Tensor | None) -> Tensor:  # a block leaves its last bias for the layer to add
+            return hidden if bias is None else hidden + bias
+
+        states = {name: joined(*output) if isinstance(output, tuple) else output for name, output in outputs.items()}
         return super().fingerprints(work, {name: hidden.transpose(0, 1) for name, hidden in states.items()})

@@ -30,10 +30,10 @@ CARRIER = "attention_bias"
 
 @dataclass(frozen=True)
 class PackedContext:
-    """What the layers need to know of a micro-batch. `specs` and the rotary (cos, sin) are listed by layer."""
+    """What the layers need to know of a micro-batch. `specs` and the rotary (cos, sin) are by layer, if it has any."""
 
     attender: PackedAttender
-    specs: list[AttentionSpec]
+    specs: dict[int, AttentionSpec]
     rotations: list[tuple[Tensor, Tensor]]
     balance: LoadBalancingLoss | None
 
@@ -64,9 +64,10 @@ class PackedAttention(nn.Module):
         """Map [tokens, 1, heads, dim] queries, keys and values to [tokens, 1, heads × dim]."""
         context = attention_bias
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-        cos, sin = context.rotations[self._index]
-        rotate = apply_rotary_pos_emb if cos.shape[-1] == query.shape[-1] else apply_partial_rotary_pos_emb
-        query, key = rotate(query, key, cos, sin)
+        if context.rotations:
+            cos, sin = context.rotations[self._index]
+            rotate = apply_rotary_pos_emb if cos.shape[-1] == query.shape[-1] else apply_partial_rotary_pos_emb
+            query, key = rotate(query, key, cos, sin)
         output = context.attender.attend(query, key, value.contiguous(), context.specs[self._index])
         return as_column(output.flatten(2))
 
@@ -105,11 +106,11 @@ def norm_class(config: Any) -> Callable[..., nn.Module]:
     return get_backend(config.transformer_impl).layer_norm(rms_norm=True, for_qk=False)
 
 
-def attention_spec(config: Any) -> Any:
+def attention_spec(config: Any, core: type[nn.Module] = PackedAttention) -> Any:
     backend, norm = get_backend(config.transformer_impl), norm_class(config)
     column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
     qk_norms = {"q_layernorm": norm, "k_layernorm": norm} if config.qk_layernorm else {}
-    attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=PackedAttention, linear_proj=row, **qk_norms)
+    attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=core, linear_proj=row, **qk_norms)
     return ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention)
 
 

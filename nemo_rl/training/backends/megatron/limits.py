@@ -11,6 +11,7 @@ from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.training.optimizer import DEFAULT_LR
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "deepseek_v3", "glm4_moe", "glm4_moe_lite")
+FAMILIES += ("gpt_oss", "nemotron_h")
 _AUTOMODEL = "train it on Automodel, by setting that key to false"
 # The torch optimizers that Megatron has, and the arguments that it can pass on.
 _TORCH_OPTIMIZERS = {
@@ -19,7 +20,18 @@ _TORCH_OPTIMIZERS = {
 }
 # Settings that Megatron-Bridge 0.8 would drop without a word.
 _UNMAPPED = ("attention_bias", "mlp_bias", "mlp_only_layers", "use_bidirectional_attention")
-_MAPPED = {("glm4_moe", "attention_bias")}
+_MAPPED = {("glm4_moe", "attention_bias"), ("gpt_oss", "attention_bias")}
+# A family's settings of which its layers here have only the value of the published models.
+_AS_PUBLISHED = {
+    "gpt_oss": {"attention_bias": True},
+    "nemotron_h": {
+        "mamba_hidden_act": "silu",
+        "mlp_hidden_act": "relu2",
+        "tie_word_embeddings": False,
+        "use_bias": False,
+        "use_conv_bias": True,
+    },
+}
 
 
 def optimizer_of(policy: PolicyConfig) -> MegatronOptimizerConfig:
@@ -115,6 +127,7 @@ def _model(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[
         return
     unmapped = [name for name in _UNMAPPED if quirks.setting(config, name) and (config.model_type, name) not in _MAPPED]
     unmapped += ["n_shared_experts"] * (config.model_type in mtp.FAMILIES and not config.n_shared_experts)
+    unmapped += [name for name, own in _AS_PUBLISHED.get(config.model_type, {}).items() if getattr(config, name) != own]
     for name in unmapped + ["decoder_sparse_step"] * ((quirks.setting(config, "decoder_sparse_step") or 1) > 1):
         yield f"{key}.enabled=true cannot convert a model with {name}={getattr(config, name)}; {_AUTOMODEL}"
     tp, (heads, kv_heads) = cfg.tensor_model_parallel_size, quirks.heads(config)
@@ -123,11 +136,34 @@ def _model(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[
         widths["MLP columns"] = config.intermediate_size
     if config.model_type in mtp.FAMILIES:
         widths["columns of shared experts"] = config.moe_intermediate_size * config.n_shared_experts
+    if config.model_type == "nemotron_h":
+        of_kind = {
+            "linear_attention": {"Mamba groups": config.n_groups},
+            "mlp": {"MLP columns": config.intermediate_size},
+            "moe": {"columns of shared experts": config.moe_shared_expert_intermediate_size},
+        }
+        widths.pop("MLP columns", None)
+        widths |= {name: width for kind in config.layer_types for name, width in of_kind.get(kind, {}).items()}
+        yield from _mamba(cfg, key, config)
     for name, width in widths.items():
         if width % tp and not heads % tp:
             yield f"{key}.tensor_model_parallel_size={tp} does not divide the model's {width} {name}; lower it"
     if quirks.experts(config) and tp > 1 and not cfg.sequence_parallel:
         yield f"{key}.tensor_model_parallel_size={tp} on a mixture of experts needs {key}.sequence_parallel=true"
+
+
+def _mamba(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[str]:
+    """CP divides a TP rank's Mamba heads again, and gives a rank either whole groups or a part of one."""
+    tp, cp = cfg.tensor_model_parallel_size, cfg.context_parallel_size
+    if "linear_attention" not in config.layer_types or config.n_groups % tp:
+        return
+    heads, groups = config.mamba_num_heads // tp, config.n_groups // tp
+    sizes = [size for size in range(1, heads + 1) if not heads % size and not (groups % size and size % groups)]
+    if cp not in sizes:
+        yield (
+            f"{key}.context_parallel_size={cp} cannot divide the {heads} Mamba heads, in {groups} group(s), that a "
+            f"tensor-parallel rank has; use one of {sizes}"
+        )
 
 
 def _router_bias(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[str]:

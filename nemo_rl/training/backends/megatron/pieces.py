@@ -7,7 +7,7 @@ own conversion takes only a model's weights, and needs every pipeline stage at o
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh, is_spread_expert
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|down)_proj\.weight")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_TRANSPOSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj(_bias)?")  # gpt-oss's
 # Experts are modules of their own, or with grouped products, numbered weights of one module.
-_LOCAL_EXPERT = re.compile(r"(?<=\.local_experts\.)\d+|(?<=\.experts\.linear_fc[12]\.weight)\d+")
+_LOCAL_EXPERT = re.compile(r"(?<=\.local_experts\.)\d+|(?<=\.experts\.linear_fc[12]\.weight)\d+|(?<=fc[12]\.bias)\d+")
 _MTP_LAYER = re.compile(r"^mtp_layers\.(\d+)\.(block\.(layers\.0\.)?)?")
 
 
@@ -27,7 +28,8 @@ class Piece:
     """The part of a Megatron parameter that holds part of a Hugging Face tensor.
 
     Along `dim`, the indices `here` of the parameter hold the indices `there` of the full tensor, or of its slice for
-    one `expert`. Where TP ranks or pipeline stages replicate a piece, only one copy is `counted` in gathers and norms.
+    one `expert`, which may be `transposed`. Where TP ranks or pipeline stages replicate a piece, only one copy is
+    `counted` in gathers and norms.
     """
 
     parameter: nn.Parameter
@@ -36,6 +38,7 @@ class Piece:
     there: Tensor
     counted: bool
     expert: int | None = None
+    transposed: bool = False
 
     @classmethod
     def entire(cls, parameter: nn.Parameter, mesh: MegatronMesh, expert: int | None = None) -> "Piece":
@@ -44,13 +47,16 @@ class Piece:
 
     def take(self, whole: Tensor, local: Tensor) -> None:
         """Copy this piece from the full tensor into `local`, which has the parameter's shape."""
-        part = (whole if self.expert is None else whole[self.expert]).to(local.device)
+        part = self._part(whole).to(local.device)
         local.index_copy_(self.dim, self.here, part.index_select(self.dim, self.there).to(local.dtype))
 
     def give(self, local: Tensor, whole: Tensor) -> None:
         """Copy this piece from `local`, which has the parameter's shape, into the full tensor."""
+        self._part(whole).index_copy_(self.dim, self.there, local.index_select(self.dim, self.here).to(whole.dtype))
+
+    def _part(self, whole: Tensor) -> Tensor:
         part = whole if self.expert is None else whole[self.expert]
-        part.index_copy_(self.dim, self.there, local.index_select(self.dim, self.here).to(whole.dtype))
+        return part.t() if self.transposed else part
 
 
 def find_pieces(model: Any, registry: Any, shapes: Mapping[str, Tensor], mesh: MegatronMesh) -> dict[str, list[Piece]]:
@@ -87,11 +93,19 @@ def _mapped(
         order = merge_qkv_biases(config, *torch.arange(sum(sizes.values())).split(list(sizes.values())))
         yield from _parted(parameter, 0, order.chunk(tp.size())[tp.rank()], sizes)
     elif expert := _EXPERT.fullmatch(names["gate"] if gated else names):  # transformers stacks them in memory
-        yield f"{expert[1]}.{'gate_up_proj' if gated else 'down_proj'}", Piece.entire(parameter, mesh, int(expert[2]))
+        yield f"{expert[1]}.{'gate_up' if gated else expert[3]}_proj", Piece.entire(parameter, mesh, int(expert[2]))
     elif gated:
         sizes = {names[part]: len(shapes[names[part]]) for part in ("gate", "up")}
         order = torch.arange(sum(sizes.values())).view(2, tp.size(), -1)
         yield from _parted(parameter, 0, order[:, tp.rank()].flatten(), sizes)
+    elif stack := _TRANSPOSED_EXPERTS.fullmatch(names):
+        piece = Piece.entire(parameter, mesh, int(_LOCAL_EXPERT.findall(mapping.megatron_param)[0]))
+        rows = piece.there.view(-1, 2).T.flatten() if stack[1] == "gate_up" else piece.there  # gate and up alternate
+        yield names, replace(piece, there=rows, transposed=True)
+    elif parts := getattr(parameter, "partition_sizes", None):  # TP shards each of Mamba's z, x, B, C and dt
+        order = torch.arange(len(shapes[names])).split([size * tp.size() for size in parts])
+        order = torch.cat([part.chunk(tp.size())[tp.rank()] for part in order])
+        yield from _parted(parameter, 0, order, {names: len(shapes[names])})
     else:
         yield from _plain(names, parameter, shapes, mesh)
 

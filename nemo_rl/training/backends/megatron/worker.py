@@ -15,7 +15,7 @@ from nemo_rl.cluster.interface import Rank
 from nemo_rl.models import mtp
 from nemo_rl.objectives.interface import Denominator, Loss
 from nemo_rl.parallel.experts import router_of
-from nemo_rl.training.backends.megatron.build import build, has_post_norms
+from nemo_rl.training.backends.megatron.build import build
 from nemo_rl.training.backends.megatron.families.routing import biased_routers
 from nemo_rl.training.backends.megatron.forward import MegatronForward
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
@@ -29,15 +29,6 @@ from nemo_rl.training.worker import TrainingWorker
 
 # Selects one of a shard's tensors: its master weight, its gradient or a moment.
 type _Field = Callable[[OptimizerShard], Any]
-
-_BLOCKS = ("input_layernorm", "self_attention", "pre_mlp_layernorm", "mlp")
-_TWIN_BLOCKS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
-_TWIN_BLOCKS_WITH_POST_NORMS = (
-    "input_layernorm",
-    "post_attention_layernorm",
-    "pre_feedforward_layernorm",
-    "post_feedforward_layernorm",
-)
 
 
 def _master(shard: OptimizerShard) -> Tensor:
@@ -70,12 +61,7 @@ class MegatronWorker(TrainingWorker):
         return {name: self._part.pieces[name][0].parameter for name in super().trained_parameters()}
 
     def blocks(self) -> dict[str, nn.Module]:
-        model = self._part.model
-        names = _TWIN_BLOCKS_WITH_POST_NORMS if has_post_norms(self._part.twin) else _TWIN_BLOCKS
-        blocks = {"model.embed_tokens": getattr(model, "embedding", None), "model.norm": model.decoder.final_layernorm}
-        for layer in model.decoder.layers:
-            for name, ours in zip(names, _BLOCKS, strict=True):
-                blocks[f"model.layers.{layer.layer_number - 1}.{name}"] = getattr(layer, ours)
+        blocks = self._part.family.blocks(self._part.model)
         return {name: module for name, module in blocks.items() if module is not None}
 
     def run(self, *args: Any, **kwargs: Any) -> None:

@@ -35,11 +35,11 @@ class GLM4MoE(Family):
         spec = layers.mlp_spec(config, sparse=(sparse := self._is_sparse(index)))
         return with_biased_router(spec, normalise=self.twin.config.norm_topk_prob) if sparse else spec
 
-    def mappings(self) -> list[Any]:
+    def mappings(self, bridged: list[Any]) -> list[Any]:
         """GLM-4.5's bridge lacks the local experts. MTP layers are numbered on from the decoder's, as in the files."""
         names = _MTP_NAMES.items()
         mtp = (AutoMapping(f"decoder.layers.*.{ours}.weight", f"model.layers.*.{name}.weight") for ours, name in names)
-        return [*get_common_mapping_list(), *mtp]
+        return [*bridged, *get_common_mapping_list(), *mtp]
 
 
 class DeepSeekV3(GLM4MoE):
