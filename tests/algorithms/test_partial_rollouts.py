@@ -1,12 +1,15 @@
 """Whole runs with partial rollouts, on a tiny model whose samples end at uneven lengths."""
 
 import shutil
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
 
+from nemo_rl.cluster.interface import Cluster
+from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import RunError
 from nemo_rl.rollouts.episodes import EpisodeRunner
 from nemo_rl.rollouts.schedule import Rollouts
@@ -141,6 +144,19 @@ def test_remax_decodes_the_prompts_that_are_trained_on(command, recipe, monkeypa
     steps = samples(command("grpo", recipe, "grpo.adv_estimator.name=remax"))
     assert decoded == [[sample["content"][0] for sample in step[::2]] for step in steps]
     assert any(sample["age"] for step in steps for sample in step)
+
+
+@pytest.mark.nightly
+def test_an_engine_on_its_own_workers_draws_what_a_colocated_one_does(command, recipe, monkeypatch):
+    def drawn(*settings):
+        return [
+            [(own["token_ids"], own["age"]) for own in step] for step in samples(command("grpo", recipe, *settings))
+        ]
+
+    colocated, pools = drawn(), Cluster(LocalGroup("cpu"), LocalGroup("cpu"))
+    monkeypatch.setattr("nemo_rl.run.launch.start_cluster", lambda *_: nullcontext(pools))
+    apart = "policy.generation.colocated.enabled=false", "policy.generation.colocated.resources.gpus_per_node=1"
+    assert drawn(*apart, "cluster.gpus_per_node=2") == colocated
 
 
 @pytest.mark.nightly
