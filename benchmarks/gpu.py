@@ -5,8 +5,9 @@
 
 The models have published shapes and random weights, so with a tokenizer on disk it needs no network. The sides run one
 after the other, each with the whole device. `caps` runs the recipes for 12 and 24 GB with only that much memory left
-free. `fp8` compares vLLM in bf16 and in FP8, and runs only if it is named, since it needs vLLM's environment. The exit
-status is 1 if a test fails, or a side or one of those recipes does not finish.
+free. `fp8` compares vLLM in bf16 and in FP8, and `megatron` runs `sft` on both back ends. These two run only if
+named, since they need other environments. The exit status is 1 if a test fails, or a side or one of those recipes does
+not finish.
 """
 
 import argparse
@@ -29,7 +30,7 @@ sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 
 from benchmarks import gpu_caps, sides
 from benchmarks.floors import Rates, decode_floors, measure_rates
-from benchmarks.gpu_workloads import FP8, FP8_SIDES, WORKLOADS, Workload, save_random_model
+from benchmarks.gpu_workloads import FP8, FP8_SIDES, MEGATRON_SIDES, WORKLOADS, Workload, save_random_model
 from nemo_rl import env_vars
 
 TESTS = "gpu and not (engines or mcore)"
@@ -173,6 +174,30 @@ def figures(workload: Workload, outcomes: dict[str, Outcome], rates: Rates, has_
     yield "Launch to the first step's end, warm cache", shown, f"at most {FIRST_STEP_AIM_S} s", met
 
 
+def measure_megatron(args: argparse.Namespace) -> dict[str, Outcome]:
+    workload, outcomes = WORKLOADS["sft"].shrunk() if args.shrunk else WORKLOADS["sft"], {}
+    model, rows = str(model_folder(workload, args)), workload.rows(sides.read_jsonl(args.gsm8k))
+    for name, cfg in MEGATRON_SIDES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = "sft", model, rows, workload.per_step, workload.steps, Path(folder, "run")
+            job = sides.Job(*arguments, gpu=not args.shrunk, micro_batch=None, max_length=8192, megatron_cfg=cfg)
+            outcomes[name] = run_side(name, sides.ours, job, args.deadline)
+    return outcomes
+
+
+def megatron_figures(outcomes: dict[str, Outcome], rates: Rates) -> Iterator[Row]:
+    """Each side's step, with its last loss to show that all have trained alike, and what the fusions gain."""
+    for name, outcome in outcomes.items():
+        shown = outcome.failure or "not measured"
+        if not outcome.failure and (seconds := outcome.warm("training")):
+            mfu = median(step["flops"] / step["training"] for step in outcome.steps[1:]) / rates.matrix
+            shown = f"{seconds:.2f} s (MFU {mfu:.0%}, last loss {outcome.steps[-1]['loss']:.4f})"
+        yield f"Training, {name}", shown, "", None
+    fused, plain = (outcomes[name].warm("training") for name in ("Megatron", "Megatron, unfused"))
+    shown, met = (f"{plain / fused:.2f}×", plain > fused) if fused and plain else ("not measured", None)
+    yield "Speed against unfused Megatron", shown, "above 1×", met
+
+
 def under_caps(args: argparse.Namespace) -> Iterator[Row]:
     """Run each recipe for a small GPU, and yield whether it finished within that card's memory."""
     workload = WORKLOADS["lora"].shrunk() if args.shrunk else WORKLOADS["lora"]
@@ -221,7 +246,12 @@ def print_table(rows: list[tuple[str, Row]], rates: Rates, shrunk: bool) -> None
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("workloads", nargs="*", choices=[*WORKLOADS, "caps", "fp8"], help="by default, all but fp8")
+    add(
+        "workloads",
+        nargs="*",
+        choices=[*WORKLOADS, "caps", "fp8", "megatron"],
+        help="by default, all but fp8 and megatron",
+    )
     add("--tokenizer", required=True, help="a folder or a Hub name; it needs a chat template")
     add("--gsm8k", type=Path, required=True, help="GSM8K's training set, as JSONL")
     add("--models", type=Path, default=env_vars.cache_dir() / "benchmarks", help="where the random models are kept")
@@ -250,6 +280,11 @@ def main() -> int:
         if name in ("caps", "fp8"):
             rows += (runs := [(f"`{name}`", row) for row in (under_caps if name == "caps" else in_fp8)(args)])
             failed |= not all(row[-1] for _, row in runs)
+            continue
+        if name == "megatron":
+            outcomes = measure_megatron(args)
+            failed |= any(outcome.failure for outcome in outcomes.values())
+            rows += [("`megatron`", row) for row in megatron_figures(outcomes, rates)]
             continue
         workload = WORKLOADS[name].shrunk() if args.shrunk else WORKLOADS[name]
         outcomes = measure(name, workload, args)

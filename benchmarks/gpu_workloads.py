@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.sides import turn
+from benchmarks.sides import LR, turn
 from nemo_rl.cluster.quiet import silence_libraries
 
 _QWEN3 = {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128}
@@ -93,6 +93,16 @@ FP8_SIDES = {
     "FP8 weights": {"precision": "fp8"},
     "FP8 weights and cache": {"precision": "fp8", "kv_cache_dtype": "fp8"},
 }
+
+_FUSIONS = ("apply_rope_fusion", "bias_activation_fusion", "gradient_accumulation_fusion")
+MEGATRON_SIDES = {
+    "Automodel": None,
+    "Megatron": dict.fromkeys(_FUSIONS, True),
+    "Megatron, unfused": dict.fromkeys(_FUSIONS, False) | {"attention_backend": "unfused"},
+    "Megatron, optimizer on the host": dict.fromkeys(_FUSIONS, True)
+    | {"optimizer": {"lr": LR["sft"], "weight_decay": 0, "optimizer_cpu_offload": True}},
+}
+"""The `megatron_cfg` of each side on which `megatron` runs the workload `sft`."""
 
 
 def save_random_model(shape: dict[str, Any], tokenizer_name: str, folder: Path, gpu: bool) -> None:

@@ -56,6 +56,8 @@ class Job:
     liger: bool = False
     vllm_cfg: dict[str, Any] | None = None
     """With these keys our side generates on vLLM, and not on the built-in engine."""
+    megatron_cfg: dict[str, Any] | None = None
+    """With this, our side trains on Megatron."""
 
 
 class Side:
@@ -157,6 +159,8 @@ def recipe_of(job: Job) -> dict[str, Any]:
         policy["sequence_packing"] = {"train_mb_tokens": tokens, "logprob_mb_tokens": 4 * tokens}
     if job.lora_rank:
         policy["dtensor_cfg"] = {"lora_cfg": {"enabled": True, "dim": job.lora_rank, "match_all_linear": True}}
+    if job.megatron_cfg is not None:
+        policy["megatron_cfg"] = {"enabled": True} | job.megatron_cfg
     data = {"train": {"data_path": str(job.folder / "rows.jsonl")}, "shuffle": False}
     recipe: dict[str, Any] = {"policy": policy, "data": data, "logger": {"log_dir": str(job.folder)}}
     if job.algorithm == "grpo":

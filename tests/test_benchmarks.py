@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.floors import Rates, decode_floors, decode_step_floor
-from benchmarks.gpu import Outcome, figures
+from benchmarks.gpu import Outcome, figures, megatron_figures
 from benchmarks.gpu_workloads import SHAPES, WORKLOADS
 from benchmarks.sides import Decoding
 
@@ -62,6 +62,20 @@ def test_each_figure_is_judged_by_its_aim():
         ("1.10×", False),
     ]
     assert verdicts("sft", outcome(5), outcome(6))[:2] == [("1.20×", False), ("40%", False)]
+
+
+def test_megatron_is_judged_against_itself_without_fusions():
+    outcomes = {
+        "Automodel": Outcome(failure="ran out of time"),
+        "Megatron": outcome(4),
+        "Megatron, unfused": outcome(5),
+    }
+    assert [(shown, met) for _, shown, _, met in megatron_figures(outcomes, H100)] == [
+        ("ran out of time", None),
+        ("2.00 s (MFU 50%, last loss 1.0000)", None),
+        ("2.50 s (MFU 40%, last loss 1.0000)", None),
+        ("1.25×", True),
+    ]
 
 
 def test_what_was_not_measured_meets_no_aim():

@@ -165,12 +165,11 @@ _TRAINING: _Table = {
     "policy.dtensor_cfg.env_vars": {"PYTORCH_CUDA_ALLOC_CONF": HINT, "*": NOT_BUILT},
     "policy.dtensor_cfg.lora_cfg": {"use_triton": HINT},
     "policy.megatron_cfg": {
-        "apply_rope_fusion attention_backend bias_activation_fusion gradient_accumulation_fusion": HINT,
         "checkpoint clear_memory_caches_before_refit converter_type empty_unused_memory_level": HINT,
         "force_reconvert_from_hf use_gloo_process_groups train_iters": HINT,
         "defer_fp32_logits use_fused_linear_logprobs fused_linear_logprobs_chunk_size": HINT,  # the head is chunked
-        "cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps use_fused_weighted_squared_relu": HINT,
-        "moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_per_layer_logging track_moe_metrics": HINT,
+        "cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps": HINT,
+        "moe_per_layer_logging track_moe_metrics": HINT,
         "moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_backend moe_hybridep_num_sms": HINT,
         # A loss is always a sum that is divided once.
         "calculate_per_token_loss cp_normalize do_not_average_loss": Only(True),
@@ -191,14 +190,14 @@ _TRAINING: _Table = {
     },
     "policy.megatron_cfg.distributed_data_parallel_config": {
         # Gradients are summed in fp32, once for each optimizer step.
-        "average_in_collective grad_reduce_in_fp32 overlap_grad_reduce overlap_param_gather": HINT,
+        "average_in_collective grad_reduce_in_fp32": HINT,
         "data_parallel_sharding_strategy": HINT,
         "use_custom_fsdp": Only(False),
     },
     "policy.megatron_cfg.optimizer": {
         "bf16 params_dtype use_precision_aware_optimizer": HINT,  # masters and state are fp32
-        "fp16 optimizer_cpu_offload": Only(False),
-        "optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d": HINT,
+        "fp16": Only(False),
+        "overlap_cpu_optimizer_d2h_h2d": HINT,  # the gradients' copies always overlap the updates
     },
     "policy.megatron_cfg.scheduler": {
         "start_weight_decay": Same("policy.megatron_cfg.scheduler.end_weight_decay"),
@@ -290,7 +289,7 @@ READ_WHEN: dict[str, tuple[str, tuple[Any, ...]]] = {
 } | {
     # Key by key, so that a misspelt `enabled` is still found.
     f"policy.megatron_cfg.{name}": ("policy.megatron_cfg.enabled", (True, "true", "True"))
-    for name in {*MegatronConfig.model_fields, "distributed_data_parallel_config", "env_vars"} - {"enabled"}
+    for name in {*MegatronConfig.model_fields, "env_vars"} - {"enabled"}
 }
 """Keys of the schema that are ignored, with all below them, unless another key has one of the given values."""
 

@@ -115,7 +115,7 @@ def is_attention_only(config: PreTrainedConfig) -> bool:
     return (
         all(kind._supports_attention_backend and not kind._is_stateful for kind in kinds)
         and set(setting(config, "layer_types") or ()) <= _ATTENTION_LAYERS
-        and text_config(config).model_type not in _OWN_ATTENTION
+        and not has_own_attention(config)
         # Llama 4's layers without RoPE scale a query by its place in the row, whatever its position id.
         and not (setting(config, "attn_temperature_tuning") and not all(setting(config, "no_rope_layers")))
     )
@@ -124,6 +124,11 @@ def is_attention_only(config: PreTrainedConfig) -> bool:
 def supports_packing(config: PreTrainedConfig, on_megatron: bool = False) -> bool:
     """Whether the trainer can pack samples, share prefixes and shard the sequence. All of Megatron's layers can."""
     return on_megatron or is_attention_only(config) or text_config(config).model_type in _HOOKED_RECURRENT
+
+
+def has_own_attention(config: PreTrainedConfig) -> bool:
+    """Whether the model's attention does more than an `AttentionSpec` says, as one with sinks does."""
+    return text_config(config).model_type in _OWN_ATTENTION
 
 
 def head_size(config: PreTrainedConfig) -> int:

@@ -114,6 +114,9 @@ def estimate(
             "gradients": 4 * copied_trained,
         }
         parts["reference model"] *= copied / stored
+    if on_gpus and policy.megatron_cfg.enabled:
+        for name in ("master weights", "optimizer state"):
+            parts[name] *= 1 - policy.offloaded_fraction
     return {name: round(value) for name, value in parts.items() if value}
 
 

@@ -273,7 +273,8 @@ class MeshTrainer:
     ) -> Totals:
         plans = self._plan(batch, without, gradient=False), self._plan(batch, with_gradient, gradient=True)
         totals: Totals = Counter()
-        for sums in self.remote.scatter("forward_backward", [(*own, loss, counts) for own in zip(*plans, strict=True)]):
+        arguments = (loss, counts) if last else (loss, counts, False)  # a user's back end may not take the third
+        for sums in self.remote.scatter("forward_backward", [(*own, *arguments) for own in zip(*plans, strict=True)]):
             totals.update(sums)
         return totals
 

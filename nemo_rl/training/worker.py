@@ -243,12 +243,18 @@ class TrainingWorker(ABC):
         return traces
 
     def forward_backward(
-        self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
+        self,
+        forward_only: list[MicroBatch],
+        trained: list[MicroBatch],
+        loss: Loss,
+        counts: dict[Denominator, int],
+        last: bool = True,
     ) -> dict[tuple[str, Denominator], float]:
         """Run the forward and backward passes of a step, and return the sums of the loss and of its metrics.
 
         Only the micro-batches in `trained` get a backward pass, which adds to the parameters' gradients. `counts` has
-        the whole batch's denominators, by which the loss is divided.
+        the whole batch's denominators, by which the loss is divided. `last` is false if more calls follow before
+        `finish_gradients`, so that no reduction may start yet. Only a worker that `can_rescale` is ever given it.
         """
         totals: dict[tuple[str, Denominator], Tensor] = {}
 

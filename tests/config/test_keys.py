@@ -178,9 +178,11 @@ def test_a_megatron_recipe_is_read_and_its_section_is_inert_when_off(load, probl
     assert (policy.megatron_cfg.optimizer.lr, policy.megatron_cfg.optimizer.clip_grad) == (3e-6, 0.5)
     assert (policy.parallelism.tensor_parallel_size, policy.parallelism.cpu_offload) == (2, False)
     assert policy.parallelism.lora_cfg.target_modules == ["q_proj", "k_proj", "v_proj", "*.mlp.down_proj"]
-    assert "policy.megatron_cfg.apply_rope_fusion" in loaded.hints
+    assert policy.megatron_cfg.apply_rope_fusion
+    assert policy.megatron_cfg.distributed_data_parallel_config.overlap_grad_reduce
+    assert "policy.megatron_cfg.optimizer.bf16" in loaded.hints
 
-    unbuilt = ["moe_router_dtype=fp16", "optimizer.optimizer_cpu_offload=true"]
+    unbuilt = ["moe_router_dtype=fp16", "optimizer.fp16=true"]
     unbuilt = [f"policy.megatron_cfg.{override}" for override in unbuilt]
     found = problems(*unbuilt, yaml=MEGATRON_IN_NEMO_RLS_STYLE)
     assert sorted(problem.split()[0] for problem in found) == unbuilt

@@ -28,6 +28,17 @@ class MegatronOptimizerConfig(Section):
     """Replaces `policy.max_grad_norm`; 0 does not clip."""
     use_distributed_optimizer: bool = True
     """Shard master weights and optimizer state over the DP × CP workers."""
+    optimizer_cpu_offload: bool | None = False
+    """Keep master weights and optimizer state in host memory, and update them there."""
+    optimizer_offload_fraction: float | None = None
+    """The share of them that `optimizer_cpu_offload` moves. With null or 0, it moves all."""
+
+
+class DistributedDataParallelConfig(Section):
+    overlap_grad_reduce: bool | None = False
+    """Sum each bucket of gradients over the DP × CP workers as soon as the step's last backward pass has filled it."""
+    overlap_param_gather: bool | None = False
+    """Gather the updated weights in the background. Each layer of the next pass waits only for its own."""
 
 
 class MegatronSchedulerConfig(Section):
@@ -94,6 +105,22 @@ class MegatronConfig(Section):
     """What `selective` computes again. By default, `core_attn`."""
     transformer_impl: Literal["auto", "transformer_engine", "local"] = "auto"
     """Whose linear layers and norms. `auto` is Transformer Engine's in bfloat16, on a GPU with flash attention."""
+    attention_backend: str | None = None
+    """On CUDA, `unfused` and `local` take the plain attention, and any other value takes flex attention."""
+    apply_rope_fusion: bool | None = None
+    """Rotate queries and keys in compiled code. By default, on CUDA."""
+    bias_activation_fusion: bool | None = None
+    """Compute an MLP's SwiGLU or GeGLU in one kernel. By default, on CUDA."""
+    gradient_accumulation_fusion: bool | None = False
+    """Have Transformer Engine's products add the weights' gradients straight to their fp32 sums."""
+    moe_grouped_gemm: bool | None = None
+    """Multiply by all of a worker's experts in one call. By default, with Transformer Engine."""
+    moe_permute_fusion: bool | None = None
+    """Sort tokens by expert, and back, in fused kernels. By default, with Transformer Engine."""
+    use_fused_weighted_squared_relu: bool | None = None
+    """Compute the experts' squared ReLU and its routing weight in one kernel. By default, with `moe_grouped_gemm`."""
+    moe_shared_expert_overlap: bool | None = False
+    """On CUDA, run the shared experts while tokens travel to and from the routed ones."""
     freeze_moe_router: bool = False
     """Leave the routers' weights as they are."""
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
@@ -118,6 +145,7 @@ class MegatronConfig(Section):
     """Replaces `policy.optimizer`."""
     scheduler: MegatronSchedulerConfig | None = None
     """Replaces `policy.scheduler`, and like it steps once for each rollout."""
+    distributed_data_parallel_config: DistributedDataParallelConfig = DistributedDataParallelConfig()
     peft: PeftConfig = PeftConfig()
     fp8_cfg: FP8Config = FP8Config()
 

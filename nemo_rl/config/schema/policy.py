@@ -310,6 +310,14 @@ class PolicyConfig(Section):
         return not (self.trainer or self.megatron_cfg.enabled)
 
     @property
+    def offloaded_fraction(self) -> float:
+        """The share of the optimizer's state that stays in host memory."""
+        own = self.megatron_cfg.optimizer if self.megatron_cfg.enabled else None
+        if own and own.optimizer_cpu_offload:
+            return own.optimizer_offload_fraction or 1.0
+        return float(self.optimizer.cpu_offload)
+
+    @property
     def dropout(self) -> float:
         """The rate of LoRA's dropout, which is the only one that is ever on."""
         adapters = self.parallelism.lora_cfg

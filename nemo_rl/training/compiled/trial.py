@@ -35,7 +35,9 @@ type Pairs = Iterator[tuple[Tensor, Tensor]]
 
 def against_flex(spec: ModelSpec) -> str | None:
     """Return the reason why the model cannot use flex attention, or None if none is known."""
-    if not quirks.supports_packing(spec.config):
+    if quirks.has_own_attention(spec.config) or not quirks.supports_packing(
+        spec.config, spec.policy.megatron_cfg.enabled
+    ):
         return "it needs its own attention"
     if quirks.head_size(spec.config) < SMALLEST_HEAD:
         return f"its heads are smaller than {SMALLEST_HEAD}"

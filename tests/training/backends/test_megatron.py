@@ -1,5 +1,7 @@
 """Real Megatron workers on gloo. `tools/layout_table.py --megatron` runs the whole matrix."""
 
+import logging
+import re
 from contextlib import ExitStack, nullcontext
 
 import pytest
@@ -20,7 +22,7 @@ from tests import tiny
 from tests.checkpoints.runs import TinyRun
 from tests.checkpoints.test_weights_only import assert_takes_a_first_step
 from tests.training import deepseek, hybrid, megatron, oracle, trees
-from tests.training.backends import probes
+from tests.training.backends import probes, speed_probes
 from tests.training.megatron import Case
 from tools import kill_and_resume
 
@@ -195,6 +197,193 @@ def test_megatrons_optimizer_and_scheduler_do_what_their_keys_say(make, tiny_mod
             group["lr"] = lr
         optimizer.step()
     assert oracle.worst_error(oracle.gathered(trainer, "masters"), dict(model.named_parameters()))[0] < 1e-5
+
+
+@pytest.fixture
+def patched(clusters):
+    """`patched(probe)` puts one of `speed_probes` in force on the workers, until the test ends."""
+    with ExitStack() as stack:
+
+        def patch(probe, workers=2):
+            remote = clusters(workers).training.create(probe)
+            stack.callback(remote.call, "close")
+            return remote
+
+        yield patch
+
+
+def overlap(reduce=True, gather=True):
+    return {"distributed_data_parallel_config": {"overlap_grad_reduce": reduce, "overlap_param_gather": gather}}
+
+
+def life_of(trainer, model, folder):
+    """Read the weights in each way that a run does, each time right after an update, and return all that was seen."""
+    batch, loss, seen = oracle.grpo_batch(model), oracle.grpo_loss(kl=0), {}
+    uneven = oracle.grpo_batch(model, [(20, [11]), (3, [2, 4]), (9, [9])])  # one worker ends with a dummy
+    partly, idle = oracle.grpo_batch(model), oracle.grpo_batch(model)
+    partly.samples["advantages"][:7] = idle.samples["advantages"][:] = 0  # these get only a forward pass
+    reference = trainer.reference()
+    for name, own, read in [
+        ("log-probs", batch, lambda: trainer.infer(batch, loss.head)),
+        ("refit", uneven, lambda: oracle.gathered(trainer, "refit")),
+        ("reference", partly, lambda: reference.infer(batch, loss.head)),
+        ("offload", idle, lambda: trainer.weights().offload(keep_weights=False)),
+        ("save", batch, lambda: bool(trainer.save(folder)())),
+        ("load", uneven, lambda: trainer.load(folder, 5)),
+        ("gradients", batch, lambda: trainer.backward(uneven, loss) and oracle.gathered(trainer, "gradients")),
+        ("export", partly, lambda: oracle.gathered(trainer, "export")),
+    ]:
+        seen[name] = values(trainer.train(own, loss))["loss"], read()
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "cfg", "precision"),
+    [
+        ("llama", "DP 2", overlap(), "bfloat16"),
+        ("qwen3", "DP 2", overlap() | megatron.RECOMPUTED | {"peft": {"enabled": True}}, "float32"),
+        pytest.param(
+            "qwen3_moe", "EP 2", overlap() | {"moe_router_load_balancing_type": "aux_loss"}, "float32", marks=nightly
+        ),
+        pytest.param("gemma3", "CP 2", overlap(reduce=False), "float32", marks=nightly),
+        pytest.param(
+            "llama", "DP 2", overlap() | {"optimizer": {"use_distributed_optimizer": False}}, "float32", marks=nightly
+        ),
+        pytest.param("qwen3", "DP×PP", overlap(), "float32", marks=nightly),
+        pytest.param("qwen3", "TP+SP×CP, recomputed", overlap(), "float32", marks=nightly),
+    ],
+    ids=str,
+)
+def test_overlapped_collectives_change_no_bit(make, patched, tiny_model, tmp_path, family, layout, cfg, precision):
+    patched(speed_probes.SlowNetwork, megatron.LAYOUTS[layout][0])
+    folder, seen = tiny_model(family), []
+    changes = {"sequence_packing": {"train_mb_tokens": 20}, "max_grad_norm": None, "precision": precision}
+    for name, own in {"on": cfg, "off": cfg | overlap(False, False)}.items():
+        trainer = make(folder, layout, cfg=own, optimizer={"kwargs": {"lr": 1e-3}}, **changes)
+        seen.append(life_of(trainer, tiny.plain(folder), tmp_path / name))
+    torch.testing.assert_close(*seen, atol=0, rtol=0)
+
+
+def test_collectives_overlap_the_first_forward_and_the_last_backward_pass(make, patched, tiny_model):
+    network, model, loss = patched(speed_probes.SlowNetwork), tiny.plain(tiny_model()), NLLLoss()
+    cfg = overlap() | {"optimizer": {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}}
+    trainer, batch = (
+        make(tiny_model(), "DP 2", cfg=cfg, sequence_packing={"train_mb_tokens": 31}),
+        oracle.sample_batch(),
+    )
+    expected = oracle.gradients(model, oracle.sft_loss(model, batch))
+
+    trainer.gradient_sum(loss).add(batch, last=True)  # a step that is given up
+    assert all(re.fullmatch("L+r+", events) for events in network.call("events"))
+    for known_last, order in [(True, "L+r{5,}"), (False, "L+R{5,}")]:
+        gradient = trainer.gradient_sum(loss)
+        gradient.add(batch.select(list(range(3))))
+        gradient.add(batch.select(list(range(3, len(batch)))), last=known_last)
+        gradient.finish()
+        assert oracle.worst_error(oracle.gathered(trainer, "gradients"), expected)[0] < 1e-5
+        assert all(re.fullmatch(order, events) for events in network.call("events"))
+    trainer.remote.call("step")
+    trainer.train(batch, loss)
+    assert all(re.fullmatch("g+Lg+Lg+L+r+", events) for events in network.call("events"))
+
+
+FUSIONS = ("apply_rope_fusion", "bias_activation_fusion", "moe_grouped_gemm", "gradient_accumulation_fusion")
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_moe", "EP 2"),
+        pytest.param("gemma3", "TP 2+SP", marks=nightly),
+        pytest.param("llama", "CP 2", marks=nightly),
+        pytest.param("qwen2", "PP 2, recomputed", marks=nightly),
+    ],
+)
+def test_megatron_takes_flex_attention_the_fused_head_and_its_fusions(
+    make, patched, tiny_model, caplog, family, layout
+):
+    cuda, folder, batch = patched(speed_probes.AsOnCuda), tiny_model(family, head_dim=16), oracle.sample_batch()
+    off = dict.fromkeys(FUSIONS, False) | {"attention_backend": "unfused"}
+    for cfg, paths in [({}, {"flex attention", "fused head", "rope", "activation"}), (off, {"fused head"})]:
+        trainer = make(folder, layout, cfg=cfg, sequence_packing={"train_mb_tokens": 31})
+        graphs, _ = cuda.call("graphs"), cuda.call("taken")  # of the trials
+        assert_gradients(trainer, tiny.plain(folder), batch)
+        assert cuda.call("taken")[-1] == paths, caplog.text
+        assert len(cuda.call("graphs")[-1]) <= len(graphs[-1]) + 2  # the rotation's, with a gradient and without
+    assert "flex_attention" in "".join(graphs[-1]) and "In a trial" not in caplog.text
+
+
+@nightly
+@pytest.mark.parametrize("name", ["deepseek", "glm-4.5"])
+def test_latent_attention_shared_experts_and_mtp_take_the_fast_paths(make, patched, tmp_path, caplog, name):
+    cuda, network = patched(speed_probes.AsOnCuda), patched(speed_probes.SlowNetwork)
+    cfg = overlap() | megatron.RECOMPUTED | {"moe_shared_expert_overlap": True}
+    cfg |= {"mtp_num_layers": 2, "mtp_use_repeated_layer": True}  # so some weights get two gradients in a pass
+    deepseek.assert_trains_mtp(make, deepseek.save(tmp_path, name, mtp_layers=1), "EP 2", cfg, deepseek.SMALL)
+    assert cuda.call("taken")[0] == {"flex attention", "fused head", "rope", "activation", "shared experts"}
+    assert "In a trial" not in caplog.text
+    assert all("r" in events and "R" not in events for events in network.call("events"))
+
+
+@nightly
+@pytest.mark.parametrize(("name", "paths"), [("nano", {"flex attention", "shared experts"}), ("gpt-oss", {"rope"})])
+def test_mamba_layers_and_sinks_take_the_fast_paths_that_suit_them(make, patched, tmp_path, name, paths):
+    cuda, folder = patched(speed_probes.AsOnCuda), hybrid.save(tmp_path, name)
+    trainer = make(folder, "EP 2", cfg=overlap() | {"moe_shared_expert_overlap": True}, **deepseek.SMALL)
+    cuda.call("taken")  # by the trials
+    deepseek.assert_equals_transformers(trainer, folder)
+    assert cuda.call("taken")[0] == paths | {"fused head"}
+
+
+def test_what_a_recipe_asks_for_in_vain_is_announced_once(make, tiny_model, caplog):
+    with caplog.at_level(logging.INFO):
+        make(tiny_model("qwen3_moe"), "DP 2").reference()
+        make(tiny_model("qwen3_moe"), "PP 2", cfg=dict.fromkeys(FUSIONS, True) | overlap()).reference()
+    assert [line for line in caplog.messages if "runs without" in line] == [
+        f"{KEY} runs without apply_rope_fusion, bias_activation_fusion, gradient_accumulation_fusion, "
+        "moe_grouped_gemm: the workers have no CUDA device.",
+        f"{KEY} runs without overlap_grad_reduce, overlap_param_gather: no two workers hold the same weights.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "precision", "optimizer", "fraction"),
+    [
+        ("qwen3", "DP 2", "bfloat16", {}, 1.0),
+        pytest.param("qwen3_moe", "EP 2", "float32", {}, 0.5, marks=nightly),
+        pytest.param("qwen3", "PP 2", "bfloat16", {"use_distributed_optimizer": False}, 0.5, marks=nightly),
+        pytest.param(
+            "llama", "TP 2", "float32", {"optimizer": "sgd", "use_distributed_optimizer": False}, 1.0, marks=nightly
+        ),
+    ],
+    ids=str,
+)
+def test_an_optimizer_on_the_host_takes_the_same_steps_and_shares_checkpoints(
+    make, tiny_model, tmp_path, family, layout, precision, optimizer, fraction
+):
+    def build(**offload):
+        settings = {"lr": 1e-2, "weight_decay": 0.5, "adam_beta2": 0.9, "adam_eps": 1e-4, "clip_grad": 0.3}
+        cfg = overlap() | {"optimizer": settings | optimizer | offload, "scheduler": {"lr_warmup_iters": 3}}
+        trainer = make(tiny_model(family), layout, cfg=cfg, precision=precision)
+        trainer.remote = trainer.workers.create(speed_probes.with_sizes, trainer._spec)
+        return trainer
+
+    def two_steps(trainer):
+        for _ in range(2):
+            trainer.train(oracle.sample_batch(), NLLLoss())
+            trainer.weights().offload(keep_weights=False)
+        return oracle.gathered(trainer, "masters"), oracle.gathered(trainer, "refit")
+
+    plain, offloaded = build(), build(optimizer_cpu_offload=True, optimizer_offload_fraction=fraction)
+    torch.testing.assert_close(two_steps(offloaded), two_steps(plain), atol=0, rtol=0)
+    for left, whole in zip(offloaded.remote.call("on_device"), plain.remote.call("on_device"), strict=True):
+        assert (1 - fraction) / 4 * whole <= left <= (1 - fraction) * whole  # a shard moves whole
+
+    offloaded.save(tmp_path)()
+    expected = two_steps(plain)
+    for resumed in (build(), build(optimizer_cpu_offload=True, optimizer_offload_fraction=fraction)):
+        resumed.load(tmp_path, 2)
+        torch.testing.assert_close(two_steps(resumed), expected, atol=0, rtol=0)
 
 
 def test_fp8_copies_of_the_weights_follow_each_update_and_leave_with_the_weights(make, tiny_model):
@@ -406,6 +595,32 @@ def test_a_gpu_trains_and_resumes_in_bfloat16_with_either_kind_of_layer(
     for _ in range(2):
         assert values(resumed.train(batch, NLLLoss())) == pytest.approx(values(trainer.train(batch, NLLLoss())), 1e-3)
     assert workers.create(probes.modules).call("has", "nemo_rl.training.backends.megatron.cpu") == [False]
+
+
+@gpu
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_on_gpus_fusions_overlap_and_offload_give_the_plain_numbers(clusters, tiny_model, caplog, family, count):
+    if torch.cuda.device_count() < count:
+        pytest.skip("needs two CUDA devices")
+    workers, folder, batch = clusters(count, "cuda").training, tiny_model(family, **tiny.WIDE), oracle.sample_batch()
+    seen = []
+    for on in (True, False):
+        cfg = dict.fromkeys((*FUSIONS, "moe_permute_fusion"), on) | overlap(on and count > 1, on and count > 1)
+        cfg |= {"attention_backend": "auto" if on else "unfused", "optimizer": {"optimizer_cpu_offload": on}}
+        changes = {
+            "precision": "bfloat16",
+            "use_fused_linear_logprobs": on,
+            "sequence_packing": {"train_mb_tokens": 31},
+        }
+        with caplog.at_level(logging.INFO):
+            trainer = build_trainer(megatron.policy_of(folder, "DP 2", False, cfg, **changes), workers)
+        losses = [values(trainer.train(batch, NLLLoss()))["loss"] for _ in range(3)]
+        trainer.backward(batch, NLLLoss())
+        seen.append((losses, oracle.gathered(trainer, "gradients")))
+    assert "runs without" not in caplog.text and "In a trial" not in caplog.text
+    assert seen[0][0] == pytest.approx(seen[1][0], rel=2e-2)
+    assert oracle.worst_error(seen[0][1], seen[1][1])[0] < 0.1
 
 
 @gpu

@@ -18,6 +18,7 @@ from tests.training import deepseek, hybrid, oracle
 from tests.training.megatron import PP, SP, TP
 
 KEY = "policy.megatron_cfg"
+OFFLOAD = {"optimizer_cpu_offload": True}
 
 
 def policy_of(folder, cfg, **changes):
@@ -42,7 +43,7 @@ def policy_of(folder, cfg, **changes):
         ("llama", 2, {}, {"dtensor_cfg": {"tensor_parallel_size": 2}}, f"set {KEY}.tensor_model_parallel_size instead"),
         ("llama", 1, {}, {"dtensor_cfg": {"lora_cfg": {"enabled": True}}}, f"set {KEY}.peft instead"),
         ("llama", 1, {}, {"optimizer": {"name": "torch.optim.Adafactor"}}, "is not one of Megatron's"),
-        ("llama", 1, {}, {"optimizer": {"cpu_offload": True}}, "optimizer.cpu_offload=true is not built for Megatron"),
+        ("llama", 1, {"optimizer": OFFLOAD | {"optimizer_offload_fraction": 50}}, {}, "set it between 0 and 1"),
         ("llama", 1, {}, {"optimizer": {"kwargs": {"amsgrad": True}}}, "kwargs.amsgrad cannot be passed"),
         ("llama", 1, {"optimizer": {"optimizer": "sgd"}}, {}, "use_distributed_optimizer=false"),
         ("llama", 1, {"scheduler": {"lr_decay_style": "cosine"}}, {}, "needs lr_decay_iters"),
@@ -158,6 +159,23 @@ def test_the_memory_estimate_shards_only_the_optimizers_share(tiny_model):
     parts = memory_estimate.estimate(policy, config, 4, torch.bfloat16, 64, reference=True)
     per_weight = {"weights": 2, "reference model": 2, "gradients": 4, "master weights": 1, "optimizer state": 2}
     assert {name: parts[name] / count for name in per_weight} == pytest.approx(per_weight, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("cfg", "changes", "kept"),
+    [
+        ({"optimizer": OFFLOAD | {"optimizer_offload_fraction": 0.75}}, {}, 0.25),
+        ({"optimizer": OFFLOAD | {"optimizer_offload_fraction": 0}}, {}, 0),
+        ({"optimizer": {"optimizer_offload_fraction": 1}}, {}, 1),
+        ({}, {"optimizer": {"cpu_offload": True}}, 0),
+    ],
+)
+def test_the_memory_estimate_leaves_out_what_is_on_the_host(tiny_model, cfg, changes, kept):
+    policy = policy_of(tiny_model(), cfg, **changes)
+    config, count = load_config(policy), sum(p.numel() for p in oracle.tiny.plain(tiny_model()).parameters())
+    parts = memory_estimate.estimate(policy, config, 1, torch.bfloat16, 64, reference=False, on_gpus=True)
+    found = [parts.get(name, 0) / count for name in ("master weights", "optimizer state")]
+    assert found == pytest.approx([4 * kept, 8 * kept], rel=1e-3)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_moe"])

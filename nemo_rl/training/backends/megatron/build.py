@@ -19,7 +19,7 @@ from nemo_rl.models import files, lora, quirks
 from nemo_rl.models.loading import compute_dtype, skeleton
 from nemo_rl.models.mtp import with_mtp_layers
 from nemo_rl.parallel.experts import replay_routes
-from nemo_rl.training.backends.megatron import layers
+from nemo_rl.training.backends.megatron import fusions, layers
 from nemo_rl.training.backends.megatron.adapters import add_adapters
 from nemo_rl.training.backends.megatron.families.deepseek import DeepSeekV3, GLM4MoE
 from nemo_rl.training.backends.megatron.families.family import Family
@@ -50,6 +50,7 @@ class ModelChunk:
         shapes: the meta tensor of `twin` for each name in `pieces`.
         mirror: the embedding's name, if a later stage has a copy of it as that head or for MTP layers. The copy is
             neither saved nor counted in the gradient's norm.
+        fusions: the recipe's keys for the fusions and overlaps that are on.
     """
 
     model: Any
@@ -58,6 +59,7 @@ class ModelChunk:
     pieces: dict[str, list[Piece]]
     shapes: dict[str, Tensor]
     mirror: str | None
+    fusions: set[str]
 
 
 def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChunk:
@@ -65,6 +67,8 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChu
     twin = with_mtp_layers(skeleton(spec.config, scalar_head=spec.scalar_head), spec.mtp_layers)
     bridge, family = _bridge(spec), _FAMILIES.get(spec.config.model_type, Family)(twin, policy.megatron_cfg)
     provider = _provider(bridge, family, spec, mesh, device)
+    chosen = fusions.choose(provider, spec, mesh, device)
+    provider.finalize()
     model = provider.provide(pre_process=mesh.stage == 0, post_process=mesh.last_stage)
     if spec.scalar_head and mesh.last_stage:
         model.output_layer = nn.Linear(provider.hidden_size, 1, bias=False, dtype=provider.params_dtype)
@@ -78,6 +82,8 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChu
     if spec.mtp_layers:
         add_mtp_layers(model, family, spec.mtp_layers, mesh)
     model.to(device)
+    if "gradient_accumulation_fusion" in chosen:
+        fusions.fuse_gradient_accumulation(model)
 
     shapes = twin.state_dict(keep_vars=True)
     registry = MegatronMappingRegistry(*family.mappings(bridge._model_bridge.mapping_registry().mappings))
@@ -97,7 +103,7 @@ def build(spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> ModelChu
         tensor.requires_grad_(not frozen and (tensor.requires_grad or name == "score.weight"))
         for piece in pieces[name]:
             piece.parameter.requires_grad_(tensor.requires_grad).data.zero_()  # rows that pad the vocabulary stay so
-    return ModelChunk(model, family, twin, pieces, shapes, mirror)
+    return ModelChunk(model, family, twin, pieces, shapes, mirror, chosen)
 
 
 def _bridge(spec: ModelSpec) -> Any:
@@ -138,9 +144,7 @@ def _provider(bridge: Any, family: Family, spec: ModelSpec, mesh: MegatronMesh, 
         "transformer_impl": "transformer_engine" if te else "local",
         "transformer_layer_spec": family.block_spec,
         "mtp_num_layers": None,  # `add_mtp_layers` takes its place
-        "bias_activation_fusion": te and provider.activation_func is nn.functional.silu,
-        "moe_grouped_gemm": te,
-        "moe_permute_fusion": te,
+        # The first two are done in `fusions`, and the last by the head.
         **dict.fromkeys(("apply_rope_fusion", "gradient_accumulation_fusion", "cross_entropy_loss_fusion"), False),
         "moe_router_load_balancing_type": "none",  # `LoadBalancingLoss` takes its place
         "moe_aux_loss_coeff": 0.0,
@@ -159,7 +163,6 @@ def _provider(bridge: Any, family: Family, spec: ModelSpec, mesh: MegatronMesh, 
     for name, value in (settings | family.settings()).items():
         getattr(provider, name)  # raises if Megatron has dropped the setting
         setattr(provider, name, value)
-    provider.finalize()
     return provider
 
 

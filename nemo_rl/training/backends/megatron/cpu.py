@@ -20,10 +20,6 @@ def _on_cpu(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return made
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
 def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Report CUDA's names for tensor types, by which Megatron's optimizers tell dtypes apart."""
     found = _real_type(tensor, *args, **kwargs)
@@ -40,7 +36,8 @@ for _name, _module in list(sys.modules.items()):
 
 _cuda: Any = torch.cuda
 _cuda.current_device = lambda: "cpu"
-_cuda.synchronize = _cuda.current_stream = _cuda.is_current_stream_capturing = _nothing
+for _name in ("synchronize", "current_stream", "is_current_stream_capturing"):
+    setattr(_cuda, _name, lambda *args, **kwargs: None)  # a function for each, since Dynamo keys its handlers by them
 _cuda.Stream, _cuda.stream = lambda *args, **kwargs: mock.Mock(), nullcontext
 # With no dropout, nothing is drawn from the states that Megatron keeps.
 _cuda.get_rng_state = _cuda.random.get_rng_state = lambda *args, **kwargs: torch.zeros(16, dtype=torch.uint8)

@@ -27,6 +27,7 @@ class MegatronForward(Forward):
     def __init__(self, part: ModelChunk, spec: ModelSpec, mesh: MegatronMesh, device: torch.device) -> None:
         super().__init__(spec, mesh, device)
         self._model, self._spec, self._token_group = part.model, spec, mesh.groups.tp_cp
+        self.fuses_rope = False
         self.balancing = 0.0  # the weight of each sample's load-balancing loss; 0 in inference
         self.imbalances: list[Tensor] = []  # that loss for each layer and micro-batch of the current step
         self.mtp_weight: float | None = None  # that of each token's MTP loss at each depth; None in inference
@@ -78,7 +79,7 @@ class MegatronForward(Forward):
     def _context(self, attender: PackedAttender, hidden: Tensor, balance: LoadBalancingLoss | None) -> PackedContext:
         positions = attender.packed.positions[None, attender.local_token_indices]
         rotations = {kind: self._rotary(hidden, positions, *kind) for kind in set(self._kinds)}
-        return PackedContext(attender, self._specs, [rotations[kind] for kind in self._kinds], balance)
+        return PackedContext(attender, self._specs, [rotations[kind] for kind in self._kinds], balance, self.fuses_rope)
 
     def _occurrences(self, work: DeviceMicroBatch, first: int = 0) -> Tensor | None:
         """If this pass moves the routers' biases, count the trained samples that have each of this rank's tokens.

@@ -22,6 +22,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from nemo_rl.kernels.attention.spec import AttentionSpec
 from nemo_rl.training.backends.megatron.balance import LoadBalancingLoss
+from nemo_rl.training.backends.megatron.fusions import Rotate, fused_rotation
 from nemo_rl.training.packed_sequence import PackedAttender
 
 CARRIER = "attention_bias"
@@ -36,10 +37,16 @@ class PackedContext:
     specs: dict[int, AttentionSpec]
     rotations: list[tuple[Tensor, Tensor]]
     balance: LoadBalancingLoss | None
+    fuses_rope: bool = False
 
     @property
     def routes(self) -> dict[int, Tensor]:
         return self.attender.routes
+
+    def rotate(self, rotate: Rotate, query: Tensor, key: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        """Apply a model's rotary function to a layer's [1, heads, tokens, dim] queries and keys."""
+        inputs = query, key, *self.rotations[layer]
+        return fused_rotation(rotate, *inputs) if self.fuses_rope else rotate(*inputs)
 
 
 def as_column(hidden: Tensor) -> Tensor:
@@ -65,9 +72,9 @@ class PackedAttention(nn.Module):
         context = attention_bias
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         if context.rotations:
-            cos, sin = context.rotations[self._index]
+            cos = context.rotations[self._index][0]
             rotate = apply_rotary_pos_emb if cos.shape[-1] == query.shape[-1] else apply_partial_rotary_pos_emb
-            query, key = rotate(query, key, cos, sin)
+            query, key = context.rotate(rotate, query, key, self._index)
         output = context.attender.attend(query, key, value.contiguous(), context.specs[self._index])
         return as_column(output.flatten(2))
 

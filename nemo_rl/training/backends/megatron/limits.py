@@ -86,8 +86,8 @@ def _optimizer(policy: PolicyConfig) -> Iterator[str]:
         yield f"{policy.key('optimizer')}.name={name} is not one of Megatron's; use {' or '.join(_TORCH_OPTIMIZERS)}"
     elif not own and (others := sorted(kwargs.keys() - _TORCH_OPTIMIZERS[name])):
         yield f"{policy.key('optimizer')}.kwargs.{others[0]} cannot be passed to Megatron's optimizer; remove it"
-    if policy.optimizer.cpu_offload:
-        yield f"{policy.key('optimizer')}.cpu_offload=true is not built for Megatron; set it to false"
+    if not 0 <= (fraction := policy.offloaded_fraction) <= 1:
+        yield f"{key}.optimizer.optimizer_offload_fraction={fraction} is a share of the state; set it between 0 and 1"
     if own and own.optimizer == "sgd" and own.use_distributed_optimizer:
         yield f"{key}.optimizer.optimizer=sgd cannot be sharded; set {key}.optimizer.use_distributed_optimizer=false"
     if not schedule:

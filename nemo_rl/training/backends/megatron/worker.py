@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal
@@ -13,13 +14,15 @@ from torch import Tensor, nn
 from nemo_rl.cluster import progress
 from nemo_rl.cluster.interface import Rank
 from nemo_rl.models import mtp
-from nemo_rl.objectives.interface import Denominator, Loss
+from nemo_rl.objectives.interface import Denominator, Head, Loss
 from nemo_rl.parallel.experts import router_of
+from nemo_rl.training.backends.megatron import fusions
 from nemo_rl.training.backends.megatron.build import build
 from nemo_rl.training.backends.megatron.families.routing import biased_routers
 from nemo_rl.training.backends.megatron.forward import MegatronForward
 from nemo_rl.training.backends.megatron.mesh import MegatronMesh
 from nemo_rl.training.backends.megatron.optimizer import MegatronOptimizer, MegatronScheduler, OptimizerShard
+from nemo_rl.training.forward import DeviceMicroBatch
 from nemo_rl.training.packing import MicroBatch
 from nemo_rl.training.spec import ModelSpec, TensorKind
 from nemo_rl.training.state import shards
@@ -50,12 +53,16 @@ class MegatronWorker(TrainingWorker):
         self._counted = {piece.parameter for pieces in part.pieces.values() for piece in pieces if piece.counted}
         self._shards: dict[nn.Parameter, OptimizerShard] = {}
         self._updates = 0
+        self._ends_step = False  # whether no backward pass follows those of this call
         if not spec.frozen:
-            self.optimizer = MegatronOptimizer(spec.policy, part.model, mesh)
+            self.optimizer = MegatronOptimizer(spec.policy, part.model, mesh, part.fusions)
             self.scheduler = MegatronScheduler(spec.policy, self.optimizer)
             self._shards = self.optimizer.shards
         self._initial = InitialWeights(spec)
         self._set_weights(self._initial.read(part.shapes))
+        self.forward.flex = fusions.takes_flex_attention(self.forward, spec)
+        if "apply_rope_fusion" in part.fusions:
+            self.forward.fuses_rope = fusions.rotation_passes_trial(self.forward, spec)
 
     def trained_parameters(self) -> dict[str, Tensor]:
         return {name: self._part.pieces[name][0].parameter for name in super().trained_parameters()}
@@ -64,15 +71,45 @@ class MegatronWorker(TrainingWorker):
         blocks = self._part.family.blocks(self._part.model)
         return {name: module for name, module in blocks.items() if module is not None}
 
-    def run(self, *args: Any, **kwargs: Any) -> None:
-        # Under FP8, a layer quantises its weights again only when it is told to, which Megatron's own schedules do.
-        self._part.model.set_is_first_microbatch()
-        super().run(*args, **kwargs)
+    def run(
+        self,
+        micro_batches: list[MicroBatch],
+        head: Head,
+        finish: Callable[[int, DeviceMicroBatch, dict[str, Tensor]], Tensor | None],
+        backward: bool,
+    ) -> None:
+        def marked(index: int, work: DeviceMicroBatch, outputs: dict[str, Tensor]) -> Tensor | None:
+            objective, last = finish(index, work, outputs), self._ends_step and index == len(micro_batches) - 1
+            start = outputs["hidden"] if objective is None else objective  # of the micro-batch's backward pass
+            start.register_hook(lambda _: self.optimizer.overlap.begin_backward(last))
+            return objective
+
+        self._drop_fp8_weights()
+        super().run(micro_batches, head, marked if backward else finish, backward)
+
+    def _drop_fp8_weights(self) -> None:
+        """Drop Transformer Engine's FP8 copies of the weights. It makes them again from the current ones."""
+        for module in self.module.modules() if self._part.model.config.fp8 else ():
+            getattr(module, "_fp8_workspaces", {}).clear()
+
+    def _wait_for_weights(self) -> None:
+        if self.optimizer:
+            self.optimizer.overlap.wait_for_weights()
+
+    def _as_at_the_start(self) -> AbstractContextManager[None]:
+        self._wait_for_weights()
+        return super()._as_at_the_start()
 
     def forward_backward(
-        self, forward_only: list[MicroBatch], trained: list[MicroBatch], loss: Loss, counts: dict[Denominator, int]
+        self,
+        forward_only: list[MicroBatch],
+        trained: list[MicroBatch],
+        loss: Loss,
+        counts: dict[Denominator, int],
+        last: bool = True,
     ) -> dict[tuple[str, Denominator], float]:
         forward, config, cfg = self.forward, self.spec.config, self.spec.policy.megatron_cfg
+        self._ends_step = last
         forward.balancing = cfg.balancing_weight(config) / max(counts["samples"], 1)
         if self.spec.mtp_layers and cfg.mtp_num_layers:
             forward.mtp_weight = cfg.mtp_loss_scaling_factor / cfg.mtp_num_layers / max(counts["tokens"], 1)
@@ -98,6 +135,10 @@ class MegatronWorker(TrainingWorker):
 
     def can_rescale(self) -> bool:
         return not (self.spec.policy.megatron_cfg.balancing_weight(self.spec.config) or self.spec.mtp_layers)
+
+    def rescale_gradients(self, factor: float) -> None:
+        for shard in self._shards.values():  # those on the host are in none of the optimizer's groups
+            shard.gradient.mul_(factor)
 
     def clip_gradients(self) -> float:
         """Detached MTP layers are clipped on their own, so that they change no update of the model."""
@@ -127,10 +168,11 @@ class MegatronWorker(TrainingWorker):
                 yield shard.master
 
     def offload(self, keep_weights: bool) -> None:
+        self._wait_for_weights()
         if self.optimizer:
+            self.optimizer.overlap.abandon_reduction()
             self.optimizer.buffered.offload_grad_buffers()  # dropped, not copied
-        for module in self.module.modules():
-            getattr(module, "_fp8_workspaces", {}).clear()  # Transformer Engine's FP8 copies of the weights
+        self._drop_fp8_weights()
         super().offload(keep_weights)
 
     # Between Hugging Face's tensors and Megatron's.
@@ -149,7 +191,7 @@ class MegatronWorker(TrainingWorker):
     def full_tensor_on(self, kind: TensorKind, name: str, to: int) -> Tensor:
         if kind != "refit" and self.own[name].requires_grad:
             self.come_back()
-            return self._join(name, (lambda shard: shard.master.grad) if kind == "gradients" else _master, to)
+            return self._join(name, (lambda shard: shard.gradient) if kind == "gradients" else _master, to)
         whole = self._join(name, None, to)
         if kind != "refit" and whole.dtype != torch.float32 and self._mesh.stage_group.rank() == to:
             ((_, whole),) = self._initial.read({name: self.own[name]})  # a frozen weight, as it was before rounding
@@ -158,6 +200,7 @@ class MegatronWorker(TrainingWorker):
     @torch.no_grad()
     def _join(self, name: str, field: _Field | None, to: int = 0) -> Tensor:
         """Gather a full tensor on the stage's rank `to`: an optimizer `field`, or with None the model's weight."""
+        self._wait_for_weights()
         dtype = self.forward.dtype if not field and isinstance(self._part.shapes[name], nn.Parameter) else torch.float32
         whole = torch.zeros_like(self._part.shapes[name], dtype=dtype, device=self.device)
         for piece in filter(lambda piece: piece.counted, self._part.pieces[name]):
@@ -180,10 +223,11 @@ class MegatronWorker(TrainingWorker):
 
     @torch.no_grad()
     def _set_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._wait_for_weights()
         for name, whole in tensors:
             for piece in self._part.pieces[name]:
                 piece.take(whole, piece.parameter.data)
-            if self.forward.dtype != torch.float32:
+            if self.forward.dtype != torch.float32 or self.spec.policy.offloaded_fraction:
                 self._set(name, whole, _master)
 
     # Checkpoints.

@@ -24,7 +24,6 @@ class GLM4MoE(Family):
         return {
             "moe_layer_freq": [int(self._is_sparse(index)) for index in range(config.num_hidden_layers)],
             "moe_shared_expert_intermediate_size": config.moe_intermediate_size * config.n_shared_experts,
-            "moe_shared_expert_overlap": False,
             "moe_router_dtype": self.cfg.moe_router_dtype or "fp32",  # as transformers computes it
         }
 

@@ -24,7 +24,7 @@ class AttentionWithSinks(nn.Module):
     ) -> Tensor:
         context, spec = attention_bias, attention_bias.specs[self._index]
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-        query, key = apply_rotary_pos_emb(query, key, *context.rotations[self._index])
+        query, key = context.rotate(apply_rotary_pos_emb, query, key, self._index)
         output = context.attender.attend_blockwise(query, key, value.contiguous(), spec, self.softmax_offset)
         return layers.as_column(output.flatten(2))
 

@@ -35,7 +35,6 @@ class NemotronH(Family):
         settings = {
             "is_hybrid_model": False,
             "fp32_residual_connection": False,  # transformers ignores `residual_in_fp32`
-            "moe_shared_expert_overlap": False,
             "moe_router_dtype": self.cfg.moe_router_dtype or "fp32",  # as transformers computes it
             "moe_router_enable_expert_bias": bool(experts),
         }
