@@ -68,6 +68,15 @@ def test_selective_recomputation_and_trees_equal_transformers(make, saved, name)
     trees.assert_equals_separate_calls(trainer, tiny.plain(saved(name)))
 
 
+@pytest.mark.parametrize("name", SPARSE)
+def test_overlapped_collectives_equal_transformers_after_a_step(make, saved, tmp_path, name):
+    cfg = {"distributed_data_parallel_config": {"overlap_grad_reduce": True, "overlap_param_gather": True}}
+    trainer = make(saved(name), "EP 2", cfg=cfg, optimizer={"kwargs": {"lr": 1e-3}}, **SMALL)
+    trainer.train(oracle.sample_batch(), NLLLoss())
+    trainer.export(tmp_path)
+    assert_equals_transformers(trainer, tmp_path)
+
+
 def test_no_state_passes_from_one_packed_sample_to_the_next(make, saved):
     trainer = make(saved("nemotron-h"), "TP 2", share_prefixes=False, **LARGE)
     batch = oracle.sample_batch()
