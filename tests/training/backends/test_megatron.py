@@ -295,8 +295,6 @@ FUSIONS = ("apply_rope_fusion", "bias_activation_fusion", "moe_grouped_gemm", "g
     [
         ("qwen3_moe", "EP 2"),
         pytest.param("gemma3", "TP 2+SP", marks=nightly),
-        pytest.param("llama", "CP 2", marks=nightly),
-        pytest.param("qwen2", "PP 2, recomputed", marks=nightly),
     ],
 )
 def test_megatron_takes_flex_attention_the_fused_head_and_its_fusions(

@@ -90,7 +90,7 @@ class MegatronOptimizer:
             if mesh.rank == 0:
                 logger.info("%.0f%% of the master weights and the optimizer's state are on the host.", 100 * fraction)
 
-    def _find_shards(self, model: nn.Module) -> Iterator[tuple[nn.Parameter, OptimizerShard]]:
+    def _find_shards(self, model: Any) -> Iterator[tuple[nn.Parameter, OptimizerShard]]:
         for part in self._parts:
             inner = part.optimizer
             if self._cfg.use_distributed_optimizer:
