@@ -10,7 +10,7 @@ hypothesis.settings.load_profile("seeded")
 
 # These files start whole runs, several workers or compilers. The other tests take 5 to 7 minutes on two cores.
 SLOW = {
-    "algorithms": "agents async distillation grpo partial_rollouts ppo relatives objectives streaming",
+    "algorithms": "agents async distillation grpo partial_rollouts ppo relatives objectives rollout_workers streaming",
     "checkpoints": "failures interruptions layouts resume secrets starting_points store weights_only",
     "checks": "fit suite",
     "cli": "recipes",

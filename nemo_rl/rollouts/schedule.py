@@ -6,6 +6,7 @@ This is the only module that tells a synchronous run from an asynchronous one.
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from nemo_rl.batch import Batch, Image
+from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.config.schema.grpo import RolloutConfig
 from nemo_rl.config.schema.recipe import RolloutRecipe
 from nemo_rl.config.secrets import Secrets
@@ -123,6 +125,7 @@ class Rollouts:
                     sampled.result()
                     break
                 rollout.batch.samples["age"] = torch.zeros(len(rollout.batch), dtype=torch.long)
+                rollout.batch.samples["group"] += sum(len(own.batch) for own in done) // self._group_size
                 self._shape_and_log(step, rollout)
                 all_tied &= not rollout.batch.trained.any()
                 done.append(self._filtered(rollout, reads_tokens))
@@ -166,7 +169,8 @@ class Rollouts:
             cfg.val_top_k if "val_top_k" in cfg.model_fields_set else cfg.top_k,
             cfg.val_top_p or cfg.top_p,
         )
-        return self._sample_now(prompts, self._recipe.loop.val_num_generations_per_prompt, sampling, (VALIDATION, step))
+        samples = self._recipe.loop.val_num_generations_per_prompt
+        return self._sample_now(prompts, samples, sampling, (VALIDATION, step)).fetched()
 
     def validation_results(self, rollout: Rollout) -> tuple[Metrics, list[dict[str, Any]]]:
         """Return a validation rollout's metrics, under NeMo-RL's names, and its samples."""
@@ -183,7 +187,8 @@ class Rollouts:
             self._carry.save(folder / "carried", self._settings())
         for number, pending in self._pending.items():
             if (pending.scored.done() or not hurry) and pending.can_be_stored():
-                stored.write(folder, number, pending.version, self._settings(), pending.scored.result())
+                with suppress(WorkerError):  # its tokens have died with a rollout worker, so it is sampled again
+                    stored.write(folder, number, pending.version, self._settings(), pending.scored.result())
 
     def load(self, folder: Path) -> None:
         self._generator.load(folder)

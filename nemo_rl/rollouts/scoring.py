@@ -3,9 +3,9 @@
 import contextvars
 import itertools
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -138,39 +138,41 @@ class LocalScorer:
 class PendingRollout:
     """A rollout whose groups are added as they finish, from any thread. Calling it waits for the whole rollout.
 
-    Scorers see the context variables of the thread that made it.
+    It can be read once. Scorers see the context variables of the thread that made it.
     """
 
     def __init__(self, scorer: GroupScorer, groups: int) -> None:
         self._scorer, self._tally, self._context = scorer, FailureTally(), contextvars.copy_context()
         self._groups: list[futures.Future[Any]] = [futures.Future() for _ in range(groups)]
         """Each group, or the future of its rollout if groups are scored apart."""
+        self._awaited, self._lock = dict(enumerate(self._groups)), threading.Lock()
         self._threads = futures.ThreadPoolExecutor(GROUPS_AT_ONCE, "nemo_rl scoring")
 
     def add(self, number: int, group: Group) -> None:
-        by_group = self._scorer.by_group
-        self._groups[number].set_result(self._threads.submit(self._score, [group], number) if by_group else group)
+        """Take a finished group, unless the rollout has failed or its reader has left."""
+        with self._lock:
+            if own := self._awaited.pop(number, None):
+                own.set_result(self._threads.submit(self._score, [group], number) if self._scorer.by_group else group)
 
     def fail(self, error: BaseException) -> None:
         """Raise `error` in whoever waits for a group that has not been added."""
-        for group in self._groups:
-            with suppress(futures.InvalidStateError):
-                group.set_exception(error)
+        with self._lock:
+            while self._awaited:
+                self._awaited.popitem()[1].set_exception(error)
 
     def in_parts(self, count: int) -> Iterator[Rollout]:
         """Yield the rollout as at most `count` runs of groups, in the order of the prompts, each once it is scored."""
+        by_group = self._scorer.by_group
         try:
-            parts = itertools.batched(
-                self._groups, math.ceil(len(self._groups) / (count if self._scorer.by_group else 1))
-            )
-            for part in parts:
+            for part in itertools.batched(self._groups, math.ceil(len(self._groups) / (count if by_group else 1))):
                 groups, is_last = [own.result() for own in part], part[-1] is self._groups[-1]
-                by_group = self._scorer.by_group
                 rollout = Rollout.concatenate([own.result() for own in groups]) if by_group else self._score(groups)
                 if is_last:
                     self._tally.conclude()
                 yield rollout
         finally:
+            with self._lock:  # an asynchronous run keeps this object for steps, and must not keep a second copy in it
+                self._groups, self._awaited = [], {}
             self._threads.shutdown(wait=False, cancel_futures=True)
 
     def __call__(self) -> Rollout:

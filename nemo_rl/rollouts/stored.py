@@ -23,9 +23,9 @@ from nemo_rl.rollouts.rollout import Rollout
 def write(folder: Path, step: int, version: int, settings: dict[str, Any], rollout: Rollout) -> None:
     folder.mkdir(exist_ok=True)
     batch = rollout.batch.fetched()
+    episodes = [vars(replace(episode, columns={})) for episode in rollout.episodes]  # only scoring reads columns
     tensors = {f"{kind}.{name}": t for kind in ("tokens", "samples") for name, t in getattr(batch, kind).items()}
     save_tensors({"lengths": batch.lengths, **tensors}, folder / f"step_{step}.safetensors")
-    episodes = [vars(replace(episode, columns={})) for episode in rollout.episodes]  # only scoring reads columns
     described = {"step": step, "weight_version": version, "settings": settings, "episodes": episodes}
     (folder / f"step_{step}.json").write_text(json.dumps(described, default=str))
 

@@ -48,14 +48,17 @@ def why_on_driver(recipe: RolloutRecipe, names: set[str]) -> str | None:
 def wanted_workers(recipe: RolloutRecipe, names: set[str]) -> int:
     """Return the number of rollout workers for a run on Ray.
 
-    By default a user's code and a judge get only one, since they may keep state or limit their requests.
+    By default a user's code, a judge and a sandbox's server get only one, since they may keep state or limit their
+    requests. So does a reward that waits for the whole step, which only one could score.
     """
     if recipe.cluster.rollout_workers is not None:
         return recipe.cluster.rollout_workers
     if recipe.samples_per_step * recipe.policy.max_total_sequence_length < LARGE_STEP:
         return 0
-    built_in = all(name for own in names for _, name, _ in scorers_of(own, recipe.env))
-    return max(1, min(_MOST_BY_DEFAULT, usable_cpus() // _CORES_FOR_EACH)) if built_in else 1
+    scorers = (scorer for name in names for scorer in scorers_of(name, recipe.env))
+    local = all(built_in and config.sandbox.backend in ("bubblewrap", "none") for _, built_in, config in scorers)
+    most = _MOST_BY_DEFAULT if local and score_by_group(recipe.env, names) else 1
+    return max(1, min(most, usable_cpus() // _CORES_FOR_EACH))
 
 
 class RolloutWorker:
@@ -66,18 +69,19 @@ class RolloutWorker:
     ) -> None:
         torch.set_num_threads(1)
         self._environments = Environments(configs, names) if names else NoEnvironments({}, set())
-        self._scorer, self._tally = LocalScorer(policy, self._environments, tokenizer), FailureTally()
+        self._scorer = LocalScorer(policy, self._environments, tokenizer)
+        self._tallies: dict[int, FailureTally] = {}  # by their rollouts' keys, since an asynchronous run's overlap
 
-    def score(self, groups: list[Group], state: TrainerState) -> Rollout:
+    def score(self, groups: list[Group], state: TrainerState, key: int) -> Rollout:
         """Each group is stored apart, so that a trainer fetches few samples besides its own."""
         with state.applied():
-            rollout = self._scorer.score(groups, self._tally)
+            rollout = self._scorer.score(groups, self._tallies.setdefault(key, FailureTally()))
         numbers = rollout.batch.samples["group"].tolist()
         members = itertools.groupby(range(len(numbers)), numbers.__getitem__)
         return Rollout.concatenate([rollout.select(list(own)).stored() for _, own in members])
 
-    def conclude(self) -> None:
-        self._tally.conclude()
+    def conclude(self, key: int) -> None:
+        self._tallies.pop(key).conclude()
 
     def write(self, rollout: Rollout, write: WriteRecords) -> None:
         write(rollout.each_record())
@@ -102,12 +106,13 @@ class RolloutWorkers:
             raise
 
     def score(self, groups: Sequence[Group], tally: FailureTally, number: int = 0) -> Rollout:
-        tally.add(self._conclude, [worker := self._workers[number % len(self._workers)]])
-        return worker.call("score", list(groups), TRAINER_STATE.get() or TrainerState())
+        worker = self._workers[number % len(self._workers)]
+        tally.add(self._conclude, [(worker, key := id(tally))])
+        return worker.call("score", list(groups), TRAINER_STATE.get() or TrainerState(), key)
 
-    def _conclude(self, workers: list[CPUWorker]) -> None:
-        for worker in dict.fromkeys(workers):
-            worker.call("conclude")
+    def _conclude(self, calls: list[tuple[CPUWorker, int]]) -> None:
+        for worker, key in dict.fromkeys(calls):
+            worker.call("conclude", key)
 
     def write(self, rollout: Rollout, write: WriteRecords) -> None:
         """Have the workers take turns to `write` a rollout's records in the background. Each writes one at a time."""
@@ -148,5 +153,5 @@ class RemoteRecords:
 
     def write(self, write: WriteRecords) -> None:
         batch = self.rollout.batch
-        logged = replace(batch, tokens={name: batch.tokens[name] for name in RECORDED_FIELDS})
+        logged = replace(batch, tokens={name: batch.tokens[name] for name in RECORDED_FIELDS}, images=[])
         self.workers.write(replace(self.rollout, batch=logged), write)

@@ -25,3 +25,8 @@ def early_letters_pay_double(completions, **_):
 
 def nothing(completions, **_):
     return [0.0] * len(completions)
+
+
+def chatty(completions, **_):
+    print("scoring", len(completions), "replies")
+    return letters(completions)

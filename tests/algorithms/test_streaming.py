@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 
+from nemo_rl.checks.rehearsal import task
 from nemo_rl.cluster.actors import serialization
 from nemo_rl.cluster.interface import Cluster
 from nemo_rl.cluster.local import LocalGroup
@@ -78,6 +79,29 @@ def test_a_streamed_run_repeats_and_resumes_bit_for_bit(command, recipe, two_poo
     expected = outcome(command("grpo", recipe, *APART))
     command("grpo", recipe, *APART, "checkpointing.enabled=true", "grpo.max_num_steps=1")
     assert outcome(command("grpo", recipe, *APART, "checkpointing.enabled=true")) == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "turns"),
+    [
+        ({"class_path": f"{task.__name__}.Again"}, 2),
+        pytest.param({"agent": f"{task.__name__}.agent"}, 1, marks=pytest.mark.nightly),
+    ],
+)
+def test_episodes_of_several_calls_are_streamed_too(command, recipe, two_pools, monkeypatch, tmp_path, env, turns):
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "q{number}"}}\n' for number in range(8)))
+    recipe |= {"env": {"mine": env}, "data": {"train": {"data_path": "rows.jsonl", "env_name": "mine"}}}
+    recipe["grpo"]["max_rollout_turns"] = turns
+    expected, groups, add = untimed(command("grpo", recipe)), [], GradientSum.add
+
+    def adding(gradient, batch, **keys):
+        groups.append(batch.samples["group"].unique().tolist())
+        add(gradient, batch, **keys)
+
+    monkeypatch.setattr(GradientSum, "add", adding)
+    two_pools()
+    assert untimed(command("grpo", recipe, *APART)) == [pytest.approx(own, rel=1e-4, abs=1e-6) for own in expected]
+    assert groups == [[0], [1], [2], [3]] * 2 and expected[0]["train/grad_norm"] > 0
 
 
 def test_with_a_rollout_worker_the_driver_fetches_no_token(command, recipe, monkeypatch):

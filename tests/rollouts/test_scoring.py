@@ -1,6 +1,7 @@
 """A group is scored as soon as it is complete, and failures are still judged by whole rollouts."""
 
 import threading
+import weakref
 
 import pytest
 
@@ -9,8 +10,9 @@ from nemo_rl.environments.arithmetic import ArithmeticScorer
 from nemo_rl.environments.registry import Environments, problems, score_by_group
 from nemo_rl.environments.tally import note
 from nemo_rl.errors import RunError
-from nemo_rl.generation.interface import Sampling
+from nemo_rl.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.episodes import EpisodeRunner
+from nemo_rl.rollouts.scoring import Replies
 from tests.rollouts.test_multi_turn import TOKENIZER, Says, by_seed, policy, prompt
 
 PROMPTS, SEEDS = [prompt(env="arithmetic")] * 3, [[7, 1], [2, 7], [3, 4]]
@@ -78,6 +80,22 @@ def test_whoever_waits_for_a_part_gets_the_engines_error():
         own.sample(PROMPTS, SEEDS, Sampling(), pending := own.pending(3))
     with pytest.raises(RunError, match="the engine has failed"):
         next(pending.in_parts(3))
+
+
+def test_groups_that_finish_after_a_rewards_error_are_dropped_in_silence(monkeypatch):
+    monkeypatch.setattr(ArithmeticScorer, "score", lambda *_: 1 / 0)
+    pending, group = runner(None).pending(2), Replies(PROMPTS[0], [Completion([5], [0.0], "stop")])
+    pending.add(0, group)
+    with pytest.raises(ZeroDivisionError):
+        next(pending.in_parts(2))
+    pending.add(1, group)  # in the engine's callback, where an error would print a traceback for every group
+
+
+def test_a_rollout_that_has_been_read_keeps_no_completion():
+    pending = runner(None, score_by_group=False).pending(1)
+    pending.add(0, Replies(PROMPTS[0], [completion := Completion([5], [0.0], "stop")]))
+    kept, completion = weakref.ref(completion), None
+    assert len(pending().batch) == 1 and kept() is None
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,8 @@ def shrink(recipe: Recipe, folder: Path) -> Tree:
     on_gpus = devices.count(recipe.cluster.device) >= workers  # never with `auto`
     tree["cluster"] = tree.get("cluster", {}) | {"num_nodes": 1, "gpus_per_node": workers}
     tree["cluster"]["device"] = recipe.cluster.device if on_gpus else "cpu"
+    if recipe.cluster.rollout_workers:
+        tree["cluster"]["rollout_workers"] = 1
     for section in () if on_gpus else models.values():
         _remove(section, "megatron_cfg.fp8_cfg megatron_cfg.transformer_impl")
 

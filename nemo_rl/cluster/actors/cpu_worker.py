@@ -4,8 +4,10 @@ import asyncio
 import logging
 import os
 import queue
+import threading
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from logging.handlers import QueueHandler
 from typing import Any
 
@@ -26,30 +28,38 @@ _THREADS = 512
 
 
 class RayCPUWorker:
-    """Implements `CPUWorker`. The actor has the driver's folder, import path and environment variables."""
+    """Implements `CPUWorker`. The actor has the driver's folder, import path and environment variables.
+
+    What it or its child processes print is printed by the driver, when a call returns.
+    """
 
     def __init__(self, name: str, hang_timeout_s: float) -> None:
         self._name, self._timeout = name, hang_timeout_s
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor: Any = ray.remote(CPUWorkerActor)
-        self._actor = actor.options(num_cpus=0, scheduling_strategy=here, enable_task_events=False).remote()
-        self._actor.adopt.remote(DriverContext.here(), dict(os.environ))
+        actor: Any = ray.remote(num_cpus=0, scheduling_strategy=here, enable_task_events=False)(CPUWorkerActor)
+        self._actor = actor.remote(DriverContext.here(), dict(os.environ))
+        self._closed: futures.Future[None] = futures.Future()
 
     def create(self, factory: Callable[..., Any], *args: Any) -> None:
         self.call("", factory, *args)
 
     def call(self, method: str, *args: Any) -> Any:
+        self._require_open()
         answer = self._actor.run.remote(method, serialization.pack(args)).future()
         try:
-            while not futures.wait([answer], self._timeout).done:  # scorers have deadlines, if the process still runs
-                ray.get(self._actor.ping.remote(), timeout=self._timeout)
-            outcome, logs = answer.result()
+            while not futures.wait([answer, self._closed], self._timeout, futures.FIRST_COMPLETED).done:
+                ray.get(self._actor.ping.remote(), timeout=self._timeout)  # scorers have deadlines, if it still runs
+            self._require_open()
+            outcome, logs, printed = answer.result()
         except TimeoutError:
             raise WorkerError(
                 f"{self._name} has not answered for {self._timeout:g} s (cluster.hang_timeout_s)"
             ) from None
         except RayError as error:
             raise WorkerError(f"{self._name} died: {cause_of(error)}") from None
+        for descriptor, text in printed:
+            with suppress(OSError):
+                os.write(descriptor, text)
         for name, level, message in logs:
             logging.getLogger(name).log(level, "%s", message)
         if not isinstance(outcome, WorkerFailure):
@@ -59,30 +69,44 @@ class RayCPUWorker:
         raise WorkerError(f"{self._name} failed: {outcome.summary}\n\n{outcome.traceback}")
 
     def close(self) -> None:
+        self._closed.set_result(None)
         ray.kill(self._actor)
+
+    def _require_open(self) -> None:
+        """Threads may outlive the run's connection to Ray. Their calls would then never return, or start a new Ray."""
+        if self._closed.done():
+            raise RunError(f"{self._name} has been shut down")
 
 
 class CPUWorkerActor:
-    """Holds one object. What leaves here as text is redacted, since the driver does not know a judge's key."""
+    """Holds one object. Its logs and errors are redacted here, since the driver does not know a judge's key."""
 
-    def __init__(self) -> None:
-        self._object: Any = None
-        self._threads = futures.ThreadPoolExecutor(_THREADS, "nemo_rl call")
-        self._logs: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
-        logging.getLogger("nemo_rl").addHandler(QueueHandler(self._logs))
-
-    async def adopt(self, context: DriverContext, variables: dict[str, str]) -> None:
+    def __init__(self, context: DriverContext, variables: dict[str, str]) -> None:
         for name in [name for name in os.environ if not name.startswith("RAY_")]:
             del os.environ[name]
         os.environ.update(variables)
         context.adopt()
+        self._object: Any = None
+        self._threads = futures.ThreadPoolExecutor(_THREADS, "nemo_rl call")
+        self._logs: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+        logging.getLogger("nemo_rl").addHandler(QueueHandler(self._logs))
+        self._printed: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
+        for descriptor in (1, 2):
+            reader, writer = os.pipe()
+            os.dup2(writer, descriptor)
+            threading.Thread(target=self._listen, args=(reader, descriptor), daemon=True).start()
+
+    def _listen(self, reader: int, descriptor: int) -> None:
+        while text := os.read(reader, 1 << 16):
+            self._printed.put((descriptor, text))
 
     async def ping(self) -> None: ...
 
-    async def run(self, method: str, args: serialization.Payload) -> tuple[Any, list[tuple[str, int, str]]]:
+    async def run(self, method: str, args: serialization.Payload) -> tuple[Any, list[Any], list[tuple[int, bytes]]]:
         outcome = await asyncio.wrap_future(self._threads.submit(self._run, method, args))
         records = [self._logs.get() for _ in range(self._logs.qsize())]
-        return outcome, [(record.name, record.levelno, redact(record.msg)) for record in records]
+        logs = [(record.name, record.levelno, redact(record.msg)) for record in records]
+        return outcome, logs, [self._printed.get() for _ in range(self._printed.qsize())]
 
     def _create(self, factory: Callable[..., Any], *args: Any) -> None:
         silence_libraries()
@@ -93,7 +117,8 @@ class CPUWorkerActor:
             function = getattr(self._object, method) if method else self._create
             return serialization.pack(function(*serialization.unpack(args)))
         except (UserError, RunError) as error:
-            return failure_of((UserError if isinstance(error, UserError) else RunError)(redact(str(error))))
+            kind = next(kind for kind in (UserError, WorkerError, RunError) if isinstance(error, kind))
+            return failure_of(kind(redact(str(error))))
         except BaseException as error:
             failure = failure_of(error)
             return WorkerFailure(redact(failure.summary), redact(failure.traceback), None, False)

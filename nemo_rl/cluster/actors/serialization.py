@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
+from ray.exceptions import RayError
 
 from nemo_rl import plugins
 from nemo_rl.cluster.handle import Handle
@@ -56,7 +57,15 @@ class _Stored:
     key: int | None = None
 
     def __call__(self) -> Any:
-        stored = ray.get(self.reference)
+        try:
+            stored = ray.get(self.reference)
+        except RayError as error:
+            from nemo_rl.cluster.interface import WorkerError  # it imports torch
+
+            raise WorkerError(
+                "samples or a model's outputs were lost from Ray's object store, because the worker that made them "
+                f"has died or its node was lost ({type(error).__name__})"
+            ) from error
         return unpack(stored if self.key is None else stored[self.key])
 
 
