@@ -3,14 +3,15 @@
 import os
 import shutil
 import signal
+import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import ray
 
-from nemo_rl.cluster.actors.cpu_worker import RayCPUWorker
-from nemo_rl.cluster.interface import Cluster
+from nemo_rl.cluster.actors import cpu_worker
+from nemo_rl.cluster.interface import Cluster, WorkerError
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.config.loading import load_recipe
 from nemo_rl.config.schema.recipe import GRPORecipe
@@ -103,30 +104,35 @@ def test_the_default_number_multiplies_no_load_on_a_server(monkeypatch, override
 
 
 @pytest.mark.nightly
-def test_a_killed_one_costs_an_asynchronous_run_no_step(command, recipe, monkeypatch, tiny_vlm, rows, caplog):  # noqa: F811
+def test_a_killed_one_costs_an_asynchronous_run_no_step(command, recipe, monkeypatch, tiny_vlm, rows):  # noqa: F811
     recipe["policy"] |= {"model_name": tiny_vlm("gemma3")}
     recipe["grpo"] |= {"max_num_steps": 3, "max_num_epochs": -1, "async_grpo": {"enabled": True}}
     recipe["data"]["train"] = {"data_path": rows, "env_name": "mine"}
     recipe["env"]["mine"]["reward_function"] = f"{rewards.__file__}:chatty"
-    collect, taken, printed, write = Rollouts.collect, [], [], os.write
+    collect, taken, printed = Rollouts.collect, [], []
 
     def killing(rollouts, step, **keys):
         taken.append(step.number)
         if taken == [1, 2]:  # its rollout has been scored, and lies in the object store
-            rollouts._pending[2].scored.result()
+            stored = rollouts._pending[2].scored.result()
             rollouts._runner.workers._writes[0].result()
             (worker,) = rollouts._runner.workers._workers
             os.kill(ray.get(worker._actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
-            with pytest.raises(Exception, match="rollout worker 0 died"):
-                RayCPUWorker.call(worker, "close")
+            with pytest.raises(WorkerError, match="the worker that made them has died") as lost:
+                for _ in range(600):  # Ray frees a dead worker's objects after a while
+                    stored.fetched()
+                    time.sleep(0.1)
+            raise lost.value
         return collect(rollouts, step, **keys)
 
     monkeypatch.setattr(Rollouts, "collect", killing)
-    monkeypatch.setattr(os, "write", lambda descriptor, text: printed.append(text) or write(descriptor, text))
+    monkeypatch.setattr(
+        cpu_worker, "os", SimpleNamespace(environ=os.environ, write=lambda _, text: printed.append(text))
+    )
     restarting = "checkpointing.enabled=true", "checkpointing.max_restarts=1", "checkpointing.save_period=9"
     lines = untimed(result := command("vlm_grpo", recipe, *APART, CORRECTED, ONE, *restarting))
-    assert taken == [1, 2, 2, 3] and "the worker that made them has died" in caplog.text
+    assert taken == [1, 2, 2, 3]
     assert [line["train/avg_trajectory_age"] for line in lines] == [0, 0, 1]
     assert max(line["train/logprob_drift"] for line in lines[:2]) < 1e-5  # the trainer has had the engine's images
     assert [len(result.lines(f"train_data_step{step}")) for step in (1, 2, 3)] == [16] * 3
-    assert b"scoring 4 replies" in b"".join(printed)
+    assert set(b"".join(printed).splitlines()) == {b"scoring 4 replies"}

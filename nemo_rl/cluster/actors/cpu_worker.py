@@ -84,8 +84,9 @@ class CPUWorkerActor:
     def __init__(self, context: DriverContext, variables: dict[str, str]) -> None:
         for name in [name for name in os.environ if not name.startswith("RAY_")]:
             del os.environ[name]
-        os.environ.update(variables)
+        os.environ.update(variables, RAY_WARN_BLOCKING_GET_INSIDE_ASYNC="0")  # calls block their threads, not the loop
         context.adopt()
+        silence_libraries()
         self._object: Any = None
         self._threads = futures.ThreadPoolExecutor(_THREADS, "nemo_rl call")
         self._logs: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
@@ -109,7 +110,6 @@ class CPUWorkerActor:
         return outcome, logs, [self._printed.get() for _ in range(self._printed.qsize())]
 
     def _create(self, factory: Callable[..., Any], *args: Any) -> None:
-        silence_libraries()
         self._object = factory(*args)
 
     def _run(self, method: str, args: serialization.Payload) -> serialization.Payload | WorkerFailure:
