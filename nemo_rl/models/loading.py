@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -26,6 +25,7 @@ from nemo_rl.models import quantization
 from nemo_rl.models.download import lacks_weights
 from nemo_rl.models.fused_layers import use_fused_layers
 from nemo_rl.models.hook import ATTENTION
+from nemo_rl.models.meta import without_weights
 from nemo_rl.models.quirks import VISION_FAMILIES, supports_packing, takes_images, wraps_language_model
 from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.models.source import locate, no_weights
@@ -148,9 +148,9 @@ def skeleton(config: PreTrainedConfig, *, scalar_head: bool = False, attention: 
         raise UserError("reward and value models take no images; set their is_vlm to false")
     if scalar_head and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise UserError(f"transformers has no scalar head for `{config.model_type}`; choose another model_name")
-    with init_empty_weights(include_buffers=False), no_init_weights():
-        own, towers = ATTENTION if supports_packing(config) else attention, attention if attention == "eager" else None
-        model = instantiate(config, own, scalar_head=scalar_head, towers=towers)
+    own, towers = ATTENTION if supports_packing(config) else attention, attention if attention == "eager" else None
+    with no_init_weights():
+        model = without_weights(lambda: instantiate(config, own, scalar_head=scalar_head, towers=towers))
     model.tie_weights()  # moving to the meta device untied them
     return model.eval()  # never dropout: it would make the result depend on the layout
 

@@ -8,10 +8,10 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from accelerate import init_empty_weights
 from torch import nn
 
 from nemo_rl.models import files
+from nemo_rl.models.meta import without_weights
 
 FAMILIES = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
 # A stored MTP layer may repeat the tensors that it shares with the model.
@@ -28,13 +28,16 @@ def with_mtp_layers(model: Any, count: int) -> Any:
     layers, norm, config = model.model.layers, type(model.model.norm), copy.deepcopy(model.config)
     size, eps = config.hidden_size, config.rms_norm_eps
     config.mlp_layer_types = ["sparse"] * (len(layers) + count)
-    with init_empty_weights(include_buffers=False):
-        for _ in range(count):
-            layer = type(layers[0])(config, len(layers))
-            layer.enorm, layer.hnorm = norm(size, eps), norm(size, eps)
-            layer.eh_proj = nn.Linear(2 * size, size, bias=False)
-            layer.shared_head = nn.ModuleDict({"norm": norm(size, eps)})
-            layers.append(layer)
+
+    def next_layer() -> nn.Module:
+        layer = type(layers[0])(config, len(layers))
+        layer.enorm, layer.hnorm = norm(size, eps), norm(size, eps)
+        layer.eh_proj = nn.Linear(2 * size, size, bias=False)
+        layer.shared_head = nn.ModuleDict({"norm": norm(size, eps)})
+        return layer
+
+    for _ in range(count):
+        layers.append(without_weights(next_layer))
     return model
 
 

@@ -84,7 +84,7 @@ def _problems(setting: EngineContext) -> Iterator[str]:
 def _stored_shapes(config: PreTrainedConfig) -> dict[str, torch.Size]:
     """The shape of each tensor of a refit, by its key in the model's files."""
     if (text := config.to_json_string(use_diff=False)) not in _known_shapes:
-        with torch.device("meta"), torch.no_grad():
+        with torch.no_grad():
             model = skeleton(config)
             stored = PublishedNames(config, model).convert(files.stored_tensors(model))
         _known_shapes[text] = {key: tensor.shape for key, tensor in stored.items()}
