@@ -88,3 +88,9 @@ def test_the_step_after_a_resume_is_a_new_optimizers_first(tiny_model, tmp_path,
         dtensor_cfg={"lora_cfg": {"enabled": lora}},
     )
     assert_takes_a_first_step(lambda: build_trainer(policy, LocalGroup("cpu"), save_optimizer=False), tmp_path, 1e-3)
+
+
+def test_an_optimizer_that_has_state_from_the_start_resumes_too(tiny_model, tmp_path):
+    optimizer = {"name": "torch.optim.Adagrad", "kwargs": {"lr": 1e-3, "eps": 1e-8}}  # its first step is like Adam's
+    policy = oracle.policy_config(tiny_model("qwen3"), optimizer=optimizer, max_grad_norm=None)
+    assert_takes_a_first_step(lambda: build_trainer(policy, LocalGroup("cpu"), save_optimizer=False), tmp_path, 1e-3)

@@ -90,7 +90,7 @@ def load(part: ModelPart, optimizer: Optimizer, folder: Path, adapters_only: boo
         shards.read({name: t.detach() for name, t in _weights(named, adapters_only).items()}, folder / "weights")
         if _by_shard(optimizer):
             eight_bit.restore(named, optimizer.state, folder / "optimizer")
-        else:
+        elif (folder / "optimizer").is_dir():  # Adagrad has state from the start, saved or not
             shards.read(_split_state(named, optimizer)[0], folder / "optimizer")
         for name, tensor in named.items():
             state = optimizer.state.get(tensor, {})
