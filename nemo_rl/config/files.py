@@ -1,6 +1,7 @@
 """Reads a recipe's YAML and the files that it inherits from."""
 
 import io
+import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +18,9 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_NODES = 10_000
 _REPLACE = "_override_"
+_NEW_NAME = re.compile(r"(?<![\w-])automodel_cfg(?![\w-])")
+_INTERPOLATION = re.compile(r"(?<!\\)\$\{[^${}]+")
+_FREE_FORM = re.compile(r"\b(kwargs|cfg)\b")
 
 
 def read(source: Path | dict[str, Any]) -> dict[str, Any]:
@@ -31,6 +35,27 @@ def merge(base: Any, over: Any) -> Any:
     if not isinstance(base, dict) or not isinstance(over, dict) or over.get(_REPLACE) is True:
         return over
     return base | {key: merge(base.get(key), value) for key, value in over.items()}
+
+
+def renamed_key(key: str) -> str:
+    """Spell a dotted key with `dtensor_cfg`, which NeMo-RL's later recipes call `automodel_cfg`."""
+    return key if _FREE_FORM.search(key.partition("automodel_cfg")[0]) else _NEW_NAME.sub("dtensor_cfg", key)
+
+
+def renamed(node: Any, key: str = "") -> Any:
+    """Apply `renamed_key` to the keys and the interpolations in `node`, which is the value of `key`."""
+    if isinstance(node, list):
+        return [renamed(item, key) for item in node]
+    if not isinstance(node, dict):
+        return _INTERPOLATION.sub(lambda match: renamed_key(match[0]), node) if isinstance(node, str) else node
+    node = {name: renamed(value, f"{key}.{name}".lstrip(".")) for name, value in node.items()}
+    if "automodel_cfg" in node and not _FREE_FORM.search(key):
+        new = node.pop("automodel_cfg")
+        old = node.get("dtensor_cfg", new)
+        if merge(old, new) != merge(new, old):
+            raise UserError(f"{key}.automodel_cfg and {key}.dtensor_cfg are one section, and disagree; keep only one")
+        node["dtensor_cfg"] = merge(old, new)
+    return node
 
 
 def leaves(tree: dict[Any, Any], prefix: str = "", *, lists: bool = False) -> dict[str, Any]:
@@ -69,7 +94,7 @@ def _over_bases(own: dict[str, Any], chain: tuple[Path, ...], done: dict[Path, d
         if not isinstance(base, str):
             raise UserError(f"{name}: `defaults` holds {base!r}; write a path or a list of paths")
         merged = merge(merged, _inherit(bundled.locate(base, folder), chain, done))
-    return merge(merged, own)
+    return merge(merged, renamed(own))
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -47,6 +47,7 @@ type Rule = Hint | Only | Under | Same
 HINT = Hint()
 NOT_BUILT = Only()
 _PROCESSORS = ("math_hf_data_processor", "vlm_hf_data_processor", "nemo_gym_data_processor")
+_ADAPTIVE_CLIP = Under("loss_fn.truncated_importance_sampling_type", on="adaptive-ppo-clip", off="tis")
 
 
 def _enabled(section: str, names: str) -> dict[str, Rule]:
@@ -70,7 +71,7 @@ _EVERYWHERE: _Table = {
         "processor": Only(*_PROCESSORS),
         "checkpoint_path": NOT_BUILT,
     },
-    "env.<name>.dtensor_cfg env.<name>.reward_functions.dtensor_cfg": {"_v2": HINT},
+    "env.<name>.dtensor_cfg env.<name>.reward_functions.dtensor_cfg": {"_v2 checkpoint": HINT},  # it is never saved
 }
 
 _VLLM: dict[str, Rule] = {
@@ -78,7 +79,8 @@ _VLLM: dict[str, Rule] = {
     "cap_max_tokens_to_context limit_mm_per_prompt reset_encoder_cache_after_weight_update": HINT,
     "logprobs_mode": HINT,  # the sampler and the trainer always report the same distribution, the filtered one
     "expose_http_server": HINT,  # the endpoint runs whenever an agent needs it
-    "is_mx enforce_monotonicity": Only(False),
+    "refit_with_reload_api flat_logprobs output_loop_yield_budget_ms": HINT,
+    "is_mx refit_prequantize enforce_monotonicity fp32_lm_head http_server_api_key_required": Only(False),
     "http_refit_api_key_env_var http_refit_server_port": NOT_BUILT,
     "zmq_refit_server_port reasoning_parser_plugin enable_thinking video": NOT_BUILT,
 }
@@ -95,6 +97,8 @@ _TRAINING: _Table = {
     },
     "checkpointing": {
         "model_save_format": Only("safetensors"),
+        "load_replay_buffer": Only(True),
+        "save_data_plane": HINT,  # the rollouts of later steps are always stored
     },
     "logger": {
         "swanlab_enabled": Only(False),
@@ -106,12 +110,14 @@ _TRAINING: _Table = {
         "val_batch_size": HINT,
         "skip_reference_policy_logprobs_calculation": HINT,  # the pass is skipped whenever there is no KL term
     },
+    "ppo": {"critic_ppo_epochs": Same("ppo.ppo_epochs"), "warm_start_value_checkpoint": NOT_BUILT},
     "ppo.async_ppo": {"drop_incomplete_targets_on_restore": Only(False)},  # a resume skips no prompt
     "grpo": {
         "calculate_advantages_on_gpu deduplicate_multimodal_data": HINT,
         "zero_variance_prompt_filtering debug_payload_metrics": Only(False),
         "penalize_invalid_tool_call penalize_malformed_thinking": Only(False),
         "val_start_at": Only(-1),
+        "masked_reward_policy": Only("include"),
         "invalid_tool_call_strategy": Under("grpo.penalize_invalid_tool_call"),
         "num_val_generations_per_prompt": Same("grpo.val_num_generations_per_prompt"),
         "invalid_tool_call_advantage malformed_thinking_advantage": NOT_BUILT,
@@ -120,6 +126,8 @@ _TRAINING: _Table = {
     "grpo.async_grpo": {"max_generation_failures": Only(0)},
     "grpo.adv_estimator": {
         "normalize_rewards": Same("grpo.normalize_rewards"),
+        "proximal_teacher_alpha": Only(1),
+        "subtract_global_baseline": Only(False),
     },
     # Teachers run on the policy's workers, once each, in its layout and its precision, which is never below bf16.
     "on_policy_distillation": {"deduplicate_shared_teacher_checkpoints": HINT},
@@ -132,7 +140,12 @@ _TRAINING: _Table = {
     "sft dpo rm": {"val_micro_batch_size": HINT},
     "loss_fn": {
         "positive_example_nll_weight": Only(0),
-        "gold_loss": Only(False),
+        "gold_loss score_centering seq_logprob_error_in_loss": Only(False),
+        "metrics_level enable_torch_compile": HINT,
+        **{
+            f"truncated_importance_sampling_adaptive_{name}": _ADAPTIVE_CLIP
+            for name in ("target_entropy", "k_step", "k_max", "outer_bound")
+        },
         "xtoken_loss uncommon_topk": Under("loss_fn.gold_loss"),
         "kd_loss_mode": Only("sum"),
         "sum_weights_metric": NOT_BUILT,
@@ -140,6 +153,7 @@ _TRAINING: _Table = {
     },
     "data": {
         "num_workers": HINT,
+        "backend": Only("hf"),
         "use_multiple_dataloader add_system_prompt": Only(False),
         "custom_dataloader num_prompts_per_dataloader": Under("data.use_multiple_dataloader"),
     },
@@ -151,30 +165,38 @@ _TRAINING: _Table = {
     "policy": {
         **_enabled("policy", "draft"),
         "generation_batch_size make_sequence_length_divisible_by offload_optimizer_for_logprob": HINT,
+        "offload_policy_before_refit offload_optimizer_for_refit": HINT,
         "activation_checkpointing_enabled": Only(False),
-        "quant_cfg": NOT_BUILT,
+        "quant_cfg worker_extension_cls_fqn": NOT_BUILT,
         "quant_batch_size quant_calib_data quant_calib_size": Under("policy.quant_cfg", off=None),
         "quant_sequence_length disable_modelopt_layer_spec": Under("policy.quant_cfg", off=None),
     },
-    "policy.tokenizer": {"use_fastokens": HINT, "video": NOT_BUILT},
+    "policy.tokenizer": {"use_fastokens": HINT, "video tokenizer_kwargs": NOT_BUILT},
     "policy.sequence_packing": {"algorithm fuse_loss microbatch_order": HINT},
     "policy.sequence_packing policy.dynamic_batching": {"sequence_length_round": HINT},
-    "policy.dtensor_cfg": {"_v2 clear_cache_every_n_steps moe_parallelizer": HINT},
+    "policy.dtensor_cfg": {"_v2 clear_cache_every_n_steps moe_parallelizer": HINT, "deterministic": Only(False)},
+    "policy.dtensor_cfg.checkpoint": {
+        "model_save_format": Only("safetensors"),
+        "save_consolidated": Only(False, "false", "final"),  # a run always exports its last model
+        "single_rank_consolidation consolidation_timeout_minutes": HINT,
+    },
     "policy.dtensor_cfg.automodel_kwargs": {"force_hf backend use_liger_kernel": HINT, "*": NOT_BUILT},
     "policy.dtensor_cfg.automodel_kwargs.freeze_config": {"freeze_audio_tower": HINT},  # no sound ever reaches it
     "policy.dtensor_cfg.env_vars": {"PYTORCH_CUDA_ALLOC_CONF": HINT, "*": NOT_BUILT},
-    "policy.dtensor_cfg.lora_cfg": {"use_triton": HINT},
+    "policy.dtensor_cfg.lora_cfg": {"use_triton": HINT, "restore_from": NOT_BUILT},
     "policy.megatron_cfg": {
         "checkpoint clear_memory_caches_before_refit converter_type empty_unused_memory_level": HINT,
         "force_reconvert_from_hf use_gloo_process_groups train_iters": HINT,
         "defer_fp32_logits use_fused_linear_logprobs fused_linear_logprobs_chunk_size": HINT,  # the head is chunked
         "cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps": HINT,
-        "moe_per_layer_logging track_moe_metrics": HINT,
+        "manual_gc manual_gc_interval reuse_logits_storage flash_attention_version distributed_timeout_minutes": HINT,
+        "moe_per_layer_logging track_moe_metrics moe_hybridep_prepad_packed_inputs": HINT,
         "moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_backend moe_hybridep_num_sms": HINT,
         # A loss is always a sum that is divided once.
         "calculate_per_token_loss cp_normalize do_not_average_loss": Only(True),
         "scale_loss_by_dp_cp_size": Only(False),
-        "fine_grained_activation_offloading": Only(False),
+        "fine_grained_activation_offloading fp32_lm_head first_last_layers_bf16": Only(False),
+        "num_layers_at_start_in_bf16 num_layers_at_end_in_bf16": Under("policy.megatron_cfg.first_last_layers_bf16"),
         "offload_modules": Under("policy.megatron_cfg.fine_grained_activation_offloading"),
         "expert_tensor_parallel_size": Only(1),
         "pipeline_dtype": Same("policy.precision"),
@@ -208,19 +230,23 @@ _TRAINING: _Table = {
         "a2a_experimental": HINT,
         "dropout": Only(0),
         "dropout_position": Only("post"),
-        "target_parameters modules_to_save rank_pattern alpha_pattern": NOT_BUILT,
+        "target_parameters modules_to_save rank_pattern alpha_pattern restore_from": NOT_BUILT,
         "lora_B_init_method": Only("zero"),
         "lora_dtype": Only("None"),
     },
     "policy.megatron_cfg.fp8_cfg": {"fp8_param": Only(False)},
+    "policy.megatron_cfg.fp4_cfg": {"enabled": Only(False), "fp4 fp4_recipe fp4_param": NOT_BUILT},
     "policy.generation": {
         "mcore_generation_config": _engine("megatron"),
         "dynamo_cfg": _engine("dynamo"),
+        **_enabled("policy.generation", "disaggregation"),
         "port_range_low port_range_high": HINT,
+        "lora_refit_mode": HINT,  # an adapter is always merged for the engine
+        "top_logprobs": Only(0),
         "real_quant use_async_rollouts": Only(False),
         "real_quant_export_cpu_offload real_quant_ignore": Under("policy.generation.real_quant"),
         "refit_cfg": Under("policy.generation.refit_transport", off=None),
-        "quant_cfg refit_transport": NOT_BUILT,
+        "quant_cfg refit_transport worker_extension_cls_fqn": NOT_BUILT,
     },
     "policy.generation.vllm_cfg": {
         **_VLLM,

@@ -7,7 +7,7 @@ from omegaconf import grammar_parser
 from omegaconf.errors import GrammarParseError
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from nemo_rl.config.files import merge
+from nemo_rl.config.files import merge, renamed, renamed_key
 from nemo_rl.config.tree import lookup, show
 from nemo_rl.errors import UserError
 
@@ -20,8 +20,8 @@ def apply(tree: dict[str, Any], override: str, defaults: dict[str, Any]) -> None
     match = _OVERRIDE.fullmatch(override)
     if not match or (match[3] is None and match[1] != "~"):
         raise UserError(f"`{override}` is not an override; write key=value with no spaces, or ~key to remove one")
-    sign, key, text = match.groups()
-    value = _ABSENT if text is None else _value(key, text)
+    sign, key, text = match[1], renamed_key(match[2]), match[3]
+    value = _ABSENT if text is None else renamed(_value(key, text), key)
     holder, slot = _locate(tree, key, create=sign != "~")
     old = holder[slot] if isinstance(holder, list) else holder.get(slot, _ABSENT)
     if sign == "~":

@@ -34,6 +34,7 @@ def translate(tree: dict[str, Any], hints: list[str]) -> dict[str, Any]:
     if not tree.get("on_policy_distillation") or lookup(tree, "on_policy_distillation.enabled") is False:
         tree.pop("on_policy_distillation", None)  # any command may inherit it, with any keys
     _own_tokenizers(tree)
+    _consolidated(tree)
     return tree
 
 
@@ -41,6 +42,14 @@ def _own_tokenizers(tree: dict[str, Any]) -> None:
     """An eval recipe's `tokenizer.name: ${generation.model_name}` gives each of several models its own tokenizer."""
     if isinstance(names := lookup(tree, "tokenizer.name"), list) and names == lookup(tree, "generation.model_name"):
         del tree["tokenizer"]["name"]
+
+
+def _consolidated(tree: dict[str, Any]) -> None:
+    """Turn Automodel's `checkpoint.save_consolidated: every` into `checkpointing.save_consolidated`."""
+    own, name = lookup(tree, "policy.dtensor_cfg.checkpoint"), "save_consolidated"
+    if lookup(own, name) == "every" and lookup(tree, f"checkpointing.{name}", True):
+        del own[name]
+        tree["checkpointing"] = merge({name: True}, tree.get("checkpointing") or {})
 
 
 def _fused_adam(optimizer: Any, key: str, hints: list[str]) -> None:

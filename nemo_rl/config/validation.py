@@ -56,6 +56,8 @@ class RecipeValidator:
         for name, value in node.items():
             switch = keys.READ_WHEN.get(_pattern((*key, name)))
             if switch and lookup(self._values, switch[0]) not in switch[1]:
+                if name == "vllm_cfg":
+                    _announce_unread_fp8(value, (*key, name), lookup(self._values, switch[0]))
                 continue
             if name in known:
                 valid[name] = self._value(value, known[name].annotation, (*key, name))
@@ -213,6 +215,16 @@ class RecipeValidator:
     def _refuse(self, key: Key, message: str) -> Any:
         self.problems.setdefault(dotted(key), message)
         return _DROP
+
+
+def _announce_unread_fp8(section: Any, key: Key, backend: Any) -> None:
+    """Warn that another engine samples without the FP8 that `vllm_cfg` asks for."""
+    for name in ("precision", "kv_cache_dtype"):
+        if str(value := lookup(section, name)).startswith("fp8"):
+            logging.getLogger(__name__).warning(
+                "%s=%s has no effect with backend=%s; for FP8, set policy.generation.backend=vllm.",
+                *(dotted((*key, name)), value, backend),
+            )
 
 
 def _environments_of(data: Any) -> list[Any]:

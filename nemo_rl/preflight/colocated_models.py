@@ -15,6 +15,8 @@ from nemo_rl.preflight.problems import Preflight, position_problems, trainable_s
 from nemo_rl.training import layout, optimizer
 from nemo_rl.training.trainer import training_extra
 
+_LAYOUT = ("tensor_parallel_size", "context_parallel_size", "pipeline_parallel_size")
+
 
 def check_teacher(
     found: Preflight, recipe: Recipe, key: str, teacher: PolicyConfig, device: str
@@ -115,5 +117,7 @@ def _colocation_problems(
     if training_extra(model) != training_extra(policy):
         yield f"`{key}` shares the policy's workers, so it needs the same back end; remove {key}.megatron_cfg"
     elif model.megatron_cfg.enabled and ParallelDims.of(model, workers) != ParallelDims.of(policy, workers):
-        yield f"a Megatron worker holds one layout; give {key}.megatron_cfg the policy's parallel sizes"
+        sizes = {name: getattr(policy.parallelism, name) for name in _LAYOUT}
+        fix = (f"{model.key(name)}={size}" for name, size in sizes.items() if getattr(model.parallelism, name) != size)
+        yield f"a Megatron worker holds one layout, so `{key}` needs the policy's; override with {' '.join(fix)}"
     yield from layout.problems(model, workers, config, device)

@@ -110,3 +110,12 @@ def test_what_asynchronous_ppo_needs_is_named_by_its_own_keys(command, tiny_mode
     refused = check("ppo.async_ppo.enabled=true", f"{LEAD}=2")
     assert refused.count("ppo.async_ppo.enabled=true") == 2 and f"{LEAD}=null" in refused and "grpo" not in refused
     assert "use 3 or more" in check(*ASYNC, f"{LEAD}=2", f"{START}=1", "ppo.async_ppo.max_trajectory_age_steps=3")
+
+
+def test_a_value_model_in_another_layout_on_megatron_is_refused_with_an_override(command, tiny_model):
+    def check(*overrides):
+        sizes = "policy.megatron_cfg={enabled: true, context_parallel_size: 2}", "value.megatron_cfg.enabled=true"
+        return command("check", recipe(tiny_model("qwen3"), "ppo"), "cluster.gpus_per_node=2", *sizes, *overrides)
+
+    fix = "value.megatron_cfg.context_parallel_size=2"
+    assert check().err.split()[-3:] == ["override", "with", fix] and check(fix).status == 0

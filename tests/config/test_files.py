@@ -3,6 +3,8 @@ import re
 import pytest
 
 from nemo_rl.config import files
+from nemo_rl.config.loading import load_recipe
+from nemo_rl.config.schema.recipe import GRPORecipe
 from nemo_rl.errors import UserError
 
 
@@ -77,3 +79,24 @@ def test_a_bad_file_is_refused_with_its_cause(write, kind):
     content, message = BAD_FILES[kind]
     with pytest.raises(UserError, match=re.escape(message)):
         files.read(write("a.yaml", content))
+
+
+def test_automodel_cfg_is_another_name_for_dtensor_cfg(write, load, problems):
+    write("base.yaml", "policy: {dtensor_cfg: {tensor_parallel_size: 4, cpu_offload: true}}")
+    own = """
+    defaults: [model.yaml, base.yaml]
+    policy:
+      automodel_cfg: {tensor_parallel_size: 2, checkpoint: {save_consolidated: every}}
+      train_micro_batch_size: ${mul:3, ${policy.automodel_cfg.tensor_parallel_size}}
+      logprob_batch_size: ${oc.select:.automodel_cfg.context_parallel_size,1}
+      optimizer: {kwargs: {automodel_cfg: 1}}
+    """
+    overrides = ["policy.automodel_cfg.context_parallel_size=5", "policy={automodel_cfg: {sequence_parallel: true}}"]
+    recipe = load_recipe(write("own.yaml", own), overrides, GRPORecipe).recipe
+    policy, cfg = recipe.policy, recipe.policy.dtensor_cfg
+    assert (cfg.tensor_parallel_size, cfg.cpu_offload, cfg.sequence_parallel) == (2, True, True)
+    assert (policy.train_micro_batch_size, policy.logprob_batch_size) == (6, 5)
+    assert policy.optimizer.kwargs["automodel_cfg"] == 1 and recipe.checkpointing.save_consolidated
+    both = "policy: {automodel_cfg: {cpu_offload: true}, dtensor_cfg: {cpu_offload: %s}}"
+    assert load(yaml=both % "true").recipe.policy.dtensor_cfg.cpu_offload
+    assert "are one section, and disagree" in problems(yaml=both % "false")[0]

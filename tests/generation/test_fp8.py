@@ -117,6 +117,14 @@ def test_training_on_fp8_samples_needs_the_importance_correction(key):
     assert problems("policy.generation.backend=vllm", problem.split("override with ")[1]) == []
 
 
+@pytest.mark.parametrize("key", ["precision", "kv_cache_dtype"])
+def test_another_engine_warns_that_it_has_no_fp8(key, caplog):
+    for backend, warns in [("vllm", False), ("auto", False), ("builtin", True)]:
+        overrides = [f"{KEY}.{key}=fp8", f"policy.generation.backend={backend}"]
+        load_recipe({"policy": {"model_name": "m"}}, overrides, GRPORecipe)
+        assert (f"{KEY}.{key}=fp8 has no effect with backend={backend}" in caplog.text) == warns
+
+
 def test_an_evaluation_passes_fp8_to_the_engine(tiny_model):
     overrides = [f"generation.model_name={tiny_model(**WIDE)}", "generation.vllm_cfg.precision=fp8"]
     policy = load_recipe("quickstart_eval", overrides, EvalRecipe).recipe.as_policy()
