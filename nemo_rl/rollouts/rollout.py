@@ -84,7 +84,8 @@ class Rollout:
         """Return the same rollout, whose tokens and text go into the object store when a worker returns it."""
         handle = Handle.of(self.episodes)
         text = {"messages": [], "columns": {}, "completion_ids": [], "extra": {}, "marked_reply": None}
-        places = [(replace(episode, **text), handle, at) for at, episode in enumerate(self.episodes)]
+        outlines = [replace(episode, **text) for episode in self.episodes]
+        places = [(outlines[outlines.index(own)], handle, at) for at, own in enumerate(outlines)]  # most are equal
         return Rollout(StoredBatch.of(self.batch), StoredEpisodes(places))
 
     def fetched(self) -> "Rollout":

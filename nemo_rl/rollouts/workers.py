@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from nemo_rl.cluster.coalescing import Coalescer
 from nemo_rl.cluster.devices import usable_cpus
 from nemo_rl.cluster.interface import CPUWorker
 from nemo_rl.config.schema.env import EnvConfig
@@ -20,7 +22,7 @@ from nemo_rl.environments.interface import TRAINER_STATE, TrainerState
 from nemo_rl.environments.registry import Environments, NoEnvironments, score_by_group, scorers_of
 from nemo_rl.environments.tally import FailureTally
 from nemo_rl.rollouts.rollout import RECORDED_FIELDS, Rollout
-from nemo_rl.rollouts.scoring import Group, LocalScorer
+from nemo_rl.rollouts.scoring import GROUPS_AT_ONCE, Group, LocalScorer
 
 LARGE_STEP = 4_000_000
 """From this many tokens in a step on, they would cost the driver seconds, and rollout workers start by default."""
@@ -83,6 +85,10 @@ class RolloutWorker:
     def conclude(self, key: int) -> None:
         self._tallies.pop(key).conclude()
 
+    def score_each(self, calls: list[tuple[Any, ...]]) -> list[Rollout]:
+        with futures.ThreadPoolExecutor(len(calls), "nemo_rl scoring") as threads:
+            return list(threads.map(lambda arguments: self.score(*arguments), calls))
+
     def write(self, rollout: Rollout, write: WriteRecords) -> None:
         write(rollout.each_record())
 
@@ -97,6 +103,8 @@ class RolloutWorkers:
         self._workers, self.by_group = workers, score_by_group(recipe.env, names)
         self._threads = futures.ThreadPoolExecutor(2 * len(workers), "nemo_rl rollout worker")
         self._writes: deque[futures.Future[None]] = deque()
+        # Groups that finish together travel together, since a request costs the driver more than a group does.
+        self._score = {own: Coalescer(partial(own.call, "score_each"), 4, GROUPS_AT_ONCE // 4) for own in workers}
         self._writers = itertools.cycle(workers[::-1])
         try:
             arguments = RolloutWorker, recipe.policy, recipe.env, names, tokenizer
@@ -108,7 +116,7 @@ class RolloutWorkers:
     def score(self, groups: Sequence[Group], tally: FailureTally, number: int = 0) -> Rollout:
         worker = self._workers[number % len(self._workers)]
         tally.add(self._conclude, [(worker, key := id(tally))])
-        return worker.call("score", list(groups), TRAINER_STATE.get() or TrainerState(), key)
+        return self._score[worker]((list(groups), TRAINER_STATE.get() or TrainerState(), key))
 
     def _conclude(self, calls: list[tuple[CPUWorker, int]]) -> None:
         for worker, key in dict.fromkeys(calls):

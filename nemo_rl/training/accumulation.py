@@ -37,7 +37,7 @@ class GradientSum:
         self._parts: list[Batch] = []
         self._counts: list[dict[Denominator, int]] = []
         self._results: list[tuple[Totals, float]] = []
-        self._abandoned_passes = None
+        self._abandoned_passes: list[int] = []
 
     def add(self, batch: Batch, *, last: bool = False) -> None:
         """Run the forward and backward passes of a part. Knowing that it is the `last` lets the reduction overlap."""
@@ -48,7 +48,8 @@ class GradientSum:
 
     def _catch_up(self, last: bool) -> None:
         """Compute the newest part, or all of them again if any pass has run out of memory since the first."""
-        if (abandoned := self._remote.call("abandoned_passes")) != self._abandoned_passes:
+        may_recover = len(self._abandoned_passes) <= 1  # several workers never do, and need not be asked again
+        if may_recover and (abandoned := self._remote.call("abandoned_passes")) != self._abandoned_passes:
             self._abandoned_passes, self._results = abandoned, []
             self._remote.call("clear_gradients")
         for index in range(len(self._results), len(self._parts)):

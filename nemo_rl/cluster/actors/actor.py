@@ -1,10 +1,12 @@
 """The Ray actor behind each worker. Calls run in a second thread, so the actor can always report to the driver."""
 
+import contextlib
 import logging
 import queue
 import re
 import sys
 import threading
+import time
 import traceback
 from dataclasses import dataclass, field
 from logging.handlers import QueueHandler
@@ -82,12 +84,15 @@ class WorkerActor:
         return self.poll()
 
     @ray.method(num_returns=2)
-    def poll(self) -> Poll:
-        """Return the status as soon as the job ends, or after `POLL_S` seconds."""
-        try:
-            outcome, where = self._outcomes.get(timeout=POLL_S), None
-        except queue.Empty:
-            outcome, where = None, snapshot(sys._current_frames()[self._thread.ident or 0])
+    def poll(self, patience_s: float = 0.0) -> Poll:
+        """Return the status when the job ends, within `POLL_S` seconds of any news, and else after `patience_s`."""
+        outcome, deadline = None, time.monotonic() + patience_s
+        while True:
+            with contextlib.suppress(queue.Empty):
+                outcome = self._outcomes.get(timeout=POLL_S)
+            if outcome or self._reports.qsize() or self._logs.qsize() or time.monotonic() >= deadline:
+                break
+        where = None if outcome else snapshot(sys._current_frames()[self._thread.ident or 0])
         records = [self._logs.get() for _ in range(self._logs.qsize())]
         reports = [self._reports.get() for _ in range(self._reports.qsize())]
         status = WorkerStatus(progress.ticks(), outcome, where, [(r.name, r.levelno, r.msg) for r in records], reports)
