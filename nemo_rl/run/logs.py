@@ -17,7 +17,6 @@ from pydantic import TypeAdapter
 from nemo_rl import durable
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.rollouts.workers import RemoteRecords
 from nemo_rl.run.trackers import start_trackers
 
 FORMAT_VERSION = 1
@@ -103,7 +102,9 @@ class RunLog:
 
     def samples(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         write = partial(_write_samples, self.folder.absolute() / f"{name}.jsonl")
-        records.write(write) if isinstance(records, RemoteRecords) else write(records)
+        if elsewhere := getattr(records, "write", None):  # `RemoteRecords`, whose module would import torch
+            return elsewhere(write)
+        write(records)
 
     def close(self) -> None:
         for tracker in self._trackers:
