@@ -256,8 +256,9 @@ def test_held_out_rows_are_those_that_training_validates_on(run, tiny_model):
 def test_compared_models_give_their_own_samples_and_the_difference_of_their_scores(run, tiny_model, monkeypatch):
     names, two = [tiny_model(), tiny_model("qwen2")], "eval.num_tests_per_prompt=2"
     alone = [run(f"generation.model_name={name}", two) for name in names]
-    rewards = iter([[1, 0, 0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 1, 1, None, None]])
-    monkeypatch.setattr(Scripted, "score", lambda self, episodes: next(rewards))
+    by_row = [[[1, 0], [1, 1]], [[0, 0], [1, 0]], [[1, 1], [1, 1]], [[1, 1], [None, None]]]  # for each model in turn
+    rewards = {question: iter(own) for question, own in zip(QUESTIONS, by_row, strict=False)}
+    monkeypatch.setattr(Scripted, "score", lambda self, episodes: next(rewards[episodes[0].messages[0]["content"]]))
     found = run(f"generation.model_name=[{','.join(names)}]", "tokenizer.name=${generation.model_name}", two)
     assert ids_of(found) == ids_of(alone[0]) + ids_of(alone[1])
     assert [(s["model"], s["group"]) for s in found.samples] == [(name, n // 2) for name in names for n in range(8)]
