@@ -48,7 +48,8 @@ class InProcess:
 @pytest.fixture
 def in_process(monkeypatch):
     pools = Cluster(LocalGroup("cpu"), LocalGroup("cpu"), InProcess)
-    monkeypatch.setattr("nemo_rl.run.launch.start_cluster", lambda *_: nullcontext(pools))
+    for module in ("run.launch", "checks.rehearse"):
+        monkeypatch.setattr(f"nemo_rl.{module}.start_cluster", lambda *_: nullcontext(pools))
     monkeypatch.setattr(workers.torch, "set_num_threads", lambda _: None)
 
 
@@ -65,6 +66,18 @@ def test_asynchronous_ppo_trains_alike_also_after_a_resume(command, recipe, in_p
     for _ in range(2):
         assert outcome(command("ppo", recipe, *APART, CORRECTED, ONE, *CHECKPOINTS)) == expected
         shutil.rmtree("results/checkpoints/step_2")
+
+
+@pytest.mark.nightly
+def test_a_rehearsal_has_one(command, recipe, in_process):  # noqa: F811
+    result = command("grpo", recipe, "--rehearse", *APART, "cluster.rollout_workers=8")
+    assert result.status == 0 and "cluster.rollout_workers: 8 → 1" in result.out
+
+
+@pytest.mark.nightly
+def test_a_rewards_error_in_a_streamed_step_is_the_runs_error(command, recipe, in_process):  # noqa: F811
+    result = command("grpo", recipe, *APART, ONE, f"env.mine.reward_function={rewards.__file__}:raises")
+    assert result.status == 2 and "ZeroDivisionError" in result.err and "Traceback" not in result.err
 
 
 def test_the_failures_of_rollouts_that_overlap_are_judged_apart(monkeypatch, in_process):

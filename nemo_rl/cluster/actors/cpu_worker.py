@@ -36,7 +36,8 @@ class RayCPUWorker:
     def __init__(self, name: str, hang_timeout_s: float) -> None:
         self._name, self._timeout = name, hang_timeout_s
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor: Any = ray.remote(num_cpus=0, scheduling_strategy=here, enable_task_events=False)(CPUWorkerActor)
+        actor: Any = ray.remote(CPUWorkerActor)
+        actor = actor.options(num_cpus=0, scheduling_strategy=here, enable_task_events=False)
         self._actor = actor.remote(DriverContext.here(), dict(os.environ))
         self._closed: futures.Future[None] = futures.Future()
 
