@@ -328,6 +328,11 @@ MEANS_NULL: dict[str, tuple[int, ...]] = {
 }
 """Values with which NeMo-RL's recipes switch a key off. They are read as null."""
 
+NULL_IS_DEFAULT = {
+    f"policy.megatron_cfg.{name}" for name in ("mtp_detach_heads", "mtp_loss_scaling_factor", "mtp_use_repeated_layer")
+}
+"""Keys that were once tuning hints, and so may still be null."""
+
 TRL_NAMES = {
     name: keys.split()
     for names, keys in {

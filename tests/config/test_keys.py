@@ -192,6 +192,18 @@ def test_a_megatron_recipe_is_read_and_its_section_is_inert_when_off(load, probl
     assert policy.parallelism.tensor_parallel_size == 1 and not policy.parallelism.lora_cfg.enabled
 
 
+def test_megatrons_keys_that_were_hints_may_still_be_null(load):
+    names = "mtp_detach_heads mtp_loss_scaling_factor mtp_use_repeated_layer mtp_num_layers attention_backend "
+    names += "apply_rope_fusion bias_activation_fusion gradient_accumulation_fusion use_fused_weighted_squared_relu "
+    names += "moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_router_bias_update_rate "
+    names += "moe_router_enable_expert_bias optimizer.optimizer_cpu_offload optimizer.optimizer_offload_fraction "
+    names += (
+        "distributed_data_parallel_config.overlap_grad_reduce distributed_data_parallel_config.overlap_param_gather"
+    )
+    loaded = load(*(f"policy.megatron_cfg.{name}=null" for name in names.split()), yaml=MEGATRON_IN_NEMO_RLS_STYLE)
+    assert loaded.recipe.policy.megatron_cfg.mtp_loss_scaling_factor == 0.1
+
+
 def test_a_second_name_for_a_key_must_agree_with_it(problems):
     [problem] = problems("grpo.adv_estimator.normalize_rewards=false")
     assert "disagrees with grpo.normalize_rewards=true" in problem
