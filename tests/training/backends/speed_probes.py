@@ -78,10 +78,6 @@ class AsOnCuda(fast.OnCpu):
 
         self._taken = Counter()
 
-        def count(name, real, *args, **kwargs):
-            self._taken[name] += 1
-            return real(*args, **kwargs)
-
         def compiled(real, function):
             return torch.compiler.set_stance("default")(real(function))  # a CPU's Megatron compiles nothing
 
@@ -97,12 +93,61 @@ class AsOnCuda(fast.OnCpu):
             ("activation", mlp, "bias_geglu_impl"),
             ("shared experts", SharedExpertMLP, "get_output"),
         ]:
-            _wrap(self, owner, attribute, partial(count, name))
+            _wrap(self, owner, attribute, partial(self._count, name))
+
+    def _count(self, name, real, *args, **kwargs):
+        self._taken[name] += 1
+        return real(*args, **kwargs)
 
     def taken(self):
         """Those since the last call."""
         taken, self._taken = set(self._taken), Counter()
         return taken
+
+
+class GroupedLinear(torch.nn.Module):
+    """Has the parameters and the interface of Megatron's wrapper of Transformer Engine's grouped product."""
+
+    def __init__(self, count, inputs, outputs, *, config, bias, skip_bias_add, **_):
+        super().__init__()
+        self._count, self._bias, self._skips = count, bias, skip_bias_add
+        for name, shape in ({"weight": (outputs, inputs)} | ({"bias": (outputs,)} if bias else {})).items():
+            for index in range(count):
+                self.register_parameter(f"{name}{index}", torch.nn.Parameter(torch.empty(shape)))
+        for parameter in self.parameters():
+            parameter.allreduce = config.expert_model_parallel_size == config.tensor_model_parallel_size == 1
+
+    def forward(self, hidden, counts):
+        biases = [getattr(self, f"bias{at}", None) for at in range(self._count)]
+        parts = [
+            torch.nn.functional.linear(part, getattr(self, f"weight{at}"), None if self._skips else biases[at])
+            for at, part in enumerate(hidden.split(counts))
+        ]
+        return torch.cat(parts), biases if self._bias and self._skips else None
+
+
+class WithGroupedExperts(AsOnCuda):
+    """The experts are those that Megatron builds with Transformer Engine, around a stand-in for its grouped product."""
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        from megatron.core.models.backends import LocalSpecProvider
+        from megatron.core.transformer.moe import experts
+
+        from nemo_rl.training.backends.megatron import fusions
+
+        def obstacles(real, provider, *args):
+            with mock.patch.object(provider, "transformer_impl", "transformer_engine"):
+                return real(provider, *args) | {"moe_permute_fusion": "it needs Transformer Engine's kernels"}
+
+        def modules(real, backend, grouped):
+            linears = experts.GroupedMLPSubmodules(GroupedLinear, GroupedLinear)
+            return partial(experts.TEGroupedMLP, submodules=linears) if grouped else real(backend, grouped)
+
+        _wrap(self, fusions, "_obstacles", obstacles)
+        _wrap(self, LocalSpecProvider, "grouped_mlp_modules", modules)
+        for name in ("bias_swiglu", "bias_quick_geglu", "squared_relu"):
+            _wrap(self, experts, f"weighted_{name}_impl", partial(self._count, f"grouped {name}"))
 
 
 def with_sizes(rank, spec):

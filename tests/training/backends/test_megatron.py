@@ -333,6 +333,31 @@ def test_mamba_layers_and_sinks_take_the_fast_paths_that_suit_them(make, patched
     assert cuda.call("taken")[0] == paths | {"fused head"}
 
 
+@nightly
+@pytest.mark.parametrize(
+    ("name", "layout", "activation"),
+    [
+        ("qwen3_moe", "EP 2", "bias_swiglu"),
+        ("deepseek", "EP 2", "bias_swiglu"),
+        ("glm-4.7-flash", "EP 2", "bias_swiglu"),
+        ("gpt-oss", "EP 2", "bias_quick_geglu"),
+        ("super", "EP 2", "squared_relu"),
+        ("glm-4.5", "TP 2+SP", "bias_swiglu"),
+        ("gpt-oss", "TP 2+SP", "bias_quick_geglu"),
+    ],
+)
+def test_grouped_experts_and_their_fused_activations_equal_transformers(
+    make, patched, tmp_path, name, layout, activation
+):
+    cuda = patched(speed_probes.WithGroupedExperts)
+    save = deepseek.save if name in deepseek.MODELS else hybrid.save if name in hybrid.MODELS else tiny.save
+    cfg = {"attention_backend": "unfused", "apply_rope_fusion": False, "moe_router_dtype": "fp64"}
+    trainer = make(folder := save(tmp_path, name), layout, cfg=cfg, use_fused_linear_logprobs=False, **deepseek.SMALL)
+    deepseek.assert_equals_transformers(trainer, folder)
+    torch.testing.assert_close(oracle.gathered(trainer, "refit"), tiny.plain(folder).state_dict(), atol=0, rtol=0)
+    assert f"grouped {activation}" in cuda.call("taken")[0]
+
+
 def test_what_a_recipe_asks_for_in_vain_is_announced_once(make, tiny_model, caplog):
     with caplog.at_level(logging.INFO):
         make(tiny_model("qwen3_moe"), "DP 2").reference()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core.activations import fast_gelu, squared_relu
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -77,9 +78,11 @@ def _obstacles(provider: Any, spec: ModelSpec, mesh: MegatronMesh, device: torch
     }
     if experts:
         obstacles |= {"moe_grouped_gemm": te, "moe_permute_fusion": te}
+    grouped = te or unless(spec.policy.megatron_cfg.moe_grouped_gemm is not False, "moe_grouped_gemm is off")
     if experts and provider.activation_func is squared_relu:
-        grouped = spec.policy.megatron_cfg.moe_grouped_gemm is not False
-        obstacles["use_fused_weighted_squared_relu"] = te or unless(grouped, "moe_grouped_gemm is off")
+        obstacles["use_fused_weighted_squared_relu"] = grouped
+    if provider.activation_func is quick_gelu:  # gpt-oss's. Other experts would be clamped before their bias is added.
+        obstacles["bias_activation_fusion"] = grouped
     if experts and provider.moe_shared_expert_intermediate_size:
         obstacles["moe_shared_expert_overlap"] = (
             cuda
