@@ -206,7 +206,7 @@ def export_checkpoint(
     config, weights, companions = source.read_config(trusted=True), source.weights_folder, Path(source.tokenizer)
     quantization.forget(config)  # the saved tensors are plain, whatever an earlier version copied here
     model, stored = model or skeleton(config, scalar_head=source.scalar_head), shards.stored(weights)
-    model = mtp.with_mtp_layers(model, len(mtp.stored_layers(stored)))
+    model = mtp.with_mtp_layers(model, len(mtp.prefixes(stored)))
     read = partial(shards.read_whole, weights, stored)
     base = source.recorded_base[0], source.checked_base
     saved = TrainedModel(config, model, source.scalar_head, policy["hf_config_overrides"], *base, partial(read, stored))

@@ -61,7 +61,7 @@ class Predictor:
     """A model from `save` with its MTP layers, in plain transformers, which reads those as further decoder layers."""
 
     def __init__(self, folder, layers):
-        self.model, stored = tiny.plain(folder), load_file(f"{folder}/model.safetensors")
+        self.model, self.count, stored = tiny.plain(folder), layers, load_file(f"{folder}/model.safetensors")
         self.layers = tiny.plain(f"{folder}/deeper").model.layers[LAYERS : LAYERS + layers]
         self.parameters = dict(self.model.named_parameters())
         for index, layer in enumerate(self.layers, LAYERS):
@@ -70,6 +70,17 @@ class Predictor:
                 name = f"model.layers.{index}.{part}.weight"
                 self.parameters[name] = stored[name].clone().requires_grad_()
 
+    def parts(self, at):
+        """An MTP layer's `enorm`, `hnorm`, `eh_proj` and last norm, and the decoder layers between those."""
+        names = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+        return [self.parameters[f"model.layers.{LAYERS + at}.{name}.weight"] for name in names], [self.layers[at]]
+
+    def norm(self, hidden, weight):
+        return rms_norm(hidden, weight.shape, weight, self.model.config.rms_norm_eps)
+
+    def positions(self, hidden):
+        return {"position_embeddings": self.model.model.rotary_emb(hidden, torch.arange(hidden.shape[1])[None])}
+
     def losses(self, batch, depths, detach=False):
         """The cross-entropy at each depth, over the batch's trained tokens. Each sample runs alone."""
         rows = zip(batch.rows("token_ids"), batch.rows("token_loss_mask"), strict=True)
@@ -77,25 +88,20 @@ class Predictor:
 
     def _sums(self, ids, mask, depths, detach):
         model, sums = self.model.model, []
-        inputs = model(ids[None]).last_hidden_state, model.embed_tokens(ids[None]), self.model.lm_head.weight
+        last = model(ids[None], use_cache=False).last_hidden_state
+        inputs = last, model.get_input_embeddings()(ids[None]), self.model.lm_head.weight
         hidden, embedded, head = (x.detach() if detach else x for x in inputs)
         for k in range(1, depths + 1):
-            at, length = (k - 1) % len(self.layers), len(ids) - k
+            at, length = (k - 1) % self.count, len(ids) - k
             if length < 2:
                 sums.append(torch.zeros(()))
                 continue
-
-            def weight(part, at=at):
-                return self.parameters[f"model.layers.{LAYERS + at}.{part}.weight"]
-
-            def norm(x, part):
-                return rms_norm(x, x.shape[-1:], weight(part), model.config.rms_norm_eps)
-
-            joined = torch.cat([norm(embedded[:, k:], "enorm"), norm(hidden[:, :length], "hnorm")], -1)
-            causal = torch.full((1, 1, length, length), -torch.inf).triu(1)
-            rotations = model.rotary_emb(hidden, torch.arange(length)[None])
-            hidden = self.layers[at](joined @ weight("eh_proj").T, causal, position_embeddings=rotations)
-            hidden = norm(hidden, "shared_head.norm")
+            (enorm, hnorm, projection, final), layers = self.parts(at)
+            hidden = torch.cat([self.norm(embedded[:, k:], enorm), self.norm(hidden[:, :length], hnorm)], -1)
+            hidden, causal = hidden @ projection.T, torch.full((1, 1, length, length), -torch.inf).triu(1)
+            for layer in layers:
+                hidden = layer(hidden, attention_mask=causal, **self.positions(hidden))
+            hidden = self.norm(hidden, final)
             sums.append(cross_entropy(hidden[0, :-1] @ head.T, ids[k + 1 :], reduction="none")[mask[k + 1 :]].sum())
         return torch.stack(sums)
 
@@ -114,10 +120,10 @@ def assert_equals_transformers(trainer, folder):
     assert error < TOLERANCE, name
 
 
-def assert_trains_mtp(make, folder, layout, cfg, changes):
+def assert_trains_mtp(make, folder, layout, cfg, changes, kind=Predictor):
     """Each depth's metric and each gradient are the `Predictor`'s."""
     trainer, depths = make(folder, layout, cfg=cfg | {"mtp_loss_scaling_factor": 0.3}, **changes), cfg["mtp_num_layers"]
-    predictor = Predictor(folder, 1 if cfg.get("mtp_use_repeated_layer") else depths)
+    predictor = kind(folder, 1 if cfg.get("mtp_use_repeated_layer") else depths)
     batch = oracle.grpo_batch(predictor.model)
     batch.samples["advantages"][:3] = 0  # a group that would otherwise skip the backward pass
     losses, main = predictor.losses(batch, depths, cfg.get("mtp_detach_heads")), oracle.loss(predictor.model, batch, 0)

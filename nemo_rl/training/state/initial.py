@@ -85,7 +85,7 @@ class InitialWeights:
         towers = [_TOWERS] * (type(self._model.config) is not type(self._spec.config))
         expected = "|".join([_COMPUTED, *towers, *(self._model._keys_to_ignore_on_load_unexpected or ())])
         unused = empty.unused_keys()
-        predictors = tuple(f"{layer}." for layer in mtp.stored_layers([*unused, *self._model.state_dict()]))
+        predictors = mtp.prefixes([*unused, *self._model.state_dict()])
         if unused := [key for key in unused if not (re.search(expected, key) or key.startswith(predictors))]:
             logger.warning(
                 "%s has %d tensor(s) that a `%s` of its config does not use, such as %s. They have no effect here; if "
@@ -131,6 +131,6 @@ class InitialWeights:
         if spec.scalar_head and name.startswith("score."):
             return torch.randn(shape, generator=generator) / (shape[-1] + 1)
         lack = f"{spec.policy.key('model_name')}={spec.policy.model_name}: its files lack {name}"
-        if name.startswith(tuple(f"{layer}." for layer in mtp.stored_layers(self._model.state_dict()))):
+        if name.startswith(mtp.prefixes(self._model.state_dict())):
             lack += f", of an MTP layer; set {spec.policy.key('megatron_cfg')}.mtp_num_layers=0"
         raise UserError(lack)

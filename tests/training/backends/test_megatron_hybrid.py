@@ -22,7 +22,7 @@ from tests.checkpoints.runs import TinyRun
 from tests.models.test_stored_weights import in_mxfp4, rewrite
 from tests.training import hybrid, megatron, oracle, trees
 from tests.training.backends.test_megatron import KEY, assert_gradients, clusters, make, on_two, stored  # noqa: F401
-from tests.training.deepseek import SMALL, assert_equals_transformers
+from tests.training.deepseek import SMALL, assert_equals_transformers, assert_trains_mtp
 
 # ruff: noqa: F811
 pytestmark = [pytest.mark.mcore, pytest.mark.nightly]
@@ -231,6 +231,35 @@ def test_a_run_samples_from_the_trainers_weights_and_is_exported(on_two, saved, 
     batch = oracle.sample_batch()
     before, after = (oracle.logprobs(tiny.plain(folder), batch) for folder in (saved(name), tmp_path / "out"))
     assert (after - before).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "cfg"),
+    [
+        ("super", "TP 2+SP", {"mtp_num_layers": 2}),
+        ("super", "PP 2, recomputed", {"mtp_num_layers": 2}),
+        ("nano", "CP 2", {"mtp_num_layers": 1}),
+        ("super", "EP 2", {"mtp_num_layers": 5, "mtp_use_repeated_layer": True, "mtp_detach_heads": True}),
+    ],
+    ids=str,
+)
+def test_mtp_layers_are_trained_as_on_each_sample_alone(make, tmp_path, name, layout, cfg):
+    assert_trains_mtp(make, hybrid.save_with_mtp(tmp_path, name, 2), layout, cfg, SMALL, hybrid.Predictor)
+
+
+def test_a_run_trains_mtp_layers_resumes_and_is_exported(on_two, tmp_path):
+    folder = hybrid.save_with_mtp(tmp_path / "model", "super", 2)
+    run = TinyRun(tmp_path, "grpo", folder, steps=2, workers=2)
+    keys = ["pipeline_model_parallel_size=2", "mtp_num_layers=1", "moe_router_bias_update_rate=1e-3"]
+    assert run(*(overrides := [*on_two, *(f"{KEY}.{key}" for key in keys)])) == 0
+    assert all(line["train/token_mult_prob_error"] < 1.0001 < line["train/mtp_1_loss"] for line in run.metrics()[1:])
+    assert main(["export", str(run.checkpoints / "step_2"), str(tmp_path / "out")]) == 0
+    after, before = stored(tmp_path / "out"), stored(Path(folder))
+    torch.testing.assert_close(after, stored(run.log / "model"), atol=0, rtol=0)
+    assert after.keys() == before.keys()
+    changed = {key: not torch.equal(after[key], own) for key, own in before.items() if key.startswith("mtp.")}
+    assert changed == {key: key.startswith(("mtp.layers.0.", "mtp.layers.1.")) for key in changed}
+    assert run(*overrides, "grpo.max_num_steps=3") == 0
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "nano"])

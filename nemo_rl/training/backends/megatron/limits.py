@@ -126,15 +126,15 @@ def _model(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[
         yield f"{key}.enabled=true takes {', '.join(FAMILIES)}, and the model is a `{config.model_type}`; {_AUTOMODEL}"
         return
     unmapped = [name for name in _UNMAPPED if quirks.setting(config, name) and (config.model_type, name) not in _MAPPED]
-    unmapped += ["n_shared_experts"] * (config.model_type in mtp.FAMILIES and not config.n_shared_experts)
+    unmapped += ["n_shared_experts"] * (config.model_type in mtp.DEEPSEEK and not config.n_shared_experts)
     unmapped += [name for name, own in _AS_PUBLISHED.get(config.model_type, {}).items() if getattr(config, name) != own]
     for name in unmapped + ["decoder_sparse_step"] * ((quirks.setting(config, "decoder_sparse_step") or 1) > 1):
         yield f"{key}.enabled=true cannot convert a model with {name}={getattr(config, name)}; {_AUTOMODEL}"
     tp, (heads, kv_heads) = cfg.tensor_model_parallel_size, quirks.heads(config)
     widths = {"query, key and value rows": (heads + 2 * kv_heads) * quirks.head_size(config)}
-    if not quirks.experts(config) or config.model_type in mtp.FAMILIES:
+    if not quirks.experts(config) or config.model_type in mtp.DEEPSEEK:
         widths["MLP columns"] = config.intermediate_size
-    if config.model_type in mtp.FAMILIES:
+    if config.model_type in mtp.DEEPSEEK:
         widths["columns of shared experts"] = config.moe_intermediate_size * config.n_shared_experts
     if config.model_type == "nemotron_h":
         of_kind = {
@@ -188,6 +188,10 @@ def _mtp(cfg: MegatronConfig, key: str, config: PreTrainedConfig) -> Iterator[st
     elif cfg.mtp_layers > stored:
         repeat = f", or set {key}.mtp_use_repeated_layer=true" if stored else ""
         yield f"{given}, but the model's config has num_nextn_predict_layers={stored}; set it to {stored}{repeat}"
+    elif config.model_type == "nemotron_h" and not (
+        config.mtp_layers_block_type == mtp.NEMOTRON_LAYERS and has_router_bias(config)
+    ):
+        yield f"{given} needs a decoder with experts, and mtp_layers_block_type={mtp.NEMOTRON_LAYERS}; set it to 0"
     if cfg.peft.enabled:
         yield f"{given} cannot go with {key}.peft, since an adapter cannot hold MTP layers; set it to 0"
 

@@ -20,7 +20,7 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _TRANSPOSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj(_bias)?")  # gpt-oss's
 # Experts are modules of their own, or with grouped products, numbered weights of one module.
 _LOCAL_EXPERT = re.compile(r"(?<=\.local_experts\.)\d+|(?<=\.experts\.linear_fc[12]\.weight)\d+|(?<=fc[12]\.bias)\d+")
-_MTP_LAYER = re.compile(r"^mtp_layers\.(\d+)\.(block\.(layers\.0\.)?)?")
+_MTP_LAYER = re.compile(r"^mtp_layers\.(\d+)\.(block\.(?:layers\.(\d+)\.)?)?")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ def _global_name(name: str, model: Any, mesh: MegatronMesh) -> str:
     layers, experts = model.decoder.layers, mesh.groups.ep
     first_expert = (model.config.num_moe_experts or 0) // experts.size() * experts.rank()
     name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda found: str(layers[int(found[0])].layer_number - 1), name)
-    name = _MTP_LAYER.sub(lambda found: f"decoder.layers.{model.config.num_layers + int(found[1])}.", name)
+    if found := _MTP_LAYER.match(name):  # its inputs are stored with its block's first layer, its norm with the last
+        places = list(model.mtp_layers[int(found[1])].places.values())
+        name = f"{places[int(found[3] or -1) if found[2] else 0]}.{name[found.end() :]}"
     return _LOCAL_EXPERT.sub(lambda found: str(first_expert + int(found[0])), name)
 
 

@@ -182,7 +182,7 @@ class MegatronWorker(TrainingWorker):
 
     def _tensors(self, kind: TensorKind) -> dict[str, Tensor]:
         """No engine drafts with MTP layers, so a refit leaves them out."""
-        unused = tuple(f"{layer}." for layer in mtp.stored_layers(self.own) if kind == "refit")
+        unused = mtp.prefixes(self.own) if kind == "refit" else ()
         return {name: tensor for name, tensor in super()._tensors(kind).items() if not name.startswith(unused)}
 
     def full_tensor(self, kind: TensorKind, name: str) -> Tensor:

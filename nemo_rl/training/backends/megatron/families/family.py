@@ -50,6 +50,12 @@ class Family:
         """Specify this stage's layers."""
         return layers.block_spec(config, self.attention(config), [self.mlp(config, at) for at in layers.stage(config)])
 
+    def mtp_block(self, config: Any, number: int) -> tuple[Any, dict[int, str]]:
+        """Specify the block of an MTP layer. Give each of its layers' index in `twin`, and its name in `mappings`."""
+        index = config.num_layers + number
+        spec = layers.block_spec(config, self.attention(config), [self.mlp(config, index)])
+        return spec, {index: f"decoder.layers.{index}"}
+
     def mappings(self, bridged: list[Any]) -> list[Any]:
         """Return the mappings from Megatron's names to Hugging Face's, given those of the family's bridge."""
         return bridged
