@@ -41,8 +41,8 @@ class Router:
         """Return each request's replica, and add the request to its load until `release`.
 
         The largest request is placed first. It goes to the least loaded replica, unless another holds more of its
-        prefix and has room. A replica has room until it has its share of the new load and 1.5 times its share of the
-        earlier one, or while it leads the least loaded by no more than twice the tokens that it saves.
+        prefix and has room. A replica has room while the request brings it nearer to its share of the new load plus
+        1.5 times its share of the earlier one, or while it leads the least loaded by less than twice the tokens saved.
         """
         loads, costs, chosen = self._loads, list(map(_cost, requests)), [0] * len(requests)
         limit = (sum(costs) + 1.5 * sum(loads)) / len(loads)
@@ -51,7 +51,7 @@ class Router:
             if len(loads) > 1 and (digests := _digests(requests[index].prompt)):
                 held, holder = self._longest_match(self._all, digests)
                 saved = held - self._longest_match(self._own[replica], digests)[0]
-                if saved and loads[holder] < max(limit, loads[replica] + 2 * saved):
+                if saved and loads[holder] < max(limit - costs[index] / 2, loads[replica] + 2 * saved):
                     replica = holder
                 self._remember((digests, replica))
             chosen[index] = replica

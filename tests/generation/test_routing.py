@@ -110,3 +110,11 @@ def test_later_turns_prefill_only_what_is_new(tiny_model, monkeypatch):
     print(f"Prefilled in later turns: {by_prefix} tokens by prefix, {by_load} by load alone")
     assert routed == spread
     assert by_prefix <= 6 * 3 * (40 + 2 + routing.BLOCK) and by_prefix < by_load / 2
+
+
+@pytest.mark.parametrize("each", [1, 2, 4])
+def test_a_shared_system_prompt_does_not_unbalance_prompts_of_uneven_length(each):
+    for seed in range(20):
+        draw = random.Random(seed)
+        prompts = [SYSTEM[:64] + prompt(draw.randint(20, 200), draw.randrange(999)) for _ in range(8 * each)]
+        assert Counter(Router(8).route(asking(*prompts, new_tokens=4000))) == dict.fromkeys(range(8), each)
