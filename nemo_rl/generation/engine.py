@@ -112,7 +112,10 @@ class Engine(ABC):
         """Generate for a short time, and return the jobs' new tokens. It is called only while there are jobs."""
 
     def begin_refit(self) -> None:  # noqa: B027
-        """Hold any jobs where they are, and after `sleep` take back the memory for the weights."""
+        """Hold any jobs where they are, and after `sleep` take back the memory for the weights.
+
+        If another replica is lost in a refit, this is called again with no `end_refit`, and all weights come anew.
+        """
 
     @abstractmethod
     def load(self, bucket: Staged) -> None:

@@ -11,6 +11,7 @@ from nemo_rl.config.loading import load_recipe
 from nemo_rl.config.schema.evaluation import EvalRecipe
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.recipe import GRPORecipe
+from nemo_rl.errors import RunError
 from nemo_rl.generation import registry
 from nemo_rl.generation.hosted.fp8 import FP8Weights, quantize
 from nemo_rl.generation.hosted.plan import EngineContext
@@ -131,6 +132,7 @@ def test_an_evaluation_passes_fp8_to_the_engine(tiny_model):
     assert len(registry.plan(setting(policy, "cpu")).fp8.keys) == 14
 
 
+_HALF_WAY = "model.layers.1.self_attn.q_proj.weight"  # of a fused layer
 _POW2 = dict.fromkeys(("use_deep_gemm", "pow2_weight_scaling_factors", "pow2_activation_scaling_factors"), True)
 
 
@@ -162,6 +164,10 @@ def test_samples_follow_each_refit_within_fp8s_rounding(tiny_model, device, fami
     beside = harness.BucketWeights(first)  # so that the engine sleeps, and drops its weights
     with closing(registry.build_generator(policy, LocalGroup(device), tiny.tokenizer(), beside=beside)) as engine:
         for model, other in ((first, second), (second, first)):
+            abandoned = harness.BucketWeights(other, torch.bfloat16)  # as when another replica is lost in a refit
+            del abandoned.tensors[[name for name, _ in abandoned.tensors].index(_HALF_WAY) + 1 :]
+            with pytest.raises(RunError, match="left out"):
+                engine.load_weights(abandoned)
             engine.load_weights(harness.BucketWeights(model, torch.bfloat16))
             results = engine.generate(requests, Sampling())
             engine.sleep()

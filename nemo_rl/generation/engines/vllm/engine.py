@@ -157,15 +157,16 @@ class VllmWorkerExtension:
 
     def begin_refit(self) -> None:
         model = self.model_runner.get_model()
-        if not getattr(self, "_refit_open", False):  # else an earlier refit was abandoned half way
+        with set_current_vllm_config(self.vllm_config):
+            # After an abandoned refit, some layers are back in their kernels' layouts, and others are half counted.
+            if getattr(self, "_refit_open", False):
+                finish_reload(model, self.vllm_config.model_config, self.device)
             distinct = dict(model.named_parameters()).keys()  # `start_reload` unties them
-            with set_current_vllm_config(self.vllm_config):
-                start_reload(model)
-            first = {parameter: name for name, parameter in model.named_parameters()}
-            self._refit_expected = distinct & first.values()
-            # A shared expert has two names, and the loader may report either.
-            self._refit_names = {name: first[own] for name, own in model.named_parameters(remove_duplicate=False)}
-        self._refit_open, self._refit_missing = True, self._refit_expected
+            start_reload(model)
+        first = {parameter: name for name, parameter in model.named_parameters()}
+        # A shared expert has two names, and the loader may report either.
+        self._refit_names = {name: first[own] for name, own in model.named_parameters(remove_duplicate=False)}
+        self._refit_open, self._refit_missing = True, distinct & first.values()
 
     def load_bucket(self, bucket: Staged) -> None:
         tensors = bucket.open(self.rank).items()
