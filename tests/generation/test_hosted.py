@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from nemo_rl.cluster.interface import WorkerError
+from nemo_rl.cluster import transfer
+from nemo_rl.cluster.interface import Rank, WorkerError
+from nemo_rl.cluster.link import LinkError
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.cluster.placement import ResourcePool
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -24,10 +27,12 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation import registry
 from nemo_rl.generation.hosted.names import PublishedNames
-from nemo_rl.generation.hosted.plan import EngineContext
+from nemo_rl.generation.hosted.plan import EngineContext, EnginePlan
 from nemo_rl.generation.hosted.process import EngineProcess
 from nemo_rl.generation.hosted.staging import StagingBuffer
+from nemo_rl.generation.hosted.worker import HostedEngineWorker, HostingConfig
 from nemo_rl.generation.interface import Request, Sampling
+from nemo_rl.generation.stopping import StopRule
 from nemo_rl.models import files
 from nemo_rl.models.loading import load_config, skeleton
 from tests import tiny
@@ -71,6 +76,43 @@ def test_an_engine_that_fails_mid_rollout_gives_its_own_error_to_every_caller(ti
     other.join()
     assert len(errors) == 2
     assert living(set(psutil.Process().children(recursive=True)) - before) == []
+
+
+@pytest.mark.parametrize("arrived", [(1, 2), (2, 2), (3, 2), (3, 3)])
+def test_the_workers_of_a_replica_leave_a_refit_together_wherever_it_is_cut(tiny_model, monkeypatch, arrived):
+    """Of three buckets, each worker gets so many. The replica's collective is a barrier between two threads."""
+    own, barrier, shared = setting(tiny_model()), threading.Barrier(2, timeout=5), [None, None]
+    hosting = HostingConfig(
+        EnginePlan("e", "e", size=2), None, own.policy, own.config, ClusterConfig(), 9, False, False
+    )
+    stop = StopRule(own.policy, own.config, tiny.tokenizer())
+    workers = [HostedEngineWorker(Rank(index, 2, torch.device("cpu")), hosting, stop) for index in range(2)]
+
+    def all_gather(worker, value):
+        shared[worker._replica_rank] = value
+        barrier.wait()
+        return (list(shared), barrier.wait())[0]
+
+    def receive(count, rank, load):
+        """Like the real one, it goes on after a failed load, and reports a cut link first."""
+        loading = None
+        with ThreadPoolExecutor(1) as loader:
+            for _ in range(count):
+                loading = loading if loading and loading.exception() else loader.submit(load, {})
+        if count < 3:
+            raise LinkError("cut")
+        loading.result()
+
+    monkeypatch.setattr(transfer, "receive", receive)
+    monkeypatch.setattr(HostedEngineWorker, "_gather_in_replica", all_gather)
+    monkeypatch.setattr(HostedEngineWorker, "_stage", lambda *_: "staged")
+    for worker in workers:
+        worker.begin_refit()
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(worker.receive, count) for worker, count in zip(workers, arrived, strict=True)]
+    errors = [call.exception() for call in calls]
+    assert not barrier.broken
+    assert errors == [None, None] if min(arrived) == 3 else all("cut" in str(error) for error in errors)
 
 
 def test_an_engine_ends_with_a_worker_that_is_killed():

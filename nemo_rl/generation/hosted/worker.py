@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from nemo_rl.batch import Image
-from nemo_rl.cluster import devices
+from nemo_rl.cluster import devices, transfer
 from nemo_rl.cluster.interface import Lost, Rank, WorkerError
 from nemo_rl.cluster.venvs.build import ensure
 from nemo_rl.cluster.venvs.catalogue import Venv
@@ -167,15 +168,22 @@ class HostedEngineWorker(GenerationWorker):
         return values
 
     def _together(self, action: Callable[[], Any]) -> list[Any]:
-        """Return `action()` from each worker of this replica. If one of them raises, all do, so that none waits."""
+        """Return `action()` from each worker of this replica. If one of them raises, all do, so that none waits.
+
+        Calls may be nested. After a failure that an inner one has shared, the outer one exchanges nothing.
+        """
+        self._failure_is_shared, result, error = False, None, None
         try:
             result = action()
-        except Exception as error:
-            self._gather_in_replica((None, f"rank {self._replica_rank} of {self.title} failed in a refit: {error}"))
-            raise
-        results, failures = zip(*self._gather_in_replica((result, None)), strict=True)
+        except Exception as raised:
+            if self._failure_is_shared:
+                raise
+            error = raised
+        own = error and f"rank {self._replica_rank} of {self.title} failed in a refit: {error}"
+        results, failures = zip(*self._gather_in_replica((result, own)), strict=True)
         if failure := next(filter(None, failures), None):
-            raise WorkerError(failure)
+            self._failure_is_shared = True
+            raise error or WorkerError(failure)
         return list(results)
 
     def _call(self, method: str, *args: Any) -> Any:
@@ -190,6 +198,10 @@ class HostedEngineWorker(GenerationWorker):
         self._names.begin()
         self._close_staging()  # of a refit that has failed
         self._call("begin_refit")
+
+    def receive(self, planned: transfer.Transfer) -> None:
+        """When a link is cut, one worker may have a bucket that another of its replica never gets."""
+        self._together(partial(super().receive, planned))
 
     def _load(self, tensors: Mapping[str, Tensor]) -> None:
         if all(refs := self._together(lambda: self._stage(tensors))):
