@@ -14,6 +14,7 @@ import functools
 import itertools
 import secrets
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -76,8 +77,8 @@ def take_turns(stages: Sequence[tuple[range, Sequence[BufferLayout]]], senders: 
     return [bucket for row in itertools.zip_longest(*own) for bucket in row if bucket]
 
 
-_links: dict[tuple[Any, Any], tuple[Link, dict[int | None, int]]] = {}
-"""By the addresses of both groups' stores. A group that has been formed anew has another."""
+_links = weakref.WeakKeyDictionary[WorkerGroup, tuple[Any, Link, dict[int | None, int]]]()
+"""By receiving group: the addresses of both groups' stores, the link between them, and its relays."""
 
 
 def run(source: Supply, receivers: WorkerGroup, receive: Callable[[Transfer], object]) -> None:
@@ -90,8 +91,16 @@ def run(source: Supply, receivers: WorkerGroup, receive: Callable[[Transfer], ob
         source.send(transfer := Transfer(source.buckets))
         receive(transfer)
         return
-    key = senders.store, receivers.store
-    link, relays = _links.pop(key, None) or (Link(next(filter(None, key)), secrets.token_hex(8)), {})
+
+    def cut(link: Link) -> None:
+        senders.interrupt(link.cut)
+        receivers.interrupt(link.cut)
+
+    stores = senders.store, receivers.store
+    if (kept := _links.pop(receivers, None)) and kept[0] != stores:  # a group has been formed anew
+        cut(kept[1])  # or its communicators would keep their device memory
+        kept = None
+    _, link, relays = kept or (stores, Link(next(filter(None, stores)), secrets.token_hex(8)), {})
     for bucket in source.buckets:  # a sender keeps its relay, and so needs a single communicator of two ranks
         relays.setdefault(bucket.sender, len(relays) % receivers.size)
 
@@ -99,8 +108,7 @@ def run(source: Supply, receivers: WorkerGroup, receive: Callable[[Transfer], ob
         try:
             call(Transfer(source.buckets, link, relays))
         except BaseException as error:
-            senders.interrupt(link.cut)
-            receivers.interrupt(link.cut)
+            cut(link)
             if isinstance(error, LinkError):
                 group.create(repr)  # any call raises if one of this group's own workers is the lost peer
             raise
@@ -119,7 +127,7 @@ def run(source: Supply, receivers: WorkerGroup, receive: Callable[[Transfer], ob
         if (cause := sending.exception()) is None or isinstance(cause, LinkError):
             raise
     sending.result()
-    _links[key] = link, relays
+    _links[receivers] = stores, link, relays
 
 
 # On the workers.

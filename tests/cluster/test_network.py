@@ -31,9 +31,10 @@ def test_a_nodes_daemons_may_open_as_many_files_as_the_system_allows(hard_limit)
     assert (limits["gcs_server"], limits["raylet"]) == (hard_limit, hard_limit)
 
 
-def test_a_gpu_worker_raises_that_limit_and_makes_gloo_lazy_before_it_joins_its_group(hard_limit, monkeypatch):
+def test_a_gpu_worker_raises_that_limit_and_sets_up_gloo_and_nccl_before_it_joins(hard_limit, monkeypatch):
     def init_process_group(*_, **__):
-        seen.append((resource.getrlimit(resource.RLIMIT_NOFILE)[0], os.environ.get("TORCH_GLOO_LAZY_INIT")))
+        variables = map(os.environ.get, ["TORCH_GLOO_LAZY_INIT", "TORCH_NCCL_DUMP_ON_TIMEOUT"])
+        seen.append((resource.getrlimit(resource.RLIMIT_NOFILE)[0], *variables))
 
     seen = []
     monkeypatch.setattr(dist, "init_process_group", init_process_group)
@@ -42,4 +43,4 @@ def test_a_gpu_worker_raises_that_limit_and_makes_gloo_lazy_before_it_joins_its_
     with mock.patch.dict(os.environ):
         job = host.RankAssignment(0, 1, 1, "cuda", ["0"], ("127.0.0.1", 0), True, 1, torch.get_num_threads())
         host.WorkerHost().join(job)
-    assert seen == [(hard_limit, "1")]
+    assert seen == [(hard_limit, "1", "0")]

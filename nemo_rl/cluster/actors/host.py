@@ -104,6 +104,9 @@ class WorkerHost:
         network.raise_open_files_limit()  # the node may come from `ray start`
         if job.gpus:  # every subgroup has gloo beside NCCL, and few ever use it
             network.connect_gloo_lazily()
+            # An error on any NCCL group, such as a link to a lost engine, asks all ranks that share its store for a
+            # dump. Eight minutes after that dump, the default group's monitor would end each of them.
+            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
         silence_libraries()
 
         import torch

@@ -28,6 +28,7 @@ def snapshot(frame: FrameType) -> StackSnapshot:
     """Take a snapshot of the thread whose innermost frame is `frame`."""
     stack = [entry for entry in traceback.extract_stack(frame) if not entry.filename.endswith("torch/_ops.py")]
     waits = "torch/distributed/" in stack[-1].filename or bool(_WAITS.search(stack[-1].line or ""))
+    waits |= any(entry.filename.endswith("nemo_rl/cluster/link.py") for entry in stack)  # which polls its collectives
     # Libraries' frames are left out, except for the innermost one.
     shown = [entry for entry in stack[:-1] if _is_informative(entry.filename)] + stack[-1:]
     return StackSnapshot("".join(traceback.format_list(shown[-_FRAMES:])).rstrip(), waits, _collectives())
