@@ -1,6 +1,7 @@
 """Runs whose generation workers and engines are killed or frozen, by their pids."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -11,7 +12,10 @@ import pytest
 
 from nemo_rl.cluster.actors.session import connected
 from nemo_rl.cluster.actors.supervisor import Supervisor
+from nemo_rl.generation.generator import WorkerGenerator
 from nemo_rl.generation.hosted.process import EngineProcess
+from nemo_rl.rollouts.workers import RolloutWorkers
+from nemo_rl.training.accumulation import GradientSum
 from nemo_rl.training.trainer import MeshTrainer
 from tests import tiny
 from tests.algorithms.test_async import sampled_by, untimed
@@ -51,6 +55,7 @@ def strike_workers(monkeypatch, plan):
             os.kill(generating[0].workers[rank].pid, number)
 
     monkeypatch.setattr(Supervisor, "_submit", struck)
+    return generating
 
 
 @pytest.fixture
@@ -68,22 +73,36 @@ def test_killed_and_frozen_workers_leave_the_metrics_as_they_are(command, tiny_m
     own = recipe(tiny_model(), "builtin")
     own["data"]["validation"] = own["data"]["train"]
     keys = [*apart(1, 2), *LONG, "grpo.val_period=2", "grpo.max_val_samples=4", "cluster.hang_timeout_s=20"]
+    keys += ["env.mine.score_by_group=true", "cluster.rollout_workers=1"]
     expected = untimed(command("grpo", own, *keys))
     assert "validation/accuracy" in expected[1] and all(line["train/grad_norm"] > 0 for line in expected)
 
     plan = [
         ("advance", 1, signal.SIGKILL, 0.2),
-        ("step", 0, signal.SIGKILL, 0),  # idle, while the policy trains
+        ("step",),
         ("step",),
         ("receive", 1, signal.SIGKILL, 0),
         ("advance", 0, signal.SIGSTOP, 0.2),  # in validation
     ]
-    strike_workers(monkeypatch, plan)
+    generating, killed, parts = strike_workers(monkeypatch, plan), threading.Event(), []
+    generate, score, add = WorkerGenerator.generate, RolloutWorkers.score, GradientSum.add
+
+    def then_kill(*args):
+        """In the first step, a worker dies when it is idle, and before anything has fetched its samples."""
+        generate(*args)
+        if not killed.is_set():
+            os.kill(generating[0].workers[0].pid, signal.SIGKILL)
+            time.sleep(2)  # for Ray to notice
+            killed.set()
+
+    monkeypatch.setattr(WorkerGenerator, "generate", then_kill)
+    monkeypatch.setattr(RolloutWorkers, "score", lambda *args: killed.wait(300) and score(*args))
+    monkeypatch.setattr(GradientSum, "add", lambda *args, last: (parts.append(last), add(*args, last=last)))
     result = command("grpo", own, *keys)
     causes = replaced(result)
-    assert not plan and len(causes) == 4
-    for cause, words in zip(causes, ["`advance`", "`begin_refit`", "died during", "stopped answering"], strict=True):
-        assert "generation rank" in cause and words in cause
+    assert not plan and len(causes) == 4 and parts == [False, True] * 3
+    for cause, words in zip(causes, ["1 .* `advance`", "0 .* died", "1 .* died", "0 .* stopped"], strict=True):
+        assert re.match(f"generation rank {words}", cause)
     assert untimed(result) == expected
 
 

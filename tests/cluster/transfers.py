@@ -73,6 +73,7 @@ def assert_refitted(generator, trainer):
         expected |= {name: value for bucket in trainer.tensors(kind) for name, value in bucket.items()}
 
     def replica_tensors(rank, key):
+        gc.unfreeze()  # Megatron's workers hide from the collector what existed when they imported it
         (host,) = [one for one in gc.get_objects() if type(one).__name__ == "WorkerHost"]
         return {name: tensor.detach() for name, tensor in host._objects[key]._engine.replica.tensors.items()}
 

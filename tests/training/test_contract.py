@@ -23,6 +23,7 @@ from nemo_rl.objectives.supervised import NLLLoss
 from nemo_rl.rollouts.rollout import batch_of_groups
 from nemo_rl.training.trainer import MAX_SKIPPED_IN_A_ROW, build_trainer, training_extra
 from tests import tiny
+from tests.cluster.transfers import assert_refitted
 from tests.training import oracle
 from tests.training.oracle import TITAN, Given, sgd
 
@@ -270,12 +271,14 @@ def test_a_reward_model_exports_as_a_classifier_and_is_read_back(make, tiny_mode
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_an_engine_on_the_same_workers_is_refitted(make, tiny_model, lora):
+def test_an_engine_on_other_workers_or_the_same_is_refitted(make, subject, tiny_model, lora):
     settings = {"refit_buffer_size_gb": 40_000 / 2**30, "generation": {"backend": "builtin"}}
     if trainer := make(tiny_model("qwen3"), lora=lora, **settings, **FAST):
         trainer.train(oracle.sample_batch(), NLLLoss())
-        generator = build_generator(make.policy, trainer.workers, tiny.tokenizer())
-        generator.load_weights(trainer.weights())
+        for workers in [LocalGroup("cpu"), trainer.workers] if subject.workers > 1 else [trainer.workers]:
+            generator = build_generator(make.policy, workers, tiny.tokenizer())
+            generator.load_weights(trainer.weights())
+            assert_refitted(generator, trainer)
         requests = [Request([1, 9 + at, 30], [at, 10 + at], 9) for at in range(3)]
         batch = batch_of_groups(requests, generator.generate(requests, Sampling()))
         sampled = batch.tokens["generation_logprobs"]
