@@ -1,10 +1,10 @@
 """What a large GRPO step costs the driver, with rollout workers and without.
 
-    uv run benchmarks/driver.py [TOKENS:ROLLOUT_WORKERS ...]
+    uv run benchmarks/driver.py [TOKENS:ROLLOUT_WORKERS:TRAINERS ...]
 
 A step has 5,120 samples in groups of 16, each with a prompt of 480 tokens and filled up to TOKENS. It has a reference
 model. Ray, its object store, the rollout workers, the tokenizer, the reward and the log of samples are real. The 4
-engines draw random tokens at once, and the 8 trainers read their micro-batches and compute nothing.
+engines draw random tokens at once, and the trainers read their micro-batches and compute nothing.
 
 The driver's time is CPU seconds of all its threads, Ray's too, until the step's samples have been written. Its memory
 is the rise of its peak resident set. A short first step comes before, in which it imports what it needs. Ray's
@@ -37,7 +37,7 @@ from nemo_rl.cluster.quiet import silence_libraries
 from nemo_rl.generation.interface import Completion, QueuedRequest, StoredCompletions
 from nemo_rl.training.spec import Inference
 
-SAMPLES, GROUP, TRAINERS, ENGINES = 5120, 16, 8, 4
+SAMPLES, GROUP, ENGINES = 5120, 16, 4
 IDLE_S = 10
 
 
@@ -83,7 +83,7 @@ class Measured(Exception):
     pass
 
 
-def measure(tokens: int, rollout_workers: int) -> dict[str, float]:
+def measure(tokens: int, rollout_workers: int, trainers: int) -> dict[str, float]:
     silence_libraries()
     from nemo_rl.algorithms.grpo import train
     from nemo_rl.config.loading import load_recipe
@@ -136,7 +136,7 @@ def measure(tokens: int, rollout_workers: int) -> dict[str, float]:
                 "generation": {"colocated": {"enabled": False, "resources": {"gpus_per_node": ENGINES}}},
             },
             "data": {"train": {"data_path": f"{folder}/rows.jsonl", "env_name": "format"}},
-            "cluster": {"device": "cpu", "gpus_per_node": TRAINERS + ENGINES, "rollout_workers": rollout_workers},
+            "cluster": {"device": "cpu", "gpus_per_node": trainers + ENGINES, "rollout_workers": rollout_workers},
             "logger": {"log_dir": folder, "profile": {"peak_tflops": 1}},
         }
         Path(folder, "recipe.yaml").write_text(json.dumps(recipe))
@@ -147,11 +147,12 @@ def measure(tokens: int, rollout_workers: int) -> dict[str, float]:
 
 
 def main() -> None:
-    for case in sys.argv[1:] or ["4096:0", "4096:1", "32768:1"]:
-        tokens, workers = map(int, case.split(":"))
-        own = fresh(measure, tokens, workers)
+    for case in sys.argv[1:] or ["4096:0:8", "4096:1:8", "4096:1:2", "32768:1:8"]:
+        tokens, workers, trainers = map(int, case.split(":"))
+        own = fresh(measure, tokens, workers, trainers)
         print(
-            f"{tokens:,} tokens, {workers} rollout worker(s): the driver takes {own['seconds']:.2f} s "
+            f"{tokens:,} tokens, {workers} rollout worker(s), {trainers} trainers: "
+            f"the driver takes {own['seconds']:.2f} s "
             f"({own['idle']:.2f} s if idle) in {own['wall']:.0f} s, and {1000 * own['memory']:.0f} MB more than its "
             f"{1000 * own['resident']:.0f}. Rollout workers score for {own.get('scoring', 0):.0f} s "
             f"and write for {own.get('writing', 0):.0f} s.",
