@@ -22,6 +22,6 @@ def test_a_poll_waits_for_its_patience_unless_there_is_a_report(monkeypatch, new
     queues = {"_outcomes": SimpleNamespace(get=get), "_reports": queue.SimpleQueue(), "_logs": queue.SimpleQueue()}
     worker = SimpleNamespace(**queues, _thread=threading.current_thread())
     monkeypatch.setattr(actor, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
-    status, _ = actor.WorkerActor.poll(worker, 4.0)
+    status, _ = actor.WorkerActor._status(worker, 4.0)
     assert len(waits) == expected and status.outcome is None
     assert list(map(serialization.unpack, status.reports)) == ["ready"] * bool(news_after)

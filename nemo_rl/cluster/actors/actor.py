@@ -81,10 +81,13 @@ class WorkerActor:
     def submit(self, method: str, args: serialization.Payload, context: DriverContext) -> Poll:
         """Start a method of `WorkerHost` and return the first poll."""
         self._jobs.put((method, args, context))
-        return self.poll()
+        return self._status(0.0)
 
     @ray.method(num_returns=2)
-    def poll(self, patience_s: float = 0.0) -> Poll:
+    def poll(self, patience_s: float) -> Poll:
+        return self._status(patience_s)
+
+    def _status(self, patience_s: float) -> Poll:
         """Return the status when the job ends, within `POLL_S` seconds of any news, and else after `patience_s`."""
         outcome, deadline = None, time.monotonic() + patience_s
         while True:

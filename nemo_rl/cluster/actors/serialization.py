@@ -58,7 +58,7 @@ class _Stored:
 
     def __call__(self) -> Any:
         try:
-            stored = ray.get(self.reference)
+            stored: Any = ray.get(self.reference)
         except RayError as error:
             from nemo_rl.cluster.interface import WorkerError  # it imports torch
 

@@ -66,9 +66,8 @@ class LatentAttention(nn.Module):
 
         query, rotary_query = by_head(query, self._nope, self._rope)
         key, value = by_head(key_value, self._nope, self._value)
-        rotary_query, rotary_key = context.rotate(
-            self._rotate, rotary_query, *by_head(rotary_key, self._rope), self._index
-        )
+        (rotary_key,) = by_head(rotary_key, self._rope)
+        rotary_query, rotary_key = context.rotate(self._rotate, rotary_query, rotary_key, self._index)
         query = torch.cat([query, rotary_query], dim=3)
         key = torch.cat([key, rotary_key.expand_as(rotary_query)], dim=3)
         width = max(self._nope + self._rope, self._value)  # flash attention takes one width for all three
