@@ -19,8 +19,6 @@ from nemo_rl.cluster.actors.host import WorkerInfo
 from nemo_rl.cluster.interface import Lost, WorkerError
 from nemo_rl.errors import RunError
 
-_POLLS_A_SECOND = 64
-"""A large group's workers are polled less often than a small one's, since each poll costs the driver a millisecond."""
 _GRACE_S = 10.0
 """How long to look for the cause of a lost connection, and for stragglers to leave a collective after a failure."""
 
@@ -128,7 +126,7 @@ class Supervisor:
             return
         job.record(rank, status)
         if status.outcome is None:
-            patience_s = min(len(self.actors) / _POLLS_A_SECOND, job.limit / 10, _GRACE_S / 2)
+            patience_s = min(job.limit / 10, _GRACE_S / 2)  # each poll costs the driver over a millisecond
             job.expect(rank, self.actors[rank].poll.remote(patience_s))
         else:
             del job.pending[rank]
