@@ -7,7 +7,7 @@ import pytest
 
 from nemo_rl.errors import RunError
 from nemo_rl.generation.generator import WorkerGenerator
-from nemo_rl.rollouts import episodes
+from nemo_rl.rollouts import scoring
 from nemo_rl.run.logs import RunLog
 from nemo_rl.training.trainer import MeshTrainer
 from nemo_rl.training.worker import TrainingWorker
@@ -101,12 +101,12 @@ def test_a_save_that_fails_too_leaves_the_first_error(run, monkeypatch, capsys):
 @pytest.fixture
 def scored(new_run, monkeypatch):
     """`scored(rewards, ...)` runs GRPO, and gives all samples of each of its steps the next of `rewards`."""
-    run, real = new_run("grpo"), episodes.reward_columns
+    run, real = new_run("grpo"), scoring.reward_columns
 
     def start(rewards, *keys, steps):
         rewards = iter(rewards)
         monkeypatch.setattr(
-            episodes, "reward_columns", lambda own: {"rewards": real(own)["rewards"].fill_(next(rewards))}
+            scoring, "reward_columns", lambda own: {"rewards": real(own)["rewards"].fill_(next(rewards))}
         )
         return run(*NO_VALIDATION, "loss_fn.reference_policy_kl_penalty=0", *keys, steps=steps), run.saved()
 
