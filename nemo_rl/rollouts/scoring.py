@@ -122,7 +122,7 @@ class LocalScorer:
         episodes = [t.chat.episode if t.chat else self.episode(t) for t in trajectories]
         numbers = [at for at, own in enumerate(members) for _ in own]
         batch = batch_of_calls([(t.chat or t).calls for t in trajectories], numbers)
-        with tally.collecting():
+        with tally.collecting(number):
             for environment, own in by_environment(trajectories).items():
                 environment.tally([trajectory.total_reward() for trajectory in own])
             unscored = [episode for episode, t in zip(episodes, trajectories, strict=True) if not t.environment]

@@ -74,10 +74,12 @@ class RolloutWorker:
         self._scorer = LocalScorer(policy, self._environments, tokenizer)
         self._tallies: dict[int, FailureTally] = {}  # by their rollouts' keys, since an asynchronous run's overlap
 
-    def score(self, groups: list[Group], state: TrainerState, key: int) -> Rollout:
+    def score(self, groups: list[Group], state: TrainerState, key: int, number: int) -> Rollout:
         """Each group is stored apart, so that a trainer fetches few samples besides its own."""
         with state.applied():
-            rollout = self._scorer.score(groups, self._tallies.setdefault(key, FailureTally()))
+            rollout = self._scorer.score(groups, self._tallies.setdefault(key, FailureTally()), number)
+        if len(groups) == 1:
+            return rollout.stored()
         numbers = rollout.batch.samples["group"].tolist()
         members = itertools.groupby(range(len(numbers)), numbers.__getitem__)
         return Rollout.concatenate([rollout.select(list(own)).stored() for _, own in members])
@@ -115,8 +117,8 @@ class RolloutWorkers:
 
     def score(self, groups: Sequence[Group], tally: FailureTally, number: int = 0) -> Rollout:
         worker = self._workers[number % len(self._workers)]
-        tally.add(self._conclude, [(worker, key := id(tally))])
-        return self._score[worker]((list(groups), TRAINER_STATE.get() or TrainerState(), key))
+        tally.add(self._conclude, [(worker, key := id(tally))], number)
+        return self._score[worker]((list(groups), TRAINER_STATE.get() or TrainerState(), key, number))
 
     def _conclude(self, calls: list[tuple[CPUWorker, int]]) -> None:
         for worker, key in dict.fromkeys(calls):

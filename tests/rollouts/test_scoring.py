@@ -59,7 +59,7 @@ def test_each_group_is_scored_before_the_next_has_finished_and_the_rollout_keeps
         assert count.acquire(timeout=60)
 
     rollout = runner(Backwards(wait)).sample(PROMPTS, SEEDS, Sampling())()
-    assert seen == [["3", "4"], ["2", "7"], ["7", "1"]] and reviewed == [["3", "4", "2", "7", "7", "1"]]
+    assert seen == [["3", "4"], ["2", "7"], ["7", "1"]] and reviewed == [["7", "1", "2", "7", "3", "4"]]
     assert rollout.batch.samples["group"].tolist() == [0, 0, 1, 1, 2, 2]
     assert [reward == 1 for reward in rollout.batch.samples["rewards"]] == [True, False, False, True, False, False]
 
