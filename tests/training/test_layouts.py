@@ -293,9 +293,9 @@ def test_a_sharded_base_is_sent_once_and_then_only_the_adapter(
     policy, call, sent = test_frozen.policy_of(folder, "nf4", precision=precision), trainer.remote.call, []
 
     def noting(method, *args):
-        results = call(method, *args)
-        sent.extend(results[0].contents.entries.items() if method == "send" else ())
-        return results
+        for bucket in args[1].buckets if method == "send" else ():
+            sent.extend(bucket.contents.entries.items())
+        return call(method, *args)
 
     monkeypatch.setattr(trainer.remote, "call", noting)
     generator = build_generator(policy, clusters(2).generation, tiny.tokenizer())
