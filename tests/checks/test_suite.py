@@ -198,8 +198,8 @@ FAULTS = {  # the file, its text and the faulty one; the run, and the check that
     ),
     "a skipped refit": (
         "generation/engines/builtin/replica.py",
-        "self._tensors[name].copy_(tensor.detach())",
-        "vars(self).setdefault(name, None) or vars(self).update({name: [self._tensors[name].copy_(tensor.detach())]})",
+        "self.tensors[name].copy_(tensor.detach())",
+        "vars(self).setdefault(name, None) or vars(self).update({name: [self.tensors[name].copy_(tensor.detach())]})",
         f"{DAPO}1",
         "train/logprob_drift",
     ),
@@ -211,6 +211,12 @@ FAULTS = {  # the file, its text and the faulty one; the run, and the check that
         f"train/grad_norm within 0.001 of {DAPO}1",
     ),
 }
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_has_its_one_place_in_the_source(fault):
+    file, right, *_ = FAULTS[fault]
+    assert (CHECKOUT / "nemo_rl" / file).read_text().count(right) == 1
 
 
 @pytest.mark.nightly
