@@ -328,10 +328,23 @@ MEANS_NULL: dict[str, tuple[int, ...]] = {
 }
 """Values with which NeMo-RL's recipes switch a key off. They are read as null."""
 
-NULL_IS_DEFAULT = {
-    f"policy.megatron_cfg.{name}" for name in ("mtp_detach_heads", "mtp_loss_scaling_factor", "mtp_use_repeated_layer")
-}
-"""Keys that were once tuning hints, and so may still be null."""
+NULL_IS_DEFAULT = tuple(
+    f"{section}.{name}"
+    for section, names in {
+        "automodel_kwargs": "use_sdpa_patching",
+        "checkpointing": "save_optimizer",
+        "lora_cfg": "dropout dropout_position",
+        "megatron_cfg": "mtp_detach_heads mtp_loss_scaling_factor mtp_use_repeated_layer",
+        "on_policy_distillation": "enabled strict_agent_name_match",
+        "policy": "dequantize_base_checkpoint",
+        "ppo": "policy_training_start_step",
+        "ppo.async_ppo": "enabled in_flight_weight_updates max_trajectory_age_steps "
+        "recompute_kv_cache_after_weight_updates",
+        "vllm_cfg": "kv_cache_dtype num_first_layers_in_bf16 num_last_layers_in_bf16 use_deep_gemm",
+    }.items()
+    for name in names.split()
+)
+"""The ends of keys that a release had outside the schema, where any key may be null. They must go on taking null."""
 
 TRL_NAMES = {
     name: keys.split()

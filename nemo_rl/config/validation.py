@@ -85,7 +85,7 @@ class RecipeValidator:
             return _DROP if any(item is _DROP for item in items) else items
         if value is None and NoneType not in options and (sections or mapped) and isinstance(key[-1], str):
             return _DROP  # a section with nothing in it
-        if value is None and _pattern(key) in keys.NULL_IS_DEFAULT:
+        if value is None and _pattern(key).endswith(keys.NULL_IS_DEFAULT):
             return _DROP
         if isinstance(value, bool) and bool not in options and (int in options or float in options):
             return self._refuse(key, f"{dotted(key)}={show(value)} should be a number")

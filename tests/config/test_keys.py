@@ -204,6 +204,23 @@ def test_megatrons_keys_that_were_hints_may_still_be_null(load):
     assert loaded.recipe.policy.megatron_cfg.mtp_loss_scaling_factor == 0.1
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "keys"),
+    [
+        ("ppo", "checkpointing.save_optimizer ppo.policy_training_start_step ppo.async_ppo.enabled"),
+        ("ppo", "value.dtensor_cfg.automodel_kwargs.use_sdpa_patching policy.dtensor_cfg.lora_cfg.dropout"),
+        ("grpo", "policy.dequantize_base_checkpoint on_policy_distillation.strict_agent_name_match"),
+        ("grpo", "policy.generation.vllm_cfg.kv_cache_dtype policy.generation.vllm_cfg.use_deep_gemm"),
+    ],
+)
+def test_other_keys_that_have_entered_the_schema_may_still_be_null(algorithm, keys):
+    def loaded(*overrides):
+        return load_recipe({"policy": {"model_name": "m"}}, overrides, RECIPES[algorithm]).recipe
+
+    nulls = loaded(*(f"{key}=null" for key in keys.split()))
+    assert nulls.policy.model_dump() == loaded().policy.model_dump() and nulls.checkpointing.save_optimizer
+
+
 def test_a_second_name_for_a_key_must_agree_with_it(problems):
     [problem] = problems("grpo.adv_estimator.normalize_rewards=false")
     assert "disagrees with grpo.normalize_rewards=true" in problem

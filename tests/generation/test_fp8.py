@@ -86,8 +86,7 @@ def test_the_other_keys_reach_vllm(tiny_model):
     plan = registry.plan(setting(policy_of(tiny_model(**WIDE), kv_cache_dtype="fp8", **asked)))
     assert (plan.fp8.pow2, plan.options["kv_cache_dtype"], plan.problems) == (True, "fp8", [])
     assert "VLLM_USE_DEEP_GEMM" not in plan.variables and plan.variables["VLLM_USE_DEEP_GEMM_E8M0"] == "1"
-    unset = dict.fromkeys(("precision", "kv_cache_dtype", "use_deep_gemm", "num_last_layers_in_bf16"))
-    plan = registry.plan(setting(policy_of(tiny_model(), vllm_kwargs={"kv_cache_dtype": "fp8_e5m2"}, **unset)))
+    plan = registry.plan(setting(policy_of(tiny_model(), vllm_kwargs={"kv_cache_dtype": "fp8_e5m2"}, precision=None)))
     assert (plan.fp8, plan.options["kv_cache_dtype"], plan.problems) == (None, "fp8_e5m2", [])
 
 

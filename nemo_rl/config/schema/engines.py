@@ -1,8 +1,8 @@
 """The sections of `policy.generation` that configure one generation engine each."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.base import Section
 
@@ -63,13 +63,6 @@ class VllmConfig(Section):
     """`auto` reads the model's files at start-up. By default `dummy`, unless the model's quirks say otherwise."""
     env_vars: dict[str, str | int] | None = None
     """Environment variables for the engine's processes."""
-
-    @field_validator(
-        "kv_cache_dtype", "num_first_layers_in_bf16", "num_last_layers_in_bf16", "use_deep_gemm", mode="before"
-    )
-    @classmethod
-    def _null_is_the_default(cls, value: Any, info: ValidationInfo) -> Any:
-        return cls.model_fields[str(info.field_name)].default if value is None else value
 
     @property
     def fp8_setting(self) -> str | None:
