@@ -21,13 +21,13 @@ logger = logging.getLogger(__name__)
 # These decide which tensors there are, and what they mean. So does the model, which is known by its weights.
 _LORA = "policy.dtensor_cfg.lora_cfg"
 _OPTIMIZERS = ("policy.optimizer.name", "policy.megatron_cfg.optimizer.optimizer")
-_FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", "policy.megatron_cfg.mtp_num_layers", _LORA)
+_MTP = ("policy.megatron_cfg.mtp_num_layers", "policy.megatron_cfg.mtp_use_repeated_layer")
+_FIXED = ("policy.hf_config_overrides", "policy.tokenizer.name", *_MTP, _LORA)
 _FREE_FORM = {"kwargs", "hf_config_overrides", "chat_template_kwargs", "response_template", "cfg"}
 _FREE_FORM |= {"rank_pattern", "alpha_pattern", "teacher_model_by_agent_name"}
 # These say where and for how long a run goes, so a change of them does not ask for another model.
 _INCIDENTAL = re.compile(
     r"^(logger|checkpointing|cluster)\.|^\w+\.(max_num_(steps|epochs)|model_name)$|_(parallel|replicate)_size$"
-    r"|\.moe_router_(bias_update_rate|enable_expert_bias)$"  # earlier checkpoints did not record these
 )
 
 

@@ -23,6 +23,12 @@ EARLIER_VALUES: dict[str, Any] = {
     "value.dtensor_cfg.lora_cfg.base_precision": "float32",
 }
 """What runs did before these keys existed. A new key needs an entry unless its default does the same as they did."""
+_UNRECORDED = (
+    "apply_rope_fusion attention_backend bias_activation_fusion distributed_data_parallel_config "
+    "gradient_accumulation_fusion moe_grouped_gemm moe_permute_fusion moe_router_bias_update_rate "
+    "moe_router_enable_expert_bias moe_shared_expert_overlap use_deep_gemm use_fused_weighted_squared_relu"
+)
+"""The names of keys that a release took as tuning hints. Its checkpoints do not say what the recipe gave for them."""
 
 
 class DamagedCheckpointError(UserError):
@@ -65,12 +71,18 @@ class TrainingInfo:
 
     def completed(self) -> "TrainingInfo":
         """Return a copy whose recipe also has the keys that were added since, with the values that then held."""
-        then = defaults_of(RECIPES.get(self.algorithm, Recipe))
+        then = _recorded(defaults_of(RECIPES.get(self.algorithm, Recipe)))
         for key, value in EARLIER_VALUES.items():
             section, _, name = key.rpartition(".")
             if lookup(self.recipe, f"{section}.enabled", True):
                 lookup(then, section, {})[name] = value
         return replace(self, recipe=merge(then, self.recipe))
+
+
+def _recorded(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    return {name: _recorded(value) for name, value in node.items() if name not in _UNRECORDED.split()}
 
 
 def write_manifest(folder: Path, known: dict[str, Fingerprint]) -> None:

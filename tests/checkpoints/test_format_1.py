@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.checkpoints.changes import report_changes
+from nemo_rl.checkpoints.changes import report_changes, settings
 from nemo_rl.checkpoints.format import TrainingInfo, open_checkpoint
 from nemo_rl.cli.main import main
-from nemo_rl.config.loading import SCHEMAS, load_recipe
+from nemo_rl.config.loading import SCHEMAS, ConfigError, load_recipe
 from nemo_rl.preflight.recipe import preflight
 from nemo_rl.reporting.folder import RunFolder
 from tests import tiny
@@ -128,3 +128,24 @@ def test_a_key_that_a_checkpoint_lacks_keeps_the_value_that_it_had_then(resume_l
         assert resume_lora("++policy.precision=bfloat16", f"grpo.max_num_steps={step}") == 0
         saved = TrainingInfo.read(Path(f"checkpoints/step_{step}")).recipe
         assert saved["policy"]["dtensor_cfg"]["lora_cfg"]["base_precision"] == "float32"
+
+
+def test_a_finished_run_opens_with_the_tuning_hints_that_its_release_did_not_record(expected, caplog):
+    hints = "apply_rope_fusion: true, moe_grouped_gemm: false, moe_router_bias_update_rate: 0.001, "
+    hints += "distributed_data_parallel_config: {overlap_grad_reduce: true}"
+    overrides = [f"policy.megatron_cfg={{enabled: true, {hints}}}", "policy.generation.vllm_cfg.use_deep_gemm=true"]
+    loaded = load_recipe("recipe.yaml", overrides, SCHEMAS["grpo"])
+    saved = TrainingInfo.read(folder := Path("checkpoints/step_2"))
+    saved.recipe["policy"].setdefault("megatron_cfg", {})["enabled"] = True
+    report_changes(folder, saved.completed(), loaded, saved.model_digest, finished=True)
+    assert caplog.messages == ["Changed since the checkpoint: grpo.max_num_steps, from 2 to 4"]
+
+
+def test_a_resume_keeps_the_number_of_mtp_layers_that_have_weights(expected):
+    def loaded(repeated):
+        mtp = f"policy.megatron_cfg={{enabled: true, mtp_num_layers: 2, mtp_use_repeated_layer: {repeated}}}"
+        return load_recipe("recipe.yaml", [mtp], SCHEMAS["grpo"])
+
+    saved = replace(TrainingInfo.read(folder := Path("checkpoints/step_2")), recipe=settings(loaded("true")))
+    with pytest.raises(ConfigError, match=r"mtp_use_repeated_layer=false, but .* was trained with true"):
+        report_changes(folder, saved, loaded("false"), saved.model_digest, finished=False)
