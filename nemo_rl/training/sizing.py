@@ -110,6 +110,7 @@ class Sizing:
         policy, layout = self._spec.policy, ParallelDims.of(self._spec.policy, self._workers.size)
         settings = [f"{name}={getattr(policy.parallelism, name)}" for name in _AFFECT_MEMORY]
         settings += ["megatron"] * policy.megatron_cfg.enabled
+        settings += [f"{policy.offloaded_fraction:g} of the optimizer on the host"] * bool(policy.offloaded_fraction)
         return ", ".join([self._role, self._key(gradient), str(layout), f"precision {policy.precision}", *settings])
 
     def _key(self, gradient: bool) -> str:

@@ -139,6 +139,15 @@ def test_a_size_is_not_reused_when_the_same_workers_shard_the_weights_differentl
     assert entry(**{key: 2}) != entry()
 
 
+def test_a_size_is_not_reused_when_more_of_the_optimizer_is_on_the_device(tiny_model):
+    def entry(**optimizer):
+        policy = oracle.policy_config(tiny_model(), megatron_cfg={"enabled": True, "optimizer": optimizer})
+        return sizing.Sizing(SimpleNamespace(policy=policy), SimpleNamespace(size=1), None, "model", None)._entry(True)
+
+    offloaded = [entry(optimizer_cpu_offload=True, optimizer_offload_fraction=share) for share in (0.5, 1)]
+    assert len({entry(), *offloaded}) == 3
+
+
 def test_a_cpus_checkpoint_has_no_sizes(tiny_model, tmp_path):
     trainer = trainer_of(tiny_model(), "cpu")
     trainer.train(oracle.sample_batch(), NLLLoss())
