@@ -114,6 +114,8 @@ def _sampling_problems(recipe: EvalRecipe) -> Iterator[str]:
             f"generation.{key} is greedy, so a prompt's {samples} samples (eval.num_tests_per_prompt × data.repeat) "
             f"would all be the same; take one, or set generation.{fix}"
         )
+    if count := recipe.cluster.rollout_workers:
+        yield f"cluster.rollout_workers={count} is for training, and an evaluation scores on the driver; remove it"
     for names in (("input_key", "problem_key"), ("output_key", "solution_key")):
         if len(values := {getattr(data, name) for name in names} - {None}) > 1:
             yield f"data.{names[0]} and data.{names[1]} name two columns, {' and '.join(sorted(values))}; keep one"

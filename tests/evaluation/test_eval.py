@@ -197,6 +197,7 @@ def test_check_describes_an_evaluation_and_reports_all_problems_at_once(run):
         assert shown in found.out
     mistakes = ["eval.sed=1", "eval.k_value=3", "data.data_path=absent.jsonl", "data.env_name=maths"]
     assert "has 4 problems" in run(*mistakes, command="check").err
+    assert "rollout_workers=2 is for training" in run("cluster.rollout_workers=2", command="check").err
 
 
 def train(base, *overrides, command="sft", data="{data_path:train.jsonl}"):
