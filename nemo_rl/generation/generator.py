@@ -301,6 +301,11 @@ class WorkerGenerator:
         vocabulary, limit, room = self._traits.vocabulary, self._traits.max_length, request.max_new_tokens
         if request.images and not self._traits.takes_images:
             raise UserError("a prompt has images, but the engine was built for text; set is_vlm=true")
+        if request.drawn and len(request.drawn) != len(request.seeds):  # its group would never be complete
+            raise UserError(
+                f"a request has {len(request.seeds)} seeds and {len(request.drawn)} samples in `drawn`; "
+                "give it the whole result of the earlier request"
+            )
         if not len(request.prompt):
             raise UserError("a prompt has no tokens, so there is nothing to continue; check the data and its template")
         if (room := min(room, limit - len(request.prompt)) if limit else room) < 1:

@@ -16,7 +16,7 @@ import torch
 from nemo_rl.cluster.local import LocalGroup
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.generation.engine import Job
-from nemo_rl.generation.interface import Request, Sampling
+from nemo_rl.generation.interface import Completion, Request, Sampling
 from tests import tiny
 from tests.generation import harness
 from tests.generation.harness import BucketWeights, logprob_error, prompt, tokens, uneven_requests, with_logits
@@ -404,6 +404,7 @@ def test_no_requests_and_no_seeds_give_no_completions(generator, tiny_model):
         (Request([A], [0], 0), "no room"),
         (Request([A, tiny.VOCABULARY], [0], 4), "token id 259"),
         (Request([A, -1], [0], 4), "token id -1"),
+        (Request([A], [0, 1], 4, drawn=[Completion([B], [0.0], "length")]), "2 seeds and 1 samples"),
     ],
 )
 def test_a_request_that_cannot_be_served_is_refused(generator, tiny_model, bad, message):
