@@ -16,7 +16,7 @@ import pickle
 import re
 import reprlib
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -78,15 +78,10 @@ class UserScorer(Scorer, Interactive):
             if isinstance(result, _Scored):
                 result = result.logged_on(part)
             if isinstance(result, ScoringFailure):
-                self._warn(len(part), result)
+                note(self._warn, [result] * len(part))
                 failure, result = result, [None] * len(part)
-            elif self._warn_of_none and None in result:
-                self._warn_of_none = False
-                logger.warning(
-                    "%s gave no number for a reply to %s, so that sample fails. If it returns None for rows that are "
-                    "not its own, as in TRL, set %s.skip_none=true",
-                    *(self._key, part[result.index(None)].source, self._key.rpartition(".reward_functions")[0]),
-                )
+            elif None in result:
+                note(self._warn_of_no_number, [part[result.index(None)].source])
             rewards += result
         self.tally(rewards, failure)
         return rewards
@@ -115,7 +110,7 @@ class UserScorer(Scorer, Interactive):
             return result
         if failures >= MAX_FAILED_STEPS:
             raise self._give_up_error(f"{MAX_FAILED_STEPS} steps", result)
-        self._warn(len(episodes), result)
+        self._warn([result] * len(episodes))
         return [StepResult(None)] * len(episodes)
 
     def tally(self, rewards: list[float | None], failure: ScoringFailure | None = None) -> None:
@@ -123,13 +118,25 @@ class UserScorer(Scorer, Interactive):
 
     def _review(self, calls: list[tuple[bool, ScoringFailure | None]]) -> None:
         if self._failed_batches.add(all(scored_nothing for scored_nothing, _ in calls)) >= MAX_FAILED_BATCHES:
-            raise self._give_up_error(f"{MAX_FAILED_BATCHES} batches", calls[-1][1])
+            failure = next((failure for _, failure in calls if failure), None)
+            raise self._give_up_error(f"{MAX_FAILED_BATCHES} batches", failure)
 
     def close(self) -> None:
         self._pool.close()
 
-    def _warn(self, replies: int, failure: ScoringFailure) -> None:
-        logger.warning("%s could not score %d replies: the scorer %s", self._key, replies, failure.reason)
+    def _warn(self, failures: list[ScoringFailure]) -> None:
+        """Warn once for each cause. `failures` has an entry for each reply."""
+        for failure, replies in Counter(failures).items():
+            logger.warning("%s could not score %d replies: the scorer %s", self._key, replies, failure.reason)
+
+    def _warn_of_no_number(self, sources: list[str]) -> None:
+        if self._warn_of_none:
+            self._warn_of_none = False
+            logger.warning(
+                "%s gave no number for a reply to %s, so that sample fails. If it returns None for rows that are "
+                "not its own, as in TRL, set %s.skip_none=true",
+                *(self._key, sources[0], self._key.rpartition(".reward_functions")[0]),
+            )
 
     def _give_up_error(self, span: str, failure: ScoringFailure | None) -> UserError:
         why = "every reward was None, NaN or infinite; return a number, such as 0, for a reply that is only wrong"

@@ -8,6 +8,7 @@ import pytest
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.interface import TrainerState
 from nemo_rl.environments.registry import Environments
+from nemo_rl.environments.tally import FailureTally
 from nemo_rl.errors import UserError
 from nemo_rl.plugins import ObjectName
 
@@ -206,6 +207,26 @@ def test_a_function_that_scores_nothing_three_times_in_a_row_ends_the_run(functi
             assert environments.score([episode(n=n) for n in batch]) == batch
         with pytest.raises(UserError, match="3 batches in a row: every reward was None"):
             environments.score([episode(n=None)])
+
+
+def test_groups_that_are_scored_apart_are_reported_once_and_in_their_order(python_file, episode, caplog):
+    source = "import time\ndef reward(wait):\n    time.sleep(wait[0])\n    return [None]"
+    part = {"name": "own", "reward_function": f"{python_file(source)}:reward", "timeout_seconds": 0.5}
+
+    def rollout(*waits):
+        tally = FailureTally()
+        for group, wait in reversed(list(enumerate(waits))):
+            with tally.collecting(group):
+                environments.score([episode(wait=wait, line=group + 1)])
+        tally.conclude()
+
+    with start(reward_functions=[part]) as environments:
+        rollout(0, 0)
+        assert ["a reply to rows.jsonl:1," in line for line in caplog.messages] == [True]
+        rollout(0)
+        with pytest.raises(UserError, match="3 batches in a row: the scorer took over"):
+            rollout(600, 600, 0)
+    assert ["could not score 2 replies" in line for line in caplog.messages[1:]] == [True]
 
 
 def test_an_environment_gets_its_cfg_and_its_own_copy_of_each_row(python_file, episode):
