@@ -19,7 +19,7 @@ def train(
     for step in steps:
         trains_policy = step.number > recipe.ppo.policy_training_start_step  # until then, the critic warms up alone
         batch = rollouts.collect(step).batch
-        batch.mask.logical_and_(~batch.per_token(batch.samples["rewards"].isnan()))  # a failed score trains nothing
+        batch.mask_out(batch.samples["rewards"].isnan())  # a failed score trains nothing
         if trains_policy or needs_logprobs:
             if reference:
                 batch.tokens["reference_logprobs"] = reference_logprobs(step, batch, reference, recipe)

@@ -191,15 +191,17 @@ class Run[R: Recipe](ExitStack):
         if not recipe.needs_rewards and (row := first_unanswered_row(recipe, self.data)):
             logger.info("%s has no answer, so no sample is scored. The loss needs none.", row)
             names = set()
-        here = Environments({}, set()) if names else NoEnvironments({}, set())
         if (start := self.cluster.start_cpu_worker) and (count := wanted_workers(recipe, names)):
             if reason := why_on_driver(recipe, names):
                 logger.info("Every sample passes through the driver, because %s.", reason)
             else:
                 logger.info("Starting %d rollout worker(s)", count)
                 workers = [start(f"rollout worker {number}") for number in range(count)]
-                return here, self.enter_context(RolloutWorkers(workers, recipe, names, self.tokenizer))
-        return self.enter_context(start_environments(recipe.env, names, self.cluster.training)) if names else here, None
+                empty = (Environments if names else NoEnvironments)({}, set())
+                return empty, self.enter_context(RolloutWorkers(workers, recipe, names, self.tokenizer))
+        if not names:
+            return NoEnvironments({}, set()), None
+        return self.enter_context(start_environments(recipe.env, names, self.cluster.training)), None
 
 
 @dataclass(frozen=True)
