@@ -1,5 +1,7 @@
 """The pieces of a step that the algorithms which learn from rewards share. Each algorithm's own loop calls them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from nemo_rl.config.schema.recipe import RewardRecipe
 from nemo_rl.metrics import Count, Step
 from nemo_rl.objectives.function import function_advantages
 from nemo_rl.objectives.interface import Loss, TokenLogprobs
-from nemo_rl.rollouts.rollout import Rollout
+from nemo_rl.rollouts.rollout import RECORDED_FIELDS, Rollout
 from nemo_rl.rollouts.schedule import Rollouts
 from nemo_rl.rollouts.shaping import truncated
 from nemo_rl.training.interface import Trainer
@@ -44,7 +46,8 @@ def add_prev_logprobs(step: Step, batch: Batch, policy: Trainer, recipe: RewardR
             batch.tokens["prev_logprobs"] = outputs["logprobs"]
             batch.tokens["prev_unfiltered_logprobs"] = outputs["unfiltered_logprobs"]
     if threshold:
-        errors = torch.cat([_summed_errors(part.fetched()) for part in batch.split(_SAMPLES_AT_ONCE)])
+        compared = replace(batch, tokens={name: batch.tokens[name] for name in (*RECORDED_FIELDS, "prev_logprobs")})
+        errors = torch.cat([_summed_errors(part.fetched()) for part in compared.split(_SAMPLES_AT_ONCE)])
         batch.mask_out(rejected := errors > threshold * batch.trained)
         step.log({"num_masked_seqs_by_logprob_error": Count(int(rejected.sum()))})
 
@@ -90,10 +93,11 @@ class PolicyUpdate:
         self._step, self._policy, self._loss, self._recipe = step, policy, loss, recipe
         separable = recipe.updates_per_step == 1 and "grpo.adv_estimator.function" not in recipe.functions
         self.parts = min(MAX_PARTS, policy.most_parts(recipe.samples_per_step)) if separable and rollouts.streams else 1
-        self._gradient, self._samples_left = policy.gradient_sum(loss), recipe.samples_per_step
+        self._gradient = policy.gradient_sum(loss) if self.parts > 1 else None
+        self._samples_left = recipe.samples_per_step
 
     def add(self, batch: Batch) -> None:
-        if self.parts == 1:
+        if not self._gradient:
             return train_policy(self._step, batch, self._policy, self._loss, self._recipe)
         _mask_failed_scores(batch, self._recipe)
         self._samples_left -= len(batch)
@@ -101,7 +105,7 @@ class PolicyUpdate:
             self._gradient.add(batch, last=not self._samples_left)
 
     def finish(self) -> None:
-        if self.parts > 1:
+        if self._gradient:
             with self._step.timed("policy_training"):
                 self._step.log(self._gradient.finish() | self._policy.step_optimizer())
                 self._policy.step_scheduler()

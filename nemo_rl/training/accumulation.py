@@ -1,19 +1,19 @@
 """`GradientSum`, one optimizer step's gradient, to which a batch can be added in parts as they arrive."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 from nemo_rl.batch import Batch
 from nemo_rl.cluster.interface import Remote
 from nemo_rl.metrics import Mean, Metrics
 from nemo_rl.objectives.interface import Denominator, Loss
-from nemo_rl.training.flops import WorkDone
 from nemo_rl.training.sizing import Sizing
 
-type Totals = Any
-"""A `Counter` of the sums of a loss and of its metrics, by name and denominator."""
+type Totals = dict[tuple[str, Denominator], float]
+"""The sums of a loss and of its metrics, by name and denominator."""
 type ForwardBackward = Callable[[Batch, dict[Denominator, int], bool], tuple[Totals, float]]
+"""Given a batch, its divisors and whether it is the last, adds its gradient, and returns its sums and FLOPs."""
+type Reduce = Callable[[int, float], None]
+"""Reduces the gradient over the workers. It is told the tokens and the FLOPs that went into it."""
 
 
 class GradientSum:
@@ -24,16 +24,10 @@ class GradientSum:
     """
 
     def __init__(
-        self,
-        loss: Loss,
-        remote: Remote,
-        sizing: Sizing,
-        forward_backward: ForwardBackward,
-        reduce: Callable[[], None],
-        work: WorkDone,
+        self, loss: Loss, remote: Remote, sizing: Sizing, forward_backward: ForwardBackward, reduce: Reduce
     ) -> None:
         self._loss, self._remote, self._sizing = loss, remote, sizing
-        self._forward_backward, self._reduce, self._work = forward_backward, reduce, work
+        self._forward_backward, self._reduce = forward_backward, reduce
         self._parts: list[Batch] = []
         self._counts: list[dict[Denominator, int]] = []
         self._results: list[tuple[Totals, float]] = []
@@ -58,17 +52,21 @@ class GradientSum:
 
     def finish(self) -> Metrics:
         """Leave the whole batch's gradient on the workers, and return `loss` and the loss's own metrics."""
-        totals: Totals = Counter()
-        for sums, flops in self._results:
-            totals.update(sums)
-            self._work.flops += flops
-        self._work.tokens += sum(int(part.lengths.sum()) for part in self._parts)
+        totals = added_up(sums for sums, _ in self._results)
         counts: dict[Denominator, int] = {per: sum(own[per] for own in self._counts) for per in self._counts[0]}
-        self._reduce()
+        self._reduce(sum(int(part.lengths.sum()) for part in self._parts), sum(flops for _, flops in self._results))
         if len(self._parts) > 1:
             (per,) = (per for name, per in totals if name == "loss")
             self._remote.call("rescale_gradients", max(self._counts[0][per], 1) / max(counts[per], 1))
         return means(totals, counts)
+
+
+def added_up(parts: Iterable[Totals]) -> Totals:
+    totals: Totals = {}
+    for part in parts:
+        for key, total in part.items():
+            totals[key] = totals.get(key, 0) + total
+    return totals
 
 
 def means(totals: Totals, counts: Mapping[Denominator, int]) -> Metrics:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -37,7 +37,7 @@ from nemo_rl.models.writing import write_model
 from nemo_rl.objectives.interface import Denominator, DistributionHead, Head, Loss
 from nemo_rl.parallel.dims import ParallelDims
 from nemo_rl.training import layout, optimizer
-from nemo_rl.training.accumulation import GradientSum, Totals, means
+from nemo_rl.training.accumulation import GradientSum, Totals, added_up, means
 from nemo_rl.training.flops import FlopCounter, WorkDone
 from nemo_rl.training.interface import UnmergedWeights
 from nemo_rl.training.packing import MicroBatchBudget, Share, plan
@@ -220,11 +220,13 @@ class MeshTrainer:
         return gradient.finish()
 
     def gradient_sum(self, loss: Loss) -> GradientSum:
-        def finish() -> None:
+        def reduce(tokens: int, flops: float) -> None:
+            self.work.tokens += tokens
+            self.work.flops += flops
             self.updates += 1  # already here, because Megatron moves the routers' biases when it reduces the gradients
             self.remote.call("finish_gradients")
 
-        return GradientSum(loss, self.remote, self._sizing, partial(self._forward_backward, loss), finish, self.work)
+        return GradientSum(loss, self.remote, self._sizing, partial(self._forward_backward, loss), reduce)
 
     def most_parts(self, samples: int) -> int:
         if self._policy.dropout or not all(self.remote.call("can_rescale")):  # dropout would repeat its masks
@@ -272,11 +274,9 @@ class MeshTrainer:
         last: bool,
     ) -> Totals:
         plans = self._plan(batch, without, gradient=False), self._plan(batch, with_gradient, gradient=True)
-        totals: Totals = Counter()
         arguments = (loss, counts) if last else (loss, counts, False)  # a user's back end may not take the third
-        for sums in self.remote.scatter("forward_backward", [(*own, *arguments) for own in zip(*plans, strict=True)]):
-            totals.update(sums)
-        return totals
+        by_rank = [(*own, *arguments) for own in zip(*plans, strict=True)]
+        return added_up(self.remote.scatter("forward_backward", by_rank))
 
     def _plan(self, batch: Batch, units: list[list[int]], *, gradient: bool) -> list[Share]:
         """Pack `units` into micro-batches, and return the list of them for each worker."""
