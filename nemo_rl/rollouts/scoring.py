@@ -26,8 +26,8 @@ from nemo_rl.rollouts.tree import Call, batch_of_calls
 if TYPE_CHECKING:
     from nemo_rl.rollouts.agents import PlayedChat
 
-GROUPS_AT_ONCE = 64
-"""The most groups of a rollout that are being scored at a time. The scorers have their own limits."""
+_GROUPS_AT_ONCE, _SAMPLES_AT_ONCE = 64, 1024
+"""A rollout has so many groups or so many samples scored at a time, whichever is more. Scorers may allow fewer."""
 _PROMPT_END = 32
 """Enough of a prompt's last tokens to hold a marker that opens the reply's thinking."""
 
@@ -146,13 +146,24 @@ class PendingRollout:
         self._groups: list[futures.Future[Any]] = [futures.Future() for _ in range(groups)]
         """Each group, or the future of its rollout if groups are scored apart."""
         self._awaited, self._lock = dict(enumerate(self._groups)), threading.Lock()
-        self._threads = futures.ThreadPoolExecutor(GROUPS_AT_ONCE, "nemo_rl scoring")
+        self._threads: futures.ThreadPoolExecutor | None = None
 
     def add(self, number: int, group: Group) -> None:
         """Take a finished group, unless the rollout has failed or its reader has left."""
         with self._lock:
-            if own := self._awaited.pop(number, None):
-                own.set_result(self._threads.submit(self._score, [group], number) if self._scorer.by_group else group)
+            if not (own := self._awaited.pop(number, None)):
+                return
+            try:
+                own.set_result(self._begin_scoring(number, group) if self._scorer.by_group else group)
+            except Exception as error:  # in an engine's callback it would be lost, and the reader would wait for ever
+                own.set_exception(error)
+
+    def _begin_scoring(self, number: int, group: Group) -> futures.Future[Rollout]:
+        if not self._threads:
+            size = len(group.completions if isinstance(group, Replies) else group)
+            most = max(_GROUPS_AT_ONCE, _SAMPLES_AT_ONCE // size)
+            self._threads = futures.ThreadPoolExecutor(most, "nemo_rl scoring")
+        return self._threads.submit(self._score, [group], number)
 
     def fail(self, error: BaseException) -> None:
         """Raise `error` in whoever waits for a group that has not been added."""
@@ -173,7 +184,8 @@ class PendingRollout:
         finally:
             with self._lock:  # an asynchronous run keeps this object for steps, and must not keep a second copy in it
                 self._groups, self._awaited = [], {}
-            self._threads.shutdown(wait=False, cancel_futures=True)
+            if self._threads:
+                self._threads.shutdown(wait=False, cancel_futures=True)
 
     def __call__(self) -> Rollout:
         (whole,) = self.in_parts(1)

@@ -1,5 +1,6 @@
 """Rollout workers, which decode, score and log samples so that the driver sees only lengths, rewards and handles."""
 
+import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +23,7 @@ from nemo_rl.environments.interface import TRAINER_STATE, TrainerState
 from nemo_rl.environments.registry import Environments, NoEnvironments, score_by_group, scorers_of
 from nemo_rl.environments.tally import FailureTally
 from nemo_rl.rollouts.rollout import RECORDED_FIELDS, Rollout
-from nemo_rl.rollouts.scoring import GROUPS_AT_ONCE, Group, LocalScorer
+from nemo_rl.rollouts.scoring import Group, LocalScorer
 
 LARGE_STEP = 4_000_000
 """From this many tokens in a step on, they would cost the driver seconds, and rollout workers start by default."""
@@ -106,7 +107,7 @@ class RolloutWorkers:
         self._threads = futures.ThreadPoolExecutor(2 * len(workers), "nemo_rl rollout worker")
         self._writes: deque[futures.Future[None]] = deque()
         # Groups that finish together travel together, since a request costs the driver more than a group does.
-        self._score = {own: Coalescer(partial(own.call, "score_each"), 4, GROUPS_AT_ONCE // 4) for own in workers}
+        self._score = {own: Coalescer(partial(own.call, "score_each"), requests=4) for own in workers}
         self._writers = itertools.cycle(workers[::-1])
         try:
             arguments = RolloutWorker, recipe.policy, recipe.env, names, tokenizer
@@ -114,6 +115,9 @@ class RolloutWorkers:
         except BaseException:
             self._end()
             raise
+        # While an object store is nearly full, Ray has every process collect its garbage twice a minute. Most of that
+        # time would go to the objects of imported libraries.
+        gc.freeze()
 
     def score(self, groups: Sequence[Group], tally: FailureTally, number: int = 0) -> Rollout:
         worker = self._workers[number % len(self._workers)]
@@ -146,6 +150,7 @@ class RolloutWorkers:
             self._end()
 
     def _end(self) -> None:
+        gc.unfreeze()
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.close()

@@ -91,6 +91,25 @@ def test_groups_that_finish_after_a_rewards_error_are_dropped_in_silence(monkeyp
     pending.add(1, group)  # in the engine's callback, where an error would print a traceback for every group
 
 
+def test_single_samples_keep_as_many_requests_in_flight_as_a_scorer_allows(monkeypatch):
+    everyone = threading.Barrier(200, timeout=60)
+    monkeypatch.setattr(ArithmeticScorer, "score", lambda *_: [float(everyone.wait())])
+    rollout = runner(None).score(PROMPTS[:1] * 200, [[Completion([5], [0.0], "stop")]] * 200)
+    assert sorted(rollout.batch.samples["rewards"].tolist()) == list(range(200))
+
+
+def test_the_reader_learns_that_no_thread_could_start_for_a_group(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    pending = runner(None).pending(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        pending.add(0, Replies(PROMPTS[0], [Completion([5], [0.0], "stop")]))
+    with pytest.raises(RuntimeError, match="can't start"):
+        pending()
+
+
 def test_a_rollout_that_has_been_read_keeps_no_completion():
     pending = runner(None, score_by_group=False).pending(1)
     pending.add(0, Replies(PROMPTS[0], [completion := Completion([5], [0.0], "stop")]))
