@@ -39,10 +39,11 @@ def engine_of(pid):
     return next(child.pid for word in ("scheduler", "EngineServer") for child in family if word in family[child])
 
 
-def strike_workers(monkeypatch, plan):
+def strike_workers(monkeypatch, plan, victim=lambda pid: pid):
     """Work through `plan`, whose entries each wait for the next call of a method on any group, and are then removed.
 
     An entry is (method,) or (method, a rank of the group that generates, signal, seconds into the call).
+    `victim` maps that worker's pid to the one that gets the signal.
     """
     submit, generating = Supervisor._submit, []
 
@@ -52,7 +53,7 @@ def strike_workers(monkeypatch, plan):
         if plan and what == f"`{plan[0][0]}`" and (strike := plan.pop(0)[1:]):
             rank, number, seconds = strike
             time.sleep(seconds)
-            os.kill(generating[0].workers[rank].pid, number)
+            os.kill(victim(generating[0].workers[rank].pid), number)
 
     monkeypatch.setattr(Supervisor, "_submit", struck)
     return generating
@@ -156,3 +157,27 @@ def test_a_lost_engine_of_a_single_worker_leaves_the_metrics(command, tiny_model
     causes = replaced(result)
     assert len(causes) == (3 if backend == TUTORIAL else 1) and any("`advance`" in cause for cause in causes)
     assert untimed(result) == expected
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout", "victim"),
+    [
+        pytest.param(TUTORIAL, ["cluster.gpus_per_node=2"], engine_of, id="colocated engine"),
+        pytest.param("vllm", [*apart(1, 2), f"{TP['vllm']}=2"], lambda pid: pid, marks=engines, id="half a replica"),
+    ],
+)
+def test_a_hosted_engine_on_ray_is_replaced(
+    command, tiny_model, monkeypatch, replaced, one_ray, backend, layout, victim
+):
+    strike_workers(monkeypatch, plan := [("step",), ("receive", 1, signal.SIGKILL, 0)], victim)
+    result = command("grpo", recipe(tiny_model(), backend), *layout)
+    assert len(replaced(result)) == 1 and not plan
+    metrics = result.lines("metrics")
+    assert max(line["train/token_mult_prob_error"] for line in metrics) < 1.001
+    assert metrics[-1]["train/kl_penalty"] > 0.1  # an engine that kept any old weight would be far out
+
+
+def test_a_colocated_worker_is_not_replaced(command, tiny_model, monkeypatch, caplog, one_ray):
+    strike_workers(monkeypatch, [("advance", 1, signal.SIGKILL, 0.2)])
+    result = command("grpo", recipe(tiny_model(), "builtin"), "cluster.gpus_per_node=2", *LONG)
+    assert result.status == 1 and "training rank 1" in result.err and "Replacing" not in caplog.text
