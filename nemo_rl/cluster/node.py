@@ -31,18 +31,15 @@ def main() -> None:
     options = parser.parse_args()
 
     raise_open_files_limit()  # the head's daemons hold connections to every worker of the cluster
-    object_store = min(psutil.virtual_memory().total // 10, 8 << 30)  # what does not fit spills to disk
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in this tree, where they are found
-    else:
-        object_store = min(object_store, 2 << 30)  # Ray refuses more on macOS
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     with tempfile.TemporaryDirectory(prefix="nrl-", dir=_scratch(), ignore_cleanup_errors=True) as private:
         folder = os.path.join(private, "r")  # Ray opens the folder that it is given to every user
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                address, dead_daemons = start_node(options.join, folder, object_store, options.loopback, debugging())
+                address, dead_daemons = start_node(options.join, folder, options.loopback, debugging())
             print(address, flush=True)
             while options.parent in (None, os.getppid()):
                 if dead := dead_daemons():

@@ -22,7 +22,7 @@ NODE_SETTINGS = {
 
 
 def start_node(
-    join: str | None, folder: str, object_store_bytes: int, loopback: bool, forward_logs: bool
+    join: str | None, folder: str, loopback: bool, forward_logs: bool
 ) -> tuple[str, Callable[[], list[str]]]:
     """Start a Ray node's daemons as children of this process, which must not have imported Ray yet.
 
@@ -43,7 +43,6 @@ def start_node(
         gcs_address=join,
         temp_dir=folder,
         resources={"TPU": 0},  # detecting TPUs would query a metadata address too
-        object_store_memory=object_store_bytes,
         include_dashboard=False,
         include_log_monitor=forward_logs,  # pyright: ignore[reportArgumentType]
         no_monitor=True,

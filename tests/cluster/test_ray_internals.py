@@ -66,7 +66,7 @@ def test_a_node_still_takes_our_arguments_and_names_its_daemons_as_we_expect(mon
     monkeypatch.setattr(node.Node, "gcs_address", "127.0.0.1:1")
     daemons = [ray_constants.PROCESS_TYPE_RAYLET, ray_constants.PROCESS_TYPE_GCS_SERVER]
     monkeypatch.setattr(node.Node, "dead_processes", lambda _: [(name, None) for name in (*daemons, "log_monitor")])
-    address, dead_daemons = ray_internals.start_node(None, "/tmp", 1 << 30, loopback=True, forward_logs=False)
+    address, dead_daemons = ray_internals.start_node(None, "/tmp", loopback=True, forward_logs=False)
     assert (address, dead_daemons()) == ("127.0.0.1:1", daemons)
     assert given["head"] and isinstance(given["ray_params"], parameter.RayParams)
 
