@@ -8,7 +8,7 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# These files start whole runs, several workers or compilers. The other tests take 5 to 7 minutes on two cores.
+# These files start whole runs, several workers or compilers. The other tests take about 8 minutes on two cores.
 SLOW = {
     "algorithms": "agents async distillation grpo partial_rollouts ppo relatives objectives rollout_workers streaming",
     "checkpoints": "failures interruptions layouts resume secrets starting_points store weights_only",
