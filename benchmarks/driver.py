@@ -147,7 +147,7 @@ def measure(tokens: int, rollout_workers: int, trainers: int) -> dict[str, float
 
 
 def main() -> None:
-    for case in sys.argv[1:] or ["4096:0:8", "4096:1:8", "4096:1:2", "32768:1:8"]:
+    for case in sys.argv[1:] or ["4096:0:8", "4096:1:8", "4096:1:2", "32768:2:8"]:
         tokens, workers, trainers = map(int, case.split(":"))
         own = fresh(measure, tokens, workers, trainers)
         print(

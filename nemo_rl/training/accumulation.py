@@ -56,8 +56,8 @@ class GradientSum:
         counts: dict[Denominator, int] = {per: sum(own[per] for own in self._counts) for per in self._counts[0]}
         self._reduce(sum(int(part.lengths.sum()) for part in self._parts), sum(flops for _, flops in self._results))
         if len(self._parts) > 1:
-            (per,) = (per for name, per in totals if name == "loss")
-            self._remote.call("rescale_gradients", max(self._counts[0][per], 1) / max(counts[per], 1))
+            (factor,) = (max(self._counts[0][per], 1) / max(counts[per], 1) for name, per in totals if name == "loss")
+            self._remote.call("rescale_gradients", factor)
         return means(totals, counts)
 
 

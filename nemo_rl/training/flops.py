@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from nemo_rl.batch import Batch
 from nemo_rl.models import quirks
 from nemo_rl.models.loading import decoder_layers, skeleton
@@ -45,17 +47,17 @@ class FlopCounter:
     def forward(self, batch: Batch, units: Sequence[list[int]]) -> float:
         """Count the FLOPs of a forward pass over these units of the batch."""
         stretches, trained = segments(batch, units, self._unread), batch.trained.tolist()
+        first, end = np.array(stretches, np.int64).T
         scores = sum(
-            layers * (_scores(end, window) - _scores(first, window))
+            layers * int((_scores(end, window) - _scores(first, window)).sum())
             for window, layers in self._layers.items()
-            for first, end in stretches
         )
-        tokens = sum(end - first for first, end in stretches)
+        tokens = int((end - first).sum())
         predictions = sum(trained[index] for unit in units for index in unit)
         return self._token * tokens + self._prediction * predictions + self._score * scores
 
 
-def _scores(tokens: int, window: int | None) -> int:
-    """Count the query-key pairs among a sample's first `tokens` tokens, under a causal mask and any window."""
-    seen = min(tokens, window or tokens)
+def _scores(tokens: np.ndarray, window: int | None) -> np.ndarray:
+    """Count the query-key pairs among each sample's first `tokens` tokens, under a causal mask and any window."""
+    seen = np.minimum(tokens, window or tokens)
     return seen * (seen + 1) // 2 + (tokens - seen) * seen

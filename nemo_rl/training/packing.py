@@ -61,6 +61,15 @@ class MicroBatch:
         return len(self.batch.mask) - shared
 
 
+@dataclass(slots=True)
+class _Piece:
+    """Units of one group that share a prefix in one micro-batch."""
+
+    prefix: int
+    tokens: int
+    units: list[list[int]]
+
+
 class Share(Sequence[MicroBatch]):
     """One rank's micro-batches. They are cut, and stored tokens fetched, where they are first read: on the worker.
 
@@ -68,9 +77,11 @@ class Share(Sequence[MicroBatch]):
         indices: those of each micro-batch.
     """
 
-    def __init__(self, batch: Batch, indices: list[list[int]], trees: list[list[PrefixTree]]) -> None:
-        self.indices, self._trees = indices, trees
-        samples = [index for own in indices for index in own]
+    def __init__(self, batch: Batch, bins: list[list[_Piece]], trunk: int) -> None:
+        self.indices = [[index for piece in pieces for unit in piece.units for index in unit] for pieces in bins]
+        # As tuples, which are pickled many times as fast as objects.
+        self._trees = [[(sum(map(len, piece.units)), piece.prefix, trunk) for piece in pieces] for pieces in bins]
+        samples = [index for own in self.indices for index in own]
         self._batch = batch.select(samples) if samples else None
 
     def __len__(self) -> int:
@@ -84,19 +95,11 @@ class Share(Sequence[MicroBatch]):
         batch, self._batch, micro_batches, end = self._batch and self._batch.fetched(), None, [], 0
         for indices, trees in zip(self.indices, self._trees, strict=True):
             if batch and indices:
-                micro_batches.append(MicroBatch(batch.select(range(end, end := end + len(indices))), trees, indices))
+                own = batch.select(range(end, end := end + len(indices)))
+                micro_batches.append(MicroBatch(own, [PrefixTree(*tree) for tree in trees], indices))
             else:
                 micro_batches.append(MicroBatch(Batch.from_lists([[0, 0]], [[False, False]]), [PrefixTree(1, 0)], []))
         return micro_batches
-
-
-@dataclass
-class _Piece:
-    """Units of one group that share a prefix in one micro-batch."""
-
-    prefix: int
-    tokens: int
-    units: list[list[int]]
 
 
 def plan(
@@ -106,43 +109,44 @@ def plan(
     lengths: list[int] = batch.lengths.tolist()
     trunk, groups = _groups(batch, units, share_prefixes)
     budget = MicroBatchBudget(budget.tokens - trunk, budget.units)
-    total = sum(prefix - trunk + sum(lengths[i] - prefix for unit in group for i in unit) for prefix, group in groups)
+    sizes = [[sum(map(lengths.__getitem__, unit)) - prefix * len(unit) for unit in group] for prefix, group in groups]
+    total = sum(prefix - trunk for prefix, _ in groups) + sum(map(sum, sizes))
     most = min(budget.tokens, total / ranks)  # a group is split rather than leave a rank idle
 
     pieces: list[_Piece] = []
-    for prefix, group in groups:
-        for number, unit in enumerate(group):
-            own = sum(lengths[i] - prefix for i in unit)
+    for (prefix, group), own_sizes in zip(groups, sizes, strict=True):
+        for number, (unit, own) in enumerate(zip(group, own_sizes, strict=True)):
             if number == 0 or pieces[-1].tokens + own > most or len(pieces[-1].units) >= budget.units:
                 pieces.append(_Piece(prefix, prefix - trunk, []))
             pieces[-1].tokens += own
             pieces[-1].units.append(unit)
 
-    # First-fit decreasing: each piece goes to the rank with the fewest tokens, and to its first micro-batch with room.
     loads = [0] * ranks
-    bins: list[list[list[_Piece]]] = [[] for _ in range(ranks)]
-    tokens_left, units_left = (np.full((ranks, len(pieces) + 1), float(n)) for n in (budget.tokens, budget.units))
+    by_rank: list[list[_Piece]] = [[] for _ in range(ranks)]
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):
-        own = bins[rank := loads.index(min(loads))]
+        by_rank[rank := loads.index(min(loads))].append(piece)
         loads[rank] += piece.tokens
-        fits = (tokens_left[rank, : len(own) + 1] >= piece.tokens) & (
-            units_left[rank, : len(own) + 1] >= len(piece.units)
-        )
-        fits[-1] = True  # a new micro-batch takes any piece
-        if (at := int(fits.argmax())) == len(own):
-            own.append([])
-        own[at].append(piece)
-        tokens_left[rank, at] -= piece.tokens
-        units_left[rank, at] -= len(piece.units)
-
+    bins = [_first_fit(own, budget) for own in by_rank]
     passes = max(map(len, bins))
-    return [_share(batch, own + [[]] * (passes - len(own)), trunk) for own in bins]
+    return [Share(batch, own + [[]] * (passes - len(own)), trunk) for own in bins]
 
 
-def _share(batch: Batch, bins: list[list[_Piece]], trunk: int) -> Share:
-    indices = [[index for piece in pieces for unit in piece.units for index in unit] for pieces in bins]
-    trees = [[PrefixTree(sum(map(len, piece.units)), piece.prefix, trunk) for piece in pieces] for pieces in bins]
-    return Share(batch, indices, trees)
+def _first_fit(pieces: list[_Piece], budget: MicroBatchBudget) -> list[list[_Piece]]:
+    """Put each of the pieces, which come largest first, into the first micro-batch with room for it."""
+    bins: list[list[_Piece]] = []
+    tokens_left, units_left = (np.full(len(pieces), float(n)) for n in (budget.tokens, budget.units))
+    for piece in pieces:
+        at = len(bins)
+        if 2 * piece.tokens <= budget.tokens:  # else no earlier piece, being as large, has left room
+            fits = (tokens_left[: at + 1] >= piece.tokens) & (units_left[: at + 1] >= len(piece.units))
+            fits[-1] = True  # a new micro-batch takes any piece
+            at = int(fits.argmax())
+        if at == len(bins):
+            bins.append([])
+        bins[at].append(piece)
+        tokens_left[at] -= piece.tokens
+        units_left[at] -= len(piece.units)
+    return bins
 
 
 def segments(batch: Batch, units: Sequence[list[int]], less_last: bool = False) -> list[tuple[int, int]]:
@@ -195,6 +199,6 @@ def _common_prefix(prompts: list[np.ndarray]) -> int:
         return 0
     common = min(map(len, prompts))
     for ids in {id(own): own for own in prompts}.values():
-        if len(apart := np.flatnonzero(ids[:common] != prompts[0][:common])):
+        if ids is not prompts[0] and len(apart := np.flatnonzero(ids[:common] != prompts[0][:common])):
             common = int(apart[0])
     return common

@@ -127,6 +127,8 @@ class MeshTrainer:
     ) -> None:
         self._spec, self.workers, self._policy = spec, workers, spec.policy
         self._layout = ParallelDims.of(spec.policy, workers.size)
+        self._vocabulary = quirks.setting(spec.config, "vocab_size")
+        self._packs = quirks.supports_packing(spec.config, spec.policy.megatron_cfg.enabled)
         self._adapter = remote is None
         self.lora, self.identity = spec.policy.parallelism.lora_cfg, object()
         self._skipped_in_a_row = self.updates = 0
@@ -282,15 +284,13 @@ class MeshTrainer:
         """Pack `units` into micro-batches, and return the list of them for each worker."""
         if self._spec.frozen:  # its routers choose for themselves
             batch = replace(batch, tokens={name: v for name, v in batch.tokens.items() if name != "routed_experts"})
-        vocabulary = quirks.setting(self._spec.config, "vocab_size")
-        if (largest := batch.largest_id) >= vocabulary:
+        if (largest := batch.largest_id) >= self._vocabulary:
             raise UserError(
-                f"token id {largest} is outside the model's {vocabulary} embeddings; "
+                f"token id {largest} is outside the model's {self._vocabulary} embeddings; "
                 f"{self._policy.key('tokenizer')}.name must be a tokenizer of {self._policy.key('model_name')}"
             )
-        flat = quirks.supports_packing(self._spec.config, self._policy.megatron_cfg.enabled)
         budget = self._sizing.budget(gradient) if units else MicroBatchBudget()
-        replicas = plan(batch, units, self._layout.dp, budget, self._policy.share_prefixes and flat)
+        replicas = plan(batch, units, self._layout.dp, budget, self._policy.share_prefixes and self._packs)
         return [replicas[self._layout.data_rank(rank)] for rank in range(self.workers.size)]
 
     def reference(self) -> "MeshTrainer":

@@ -30,6 +30,12 @@ class Probe:
     def apply(self, function, *args):
         return function(self.rank, *args)
 
+    def keep(self, handles):
+        self.kept = handles
+
+    def read_kept(self):
+        return [handle().mean().item() for handle in self.kept]
+
     def total(self):
         value = torch.tensor(self.rank.index + 1.0, device=self.rank.device)
         dist.all_reduce(value)

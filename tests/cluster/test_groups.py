@@ -7,16 +7,19 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
 import pytest
+import ray
 import torch
 import torch.distributed as dist
 
 from nemo_rl import plugins
 from nemo_rl.cluster import network
+from nemo_rl.cluster.handle import Handle
 from nemo_rl.cluster.interface import WorkerError
 from nemo_rl.cluster.start import start_cluster
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -159,6 +162,24 @@ def test_a_transfer_that_fails_half_way_gives_its_cause_and_can_be_repeated(clus
     with pytest.raises(WorkerError, match=f"{guilty} rank .* MemoryError: no room for tensor 9"):
         transfers.run(*groups, **{stage: fail})
     transfers.run(*groups)
+
+
+def test_a_stored_value_lives_as_long_as_a_worker_keeps_its_handle(cluster, probe):
+    maker = cluster.generation.create(Probe)
+    (handles,) = maker.call("apply", lambda _: [Handle.of(torch.full((1 << 20,), float(n))) for n in range(4)])
+    used = object_store_bytes()
+    probe.scatter("keep", [([handles[3], handles[0]],), ([handles[1], handles[3]],)])
+    del handles
+    assert eventually(lambda: object_store_bytes() < used - (3 << 20))  # the third, which no worker was given
+    assert probe.call("read_kept") == [[3, 0], [1, 3]]
+    probe.call("keep", [])
+    assert eventually(lambda: object_store_bytes() < used - (15 << 20))
+
+
+def object_store_bytes():
+    """What the object store holds, as its node last reported after a second."""
+    time.sleep(1)
+    return ray.cluster_resources()["object_store_memory"] - ray.available_resources()["object_store_memory"]
 
 
 def test_an_object_is_freed_when_its_handle_is_dropped(cluster, probe, tmp_path):

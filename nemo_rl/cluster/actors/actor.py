@@ -78,10 +78,10 @@ class WorkerActor:
         self._thread.start()
 
     @ray.method(num_returns=2)
-    def submit(self, method: str, args: serialization.Payload, context: DriverContext) -> Poll:
+    def submit(self, method: str, args: serialization.Payload, context: DriverContext, patience_s: float) -> Poll:
         """Start a method of `WorkerHost` and return the first poll."""
         self._jobs.put((method, args, context))
-        return self._status(0.0)
+        return self._status(patience_s)
 
     @ray.method(num_returns=2)
     def poll(self, patience_s: float) -> Poll:

@@ -182,8 +182,10 @@ class RayGroup:
             survives = together and len(self._remotes) == 1
             if not (survives and self._supervisor.lost):
                 self._release()
+            if any(payload.refs for payload in packed.values()):
+                packed = dict(zip(packed, serialization.with_one_table(list(packed.values())), strict=True))
             shared = (key for key, ranks in Counter(keys).items() if ranks > 1)
-            packed |= {key: ray.put(packed[key]) for key in shared if packed[key].buffers or packed[key].refs}
+            packed |= {key: ray.put(packed[key]) for key in shared if packed[key].buffers}
             payloads = [packed[key] for key in keys]
             limit = self._hang_limit if method == "call" else self._load_limit
             if survives:

@@ -6,7 +6,7 @@ import itertools
 import pickle
 import sys
 import types
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -31,6 +31,8 @@ class Payload:
     lasting: dict[int, "Payload"] = field(default_factory=dict)
     """The values of new lasting handles, whose entries in `refs` are None. A worker moves them to a second result of
     its call, which belongs to the driver, whereas what it puts into the object store itself would die with it."""
+    table: Any = None
+    """A reference to a list of object references. If there is one, `refs` has indices into that list."""
 
 
 def pack(value: Any) -> Payload:
@@ -41,11 +43,22 @@ def pack(value: Any) -> Payload:
     return Payload(file.getvalue(), packer.buffers, packer.refs, packer.lasting)
 
 
+def with_one_table(payloads: list[Payload]) -> list[Payload]:
+    """Move the payloads' object references into one stored list.
+
+    For each reference in a call's arguments, Ray's caller would keep track of whether the callee still has it.
+    """
+    places = {reference: at for at, reference in enumerate({own for payload in payloads for own in payload.refs})}
+    table = ray.put(list(places))
+    return [replace(payload, refs=[places[own] for own in payload.refs], table=table) for payload in payloads]
+
+
 def unpack(payload: Payload) -> Any:
     """Deserialise a value into memory of its own. Tensors arrive on the CPU."""
     # This is the only copy. The object store's memory is read-only, and would stay pinned while the value lives.
     unpacker = _Unpacker(io.BytesIO(payload.data), buffers=(buffer.copy() for buffer in payload.buffers))
-    unpacker.refs = payload.refs
+    table: Any = None if payload.table is None else ray.get(payload.table)
+    unpacker.refs = payload.refs if table is None else [table[at] for at in payload.refs]
     return unpacker.load()
 
 

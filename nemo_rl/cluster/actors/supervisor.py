@@ -51,7 +51,7 @@ class Supervisor:
         self.broken = WorkerError(f"{what} was interrupted when only some {self.name} ranks had begun it")
         for rank, (actor, payload) in enumerate(zip(self.actors, args, strict=True)):
             if rank not in self.lost:
-                self._job.expect(rank, actor.submit.remote(method, payload, context))
+                self._job.expect(rank, actor.submit.remote(method, payload, context, self._job.patience_s))
         self.broken = None
 
     def finish(self) -> list[Any]:
@@ -126,8 +126,7 @@ class Supervisor:
             return
         job.record(rank, status)
         if status.outcome is None:
-            patience_s = min(job.limit / 10, _GRACE_S / 2)  # each poll costs the driver over a millisecond
-            job.expect(rank, self.actors[rank].poll.remote(patience_s))
+            job.expect(rank, self.actors[rank].poll.remote(job.patience_s))
         else:
             del job.pending[rank]
         for report in status.reports:
@@ -204,6 +203,7 @@ class _Job:
 
     def __init__(self, what: str, key: str, limit: float) -> None:
         self.what, self.key, self.limit = what, key, limit
+        self.patience_s = min(limit / 10, _GRACE_S / 2)  # each poll costs the driver over a millisecond
         self.clock = self.last_progress = 0.0
         self.pending: dict[int, futures.Future[WorkerStatus]] = {}
         self.last_heard: dict[int, float] = {}
