@@ -5,6 +5,7 @@ importing this module stays cheap.
 """
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -19,6 +20,7 @@ NODE_SETTINGS = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",
 }
+_LEAST_SHARED_BYTES = 1 << 30
 
 
 def start_node(
@@ -42,6 +44,7 @@ def start_node(
     parameters = RayParams(
         gcs_address=join,
         temp_dir=folder,
+        object_store_memory=object_store_size()[0],
         resources={"TPU": 0},  # detecting TPUs would query a metadata address too
         include_dashboard=False,
         include_log_monitor=forward_logs,  # pyright: ignore[reportArgumentType]
@@ -52,6 +55,21 @@ def start_node(
     )
     node = NodeWithoutDashboard(parameters, head=join is None, shutdown_at_exit=False)
     return node.gcs_address, lambda: [name for name, _ in node.dead_processes() if name in ("raylet", "gcs_server")]
+
+
+def object_store_size() -> tuple[int, bool]:
+    """Return the bytes of a new node's object store, and whether Ray will put it on disk for want of shared memory.
+
+    It is Ray's default, but leaves half of `/dev/shm` to NCCL and the engines unless that is too small to be of use.
+    """
+    from ray._private import utils
+
+    size = utils.resolve_object_store_memory(utils.estimate_available_memory())
+    if sys.platform != "linux":
+        return size, False
+    shared = utils.get_shared_memory_bytes()
+    size = min(size, shared // 2) if shared >= _LEAST_SHARED_BYTES else size
+    return size, size > shared
 
 
 def patched_for_init(loopback: bool, print_errors: bool) -> ExitStack:

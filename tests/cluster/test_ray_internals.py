@@ -71,6 +71,16 @@ def test_a_node_still_takes_our_arguments_and_names_its_daemons_as_we_expect(mon
     assert given["head"] and isinstance(given["ray_params"], parameter.RayParams)
 
 
+@pytest.mark.parametrize(
+    ("free_gb", "shared_gb", "size_gb", "on_disk"),
+    [(20, 20, 6, False), (2000, 1000, 200, False), (30, 4, 2, False), (1000, 16, 8, False), (20, 0.064, 6, True)],
+)
+def test_the_object_store_leaves_half_of_the_shared_memory(monkeypatch, free_gb, shared_gb, size_gb, on_disk):
+    monkeypatch.setattr("ray._private.utils.estimate_available_memory", lambda: int(free_gb * 1e9))
+    monkeypatch.setattr("ray._private.utils.get_shared_memory_bytes", lambda: int(shared_gb * 1e9))
+    assert ray_internals.object_store_size() == (size_gb * 10**9, on_disk)
+
+
 def test_ray_still_asks_for_its_cloud_before_it_looks_whether_statistics_are_off():
     """Once this fails, `start_node` may no longer need to suppress the dashboard's process."""
     run = (RAY / "dashboard/modules/usage_stats/usage_stats_head.py").read_text().partition("async def run(")[2]

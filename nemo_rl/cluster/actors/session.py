@@ -15,8 +15,10 @@ import ray
 from ray.exceptions import AuthenticationError
 
 from nemo_rl.cluster.quiet import debugging
-from nemo_rl.cluster.ray_internals import patched_for_init
+from nemo_rl.cluster.ray_internals import object_store_size, patched_for_init
 from nemo_rl.errors import RunError, UserError
+
+logger = logging.getLogger(__name__)
 
 _NODE_START_S = 180
 _CONNECT_S = 10
@@ -71,6 +73,11 @@ def private_token() -> Iterator[None]:
 @contextmanager
 def run_node(join: str | None = None) -> Iterator[str]:
     """Run a Ray node on loopback and yield the cluster's address. Signals to our process group do not reach it."""
+    if object_store_size()[1]:
+        logger.warning(
+            "/dev/shm has under 1 GiB free, so Ray's object store is a file on disk, which is slower. "
+            "Give a container more, as with `docker run --shm-size=32g`."
+        )
     command = [sys.executable, "-m", "nemo_rl.cluster.node", "--loopback", "--parent", str(os.getpid())]
     command += ["--join", join] if join else []
     with (
