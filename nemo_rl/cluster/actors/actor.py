@@ -43,7 +43,7 @@ class WorkerFailure:
 class WorkerStatus:
     """A worker's answer to a poll. `outcome` is set once the job has ended, and `snapshot` while it is running.
 
-    `ticks` is its progress counter, and `logs` has the logger name, level and message of each record since the last
+    `ticks` is its progress in this job, and `logs` has the logger name, level and message of each record since the last
     poll. `reports` has what the job has passed to `progress.report` in that time.
     """
 
@@ -66,7 +66,7 @@ class WorkerActor:
     """Runs the methods of a `WorkerHost` in a background thread, one job at a time, while the driver polls it."""
 
     def __init__(self) -> None:
-        self._host = WorkerHost()
+        self._host, self._earlier_ticks = WorkerHost(), 0
         self._jobs: queue.SimpleQueue[tuple[str, serialization.Payload, DriverContext]] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[serialization.Payload | WorkerFailure] = queue.SimpleQueue()
         self._logs: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
@@ -80,6 +80,7 @@ class WorkerActor:
     @ray.method(num_returns=2)
     def submit(self, method: str, args: serialization.Payload, context: DriverContext, patience_s: float) -> Poll:
         """Start a method of `WorkerHost` and return the first poll."""
+        self._earlier_ticks = progress.ticks()
         self._jobs.put((method, args, context))
         return self._status(patience_s)
 
@@ -98,7 +99,8 @@ class WorkerActor:
         where = None if outcome else snapshot(sys._current_frames()[self._thread.ident or 0])
         records = [self._logs.get() for _ in range(self._logs.qsize())]
         reports = [self._reports.get() for _ in range(self._reports.qsize())]
-        status = WorkerStatus(progress.ticks(), outcome, where, [(r.name, r.levelno, r.msg) for r in records], reports)
+        ticks = progress.ticks() - self._earlier_ticks
+        status = WorkerStatus(ticks, outcome, where, [(r.name, r.levelno, r.msg) for r in records], reports)
         return status, {key: own.lasting.pop(key) for own in status.payloads for key in list(own.lasting)}
 
     def interrupt(self, function: serialization.Payload) -> None:

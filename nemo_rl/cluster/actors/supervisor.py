@@ -222,7 +222,7 @@ class _Job:
     def record(self, rank: int, status: WorkerStatus) -> None:
         for payload in status.payloads:
             payload.refs[:] = [self._lasting[rank] if reference is None else reference for reference in payload.refs]
-        if status.outcome is not None or status.ticks != self._ticks.get(rank, status.ticks):
+        if status.outcome is not None or status.ticks != self._ticks.get(rank, 0):
             self.last_progress = self.clock
         self._ticks[rank], self.last_heard[rank], self.snapshots[rank] = status.ticks, self.clock, status.snapshot
         if isinstance(status.outcome, WorkerFailure):
