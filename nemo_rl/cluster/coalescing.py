@@ -9,12 +9,12 @@ from queue import Empty, SimpleQueue
 class Coalescer[T, R]:
     """Calls `send`, which maps a list of items to their results, for items that threads pass one at a time.
 
-    An item is sent at once if fewer than `requests` are under way. Otherwise it waits, and goes with all others that
-    have waited too. If `send` raises, so do the calls of all its items.
+    An item is sent at once if fewer than `requests` are under way. Otherwise it waits, and goes with up to `items` - 1
+    others that have waited too. If `send` raises, so do the calls of all its items.
     """
 
-    def __init__(self, send: Callable[[list[T]], list[R]], requests: int) -> None:
-        self._send = send
+    def __init__(self, send: Callable[[list[T]], list[R]], requests: int, items: int) -> None:
+        self._send, self._items = send, items
         self._waiting: SimpleQueue[tuple[T, Future[R]]] = SimpleQueue()
         self._senders = ThreadPoolExecutor(requests, "nemo_rl request")
 
@@ -26,7 +26,7 @@ class Coalescer[T, R]:
     def _send_waiting(self) -> None:
         taken: list[tuple[T, Future[R]]] = []
         with suppress(Empty):
-            while True:
+            while len(taken) < self._items:
                 taken.append(self._waiting.get_nowait())
         try:
             results = self._send([item for item, _ in taken]) if taken else []

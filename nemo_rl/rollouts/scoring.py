@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from nemo_rl.rollouts.agents import PlayedChat
 
 _GROUPS_AT_ONCE, _SAMPLES_AT_ONCE = 64, 1024
-"""A rollout has so many groups or so many samples scored at a time, whichever is more. Scorers may allow fewer."""
 _PROMPT_END = 32
 """Enough of a prompt's last tokens to hold a marker that opens the reply's thinking."""
 
@@ -161,8 +160,7 @@ class PendingRollout:
     def _begin_scoring(self, number: int, group: Group) -> futures.Future[Rollout]:
         if not self._threads:
             size = len(group.completions if isinstance(group, Replies) else group)
-            most = max(_GROUPS_AT_ONCE, _SAMPLES_AT_ONCE // size)
-            self._threads = futures.ThreadPoolExecutor(most, "nemo_rl scoring")
+            self._threads = futures.ThreadPoolExecutor(groups_at_once(size), "nemo_rl scoring")
         return self._threads.submit(self._score, [group], number)
 
     def fail(self, error: BaseException) -> None:
@@ -193,6 +191,11 @@ class PendingRollout:
 
     def _score(self, groups: list[Group], number: int = 0) -> Rollout:
         return self._context.copy().run(self._scorer.score, groups, self._tally, number)
+
+
+def groups_at_once(size: int) -> int:
+    """Return how many of a rollout's groups of this size are scored at a time. Scorers may allow fewer."""
+    return max(_GROUPS_AT_ONCE, _SAMPLES_AT_ONCE // size)
 
 
 def by_environment(trajectories: Sequence[Trajectory]) -> dict[Interactive, list[Trajectory]]:

@@ -23,12 +23,13 @@ from nemo_rl.environments.interface import TRAINER_STATE, TrainerState
 from nemo_rl.environments.registry import Environments, NoEnvironments, score_by_group, scorers_of
 from nemo_rl.environments.tally import FailureTally
 from nemo_rl.rollouts.rollout import RECORDED_FIELDS, Rollout
-from nemo_rl.rollouts.scoring import Group, LocalScorer
+from nemo_rl.rollouts.scoring import Group, LocalScorer, groups_at_once
 
 LARGE_STEP = 4_000_000
 """From this many tokens in a step on, they would cost the driver seconds, and rollout workers start by default."""
 _MOST_BY_DEFAULT, _CORES_FOR_EACH = 8, 12
 _CLOSE_S = 10
+_REQUESTS = 4  # under way to one worker
 
 type WriteRecords = Callable[[Iterable[dict[str, Any]]], None]
 
@@ -107,7 +108,9 @@ class RolloutWorkers:
         self._threads = futures.ThreadPoolExecutor(2 * len(workers), "nemo_rl rollout worker")
         self._writes: deque[futures.Future[None]] = deque()
         # Groups that finish together travel together, since a request costs the driver more than a group does.
-        self._score = {own: Coalescer(partial(own.call, "score_each"), requests=4) for own in workers}
+        # A request waits for its slowest group, so each takes only its share of those that are being scored.
+        most = groups_at_once(recipe.loop.num_generations_per_prompt) // _REQUESTS
+        self._score = {own: Coalescer(partial(own.call, "score_each"), _REQUESTS, most) for own in workers}
         self._writers = itertools.cycle(workers[::-1])
         try:
             arguments = RolloutWorker, recipe.policy, recipe.env, names, tokenizer
@@ -117,6 +120,7 @@ class RolloutWorkers:
             raise
         # While an object store is nearly full, Ray has every process collect its garbage twice a minute. Most of that
         # time would go to the objects of imported libraries.
+        gc.collect()  # or what is garbage by now would be kept
         gc.freeze()
 
     def score(self, groups: Sequence[Group], tally: FailureTally, number: int = 0) -> Rollout:
