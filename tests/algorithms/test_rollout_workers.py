@@ -60,7 +60,14 @@ def test_distillation_trains_and_validates_alike(command, tiny_model, in_process
     assert expected[0][-1]["validation/loss"] > 0
 
 
-def test_asynchronous_ppo_trains_alike_also_after_a_resume(command, recipe, in_process):  # noqa: F811
+def test_asynchronous_ppo_trains_alike_also_after_a_resume(command, recipe, in_process, monkeypatch):  # noqa: F811
+    start = Rollouts._start
+
+    def alone(*args, **keys):  # Rollouts that share the engine are batched by timing, and round accordingly.
+        (pending := start(*args, **keys)).sampled.result()
+        return pending
+
+    monkeypatch.setattr(Rollouts, "_start", alone)
     recipe["ppo"] = recipe.pop("grpo") | {"async_ppo": {"enabled": True}}
     expected = outcome(command("ppo", recipe, *APART, CORRECTED))
     for _ in range(2):
@@ -89,7 +96,7 @@ def test_the_failures_of_rollouts_that_overlap_are_judged_apart(monkeypatch, in_
 
     monkeypatch.setattr(ArithmeticScorer, "score", score)
     first, second = FailureTally(), FailureTally()
-    settings = SimpleNamespace(policy=policy(), env={})
+    settings = SimpleNamespace(policy=policy(), env={}, loop=SimpleNamespace(num_generations_per_prompt=1))
     with workers.RolloutWorkers([InProcess()], settings, {"arithmetic"}, TOKENIZER) as scorer:
         for tally, reply in ((first, "1"), (second, "2"), (first, "3")):
             ids = TOKENIZER.encode(reply, add_special_tokens=False)
