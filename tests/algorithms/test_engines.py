@@ -75,7 +75,7 @@ def test_a_trainer_refits_an_engine_of_another_tensor_parallel_size(command, tin
 @pytest.mark.parametrize(
     ("backend", "layout"),
     [
-        ("vllm", [f"{TP['vllm']}=2", SPMD]),
+        pytest.param("vllm", [f"{TP['vllm']}=2", SPMD], marks=nightly),
         pytest.param("vllm", [f"{PP['vllm']}=2", "policy.dtensor_cfg.pipeline_parallel_size=2"], marks=nightly),
         pytest.param("sglang", [f"{PP['sglang']}=2", "policy.dtensor_cfg.lora_cfg.enabled=true"], marks=nightly),
     ],

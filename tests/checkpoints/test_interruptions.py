@@ -19,7 +19,7 @@ nightly = pytest.mark.nightly
 ENDLESS = 100_000
 
 
-@pytest.mark.parametrize(("algorithm", "workers", "kills"), [("grpo", 1, 2), ("sft", 2, 1)])
+@pytest.mark.parametrize(("algorithm", "workers", "kills"), [("grpo", 1, 2), pytest.param("sft", 2, 1, marks=nightly)])
 def test_a_killed_run_ends_as_the_unbroken_one_does(tmp_path, tiny_model, algorithm, workers, kills):
     assert kill_and_resume.trial(tmp_path, tiny_model("qwen3"), algorithm, workers, kills, seed=1).problems == []
 
